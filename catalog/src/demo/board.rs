@@ -1,0 +1,130 @@
+//! Writes what the kernel's core shows: CPUs, the PCI tree, classes and nodes.
+
+use std::fmt::Display;
+
+use crate::probes::{self, Answers};
+use crate::root::Access;
+use crate::root::tree::Item;
+use crate::{CpuList, PciAddress, Tree};
+
+const BRIDGE: (u16, u16, u16) = (0x1000, 0xc030, 0x0604);
+
+/// A server with one NUMA node a socket and two threads a core.
+pub(super) struct Board {
+    tree: Tree,
+    sockets: Vec<CpuList>,
+    pub answers: Answers,
+}
+
+/// A PCI function.
+#[derive(Clone)]
+pub(super) struct Slot {
+    pub address: PciAddress,
+    pub directory: String,
+    numa_node: usize,
+}
+
+pub(super) fn address(bus: u8, slot: u8) -> PciAddress {
+    PciAddress { domain: 0, bus, slot, function: 0 }
+}
+
+impl Board {
+    pub fn new(vendor: &str, product: &str, sockets: u32, cores_each: u32, gib: u64) -> Self {
+        let cores = sockets * cores_each;
+        let threads = |core: u32| [core, core + cores];
+        let socket = |number: u32| (number * cores_each..(number + 1) * cores_each).flat_map(threads).collect();
+        let mut board =
+            Self { tree: Tree::default(), sockets: (0..sockets).map(socket).collect(), answers: Answers::default() };
+        board.file("/sys/devices/system/cpu/online", format_args!("0-{}", 2 * cores - 1));
+        for core in 0..cores {
+            let (siblings, package) =
+                (CpuList::from_iter(threads(core)), board.sockets[(core / cores_each) as usize].clone());
+            for cpu in threads(core) {
+                let topology = format!("/sys/devices/system/cpu/cpu{cpu}/topology");
+                board.files(&topology, &[("thread_siblings_list", &siblings), ("core_siblings_list", &package)]);
+            }
+        }
+        board.file("/proc/meminfo", format_args!("MemTotal:       {} kB", gib << 20));
+        board.files("/sys/class/dmi/id", &[("sys_vendor", &vendor), ("product_name", &product)]);
+        board.tree.insert("/dev", Item::Directory);
+        board
+    }
+
+    pub fn finish(mut self, name: &str) -> Tree {
+        self.file("/proc/sys/kernel/hostname", format_args!("demo-{}", name.split('.').next().unwrap_or(name)));
+        self.tree.insert(probes::FILE, Item::File(self.answers.to_json()));
+        self.tree
+    }
+
+    pub fn file(&mut self, path: &str, content: impl Display) {
+        self.tree.insert(path, Item::File(format!("{content}\n").into_bytes()));
+    }
+
+    pub fn files(&mut self, directory: &str, files: &[(&str, &dyn Display)]) {
+        for (name, content) in files {
+            self.file(&format!("{directory}/{name}"), content);
+        }
+    }
+
+    /// A relative link to a directory, as sysfs writes them.
+    pub fn link(&mut self, path: &str, target: &str) {
+        if !self.tree.items.contains_key(target) {
+            self.tree.insert(target, Item::Directory);
+        }
+        self.tree.insert(path, Item::Link("../".repeat(path.matches('/').count() - 1) + &target[1..]));
+    }
+
+    pub fn node(&mut self, path: impl Display) {
+        self.tree.insert(&format!("/dev/{path}"), Item::Node(Access::default()));
+    }
+
+    /// Registers `/sys/class/CLASS/NAME` below `parent`, or as a virtual device. Returns its real directory.
+    pub fn class_device(&mut self, class: &str, name: impl Display, parent: Option<&str>) -> String {
+        let directory = format!("{}/{class}/{name}", parent.unwrap_or("/sys/devices/virtual"));
+        self.link(&format!("/sys/class/{class}/{name}"), &directory);
+        if let Some(parent) = parent {
+            self.link(&format!("{directory}/device"), parent);
+        }
+        directory
+    }
+
+    /// A function on a root bus. `ids` are vendor, device and class.
+    pub fn on_root_bus(&mut self, address: PciAddress, numa_node: usize, ids: (u16, u16, u16)) -> Slot {
+        let host_bridge = Slot { address, directory: format!("/sys/devices/pci0000:{:02x}", address.bus), numa_node };
+        self.below(&host_bridge, address, ids)
+    }
+
+    pub fn below(&mut self, bridge: &Slot, address: PciAddress, (vendor, device, class): (u16, u16, u16)) -> Slot {
+        let (directory, cpus) = (format!("{}/{address}", bridge.directory), self.sockets[bridge.numa_node].clone());
+        self.files(
+            &directory,
+            &[("vendor", &format_args!("{vendor:#06x}")), ("device", &format_args!("{device:#06x}"))],
+        );
+        self.files(
+            &directory,
+            &[("class", &format_args!("{class:#06x}00")), ("numa_node", &bridge.numa_node), ("local_cpulist", &cpus)],
+        );
+        self.link(&format!("/sys/bus/pci/devices/{address}"), &directory);
+        Slot { address, directory, numa_node: bridge.numa_node }
+    }
+
+    /// A root port on `root_bus` with a switch below it, and the functions below that on the buses from `root_bus + 3`.
+    pub fn switch(&mut self, root_bus: u8, numa_node: usize, functions: &[(u16, u16, u16)]) -> Vec<Slot> {
+        let root_port = self.on_root_bus(address(root_bus, 1), numa_node, BRIDGE);
+        let upstream = self.below(&root_port, address(root_bus + 1, 0), BRIDGE);
+        let plug = |(port, &ids): (u8, &(u16, u16, u16))| {
+            let downstream = self.below(&upstream, address(root_bus + 2, port), BRIDGE);
+            self.below(&downstream, address(root_bus + 3 + port, 0), ids)
+        };
+        (0..).zip(functions).map(plug).collect()
+    }
+
+    pub fn bind(&mut self, slot: &Slot, driver: &str) {
+        self.link(&format!("{}/driver", slot.directory), &format!("/sys/bus/pci/drivers/{driver}"));
+        self.link(&format!("/sys/bus/pci/drivers/{driver}/{}", slot.address), &slot.directory);
+    }
+
+    pub fn module(&mut self, name: &str, version: &str) {
+        self.file(&format!("/sys/module/{name}/version"), version);
+    }
+}

@@ -1,0 +1,30 @@
+//! Built-in machines. Each is a tree of files that the real discovery reads, so they are the tests' fixtures too.
+//!
+//! They follow the drivers' file formats. As on real servers, minors, module ids and uverbs numbers are out of step
+//! with PCI order.
+
+mod board;
+mod drivers;
+mod machines;
+
+use crate::{Tree, text};
+
+#[derive(Debug)]
+pub struct Demo {
+    pub name: &'static str,
+    pub summary: &'static str,
+    build: fn() -> board::Board,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}", text::unknown("demo machine", .0, all().iter().map(|demo| demo.name)))]
+pub struct UnknownDemo(String);
+
+pub fn all() -> &'static [Demo] {
+    machines::ALL
+}
+
+pub fn tree(name: &str) -> Result<Tree, UnknownDemo> {
+    let demo = all().iter().find(|demo| demo.name == name).ok_or_else(|| UnknownDemo(name.to_owned()))?;
+    Ok((demo.build)().finish(name))
+}

@@ -1,0 +1,16 @@
+//! The card and render nodes of a DRM device: `<device>/drm/`.
+
+use crate::root::Entry;
+use crate::{Device, Numbering, Root, text};
+
+/// Gives a device the nodes that `drm` lists. Returns whether one is a render node.
+pub(crate) fn attach(root: &Root, device: &mut Device, drm: &Entry<'_>) -> bool {
+    let entries = drm.list();
+    for (prefix, numbering) in [("renderD", Numbering::Render), ("card", Numbering::Card)] {
+        if let Some(number) = entries.iter().find_map(|entry| text::number_after(prefix, entry.name())) {
+            device.numbers.insert(numbering, number);
+            device.nodes.push(root.dev(format_args!("dri/{prefix}{number}")).into_path());
+        }
+    }
+    device.number(Numbering::Render).is_some()
+}

@@ -1,0 +1,83 @@
+//! The node itself: `/sys/devices/system/cpu`, memory, host name and DMI.
+
+use std::collections::HashSet;
+
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use crate::root::Entry;
+use crate::{CpuList, Node, Root, text};
+
+pub(super) fn read(root: &Root) -> Node {
+    let dmi = root.sys("class/dmi/id");
+    let product = dmi.join("product_name").text();
+    let is_instance =
+        |name: &String| name.contains('.') && dmi.join("sys_vendor").text().as_deref() == Some("Amazon EC2");
+    // sysinfo reads fixed paths, so it speaks only for this process's own machine, and a snapshot cannot record it.
+    let (hostname, memory_bytes) =
+        if root.is_host() && !root.is_taped() { from_sysinfo() } else { (hostname(root), memory(root)) };
+    let node = Node {
+        hostname,
+        memory_bytes,
+        instance_type: product.clone().filter(is_instance),
+        product,
+        recorded: !root.is_live(),
+        ..Node::default()
+    };
+    with_cpus(node, &root.sys("devices/system/cpu"))
+}
+
+fn from_sysinfo() -> (Option<String>, Option<u64>) {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    (System::host_name().ok(), system.ok().map(|system| system.total_memory()).filter(|&bytes| bytes > 0))
+}
+
+fn hostname(root: &Root) -> Option<String> {
+    // A host's procfs that is mounted in a container still gives the container's name.
+    let file = || root.at("/etc/hostname").text();
+    let first = if root.is_host() { None } else { file() };
+    first.or_else(|| root.proc("sys/kernel/hostname").text())
+}
+
+fn memory(root: &Root) -> Option<u64> {
+    let meminfo = root.proc("meminfo").contents().ok()?;
+    text::field(&meminfo, ':', "MemTotal")?.strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
+}
+
+fn with_cpus(node: Node, directory: &Entry<'_>) -> Node {
+    let online = directory.join("online").parse::<CpuList>().filter(|cpus| !cpus.is_empty()).unwrap_or_else(|| {
+        let is_online = |cpu: &Entry<'_>| cpu.join("online").text().as_deref() != Some("0");
+        directory.numbered("cpu").into_iter().filter(|(_, cpu)| is_online(cpu)).map(|(number, _)| number).collect()
+    });
+    let sockets = groups(directory, &online, "core_siblings");
+    let cores = groups(directory, &online, "thread_siblings");
+    let count = |groups: &[CpuList]| u32::try_from(groups.len()).ok().filter(|&count| count > 0);
+    Node {
+        sockets: count(&sockets),
+        cores: count(&cores),
+        cpus: Some(online.len()).filter(|&count| count > 0),
+        threads_per_core: cores.iter().map(CpuList::len).max(),
+        socket_cpus: sockets,
+        ..node
+    }
+}
+
+/// The distinct sets that a topology attribute names, with one read for each set. Old kernels have only the mask.
+fn groups(directory: &Entry<'_>, online: &CpuList, attribute: &str) -> Vec<CpuList> {
+    let (mut groups, mut covered) = (Vec::new(), HashSet::new());
+    for cpu in online.iter() {
+        if covered.contains(&cpu) {
+            continue;
+        }
+        let listed = directory.join(format_args!("cpu{cpu}/topology/{attribute}_list")).parse::<CpuList>();
+        let masked = || CpuList::from_mask(&directory.join(format_args!("cpu{cpu}/topology/{attribute}")).text()?);
+        if let Some(group) =
+            listed.filter(|group| group.contains(cpu)).or_else(masked).filter(|group| group.contains(cpu))
+        {
+            let group = group.intersection(online);
+            covered.extend(group.iter());
+            groups.push(group);
+        }
+    }
+    groups
+}

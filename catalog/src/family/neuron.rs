@@ -1,0 +1,288 @@
+//! AWS Inferentia and Trainium: `/sys/class/neuron_device/neuronN`.
+//!
+//! The class devices are virtual. Only an ioctl tells which PCI function each one is.
+
+use std::io::ErrorKind;
+use std::ops::RangeInclusive;
+
+use itertools::Itertools;
+
+use super::{Grouping, Rules, Tenancy, unreadable};
+use crate::discover::{Scan, pci};
+use crate::environment::{Environment, Inherited, Site, View, Visibility};
+use crate::root::Entry;
+use crate::{CpuList, Device, Family, Health, Kind, Link, LinkKind, Note, Numbering, Peer, Root, Vendor, text};
+
+const VENDOR: u16 = 0x1d0f;
+const DRIVER: &str = "neuron-driver";
+const VISIBLE_CORES: &str = "NEURON_RT_VISIBLE_CORES";
+const LOGICAL_CORES: &str = "NEURON_LOGICAL_NC_CONFIG";
+
+/// What the driver compiles in and sysfs does not show, or shows only to root.
+struct Chip {
+    ids: RangeInclusive<u16>,
+    architecture: &'static str,
+    model: &'static str,
+    cores: u32,
+    gib: u64,
+    grouping: Grouping,
+}
+
+const TORUS: Grouping = Grouping::Aligned(&[1, 4, 8, 16]);
+static CHIPS: [Chip; 5] = [
+    Chip {
+        ids: 0x7064..=0x7067,
+        architecture: "inf1",
+        model: "Inferentia",
+        cores: 4,
+        gib: 8,
+        grouping: Grouping::Consecutive,
+    },
+    Chip { ids: 0x7164..=0x7164, architecture: "trn1", model: "Trainium1", cores: 2, gib: 32, grouping: TORUS },
+    Chip {
+        ids: 0x7264..=0x7264,
+        architecture: "inf2",
+        model: "Inferentia2",
+        cores: 2,
+        gib: 32,
+        grouping: Grouping::Consecutive,
+    },
+    Chip { ids: 0x7364..=0x7364, architecture: "trn2", model: "Trainium2", cores: 8, gib: 96, grouping: TORUS },
+    Chip {
+        ids: 0x7564..=0x7565,
+        architecture: "trn3",
+        model: "Trainium3",
+        cores: 8,
+        gib: 144,
+        grouping: Grouping::Consecutive,
+    },
+];
+
+fn chip_of(function: &pci::Function<'_>) -> Option<&'static Chip> {
+    let id = function.id()?.device;
+    CHIPS.iter().find(|chip| chip.ids.contains(&id))
+}
+
+fn chip_called(architecture: &str) -> Option<&'static Chip> {
+    CHIPS.iter().find(|chip| chip.architecture.eq_ignore_ascii_case(architecture))
+}
+
+/// Whether the runtime can pair physical cores into logical ones.
+fn pairs_cores(device: &Device) -> bool {
+    matches!(device.architecture.as_deref(), Some("trn2" | "trn3"))
+}
+
+pub(super) struct Neuron;
+
+impl Rules for Neuron {
+    fn kind(&self) -> Kind {
+        Kind::Neuron
+    }
+
+    fn vendor(&self) -> Option<Vendor> {
+        Some(Vendor::Aws)
+    }
+
+    fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
+        let functions = scan.pci.find(VENDOR, &[DRIVER], |function| chip_of(function).is_some());
+        let bound = functions.iter().filter(|function| function.driver().as_deref() == Some(DRIVER)).collect_vec();
+        let entries = scan.root.sys("class/neuron_device").numbered("neuron");
+        let only_function = if let ([function], [_]) = (&bound[..], &entries[..]) { Some(*function) } else { None };
+        let node_chip = bound.first().and_then(|function| chip_of(function));
+        let mut devices =
+            entries.iter().map(|(n, entry)| driven(scan, *n, entry, only_function, node_chip)).collect_vec();
+
+        // While any address is unknown, a bound function may be that device's.
+        let all_placed = devices.iter().all(|device| device.pci.is_some());
+        for function in &functions {
+            let is_bound = bound.iter().any(|other| other.address == function.address);
+            if devices.iter().all(|device| device.pci != Some(function.address)) && (all_placed || !is_bound) {
+                let mut device = scan.pci.device(Family::Neuron, function);
+                device.name = function.address.to_string();
+                describe_chip(&mut device, chip_of(function));
+                device.set_health(pci::unclaimed(&device, "neuron"));
+                devices.push(device);
+            }
+        }
+        devices
+    }
+
+    fn check(&self, directory: &Entry<'_>, _device: &mut Device) -> Option<Health> {
+        // A file that this driver version lacks, or shows only to root, says nothing.
+        let read = |places: &[&str]| {
+            let mut results = places.iter().map(|place| directory.join(place).read());
+            results.find(|result| {
+                !result.as_ref().is_err_and(|e| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied))
+            })
+        };
+        let mut doubt = None;
+        match read(&["health_status/unhealthy_components", "stats/hardware/health_status/unhealthy_components"]) {
+            Some(Ok(parts)) if parts.is_empty() => {}
+            Some(Ok(parts)) if parts.bytes().all(|b| b.is_ascii_alphanumeric() || b"_, ".contains(&b)) => {
+                return Some(Health::unhealthy(
+                    format!("the driver reports unhealthy: {parts}"),
+                    "the driver reports none",
+                ));
+            }
+            Some(result) => doubt = Some(unreadable("unhealthy_components", &result)),
+            None => {}
+        }
+        let reset = read(&["ctrl/reset", "reset"]);
+        match reset.as_ref().map(|result| (result.as_deref(), result)) {
+            Some((Ok("2"), _)) => return Some(Health::unhealthy("its last reset failed", "a reset succeeds")),
+            Some((Ok("0" | "1"), _)) | None => {}
+            Some((_, result)) => doubt = Some(unreadable("its reset state", result)),
+        }
+        let mut errors = Vec::new();
+        for (file, noun) in [
+            ("mem_ecc_uncorrected", "uncorrected memory error"),
+            ("mem_ecc_repairable_uncorrected", "repairable memory error"),
+            ("sram_ecc_uncorrected", "uncorrected SRAM error"),
+        ] {
+            let Some(result) = read(&[&format!("stats/hardware/{file}")]) else { continue };
+            match result.as_ref().ok().and_then(|count| count.parse().ok()) {
+                Some(0) => {}
+                Some(count) => errors.push(text::counted(count, noun)),
+                None => doubt = Some(unreadable(file, &result)),
+            }
+        }
+        Some(if errors.is_empty() {
+            let resetting = matches!(reset, Some(Ok(state)) if state == "0");
+            doubt.unwrap_or_else(|| if resetting { Health::routine("resetting") } else { Health::healthy() })
+        } else {
+            Health::latched(format!("ECC: {}", errors.join(", ")), "the counters return to 0")
+        })
+    }
+
+    fn class(&self, _device: &Device) -> String {
+        "aws.amazon.com/neuron".to_owned()
+    }
+
+    fn unit_class(&self) -> Option<&'static str> {
+        Some("aws.amazon.com/neuroncore")
+    }
+
+    fn tenancy(&self) -> Tenancy {
+        Tenancy::Single("a NeuronCore belongs to one process")
+    }
+
+    fn grouping(&self, device: &Device) -> Grouping {
+        device.architecture.as_deref().and_then(chip_called).map_or(Grouping::Consecutive, |chip| chip.grouping)
+    }
+
+    fn position(&self, device: &Device) -> Option<u32> {
+        device.number(Numbering::Index)
+    }
+
+    fn runtime_key(&self, device: &Device) -> Option<u64> {
+        self.position(device).map(u64::from)
+    }
+
+    fn expose(&self, view: &View<'_>, environment: &mut Environment) {
+        if let Site::Container { .. } = view.site {
+            environment
+                .set_list("AWS_NEURON_VISIBLE_DEVICES", view.devices().filter_map(|device| self.position(device)));
+            // Whole devices need no core list, which spares them the question of how a container numbers cores.
+            if view.held.iter().all(|held| held.is_whole()) {
+                return;
+            }
+        }
+        let cores = view.held.iter().flat_map(|held| {
+            let first = first_core(&view.accessible, held.device);
+            held.unit_indices().into_iter().map(move |unit| first + unit)
+        });
+        let cores: CpuList = cores.collect();
+        // The runtime takes one range or a plain list.
+        let range = cores.to_string();
+        environment.set(VISIBLE_CORES, if range.contains(',') { cores.iter().join(",") } else { range });
+        environment.unset("NEURON_RT_NUM_CORES");
+        if let Some(device) = view.devices().find(|device| pairs_cores(device))
+            && let Some(width) = device.cores.zip(device.units).and_then(|(cores, units)| cores.checked_div(units))
+        {
+            environment.set(LOGICAL_CORES, width);
+        }
+    }
+
+    fn inherit(&self, inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
+        let cores: CpuList = inherited.variable(VISIBLE_CORES)?.parse().unwrap_or_default();
+        let visible = |device: &&Device| {
+            let (first, all) = (first_core(&inherited.accessible, device), device.units.unwrap_or(0));
+            let units = (0..all).filter(|unit| cores.contains(first + unit)).collect_vec();
+            let is_part = units.len() < all as usize;
+            (!units.is_empty()).then(|| Visibility { device: device.id.clone(), units: is_part.then_some(units) })
+        };
+        Some(inherited.accessible.iter().filter_map(visible).collect())
+    }
+}
+
+/// The runtime numbers cores through the devices that it can open.
+fn first_core(accessible: &[&Device], device: &Device) -> u32 {
+    accessible.iter().take_while(|other| other.id != device.id).filter_map(|other| other.units).sum()
+}
+
+fn driven(
+    scan: &Scan<'_>,
+    number: u32,
+    entry: &Entry<'_>,
+    only_function: Option<&pci::Function<'_>>,
+    node_chip: Option<&'static Chip>,
+) -> Device {
+    let is_serial = |serial: &String| serial.len() == 16 && serial.bytes().all(|b| b.is_ascii_hexdigit());
+    let serial = entry.join("info/serial_number").text().filter(is_serial);
+    let mut device = Device::new(Family::Neuron, serial.clone().unwrap_or_else(|| number.to_string()));
+    let (node, version) = (scan.root.dev(entry.name()), scan.pci.version("neuron"));
+    let address = scan.probes.neuron(&node, if ioctl_index_is_absolute(version.as_deref()) { number } else { 0 });
+    match (address, only_function) {
+        (Ok(facts), _) => scan.pci.locate(&mut device, &scan.pci.function(facts.pci)),
+        (Err(_), Some(function)) => scan.pci.locate(&mut device, function),
+        (Err(why), None) => device.notes.push(Note::new(
+            format!("PCI address and NUMA node are unknown: {why}"),
+            "run as a user who may write to /dev/neuron*, or ask an agent that does",
+        )),
+    }
+    describe_chip(
+        &mut device,
+        entry.join("info/architecture/instance_type").text().and_then(|name| chip_called(&name)).or(node_chip),
+    );
+    device.model = entry.join("info/architecture/device_name").text().or(device.model);
+    device.cores = entry.join("core_count").parse().filter(|cores| (1..=64).contains(cores)).or(device.cores);
+    device.units =
+        device.cores.map(|cores| if pairs_cores(&device) { cores.div_ceil(cores_per_unit(scan.root)) } else { cores });
+    // trn3 is switched, though its first drivers still print trn2's torus.
+    if device.architecture.as_deref() != Some("trn3") {
+        let peers = entry.join("connected_devices").text().or_else(|| entry.join("info/connected_devices").text());
+        let link = |peer: u32| Link { kind: LinkKind::NeuronLink, to: Peer::Name(format!("neuron{peer}")), count: 1 };
+        device.links = peers
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|peer| peer.trim().parse().ok())
+            .unique()
+            .map(link)
+            .collect();
+    }
+    entry.name().clone_into(&mut device.name);
+    device.serial = serial;
+    device.driver = Some(DRIVER.to_owned());
+    device.driver_version = version;
+    device.sysfs = Some(entry.path().to_owned());
+    device.numbers.insert(Numbering::Index, number);
+    device.nodes.push(node.into_path());
+    device
+}
+
+fn describe_chip(device: &mut Device, chip: Option<&Chip>) {
+    device.architecture = chip.map(|chip| chip.architecture.to_owned());
+    device.model = chip.map(|chip| chip.model.to_owned());
+    device.cores = chip.map(|chip| chip.cores);
+    device.memory_bytes = chip.map(|chip| chip.gib << 30);
+}
+
+/// Since 2.15.9 the ioctl counts from the opened node.
+fn ioctl_index_is_absolute(version: Option<&str>) -> bool {
+    version.is_some_and(|version| text::natural(version, "2.15.9").is_lt())
+}
+
+fn cores_per_unit(root: &Root) -> u32 {
+    let setting = root.at("/opt/aws/neuron/logical_nc_config").text().unwrap_or_default();
+    if text::field(&setting, '=', LOGICAL_CORES) == Some("1") { 1 } else { 2 }
+}

@@ -1,0 +1,117 @@
+//! The driver's files outside the kernel: its libraries, and the nodes that appear only on first use.
+
+use itertools::Itertools;
+
+use crate::{Device, Family, Inventory, Mount, Numbering, Root};
+
+/// Where distributions and driver containers put 64-bit libraries. `/usr/lib` comes last: RHEL has 32-bit ones there.
+const LIBRARY_FOLDERS: [&str; 9] = [
+    "/usr/lib64",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/x86_64-linux-gnu/nvidia/current",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib/powerpc64le-linux-gnu",
+    "/run/nvidia/driver/usr/lib64",
+    "/run/nvidia/driver/usr/lib/x86_64-linux-gnu",
+    "/home/kubernetes/bin/nvidia/lib64",
+    "/usr/lib",
+];
+const PROGRAM_FOLDERS: [&str; 4] =
+    ["/usr/bin", "/usr/local/bin", "/run/nvidia/driver/usr/bin", "/home/kubernetes/bin/nvidia/bin"];
+
+/// Each library, with the end of its soname where that is not the driver's version.
+const LIBRARIES: [(&str, Option<&str>); 12] = [
+    ("libcuda", Some("1")),
+    ("libcudadebugger", Some("1")),
+    ("libnvidia-allocator", Some("1")),
+    ("libnvidia-cfg", Some("1")),
+    ("libnvidia-gpucomp", None),
+    ("libnvidia-ml", Some("1")),
+    ("libnvidia-nvvm", Some("4")),
+    ("libnvidia-opencl", Some("1")),
+    ("libnvidia-pkcs11", None),
+    ("libnvidia-pkcs11-openssl3", None),
+    ("libnvidia-ptxjitcompiler", Some("1")),
+    ("libnvidia-tileiras", None),
+];
+
+/// Between them, the folders that every distribution's loader searches without a cache or `LD_LIBRARY_PATH`.
+const CONTAINER_FOLDERS: [&str; 2] = ["/usr/lib64", "/usr/lib"];
+
+/// The libraries of exactly the loaded driver's version, and `nvidia-smi`. None at all without `libcuda`.
+pub(super) fn mounts(root: &Root, version: &str) -> Vec<Mount> {
+    let file = |folder: &str, name: &str| {
+        Some(root.at(format!("{folder}/{name}"))).filter(|file| file.exists()).map(|file| file.into_path())
+    };
+    let Some(home) =
+        LIBRARY_FOLDERS.into_iter().find(|folder| file(folder, &format!("libcuda.so.{version}")).is_some())
+    else {
+        return Vec::new();
+    };
+    // Debian splits the libraries between a folder and its `nvidia/current`.
+    let folders = LIBRARY_FOLDERS
+        .into_iter()
+        .filter(|folder| folder.trim_end_matches("/nvidia/current") == home.trim_end_matches("/nvidia/current"));
+    let mut mounts = Vec::new();
+    for (library, soname) in LIBRARIES {
+        let Some(host) = folders.clone().find_map(|folder| file(folder, &format!("{library}.so.{version}"))) else {
+            continue;
+        };
+        let mut places =
+            CONTAINER_FOLDERS.map(|folder| format!("{folder}/{library}.so.{}", soname.unwrap_or(version))).to_vec();
+        if library == "libcuda" {
+            // For `-lcuda`, and for tools that look along the `LD_LIBRARY_PATH` that CUDA images preset.
+            places.extend(CONTAINER_FOLDERS.map(|folder| format!("{folder}/libcuda.so")));
+            places.push("/usr/local/nvidia/lib64/libcuda.so.1".to_owned());
+        }
+        mounts.extend(places.into_iter().map(|container| Mount { host: host.clone(), container }));
+    }
+    let program = PROGRAM_FOLDERS.into_iter().find_map(|folder| file(folder, "nvidia-smi"));
+    mounts.extend(program.map(|host| Mount { host, container: "/usr/bin/nvidia-smi".to_owned() }));
+    mounts
+}
+
+fn driven(inventory: &Inventory) -> impl Iterator<Item = &Device> {
+    inventory.devices.iter().filter(|device| device.family == Family::Nvidia && super::is_driven(device))
+}
+
+/// Whether any GPU is under the driver, so that NVML has something to say.
+pub fn is_present(inventory: &Inventory) -> bool {
+    driven(inventory).next().is_some()
+}
+
+/// The host path of the NVML that matches the loaded driver.
+pub fn nvml_path(inventory: &Inventory) -> Option<&str> {
+    let mounts = inventory.node.driver_files.get(&Family::Nvidia)?;
+    mounts.iter().find(|mount| mount.container.ends_with("/libnvidia-ml.so.1")).map(|mount| mount.host.as_str())
+}
+
+/// The host path of `nvidia-modprobe`.
+pub fn modprobe_path(root: &Root) -> Option<String> {
+    PROGRAM_FOLDERS.into_iter().map(|folder| format!("{folder}/nvidia-modprobe")).find(|path| root.exists(path))
+}
+
+/// The arguments of each `nvidia-modprobe` call that would create a missing node.
+pub fn modprobe_calls(inventory: &Inventory) -> Vec<Vec<String>> {
+    let calls = |device: &Device, node: &str| {
+        let minor = device.number(Numbering::Minor)?;
+        Some(match node.rsplit('/').next()? {
+            "nvidia-uvm" | "nvidia-uvm-tools" => "-u -c 0".to_owned(),
+            "nvidiactl" => "-c 255".to_owned(),
+            name if name.starts_with("nvidia-cap") => {
+                let (gi, ci) = (device.number(Numbering::GpuInstance)?, device.number(Numbering::ComputeInstance)?);
+                let instance = format!("/proc/driver/nvidia/capabilities/gpu{minor}/mig/gi{gi}");
+                format!("-f {instance}/access -f {instance}/ci{ci}/access")
+            }
+            _ => format!("-c {minor}"),
+        })
+    };
+    let calls =
+        driven(inventory).flat_map(|device| device.missing_nodes.iter().filter_map(move |node| calls(device, node)));
+    calls.unique().map(|call| call.split(' ').map(str::to_owned).collect()).collect()
+}
+
+/// The nodes for which the kernel raises no event, so that udev makes no link in `/dev/char`.
+pub fn unannounced_nodes(inventory: &Inventory) -> impl Iterator<Item = &String> {
+    driven(inventory).flat_map(Device::all_nodes).unique()
+}

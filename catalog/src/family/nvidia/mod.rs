@@ -1,0 +1,226 @@
+//! NVIDIA GPUs: `/proc/driver/nvidia`, with NVML's answer merged in field by field.
+
+mod files;
+mod mig;
+mod xid;
+
+use itertools::Itertools;
+
+pub use self::files::{is_present, modprobe_calls, modprobe_path, nvml_path, unannounced_nodes};
+pub use self::xid::XidClass;
+use super::{Rules, Tenancy, process_holder};
+use crate::discover::{Scan, pci};
+use crate::environment::{Environment, Inherited, Site, View, Visibility, pick};
+use crate::probes::nvml::{NvmlGpu, NvmlReport, NvmlStatus};
+use crate::{Device, Family, Health, Kind, Mount, Note, Numbering, Root, Vendor, text};
+
+const VENDOR: u16 = 0x10de;
+const DRIVER: &str = "nvidia";
+const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+
+/// Images preset this to `all`, which would have the vendor's container runtime add every GPU.
+const RUNTIME_VISIBLE: &str = "NVIDIA_VISIBLE_DEVICES";
+
+pub(super) struct Nvidia;
+
+impl Rules for Nvidia {
+    fn kind(&self) -> Kind {
+        Kind::Gpu
+    }
+
+    fn vendor(&self) -> Option<Vendor> {
+        Some(Vendor::Nvidia)
+    }
+
+    fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
+        // NVSwitches have the same vendor and class 0x0680.
+        let functions = scan.pci.find(VENDOR, &[DRIVER], |function| matches!(function.class(), Some(0x0300 | 0x0302)));
+        let cards = functions.iter().map(|function| from_procfs(scan, function)).collect_vec();
+        let answers = scan.probes.nvml().map_or_else(Vec::new, |report| match_answers(report, &cards));
+        let mut devices = Vec::new();
+        for (position, mut card) in cards.into_iter().enumerate() {
+            let answer = answers.iter().find(|(card, ..)| *card == position).map(|&(_, index, gpu)| (index, gpu));
+            if let Some((index, gpu)) = answer {
+                merge(&mut card, index, gpu);
+            }
+            let gpu = answer.map(|(_, gpu)| gpu);
+            if is_driven(&card) {
+                attach_nodes(scan.root, &mut card);
+                judge(&mut card, scan.probes.nvml(), gpu);
+            }
+            for mut device in mig::divide(scan.root, card, gpu) {
+                let instance =
+                    [Numbering::GpuInstance, Numbering::ComputeInstance].map(|numbering| device.number(numbering));
+                let processes = gpu.iter().flat_map(|gpu| &gpu.processes);
+                let own = processes
+                    .filter(|p| device.partition.is_none() || [p.gpu_instance, p.compute_instance] == instance);
+                device.holders =
+                    own.map(|process| process.pid).unique().map(|pid| process_holder(scan.root, pid)).collect();
+                devices.push(device);
+            }
+        }
+        devices
+    }
+
+    fn class(&self, device: &Device) -> String {
+        match &device.partition {
+            Some(partition) => {
+                format!("nvidia.com/mig-{}", partition.profile.as_deref().unwrap_or("unknown").replace('+', "."))
+            }
+            None => "nvidia.com/gpu".to_owned(),
+        }
+    }
+
+    fn vendor_id(&self, device: &Device) -> Option<String> {
+        // The older form of a MIG UUID is only a stand-in until NVML answers.
+        device.uuid.clone().filter(|uuid| !uuid.contains('/'))
+    }
+
+    fn driver_files(&self, root: &Root, device: &Device) -> Option<Vec<Mount>> {
+        Some(device.driver_version.as_deref().map(|version| files::mounts(root, version)).unwrap_or_default())
+    }
+
+    fn runtime_switch(&self) -> Option<(&'static str, &'static str)> {
+        Some((RUNTIME_VISIBLE, "void"))
+    }
+
+    fn tenancy(&self) -> Tenancy {
+        Tenancy::Shareable
+    }
+
+    fn index_variable(&self) -> Option<&'static str> {
+        Some(VISIBLE)
+    }
+
+    fn expose(&self, view: &View<'_>, environment: &mut Environment) {
+        match (view.site, view.uuids()) {
+            (Site::Container { vendor_runtime: true }, Some(uuids)) => environment.set_list(RUNTIME_VISIBLE, uuids),
+            (Site::Container { .. }, _) => environment.set(RUNTIME_VISIBLE, "void"),
+            (Site::Host { .. }, Some(uuids)) => environment.set_list(VISIBLE, uuids),
+            (Site::Host { .. }, None) => {
+                environment.set_list(VISIBLE, view.devices().filter_map(|device| view.index(device)));
+                environment.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+            }
+        }
+    }
+
+    fn inherit(&self, inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
+        Some(pick(&inherited.variable(VISIBLE)?, &inherited.accessible).into_iter().map(Visibility::whole).collect())
+    }
+}
+
+/// Whether the driver has the card and lets it be opened.
+fn is_driven(card: &Device) -> bool {
+    card.sysfs.is_some()
+}
+
+fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
+    let mut card = scan.pci.device(Family::Nvidia, function);
+    if card.driver.as_deref() != Some(DRIVER) {
+        card.set_health(pci::unclaimed(&card, DRIVER));
+        return card;
+    }
+    card.driver_version = card.driver_version.take().or_else(|| banner_version(scan.root));
+    let information =
+        scan.root.proc(format_args!("driver/nvidia/gpus/{}/information", function.address)).read().unwrap_or_default();
+    // What the driver does not know yet is question marks, or `Unknown`.
+    let field = |key: &str| {
+        text::field(&information, ':', key).filter(|value| !["", "Unknown"].contains(value) && !value.contains('?'))
+    };
+    card.model = field("Model").map(str::to_owned);
+    card.uuid = field("GPU UUID").filter(|uuid| is_uuid(uuid)).map(str::to_owned);
+    card.numbers
+        .extend(field("Device Minor").and_then(|minor| minor.parse().ok()).map(|minor| (Numbering::Minor, minor)));
+    if field("GPU Excluded") == Some("Yes") {
+        card.set_health(Health::incomplete(
+            "the driver excludes it (NVreg_ExcludedGpus)",
+            "the driver is loaded without that",
+        ));
+    } else {
+        card.sysfs = Some(function.directory.path().to_owned());
+    }
+    card
+}
+
+fn is_uuid(text: &str) -> bool {
+    text.len() > 4 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte))
+}
+
+/// `NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.90.07  Fri May 31 …`
+fn banner_version(root: &Root) -> Option<String> {
+    let is_version = |word: &&str| word.contains('.') && word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    root.proc("driver/nvidia/version").text()?.split_whitespace().find(is_version).map(str::to_owned)
+}
+
+/// The position of each card that NVML answered for, with its NVML index and the answer.
+///
+/// NVML gives no address for a GPU that it cannot reach. It counts in PCI order, so those answers go to the cards that
+/// are left, if the numbers agree.
+fn match_answers<'a>(report: &'a NvmlReport, cards: &[Device]) -> Vec<(usize, u32, &'a NvmlGpu)> {
+    let (placed, unplaced): (Vec<_>, Vec<_>) = (0..).zip(&report.gpus).partition(|(_, gpu)| gpu.pci.is_some());
+    let card_of = |gpu: &NvmlGpu| cards.iter().position(|card| card.pci == gpu.pci);
+    let mut answers = placed.into_iter().filter_map(|(index, gpu)| Some((card_of(gpu)?, index, gpu))).collect_vec();
+    let left =
+        cards.iter().positions(is_driven).filter(|card| answers.iter().all(|(other, ..)| other != card)).collect_vec();
+    if left.len() == unplaced.len() {
+        answers.extend(left.into_iter().zip(unplaced).map(|(card, (index, gpu))| (card, index, gpu)));
+    }
+    answers
+}
+
+fn merge(card: &mut Device, index: u32, gpu: &NvmlGpu) {
+    card.numbers.insert(Numbering::NvmlIndex, index);
+    card.numbers.extend(gpu.minor.map(|minor| (Numbering::Minor, minor)));
+    card.uuid = gpu.uuid.clone().filter(|uuid| is_uuid(uuid)).or(card.uuid.take());
+    card.model = gpu.name.clone().filter(|name| !name.is_empty()).or(card.model.take());
+    card.memory_bytes = gpu.memory_bytes;
+    card.compute_capability = gpu.compute_capability.map(|(major, minor)| format!("{major}.{minor}"));
+    card.architecture = gpu.compute_capability.map(|(major, minor)| format!("sm_{major}{minor}"));
+    card.links.clone_from(&gpu.links);
+}
+
+fn attach_nodes(root: &Root, card: &mut Device) {
+    card.nodes.extend(card.number(Numbering::Minor).map(|minor| root.dev(format_args!("nvidia{minor}")).into_path()));
+    let optional = Some(root.dev("nvidia-uvm-tools")).filter(|node| node.exists());
+    let shared = [root.dev("nvidiactl"), root.dev("nvidia-uvm")].into_iter().chain(optional);
+    card.shared_nodes = shared.map(|node| node.into_path()).collect();
+}
+
+fn judge(card: &mut Device, report: Option<&NvmlReport>, gpu: Option<&NvmlGpu>) {
+    let reset = "the GPU is reset";
+    let health = match (report.map(|report| &report.status), gpu) {
+        _ if card.nodes.is_empty() => {
+            Health::incomplete("/proc/driver/nvidia does not give its minor", "the driver has set it up")
+        }
+        (Some(NvmlStatus::Pending), _) => {
+            Health::incomplete("waiting for NVML's first answer", "NVML answers or times out")
+        }
+        (_, Some(NvmlGpu { lost: true, .. })) => {
+            Health::unhealthy("NVML reports that the GPU is lost", "NVML reaches it again")
+        }
+        (_, Some(NvmlGpu { remap_failed: true, .. })) => {
+            Health::unhealthy("a row remapping has failed", "the GPU is replaced")
+        }
+        (_, Some(NvmlGpu { remap_pending: true, .. })) => Health::unhealthy("a row remapping is pending", reset),
+        (Some(NvmlStatus::Mismatch), _) => {
+            let problem = "NVML's version does not match the loaded driver";
+            card.notes.push(Note::new(problem, "reboot, or reload the nvidia modules, to finish the driver update"));
+            Health::unknown(problem)
+        }
+        (Some(NvmlStatus::Failed(why)), _) => {
+            card.notes.push(Note::new(
+                format!("NVML failed: {why}"),
+                "see whether nvidia-smi answers, and read the kernel log",
+            ));
+            Health::unknown(format!("NVML failed: {why}"))
+        }
+        (Some(NvmlStatus::NoLibrary(why)), _) => {
+            let problem = format!("memory, links and XID errors are unknown without NVML: {why}");
+            card.notes
+                .push(Note::new(problem, "install the driver's libnvidia-ml.so.1, or name it with --nvml-library"));
+            Health::healthy()
+        }
+        _ => Health::healthy(),
+    };
+    card.set_health(health);
+}

@@ -1,0 +1,250 @@
+//! RDMA NICs: `/sys/class/infiniband` (`Documentation/ABI/stable/sysfs-class-infiniband`).
+//!
+//! `umad` and `issm` are never handed out: they manage the fabric, and opening `issm` declares a subnet manager.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use super::{Rules, Tenancy, unreadable};
+use crate::discover::{Scan, pci};
+use crate::environment::{Environment, View};
+use crate::root::Entry;
+use crate::{Device, Fabric, Family, Health, Kind, Nic, NicForm, Numbering, PciId, Port, Vendor, text};
+
+pub(super) struct Verbs;
+
+impl Rules for Verbs {
+    fn kind(&self) -> Kind {
+        Kind::Rdma
+    }
+
+    fn vendor(&self) -> Option<Vendor> {
+        None
+    }
+
+    fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
+        // Names and uverbs numbers come from separate counters.
+        let verbs = scan.root.sys("class/infiniband_verbs").numbered("uverbs");
+        let verbs: HashMap<String, u32> =
+            verbs.iter().filter_map(|(n, entry)| Some((entry.join("ibdev").text()?, *n))).collect();
+        let manager = Some(scan.root.dev("infiniband/rdma_cm")).filter(Entry::exists);
+        let nic = |entry: Entry<'_>| {
+            let mut device = describe(scan, &entry)?;
+            let fabric = device.nic.as_ref().and_then(|nic| nic.fabric);
+            if let Some(&number) = verbs.get(entry.name()) {
+                device.numbers.insert(Numbering::Uverbs, number);
+                device.nodes.push(scan.root.dev(format_args!("infiniband/uverbs{number}")).into_path());
+            } else {
+                device.set_health(Health::incomplete("it has no uverbs node", "the ib_uverbs module is loaded"));
+            }
+            if fabric == Some(Fabric::OmniPath) {
+                device.nodes.extend(omni_path_node(scan, &entry));
+            }
+            if fabric != Some(Fabric::Efa) {
+                device.shared_nodes.extend(manager.clone().map(Entry::into_path));
+            }
+            Some(device)
+        };
+        scan.root.sys("class/infiniband").list().into_iter().filter_map(nic).collect()
+    }
+
+    /// One active port is enough: many cards have a second one with no cable.
+    fn check(&self, directory: &Entry<'_>, device: &mut Device) -> Option<Health> {
+        let ports = &mut device.nic.as_mut()?.ports;
+        let (mut down, mut doubt) = (Vec::new(), None);
+        for port in ports.iter_mut() {
+            let files = directory.join(format_args!("ports/{}", port.number));
+            let text = files.join("state").read();
+            let state = text.as_deref().ok().and_then(state_name);
+            let active = state.map(|state| state.starts_with("ACTIVE"));
+            // Each read is a firmware query, so the rate is read only when the link changes.
+            if active != port.active {
+                port.rate_gbps = active.and_then(|_| rate_gbps(&files.join("rate").text()?));
+                port.active = active;
+            }
+            match state {
+                None => doubt = Some(unreadable(&format!("the state of port {}", port.number), &text)),
+                Some(state) if active == Some(false) => down.push(describe_down(port.number, state, &files)),
+                Some(_) => {}
+            }
+        }
+        Some(match doubt {
+            _ if ports.iter().any(|port| port.active == Some(true)) => Health::healthy(),
+            Some(doubt) => doubt,
+            None if down.is_empty() => Health::unknown("it lists no ports"),
+            None => Health::unhealthy(down.join("; "), "a port is ACTIVE again"),
+        })
+    }
+
+    fn class(&self, device: &Device) -> String {
+        match device.nic.as_ref().and_then(|nic| nic.fabric) {
+            Some(Fabric::Efa) => "vpc.amazonaws.com/efa".to_owned(),
+            Some(fabric) => format!("rdma/{}", text::words(&fabric.to_string()).join("")),
+            None => "rdma/other".to_owned(),
+        }
+    }
+
+    fn tenancy(&self) -> Tenancy {
+        Tenancy::Shared
+    }
+
+    fn runtime_key(&self, device: &Device) -> Option<u64> {
+        device.number(Numbering::Uverbs).map(u64::from)
+    }
+
+    fn expose(&self, view: &View<'_>, environment: &mut Environment) {
+        let nics = view
+            .devices()
+            .filter(|device| view.is_own(device))
+            .filter_map(|device| Some((&device.name, device.nic.as_ref()?)));
+        let (efa, others): (Vec<_>, Vec<_>) = nics.partition(|(_, nic)| nic.fabric == Some(Fabric::Efa));
+        if !efa.is_empty() {
+            environment.set_list("FI_EFA_IFACE", efa.iter().map(|(name, _)| name));
+        }
+        let ports = others
+            .iter()
+            .flat_map(|(name, nic)| nic.live_ports().map(move |port| format!("{name}:{}", port.number)))
+            .join(",");
+        // An empty list would select every NIC.
+        if !ports.is_empty() {
+            // Without `=`, mlx5_1 also takes mlx5_10.
+            environment.set("NCCL_IB_HCA", format!("={ports}"));
+            environment.set("UCX_NET_DEVICES", ports);
+            environment.set_list("FI_VERBS_DEVICE_NAME", others.iter().map(|(name, _)| name));
+        }
+        let units =
+            view.devices().filter(|device| view.is_own(device)).filter_map(|device| device.number(Numbering::Index));
+        if let Ok(unit) = units.exactly_one() {
+            environment.set("FI_OPX_HFI_SELECT", unit);
+        }
+    }
+}
+
+fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
+    // Soft-RoCE and Soft-iWARP name their netdev here. On older kernels `device` leads to that netdev's card.
+    let parent = entry.join("parent").text();
+    let function = if parent.is_some() { None } else { scan.pci.above(entry) };
+    let (mut device, form) = match &function {
+        Some(function) => on_card(scan, entry, function),
+        None => {
+            let identity = parent.as_ref().map_or_else(|| entry.name().to_owned(), |netdev| format!("on {netdev}"));
+            (Device::new(Family::Verbs, identity), NicForm::Software)
+        }
+    };
+    // A Gaudi's RDMA device is part of the accelerator.
+    if device.vendor == Some(Vendor::Habana) {
+        return None;
+    }
+    let ports = entry.join("ports").numbered("");
+    let fabric = fabric(&device, entry, ports.first().map(|(_, port)| port));
+    let netdev = |number: u32, port: &Entry<'_>| match fabric {
+        Some(Fabric::Efa) => None,
+        _ => parent.clone().or_else(|| netdev(entry, number, port, fabric)),
+    };
+    let ports = ports.iter().map(|(number, port)| Port {
+        number: *number,
+        active: None,
+        rate_gbps: None,
+        netdev: netdev(*number, port),
+    });
+    device.model = match (form, fabric) {
+        (NicForm::Software, Some(fabric @ (Fabric::Roce | Fabric::Iwarp))) => Some(format!("Soft-{fabric}")),
+        _ => device.pci_id.and_then(product).map(str::to_owned).or_else(|| entry.join("hca_type").text()),
+    };
+    if fabric == Some(Fabric::OmniPath) {
+        device.numbers.extend(text::number_after("hfi1_", entry.name()).map(|unit| (Numbering::Index, unit)));
+    }
+    device.nic = Some(Nic { fabric, form, ports: ports.collect() });
+    entry.name().clone_into(&mut device.name);
+    device.sysfs = Some(entry.path().to_owned());
+    Some(device)
+}
+
+fn on_card(scan: &Scan<'_>, entry: &Entry<'_>, function: &pci::Function<'_>) -> (Device, NicForm) {
+    let (identity, form) = match entry.join("device/sfnum").parse::<u32>() {
+        Some(number) => (format!("{} sf{number}", function.address), NicForm::Sf),
+        None if function.directory.join("physfn").exists() => (function.address.to_string(), NicForm::Vf),
+        None => (function.address.to_string(), NicForm::Physical),
+    };
+    let mut device = Device::new(Family::Verbs, identity);
+    scan.pci.locate(&mut device, function);
+    (device, form)
+}
+
+fn fabric(device: &Device, entry: &Entry<'_>, port: Option<&Entry<'_>>) -> Option<Fabric> {
+    match (device.driver.as_deref(), device.pci_id) {
+        (Some("efa"), _) | (_, Some(PciId { vendor: 0x1d0f, device: 0xefa0..=0xefaf })) => Some(Fabric::Efa),
+        // Its ports claim to be InfiniBand.
+        (Some("hfi1"), _) => Some(Fabric::OmniPath),
+        _ => match port?.join("link_layer").text()?.as_str() {
+            "InfiniBand" => Some(Fabric::InfiniBand),
+            "Ethernet" if entry.join("node_type").text().as_deref() == Some("4: RNIC") => Some(Fabric::Iwarp),
+            "Ethernet" => Some(Fabric::Roce),
+            _ => None,
+        },
+    }
+}
+
+fn netdev(entry: &Entry<'_>, number: u32, port: &Entry<'_>, fabric: Option<Fabric>) -> Option<String> {
+    let from_gid = if fabric == Some(Fabric::Roce) { port.join("gid_attrs/ndevs/0").text() } else { None };
+    from_gid.or_else(|| {
+        let is_this_port = |netdev: &Entry<'_>| netdev.join("dev_port").parse().or(Some(0)) == number.checked_sub(1);
+        entry.join("device/net").list().into_iter().find(is_this_port).map(|netdev| netdev.name().to_owned())
+    })
+}
+
+/// Omni-Path's own node. It has no link to its card, so after udev has renamed the device only `node_desc`, which ends
+/// in the kernel's name, ties the two together.
+fn omni_path_node(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<String> {
+    let description = entry.join("node_desc").text().unwrap_or_default();
+    let unit =
+        [entry.name()].into_iter().chain(description.split(' ')).find_map(|word| text::number_after("hfi1_", word));
+    let only =
+        || scan.root.sys("class/hfi1_user").numbered("hfi1_").into_iter().exactly_one().ok().map(|(unit, _)| unit);
+    unit.or_else(only).map(|unit| scan.root.dev(format_args!("hfi1_{unit}")).into_path())
+}
+
+fn product(id: PciId) -> Option<&'static str> {
+    Some(match (id.vendor, id.device) {
+        (0x15b3, 0x1003 | 0x1004) => "ConnectX-3",
+        (0x15b3, 0x1007) => "ConnectX-3 Pro",
+        (0x15b3, 0x1011 | 0x1012) => "Connect-IB",
+        (0x15b3, 0x1013 | 0x1014) => "ConnectX-4",
+        (0x15b3, 0x1015 | 0x1016) => "ConnectX-4 Lx",
+        (0x15b3, 0x1017 | 0x1018) => "ConnectX-5",
+        (0x15b3, 0x1019 | 0x101a) => "ConnectX-5 Ex",
+        (0x15b3, 0x101b | 0x101c) => "ConnectX-6",
+        (0x15b3, 0x101d) => "ConnectX-6 Dx",
+        (0x15b3, 0x101e) => "ConnectX",
+        (0x15b3, 0x101f) => "ConnectX-6 Lx",
+        (0x15b3, 0x1021) => "ConnectX-7",
+        (0x15b3, 0x1023) => "ConnectX-8",
+        (0x15b3, 0xa2d6) => "BlueField-2",
+        (0x15b3, 0xa2dc) => "BlueField-3",
+        (0x1d0f, 0xefa0..=0xefaf) => "EFA",
+        (0x8086, 0x24f0 | 0x24f1) => "Omni-Path HFI 100",
+        _ => return None,
+    })
+}
+
+/// `4: ACTIVE`
+fn state_name(text: &str) -> Option<&str> {
+    let (_, name) = text.split_once(": ")?;
+    ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"].contains(&name).then_some(name)
+}
+
+/// `2.5 Gb/sec (1X SDR)`
+fn rate_gbps(text: &str) -> Option<f64> {
+    text.split_once(" Gb/sec")?.0.parse().ok().filter(|rate: &f64| rate.is_finite() && *rate > 0.0)
+}
+
+fn describe_down(number: u32, state: &str, files: &Entry<'_>) -> String {
+    let physical = files.join("phys_state").text().unwrap_or_default();
+    let cause = match (state, physical.split_once(": ")) {
+        ("INIT", _) => " (no subnet manager has set it up)".to_owned(),
+        ("DOWN", Some((_, physical))) if physical != "LinkUp" && physical.len() < 32 => format!(" ({physical})"),
+        _ => String::new(),
+    };
+    format!("port {number} is {state}{cause}")
+}

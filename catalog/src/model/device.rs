@@ -1,0 +1,370 @@
+//! One accelerator, partition of an accelerator, or NIC.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuList, Family, Health, Holder, Nic, NicForm, PciAddress, PciId, text};
+
+/// An opaque lower-case DNS label that survives a reboot.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct DeviceId(String);
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kind {
+    Gpu,
+    Neuron,
+    Habana,
+    Rdma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Vendor {
+    Amd,
+    Aws,
+    Broadcom,
+    Chelsio,
+    Habana,
+    Hpe,
+    Intel,
+    Mellanox,
+    Nvidia,
+    Qlogic,
+}
+
+/// The one scheduler that may hand a device out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Owner {
+    Kubernetes,
+    Slurm,
+    Local,
+    None,
+}
+
+/// The ways in which drivers and runtimes number devices. None can be computed from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Numbering {
+    /// The N of `neuronN`, `accelN`, `hlN` or `cxiN`.
+    Index,
+    /// The N of `/dev/nvidiaN`.
+    Minor,
+    NvmlIndex,
+    GpuInstance,
+    ComputeInstance,
+    KfdNode,
+    KfdGpuId,
+    Card,
+    Render,
+    Uverbs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LinkKind {
+    #[strum(to_string = "NVLink")]
+    NvLink,
+    /// NVLink by way of a switch.
+    #[strum(to_string = "NVSwitch")]
+    NvSwitch,
+    #[strum(to_string = "XGMI")]
+    Xgmi,
+    NeuronLink,
+}
+
+/// The far end of a link: a card with all its partitions, or a device whose address may be unknown.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Peer {
+    Pci(PciAddress),
+    Name(String),
+}
+
+/// A direct connection to another accelerator.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Link {
+    #[serde(rename = "type")]
+    pub kind: LinkKind,
+    pub to: Peer,
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Partition {
+    /// Its place among the partitions of its card.
+    pub index: u32,
+    /// `1g.10gb` or `cpx_nps4`.
+    pub profile: Option<String>,
+}
+
+/// Why a fact is unknown, and what would make it known.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Note {
+    pub problem: String,
+    pub next_step: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Device {
+    pub id: DeviceId,
+    pub name: String,
+    pub kind: Kind,
+    pub family: Family,
+    pub vendor: Option<Vendor>,
+    pub model: Option<String>,
+    /// `trn1`, `gaudi2`, `gfx90a` or `sm_90`.
+    pub architecture: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub pci: Option<PciAddress>,
+    pub pci_id: Option<PciId>,
+    /// From the host bridge down: `pci0000:00/0000:00:01.0/0000:01:00.0`.
+    pub pci_path: Option<String>,
+    pub numa_node: Option<u32>,
+    pub cpus: Option<CpuList>,
+    pub driver: Option<String>,
+    pub driver_version: Option<String>,
+    /// Where its attributes are, once a driver has made them.
+    pub sysfs: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module_id: Option<u32>,
+    /// How many parts can be leased one by one: logical NeuronCores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub units: Option<u32>,
+    /// Physical NeuronCores, or the tiles of an Intel GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cores: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_capability: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Partition>,
+    /// The RDMA device that is part of an accelerator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rdma_device: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nic: Option<Nic>,
+    pub numbers: BTreeMap<Numbering, u32>,
+    pub links: Vec<Link>,
+    pub nodes: Vec<String>,
+    /// Needed but not owned, such as `/dev/nvidiactl`.
+    pub shared_nodes: Vec<String>,
+    /// Those of both lists that do not exist.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing_nodes: Vec<String>,
+    /// The groups that a user other than root must be in to open the nodes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<u32>,
+    usable: bool,
+    health: Health,
+    pub owner: Owner,
+    /// Holders at once, where the config caps them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<u32>,
+    /// Its owner is the only consumer that it serves. False only for a NIC whose owner is not configured.
+    pub dedicated: bool,
+    pub holders: Vec<Holder>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<Note>,
+}
+
+impl DeviceId {
+    /// Joins the words of `text` behind the kind. Room is left for a suffix within a label's 63 characters.
+    pub(crate) fn new(kind: Kind, text: impl fmt::Display) -> Self {
+        let mut label = text::words(&format!("{kind} {text}")).join("-");
+        label.truncate(56);
+        Self(label.trim_end_matches('-').to_owned())
+    }
+
+    pub(crate) fn numbered(&self, number: usize) -> Self {
+        Self(format!("{}-{number}", self.0))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Kind {
+    /// What people call one: `GPU`, `Neuron device`.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Gpu => "GPU",
+            Self::Neuron => "Neuron device",
+            Self::Habana => "Habana card",
+            Self::Rdma => "NIC",
+        }
+    }
+}
+
+impl Vendor {
+    pub(crate) fn from_pci(id: u16) -> Option<Self> {
+        Some(match id {
+            0x1002 | 0x1dd8 => Self::Amd,
+            0x1077 => Self::Qlogic,
+            0x10de => Self::Nvidia,
+            0x1425 => Self::Chelsio,
+            0x14e4 => Self::Broadcom,
+            0x1590 | 0x17db => Self::Hpe,
+            0x15b3 => Self::Mellanox,
+            0x1d0f => Self::Aws,
+            0x1da3 => Self::Habana,
+            0x8086 => Self::Intel,
+            _ => return None,
+        })
+    }
+}
+
+impl Peer {
+    pub fn is(&self, device: &Device) -> bool {
+        match self {
+            Self::Pci(address) => device.pci == Some(*address),
+            Self::Name(name) => device.name == *name,
+        }
+    }
+}
+
+impl Note {
+    pub fn new(problem: impl Into<String>, next_step: impl Into<String>) -> Self {
+        Self { problem: problem.into(), next_step: next_step.into() }
+    }
+}
+
+impl Device {
+    /// A healthy device of which nothing is known yet. `identity` is what makes its id.
+    pub(crate) fn new(family: Family, identity: impl fmt::Display) -> Self {
+        let kind = family.rules().kind();
+        Self {
+            id: DeviceId::new(kind, identity),
+            name: String::new(),
+            kind,
+            family,
+            vendor: family.rules().vendor(),
+            model: None,
+            architecture: None,
+            memory_bytes: None,
+            pci: None,
+            pci_id: None,
+            pci_path: None,
+            numa_node: None,
+            cpus: None,
+            driver: None,
+            driver_version: None,
+            sysfs: None,
+            uuid: None,
+            serial: None,
+            module_id: None,
+            units: None,
+            cores: None,
+            compute_capability: None,
+            partition: None,
+            rdma_device: None,
+            nic: None,
+            numbers: BTreeMap::new(),
+            links: Vec::new(),
+            nodes: Vec::new(),
+            shared_nodes: Vec::new(),
+            missing_nodes: Vec::new(),
+            groups: Vec::new(),
+            usable: true,
+            health: Health::healthy(),
+            owner: Owner::Local,
+            slots: None,
+            dedicated: kind != Kind::Rdma,
+            holders: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Fills in the lasting facts that a failed probe left unknown from an earlier sight of the same device.
+    pub fn recall(&mut self, earlier: &Self) {
+        fn fill<T: Clone>(fact: &mut Option<T>, earlier: &Option<T>) {
+            if fact.is_none() {
+                fact.clone_from(earlier);
+            }
+        }
+        fill(&mut self.model, &earlier.model);
+        fill(&mut self.memory_bytes, &earlier.memory_bytes);
+        fill(&mut self.uuid, &earlier.uuid);
+        fill(&mut self.serial, &earlier.serial);
+        fill(&mut self.module_id, &earlier.module_id);
+        if self.vendor_id().is_none() && earlier.vendor_id().is_some() {
+            self.uuid.clone_from(&earlier.uuid);
+            self.model.clone_from(&earlier.model);
+            self.partition.clone_from(&earlier.partition);
+        }
+        if self.pci.is_none() {
+            (self.pci, self.pci_id, self.numa_node) = (earlier.pci, earlier.pci_id, earlier.numa_node);
+            (self.pci_path, self.cpus) = (earlier.pci_path.clone(), earlier.cpus.clone());
+        }
+    }
+
+    /// Whether it is hardware, as opposed to something that an administrator makes and unmakes.
+    pub fn is_physical(&self) -> bool {
+        self.nic.as_ref().is_none_or(|nic| nic.form == NicForm::Physical)
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    pub fn set_health(&mut self, health: Health) {
+        self.usable = health.is_usable();
+        self.health = health;
+    }
+
+    pub fn usable(&self) -> bool {
+        self.usable
+    }
+
+    pub fn is_nic(&self) -> bool {
+        self.kind == Kind::Rdma
+    }
+
+    /// Whether it is the graphics unit of an Intel CPU, which always has this address.
+    pub(crate) fn is_integrated(&self) -> bool {
+        self.vendor == Some(Vendor::Intel) && self.pci == Some(PciAddress { domain: 0, bus: 0, slot: 2, function: 0 })
+    }
+
+    /// Whether `consumer` may hand it out.
+    pub fn serves(&self, consumer: Owner) -> bool {
+        self.owner == consumer || !self.dedicated
+    }
+
+    pub fn number(&self, numbering: Numbering) -> Option<u32> {
+        self.numbers.get(&numbering).copied()
+    }
+
+    /// Its own nodes, then the shared ones.
+    pub fn all_nodes(&self) -> impl Iterator<Item = &String> {
+        self.nodes.iter().chain(&self.shared_nodes)
+    }
+}

@@ -1,0 +1,71 @@
+//! Whether a device can be handed out, and if not, why.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum HealthState {
+    Healthy,
+    /// A probe failed. The device stays usable.
+    Unknown,
+    Unhealthy,
+    /// Its driver or a node is missing.
+    Incomplete,
+    /// It was here, and is gone.
+    Missing,
+    Cordoned,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Health {
+    pub state: HealthState,
+    pub reason: Option<String>,
+    /// Known only to an agent, which watches the device over time.
+    #[serde(default, with = "humantime_serde")]
+    pub since: Option<SystemTime>,
+    /// What ends this state, worded to follow "clears when".
+    pub clears: Option<String>,
+    /// The fault records a past event, so an operator may acknowledge it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub latched: bool,
+}
+
+impl Health {
+    pub fn healthy() -> Self {
+        Self { state: HealthState::Healthy, reason: None, since: None, clears: None, latched: false }
+    }
+
+    pub fn new(state: HealthState, reason: impl Into<String>, clears: impl Into<String>) -> Self {
+        Self { state, reason: Some(reason.into()), clears: Some(clears.into()), ..Self::healthy() }
+    }
+
+    /// Healthy, in a passing state that deserves a remark.
+    pub(crate) fn routine(reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..Self::healthy() }
+    }
+
+    pub(crate) fn unknown(reason: impl Into<String>) -> Self {
+        Self::new(HealthState::Unknown, reason, "the probe answers again")
+    }
+
+    pub fn unhealthy(reason: impl Into<String>, clears: impl Into<String>) -> Self {
+        Self::new(HealthState::Unhealthy, reason, clears)
+    }
+
+    pub fn latched(reason: impl Into<String>, clears: &str) -> Self {
+        Self { latched: true, ..Self::unhealthy(reason, format!("{clears}, or `devagent forget` acknowledges it")) }
+    }
+
+    pub(crate) fn incomplete(reason: impl Into<String>, clears: impl Into<String>) -> Self {
+        Self::new(HealthState::Incomplete, reason, clears)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        matches!(self.state, HealthState::Healthy | HealthState::Unknown)
+    }
+}

@@ -1,0 +1,37 @@
+//! Who is using a device.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum HolderKind {
+    Lease,
+    Pod,
+    /// Use without a lease.
+    Process,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    #[serde(rename = "type")]
+    pub kind: HolderKind,
+    pub id: String,
+    pub uid: Option<u32>,
+    pub pid: Option<u32>,
+    pub shared: bool,
+    /// `None` for the whole device.
+    pub units: Option<Vec<u32>>,
+    #[serde(with = "humantime_serde")]
+    pub since: Option<SystemTime>,
+}
+
+impl Holder {
+    pub fn new(kind: HolderKind, id: String) -> Self {
+        Self { kind, id, uid: None, pid: None, shared: false, units: None, since: None }
+    }
+}

@@ -1,0 +1,72 @@
+//! One node and its devices at one moment.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuList, Device, DeviceId, Family};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Inventory {
+    schema: u32,
+    pub node: Node,
+    /// Accelerators, then NICs, each in the order of their names. Placement calls this list order.
+    pub devices: Vec<Device>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Node {
+    pub hostname: Option<String>,
+    pub instance_type: Option<String>,
+    /// DMI's product name.
+    pub product: Option<String>,
+    pub sockets: Option<u32>,
+    pub cores: Option<u32>,
+    /// Online hardware threads.
+    pub cpus: Option<u32>,
+    pub threads_per_core: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// The CPUs of each socket, in the order of their lowest CPU, as hwloc numbers sockets.
+    pub socket_cpus: Vec<CpuList>,
+    /// It was read from a snapshot, a demo or a copied tree, and not from a running kernel.
+    pub recorded: bool,
+    /// For each family whose containers need files of the host, those that were found.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub driver_files: BTreeMap<Family, Vec<Mount>>,
+}
+
+/// A file of the host, and where a container expects it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Mount {
+    pub host: String,
+    pub container: String,
+}
+
+impl Inventory {
+    pub fn new(node: Node, devices: Vec<Device>) -> Self {
+        let mut inventory = Self { schema: 1, node, devices };
+        inventory.sort();
+        inventory
+    }
+
+    /// Restores list order after devices were added or renamed.
+    pub fn sort(&mut self) {
+        self.devices.sort_by(|a, b| a.kind.cmp(&b.kind).then_with(|| crate::text::natural(&a.name, &b.name)));
+    }
+
+    pub fn device(&self, id: &DeviceId) -> Option<&Device> {
+        self.devices.iter().find(|device| device.id == *id)
+    }
+}
+
+impl Node {
+    /// The socket that holds all of these CPUs, if one does.
+    pub fn socket_of(&self, cpus: &CpuList) -> Option<u32> {
+        let mut touched = (0..).zip(&self.socket_cpus).filter(|(_, socket)| socket.intersects(cpus));
+        let (socket, _) = touched.next()?;
+        touched.next().is_none().then_some(socket)
+    }
+}

@@ -1,0 +1,61 @@
+//! What only a NIC has.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Fabric {
+    InfiniBand,
+    #[strum(to_string = "RoCE")]
+    Roce,
+    #[strum(to_string = "iWARP")]
+    Iwarp,
+    #[strum(to_string = "EFA")]
+    Efa,
+    #[strum(to_string = "Omni-Path")]
+    OmniPath,
+    Slingshot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum NicForm {
+    Physical,
+    /// An SR-IOV virtual function.
+    Vf,
+    /// A sub-function, which shares its parent's PCI address.
+    Sf,
+    /// Soft-RoCE or Soft-iWARP.
+    Software,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Nic {
+    pub fabric: Option<Fabric>,
+    pub form: NicForm,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Port {
+    pub number: u32,
+    pub active: Option<bool>,
+    pub rate_gbps: Option<f64>,
+    pub netdev: Option<String>,
+}
+
+impl Nic {
+    /// The rate of its fastest port that is not known to be down.
+    pub fn rate_gbps(&self) -> Option<f64> {
+        self.live_ports().filter_map(|port| port.rate_gbps).reduce(f64::max)
+    }
+
+    pub(crate) fn live_ports(&self) -> impl Iterator<Item = &Port> {
+        self.ports.iter().filter(|port| port.active != Some(false))
+    }
+}

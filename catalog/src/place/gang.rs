@@ -1,0 +1,93 @@
+//! Places all of a job's ranks on a node at once.
+
+use itertools::Itertools;
+
+use super::{Attempt, Offer, Placement, Refusal, Shortfall, Units, Wish, broken_rule, judge};
+use crate::{Count, Held, Inventory, Request, Tenancy, Term};
+
+/// One placement of `request` for each of `ranks`, or none at all. A whole that breaks a grouping rule is granted with
+/// a warning, since the ranks may not talk to each other.
+pub fn place_gang<'a>(
+    inventory: &'a Inventory,
+    offers: &[Offer],
+    request: &Request,
+    wish: Wish<'_>,
+    ranks: u32,
+) -> Result<Vec<Placement<'a>>, Refusal> {
+    judge(offers, |mut offers, is_ideal| {
+        if !wish.shared {
+            keep_to_best_whole(inventory, &mut offers, request, wish, ranks);
+        }
+        let mut shares = Vec::new();
+        for rank in 0..ranks {
+            // Only the caller's own CPUs are known, and its peers run elsewhere.
+            let wish = Wish { near_cpus: wish.near_cpus.filter(|_| rank == 0), ..wish };
+            let share = Attempt::run(inventory, offers.clone(), request, wish, is_ideal).map_err(|short| {
+                let why = match rank {
+                    0 => short.why,
+                    _ if is_ideal => {
+                        let can_share = |id| inventory.device(id).is_some_and(|device| device.tenancy() == Tenancy::Shareable);
+                        let hint = if !wish.shared && short.wanted.iter().all(can_share) { ", or pass --shared" } else { "" };
+                        format!("{ranks} ranks on this node each ask for {request}, and there is room for {rank}; start fewer{hint}")
+                    }
+                    _ => format!("{ranks} ranks on this node each ask for {request}, and there is room for {rank} now"),
+                };
+                Shortfall { why, ..short }
+            })?;
+            occupy(inventory, &mut offers, &share.held, wish.shared);
+            shares.push(share);
+        }
+        if !wish.shared {
+            // Collectives expect ranks in the order of their devices.
+            shares.sort_by_key(|share| {
+                share.held.first().map(|held| (held.device.position(), held.device.runtime_order(), held.units.clone()))
+            });
+        }
+        let whole = shares.iter().flat_map(|share| share.held.clone()).collect_vec();
+        if let Some(rule) = broken_rule(&whole) {
+            for share in &mut shares {
+                share.warnings = vec![format!("the ranks' devices together may not work as one job: {rule}")];
+            }
+        }
+        Ok(shares)
+    })
+}
+
+/// Narrows the accelerators on offer to the best set for all ranks together, if there is a valid one.
+fn keep_to_best_whole(inventory: &Inventory, offers: &mut [Offer], request: &Request, wish: Wish<'_>, ranks: u32) {
+    let is_for_nics =
+        |term: &&Term| inventory.devices.iter().any(|device| device.is_nic() && term.selector.matches(device));
+    let multiplied = |term: &Term| match term.count {
+        Count::Exactly(count) if !term.selector.is_named() => {
+            Some(Term { count: Count::Exactly(count.checked_mul(ranks)?), ..term.clone() })
+        }
+        _ => None,
+    };
+    let Some(terms) = request.terms.iter().filter(|term| !is_for_nics(term)).map(multiplied).collect() else { return };
+    let Ok(whole) = Attempt::run(inventory, offers.to_vec(), &Request { terms }, wish, false) else { return };
+    let mut narrowed = offers.to_vec();
+    for (device, offer) in inventory.devices.iter().zip(&mut narrowed).filter(|(device, _)| !device.is_nic()) {
+        let held = whole.held.iter().find(|held| held.device.id == device.id);
+        offer.free = held.map_or(Units::NONE, |held| Units::of(device, held.units.as_deref()));
+    }
+    // The whole need not divide into valid shares: four trn2 cores are one device, but four shares of three are not.
+    let mut trial = narrowed.clone();
+    let divides = (0..ranks).all(|_| {
+        let share = Attempt::run(inventory, trial.clone(), request, Wish::default(), false);
+        share.map(|share| occupy(inventory, &mut trial, &share.held, false)).is_ok()
+    });
+    if divides {
+        offers.copy_from_slice(&narrowed);
+    }
+}
+
+fn occupy(inventory: &Inventory, offers: &mut [Offer], share: &[Held<'_>], shared: bool) {
+    for (device, offer) in inventory.devices.iter().zip(offers) {
+        if let Some(held) = share.iter().find(|held| held.device.id == device.id) {
+            offer.load += 1;
+            if !shared && device.tenancy() != Tenancy::Shared {
+                offer.free = offer.free - Units::of(device, held.units.as_deref());
+            }
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! The one way to the machine's files.
+//!
+//! Paths are always the host's (`/sys/class/drm`), whether the files are the running system's, a folder's or a tree's
+//! in memory.
+
+mod folder;
+pub(crate) mod tape;
+pub(crate) mod tree;
+mod watchdog;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use self::folder::Folder;
+use self::tape::Tape;
+use self::tree::Tree;
+use self::watchdog::{Attempt, Watchdog};
+use crate::snapshot::{self, SnapshotError};
+use crate::text;
+
+/// The most that any one file may hold. The largest real one, NVIDIA's table of MIG minors, has about 110 KiB.
+const FILE_LIMIT: usize = 1 << 20;
+/// The most that an attribute with one value may hold: a page.
+const VALUE_LIMIT: usize = 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RootError {
+    #[error("cannot read the root {path:?}: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot read the snapshot {path:?}: {cause}")]
+    Snapshot { path: PathBuf, cause: SnapshotError },
+}
+
+#[derive(Debug)]
+enum Source {
+    Folder(Folder),
+    Tree(Tree),
+}
+
+/// A machine's `/sys`, `/proc` and `/dev`. Clones are cheap and read the same files.
+#[derive(Clone, Debug)]
+pub struct Root {
+    source: Arc<Source>,
+    live: bool,
+    watchdog: Arc<Watchdog>,
+    attempt: Option<Arc<Attempt>>,
+    tape: Option<Arc<Tape>>,
+}
+
+/// A path under a root.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry<'r> {
+    root: &'r Root,
+    path: String,
+}
+
+/// What is at a path, without following a link there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Directory,
+    Link(String),
+    Other(Access),
+}
+
+/// Who may open a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Access {
+    /// Set where this group may and others may not.
+    pub group: Option<u32>,
+}
+
+impl Root {
+    /// Opens a folder, `/` included, or a snapshot.
+    pub fn open(path: &Path) -> Result<Self, RootError> {
+        let unreadable = |cause| RootError::Unreadable { path: path.to_owned(), cause };
+        if path.metadata().map_err(unreadable)?.is_file() {
+            let tree = snapshot::load(path).map_err(|cause| RootError::Snapshot { path: path.to_owned(), cause })?;
+            return Ok(tree.into());
+        }
+        let folder = Folder::open(path).map_err(unreadable)?;
+        let live = folder.has_real_sysfs() && !folder.exists(crate::probes::FILE);
+        Ok(Self::new(Source::Folder(folder), live))
+    }
+
+    fn new(source: Source, live: bool) -> Self {
+        Self { source: Arc::new(source), live, watchdog: Arc::default(), attempt: None, tape: None }
+    }
+
+    /// Whether this is the running kernel's view, so that drivers and libraries can be asked too.
+    pub fn is_live(&self) -> bool {
+        self.live
+    }
+
+    /// Whether this process's own `/` is the machine.
+    pub fn is_host(&self) -> bool {
+        self.live && self.folder() == Some(Path::new("/"))
+    }
+
+    /// The folder behind this root, unless it is in memory.
+    pub fn folder(&self) -> Option<&Path> {
+        match &*self.source {
+            Source::Folder(folder) => Some(folder.path()),
+            Source::Tree(_) => None,
+        }
+    }
+
+    /// Where this process finds a host path.
+    pub fn locate(&self, host_path: &str) -> Option<PathBuf> {
+        Some(self.folder()?.join(host_path.trim_start_matches('/')))
+    }
+
+    /// Changes at each boot of the machine.
+    pub fn boot_id(&self) -> Option<String> {
+        self.guarded(|root| root.proc("sys/kernel/random/boot_id").text())
+    }
+
+    /// Under a root, a device node counts as present even if it is a plain file.
+    pub fn exists(&self, host_path: &str) -> bool {
+        self.at(host_path).exists()
+    }
+
+    /// Runs `job` so that no read can hold it up for long: one that blocks fails with `TimedOut` instead. The job may
+    /// be started several times.
+    pub(crate) fn guarded<T: Send + 'static>(&self, job: impl Fn(&Self) -> T + Send + Sync + 'static) -> T {
+        if matches!(*self.source, Source::Tree(_)) {
+            return job(self);
+        }
+        let root = self.clone();
+        self.watchdog.run(move |attempt| job(&Self { attempt, ..root.clone() }), |path| self.at(path).inode())
+    }
+
+    pub(crate) fn at(&self, host_path: impl Into<String>) -> Entry<'_> {
+        Entry { root: self, path: host_path.into() }
+    }
+
+    pub(crate) fn sys(&self, path: impl std::fmt::Display) -> Entry<'_> {
+        self.at(format!("/sys/{path}"))
+    }
+
+    pub(crate) fn proc(&self, path: impl std::fmt::Display) -> Entry<'_> {
+        self.at(format!("/proc/{path}"))
+    }
+
+    pub(crate) fn dev(&self, path: impl std::fmt::Display) -> Entry<'_> {
+        self.at(format!("/dev/{path}"))
+    }
+
+    fn shape(&self, path: &str) -> Option<Shape> {
+        match &*self.source {
+            Source::Folder(folder) => folder.shape(path),
+            Source::Tree(tree) => tree.shape(path),
+        }
+    }
+}
+
+impl From<Tree> for Root {
+    fn from(tree: Tree) -> Self {
+        Self::new(Source::Tree(tree), false)
+    }
+}
+
+impl<'r> Entry<'r> {
+    pub fn join(&self, name: impl std::fmt::Display) -> Entry<'r> {
+        Entry { root: self.root, path: format!("{}/{name}", self.path) }
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub fn into_path(self) -> String {
+        self.path
+    }
+
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Runs an operation on this path that may block in a driver.
+    pub fn watched(&self, operation: impl FnOnce() -> io::Result<Vec<u8>>) -> io::Result<Vec<u8>> {
+        match &self.root.attempt {
+            Some(attempt) => self.root.watchdog.watch(attempt, &self.path, || self.inode(), operation),
+            None => operation(),
+        }
+    }
+
+    /// A whole text file.
+    pub fn contents(&self) -> io::Result<String> {
+        let bytes = match &*self.root.source {
+            Source::Folder(folder) => self.watched(|| folder.read(&self.path, FILE_LIMIT)),
+            Source::Tree(tree) => tree.read(&self.path),
+        };
+        if let Some(tape) = &self.root.tape {
+            tape.read(&self.path, &bytes);
+        }
+        String::from_utf8(bytes?).ok().filter(|text| !text.contains('\0')).ok_or_else(|| invalid("it is not text"))
+    }
+
+    /// An attribute's one value, which may be empty.
+    pub fn read(&self) -> io::Result<String> {
+        let text = self.contents()?;
+        if text.len() > VALUE_LIMIT { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(text.trim().to_owned()) }
+    }
+
+    /// An attribute's value, if it has one.
+    pub fn text(&self) -> Option<String> {
+        self.read().ok().filter(|text| !text.is_empty())
+    }
+
+    pub fn parse<T: FromStr>(&self) -> Option<T> {
+        self.text()?.parse().ok()
+    }
+
+    /// A value such as `0x10de`.
+    pub fn hex<T: TryFrom<u32>>(&self) -> Option<T> {
+        u32::from_str_radix(self.text()?.strip_prefix("0x")?, 16).ok()?.try_into().ok()
+    }
+
+    /// A directory's entries in natural order; none if it cannot be read.
+    pub fn list(&self) -> Vec<Entry<'r>> {
+        let mut names = match &*self.root.source {
+            Source::Folder(folder) => folder.list(&self.path),
+            Source::Tree(tree) => tree.list(&self.path),
+        };
+        names.sort_unstable_by(|a, b| text::natural(a, b));
+        let entries: Vec<_> = names.iter().map(|name| self.join(name)).collect();
+        entries.iter().for_each(Self::note_visit);
+        entries
+    }
+
+    /// The entries that are called `prefix` and a number, with their numbers.
+    pub fn numbered(&self, prefix: &str) -> Vec<(u32, Entry<'r>)> {
+        self.list().into_iter().filter_map(|entry| Some((text::number_after(prefix, entry.name())?, entry))).collect()
+    }
+
+    /// The target of a symbolic link, as written.
+    pub fn link(&self) -> Option<String> {
+        self.note_visit();
+        match self.root.shape(&self.path)? {
+            Shape::Link(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.note_visit();
+        match &*self.root.source {
+            Source::Folder(folder) => folder.exists(&self.path),
+            Source::Tree(tree) => tree.exists(&self.path),
+        }
+    }
+
+    /// `None` if there is no such node.
+    pub fn access(&self) -> Option<Access> {
+        self.note_visit();
+        match &*self.root.source {
+            Source::Folder(folder) => folder.access(&self.path),
+            Source::Tree(tree) => tree.access(&self.path),
+        }
+    }
+
+    fn inode(&self) -> Option<u64> {
+        match &*self.root.source {
+            Source::Folder(folder) => folder.inode(&self.path),
+            Source::Tree(_) => None,
+        }
+    }
+
+    fn note_visit(&self) {
+        if let Some(tape) = &self.root.tape {
+            tape.visit(&self.path);
+        }
+    }
+}
+
+pub(crate) fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+/// Follows `path` link by link without leaving the root. `step` says what is at each link-free path on the way.
+fn resolve(path: &str, mut step: impl FnMut(&str) -> Option<Shape>) -> Option<String> {
+    const MOST_LINKS: usize = 40;
+    let mut ahead: Vec<String> = path.rsplit('/').map(str::to_owned).collect();
+    let (mut here, mut links) = (String::new(), 0);
+    while let Some(name) = ahead.pop() {
+        match name.as_str() {
+            "" | "." => {}
+            ".." => here.truncate(here.rfind('/').unwrap_or(0)),
+            _ => {
+                let next = format!("{here}/{name}");
+                let Shape::Link(target) = step(&next)? else {
+                    here = next;
+                    continue;
+                };
+                links += 1;
+                if links > MOST_LINKS {
+                    return None;
+                }
+                if target.starts_with('/') {
+                    here.clear();
+                }
+                ahead.extend(target.rsplit('/').map(str::to_owned));
+            }
+        }
+    }
+    Some(here)
+}

@@ -1,0 +1,164 @@
+//! Keeps a read that blocks, such as a firmware query that gets no answer, from holding up a scan.
+//!
+//! A job runs on a thread of its own and reads directly, which costs a healthy machine one thread start. When a read
+//! stalls, that thread is left to wait for it and the job starts again, with the stalled path failing at once. If the
+//! answer comes before the deadline, the job runs once more with it. So slow reads overlap, and a stuck file costs one
+//! thread for as long as it is stuck, however often it is polled.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// How long a job waits for slow reads, from its start.
+const DEADLINE: Duration = Duration::from_secs(1);
+/// How long the first read may take before the job goes on without it. Later ones get less.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub(super) struct Watchdog {
+    slow: Mutex<HashMap<String, SlowRead>>,
+    answered: Condvar,
+}
+
+#[derive(Debug)]
+enum SlowRead {
+    /// `inode` tells when the file has been replaced, as it is when a driver reloads.
+    Waiting {
+        since: Instant,
+        inode: Option<u64>,
+    },
+    Answered {
+        result: Result<Vec<u8>, i32>,
+        used: bool,
+    },
+}
+
+/// One run of a job.
+#[derive(Debug, Default)]
+pub(super) struct Attempt(Mutex<Progress>);
+
+#[derive(Debug, Default)]
+struct Progress {
+    reads: u64,
+    /// Empty between reads.
+    reading: String,
+    /// The paths that failed because an earlier attempt is still waiting for them.
+    skipped: Vec<String>,
+    abandoned: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn timed_out() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "the driver does not answer")
+}
+
+impl Watchdog {
+    pub fn run<T: Send + 'static>(
+        &self,
+        job: impl Fn(Option<Arc<Attempt>>) -> T + Send + Sync + 'static,
+        inode: impl Fn(&str) -> Option<u64>,
+    ) -> T {
+        let (job, start) = (Arc::new(job), Instant::now());
+        let mut stalls = 0;
+        loop {
+            let attempt = Arc::new(Attempt::default());
+            let (sender, receiver) = mpsc::channel();
+            let work = {
+                let (job, attempt) = (job.clone(), attempt.clone());
+                move || sender.send(job(Some(attempt))).is_ok()
+            };
+            let Ok(worker) = thread::Builder::new().name("scan".to_owned()).spawn(work) else { return job(None) };
+            let mut seen = None;
+            let outcome = loop {
+                match receiver.recv_timeout((PATIENCE / (1 + stalls)).max(Duration::from_micros(500))) {
+                    Ok(value) => break Some(value),
+                    Err(RecvTimeoutError::Timeout) if self.abandon_if_stalled(&attempt, &mut seen, &inode) => {
+                        break None;
+                    }
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => {
+                        std::panic::resume_unwind(worker.join().err().unwrap_or_else(|| Box::new("a scan was lost")))
+                    }
+                }
+            };
+            match outcome {
+                Some(value) if !self.await_answers(&lock(&attempt.0).skipped, start) => {
+                    lock(&self.slow).retain(|_, read| !matches!(read, SlowRead::Answered { used: true, .. }));
+                    return value;
+                }
+                _ => stalls += 1,
+            }
+        }
+    }
+
+    fn abandon_if_stalled(
+        &self,
+        attempt: &Attempt,
+        seen: &mut Option<u64>,
+        inode: impl Fn(&str) -> Option<u64>,
+    ) -> bool {
+        let mut progress = lock(&attempt.0);
+        if seen.replace(progress.reads) == Some(progress.reads) && !progress.reading.is_empty() {
+            progress.abandoned = true;
+            let waiting = SlowRead::Waiting { since: Instant::now(), inode: inode(&progress.reading) };
+            lock(&self.slow).insert(progress.reading.clone(), waiting);
+        }
+        progress.abandoned
+    }
+
+    /// Waits for the skipped reads that this job started. Returns whether any has been answered.
+    fn await_answers(&self, skipped: &[String], start: Instant) -> bool {
+        let outstanding = |slow: &mut HashMap<String, SlowRead>| {
+            skipped
+                .iter()
+                .any(|path| matches!(slow.get(path), Some(SlowRead::Waiting { since, .. }) if *since >= start))
+        };
+        let waited =
+            self.answered.wait_timeout_while(lock(&self.slow), DEADLINE.saturating_sub(start.elapsed()), outstanding);
+        let (slow, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        skipped.iter().any(|path| matches!(slow.get(path), Some(SlowRead::Answered { .. })))
+    }
+
+    pub fn watch(
+        &self,
+        attempt: &Attempt,
+        path: &str,
+        inode: impl FnOnce() -> Option<u64>,
+        operation: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> io::Result<Vec<u8>> {
+        {
+            let mut progress = lock(&attempt.0);
+            if progress.abandoned {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+            match lock(&self.slow).get_mut(path) {
+                Some(SlowRead::Answered { result, used }) => {
+                    *used = true;
+                    return result.clone().map_err(io::Error::from_raw_os_error);
+                }
+                Some(SlowRead::Waiting { inode: stuck, .. }) if *stuck == inode() => {
+                    progress.skipped.push(path.to_owned());
+                    return Err(timed_out());
+                }
+                _ => {}
+            }
+            progress.reads += 1;
+            progress.reading.push_str(path);
+        }
+        let result = operation();
+        let mut progress = lock(&attempt.0);
+        progress.reading.clear();
+        if progress.abandoned {
+            let result = result.as_ref().cloned().map_err(|error| error.raw_os_error().unwrap_or(libc::EIO));
+            lock(&self.slow).insert(path.to_owned(), SlowRead::Answered { result, used: false });
+            self.answered.notify_all();
+        }
+        result
+    }
+}

@@ -1,0 +1,106 @@
+//! Small helpers for names and messages.
+
+use std::cmp::Ordering;
+
+use itertools::Itertools;
+
+/// The candidate that `word` most resembles.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.chars().take(64).collect::<String>().to_lowercase();
+    let likeness = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        strsim::normalized_damerau_levenshtein(&word, &candidate) + strsim::jaro_winkler(&word, &candidate)
+    };
+    candidates.into_iter().map(|c| (likeness(c), c)).reduce(|a, b| if b.0 > a.0 { b } else { a }).map(|(_, c)| c)
+}
+
+/// `unknown format "dokcer"; did you mean "docker"?`
+pub fn unknown<'a>(what: &str, word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    match nearest(word, candidates) {
+        Some(near) => format!("unknown {what} {word:?}; did you mean {near:?}?"),
+        None => format!("unknown {what} {word:?}"),
+    }
+}
+
+/// `1 GPU`, `2 GPUs`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// `1, 4 or 8`, with `last` as the final conjunction.
+pub fn listed(items: impl IntoIterator<Item = impl ToString>, last: &str) -> String {
+    let mut items = items.into_iter().map(|item| item.to_string()).collect_vec();
+    let tail = items.pop().unwrap_or_default();
+    if items.is_empty() { tail } else { format!("{} {last} {tail}", items.join(", ")) }
+}
+
+/// The runs of ASCII letters and digits, in lower case.
+pub fn words(text: &str) -> impl Iterator<Item = String> {
+    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_ascii_lowercase)
+}
+
+/// Text that can neither steer a terminal nor break a line.
+pub fn printable(text: &str) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Orders `uverbs2` before `uverbs10`.
+pub fn natural(a: &str, b: &str) -> Ordering {
+    fn runs(text: &str) -> impl Iterator<Item = (usize, &[u8])> {
+        let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run))
+    }
+    runs(a).cmp(runs(b))
+}
+
+/// The N of a name that is exactly `prefix` and N.
+pub(crate) fn number_after(prefix: &str, name: &str) -> Option<u32> {
+    name.strip_prefix(prefix).filter(|rest| rest.bytes().all(|b| b.is_ascii_digit()))?.parse().ok()
+}
+
+/// The value of the first `KEY<separator>VALUE` line with this key.
+pub(crate) fn field<'a>(text: &'a str, separator: char, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(separator)).map(str::trim)
+}
+
+/// Gives a type the JSON form of its `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_sort_by_value() {
+        let mut names = ["uverbs10", "mlx5_2", "uverbs2", "mlx5_10", "uverbs"];
+        names.sort_by(|a, b| natural(a, b));
+        assert_eq!(names, ["mlx5_2", "mlx5_10", "uverbs", "uverbs2", "uverbs10"]);
+    }
+
+    #[test]
+    fn the_nearest_spelling_is_offered() {
+        assert_eq!(nearest("dokcer", ["gres", "docker-args", "docker"]), Some("docker"));
+        assert_eq!(nearest("slurm", ["gres", "slurm-node", "json"]), Some("slurm-node"));
+    }
+
+    #[test]
+    fn control_characters_are_spelt_out() {
+        assert_eq!(printable("a\u{1b}[31m\nb"), "a\\u{1b}[31m\\nb");
+    }
+}

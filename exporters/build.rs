@@ -1,0 +1,8 @@
+//! Generates the kubelet's gRPC types. protox stands in for `protoc`, so that nothing needs installing.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let files = protox::compile(["device_plugin.proto", "pod_resources.proto"], ["proto"])?;
+    tonic_prost_build::configure().build_transport(false).btree_map(".").compile_fds(files)?;
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! `docker`, `docker-args` and `docker-api`. Podman takes the same.
+
+use itertools::Itertools;
+use serde_json::json;
+
+use super::{Bundle, mapping, nodes, without_empty};
+use crate::format::{Job, pretty};
+use crate::{Options, Settings, Subject, quote};
+
+pub(crate) fn device_list(job: &mut Job<'_>) -> String {
+    nodes(job.usable().iter().map(|held| held.device)).iter().map(|node| mapping(node) + "\n").collect()
+}
+
+/// The options for `docker run`, and any warnings.
+pub fn arguments(subject: &Subject<'_>, settings: &Settings) -> (Vec<String>, Vec<String>) {
+    let mut job = Job { subject, settings, options: &Options::default(), warnings: Vec::new() };
+    (options(&Bundle::of(&mut job)), job.warnings)
+}
+
+fn options(bundle: &Bundle) -> Vec<String> {
+    let options: [(&str, Vec<String>); 6] = [
+        ("--device", bundle.nodes.iter().map(mapping).chain(bundle.cdi_names.clone()).collect()),
+        ("--env", bundle.env_entries()),
+        ("--volume", bundle.binds()),
+        ("--group-add", bundle.groups.iter().map(u32::to_string).collect()),
+        ("--cap-add", bundle.capabilities().iter().map(ToString::to_string).collect()),
+        ("--runtime", Vec::from_iter(bundle.runtime.clone())),
+    ];
+    options
+        .into_iter()
+        .flat_map(|(flag, values)| values.into_iter().flat_map(move |value| [flag.to_owned(), value]))
+        .collect()
+}
+
+pub(crate) fn command_line(job: &mut Job<'_>) -> String {
+    options(&Bundle::of(job)).iter().map(|word| quote::shell(word)).join(" ") + "\n"
+}
+
+/// The body of `POST /containers/create`, less the image.
+pub(crate) fn create_body(job: &mut Job<'_>) -> String {
+    let bundle = Bundle::of(job);
+    // The defaults for these three are the CLI's, not the daemon's.
+    let devices = bundle
+        .nodes
+        .iter()
+        .map(|node| json!({"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rwm"}));
+    let host = json!({
+        "Devices": devices.collect_vec(),
+        "DeviceRequests": (!bundle.cdi_names.is_empty()).then(|| json!([{"Driver": "cdi", "DeviceIDs": bundle.cdi_names}])),
+        "Binds": bundle.binds(),
+        "GroupAdd": bundle.groups.iter().map(u32::to_string).collect_vec(),
+        "CapAdd": bundle.capabilities(),
+        "Runtime": bundle.runtime,
+    });
+    pretty(&json!({"Env": bundle.env_entries(), "HostConfig": without_empty(host)}))
+}

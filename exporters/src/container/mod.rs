@@ -1,0 +1,120 @@
+//! Containers. Every engine gets the same [`Bundle`], in its own words.
+
+pub(crate) mod batch;
+pub(crate) mod cdi;
+pub(crate) mod compose;
+pub(crate) mod docker;
+
+use std::collections::BTreeMap;
+
+use devagent_catalog::{Device, Environment, Held, Inventory, Mount, Site, text};
+use itertools::Itertools;
+
+use crate::format::Job;
+use crate::{ContainerSettings, DriverFiles};
+
+/// RDMA pins memory. The capability lifts the limit, and unlike a raised `memlock` any engine may grant it.
+const LOCK_MEMORY: &str = "IPC_LOCK";
+
+/// All that makes some devices work in a container.
+#[derive(Debug, Default)]
+pub(crate) struct Bundle {
+    /// The NICs' first, each part in numeric order.
+    pub nodes: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub groups: Vec<u32>,
+    pub mounts: Vec<Mount>,
+    pub locks_memory: bool,
+    /// The vendor's runtime, where the config leaves the driver's files to it.
+    pub runtime: Option<String>,
+    /// The same for the vendor's CDI spec.
+    pub cdi_names: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Bundle {
+    pub fn new(inventory: &Inventory, held: &[Held<'_>], settings: &ContainerSettings) -> Self {
+        let devices = || held.iter().map(|held| held.device);
+        let mut bundle = Self {
+            nodes: nodes(devices()),
+            groups: devices().flat_map(|device| device.groups.iter().copied()).sorted().dedup().collect(),
+            locks_memory: devices().any(|device| device.is_nic() || device.rdma_device.is_some()),
+            ..Self::default()
+        };
+        let mut vendor_runtime = false;
+        for device in devices() {
+            let (Some(files), Some(vendor)) = (inventory.node.driver_files.get(&device.family), device.vendor) else {
+                continue;
+            };
+            match (settings.driver_files, device.vendor_id()) {
+                (DriverFiles::VendorRuntime, Some(_)) => {
+                    bundle.runtime = Some(vendor.to_string());
+                    vendor_runtime = true;
+                }
+                (DriverFiles::VendorCdi, Some(id)) => {
+                    bundle.cdi_names.push(format!("{vendor}.com/{}={id}", device.kind))
+                }
+                _ if files.is_empty() => {
+                    // A vendor runtime that is the engine's default can still supply them.
+                    vendor_runtime = true;
+                    let version = device.driver_version.as_deref().unwrap_or("of unknown version");
+                    bundle.warnings = vec![format!(
+                        "the libraries of {vendor} driver {version} were not found, so containers go without them"
+                    )];
+                }
+                _ => bundle.mounts.extend_from_slice(files),
+            }
+        }
+        bundle.mounts = bundle.mounts.into_iter().unique().collect();
+        bundle.env = Environment::of(inventory, held, Site::Container { vendor_runtime }).set;
+        bundle
+    }
+
+    fn of(job: &mut Job<'_>) -> Self {
+        let mut bundle = Self::new(job.subject.inventory, &job.usable(), &job.settings.containers);
+        job.warnings.append(&mut bundle.warnings);
+        bundle
+    }
+
+    fn env_entries(&self) -> Vec<String> {
+        self.env.iter().map(|(name, value)| format!("{name}={value}")).collect()
+    }
+
+    /// `HOST:CONTAINER:ro`
+    fn binds(&self) -> Vec<String> {
+        self.mounts.iter().map(|mount| format!("{}:{}:ro", mount.host, mount.container)).collect()
+    }
+
+    fn capabilities(&self) -> &'static [&'static str] {
+        if self.locks_memory { &[LOCK_MEMORY] } else { &[] }
+    }
+}
+
+fn nodes<'a>(devices: impl Iterator<Item = &'a Device>) -> Vec<String> {
+    let nodes = devices.flat_map(|device| {
+        let own = device.nodes.iter().map(|node| ((!device.is_nic(), false), node));
+        own.chain(device.shared_nodes.iter().map(|node| ((!device.is_nic(), true), node)))
+    });
+    nodes
+        .sorted_by(|a, b| a.0.cmp(&b.0).then_with(|| text::natural(a.1, b.1)))
+        .map(|(_, node)| node.clone())
+        .unique()
+        .collect()
+}
+
+/// `HOST:CONTAINER:rwm`. A node keeps its name, since libraries look it up by the host's numbers in sysfs.
+fn mapping(node: &String) -> String {
+    format!("{node}:{node}:rwm")
+}
+
+/// Drops the members of an object that hold nothing.
+fn without_empty(mut value: serde_json::Value) -> serde_json::Value {
+    if let Some(members) = value.as_object_mut() {
+        members.retain(|_, member| {
+            !(member.is_null()
+                || member.as_array().is_some_and(Vec::is_empty)
+                || member.as_object().is_some_and(|o| o.is_empty()))
+        });
+    }
+    value
+}

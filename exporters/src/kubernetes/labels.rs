@@ -1,0 +1,56 @@
+//! `labels`: what the node has, as a Node Feature Discovery file.
+
+use std::collections::BTreeMap;
+
+use devagent_catalog::{Device, HealthState};
+use itertools::Itertools;
+
+use crate::format::Job;
+use crate::{DOMAIN, quote};
+
+/// The value where a kind's devices differ.
+const MIXED: &str = "mixed";
+
+pub(crate) fn render(job: &Job<'_>) -> String {
+    of(job.subject.held.iter().map(|held| held.device)).iter().map(|(key, value)| format!("{key}={value}\n")).collect()
+}
+
+/// Labels for each kind. `count` is of the usable devices; a sick one still has a say in the rest, so that a fault does
+/// not change the node's type.
+pub(super) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<String, String> {
+    let mut labels = BTreeMap::new();
+    let present = devices.filter(|device| device.sysfs.is_some() && device.health().state != HealthState::Missing);
+    for (kind, devices) in present.into_group_map_by(|device| device.kind) {
+        let common = |fact: fn(&Device) -> Option<String>| match devices
+            .iter()
+            .filter_map(|device| fact(device))
+            .all_equal_value()
+        {
+            Ok(value) => Some(value),
+            Err(differing) => differing.map(|_| MIXED.to_owned()),
+        };
+        let facts = [
+            ("count", Some(devices.iter().filter(|device| device.usable()).count().to_string())),
+            ("vendor", common(|device| device.vendor.map(|vendor| vendor.to_string()))),
+            ("model", common(|device| device.model.clone())),
+            ("memory", common(|device| device.memory_bytes.map(|bytes| (bytes >> 20).to_string()))),
+            ("driver", common(|device| device.driver.clone())),
+            ("driver-version", common(|device| device.driver_version.clone())),
+            ("fabric", common(fabric)),
+        ];
+        let values = facts.into_iter().filter_map(|(name, value)| Some((key(kind, name), quote::label(&value?))));
+        labels.extend(values.filter(|(_, value)| !value.is_empty()));
+    }
+    labels
+}
+
+pub(super) fn key(kind: devagent_catalog::Kind, fact: &str) -> String {
+    format!("{DOMAIN}/{kind}.{fact}")
+}
+
+/// A NIC's fabric, or what joins accelerators.
+pub(super) fn fabric(device: &Device) -> Option<String> {
+    let of_nic = device.nic.as_ref().and_then(|nic| nic.fabric).map(|fabric| fabric.to_string());
+    let name = of_nic.or_else(|| device.links.first().map(|link| link.kind.to_string()))?;
+    Some(name.to_ascii_lowercase().replace('-', ""))
+}

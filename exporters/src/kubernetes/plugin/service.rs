@@ -1,0 +1,129 @@
+//! The calls that the kubelet makes for one resource.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use super::Context;
+use super::shelf::{Claim, Shelf, Token};
+use crate::container::Bundle;
+use crate::kubernetes::grpc::device_plugin::device_plugin_server::DevicePlugin;
+use crate::kubernetes::grpc::device_plugin::{self as api, Empty, Ids};
+
+pub(super) const OPTIONS: api::Options =
+    api::Options { pre_start_required: false, get_preferred_allocation_available: true };
+
+pub(super) struct Service {
+    pub resource: String,
+    pub context: Context,
+    /// How many streams are open.
+    pub streams: watch::Sender<u32>,
+    /// Closes when this registration is given up.
+    pub session: watch::Receiver<()>,
+}
+
+fn token_list(shelf: &Shelf, resource: &str) -> api::TokenList {
+    let describe = |token: &Token| api::Token {
+        id: token.id.clone(),
+        health: if token.is_offered { "Healthy" } else { "Unhealthy" }.to_owned(),
+        topology: shelf.inventory.devices[token.device]
+            .numa_node
+            .map(|node| api::Topology { nodes: vec![api::NumaNode { id: node.into() }] }),
+    };
+    api::TokenList { tokens: shelf.tokens(resource).iter().map(describe).collect() }
+}
+
+fn allocation(bundle: Bundle) -> api::Allocation {
+    let node = |path: String| api::Node { container_path: path.clone(), host_path: path, permissions: "rw".to_owned() };
+    api::Allocation {
+        envs: bundle.env,
+        mounts: bundle
+            .mounts
+            .into_iter()
+            .map(|mount| api::Mount { container_path: mount.container, host_path: mount.host, read_only: true })
+            .collect(),
+        nodes: bundle.nodes.into_iter().map(node).collect(),
+        cdi_names: bundle.cdi_names.into_iter().map(|name| api::CdiName { name }).collect(),
+    }
+}
+
+impl Service {
+    fn shelf(&self) -> Arc<Shelf> {
+        self.context.shelf.borrow().clone()
+    }
+}
+
+#[tonic::async_trait]
+impl DevicePlugin for Service {
+    type ListAndWatchStream = ReceiverStream<Result<api::TokenList, Status>>;
+
+    async fn get_device_plugin_options(&self, _: Request<Empty>) -> Result<Response<api::Options>, Status> {
+        Ok(Response::new(OPTIONS))
+    }
+
+    async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let (sender, receiver) = mpsc::channel(1);
+        let (resource, streams) = (self.resource.clone(), self.streams.clone());
+        let (mut shelf, mut session) = (self.context.shelf.clone(), self.session.clone());
+        streams.send_modify(|count| *count += 1);
+        tokio::spawn(async move {
+            let send_changes = async {
+                let mut sent = None;
+                loop {
+                    let list = token_list(&shelf.borrow_and_update(), &resource);
+                    if sent.as_ref() != Some(&list) {
+                        sender.send(Ok(sent.insert(list).clone())).await.ok()?;
+                    }
+                    shelf.changed().await.ok()?;
+                }
+            };
+            tokio::select! {
+                None::<()> = send_changes => {}
+                () = sender.closed() => {}
+                _ = session.changed() => {}
+            }
+            streams.send_modify(|count| *count -= 1);
+        });
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<api::PreferenceRequest>,
+    ) -> Result<Response<api::PreferenceResponse>, Status> {
+        let shelf = self.shelf();
+        let prefer = |choice: &api::Choice| Ids {
+            ids: shelf.prefer(&self.resource, &choice.available, &choice.required, choice.size.unsigned_abs()),
+        };
+        Ok(Response::new(api::PreferenceResponse {
+            containers: request.get_ref().containers.iter().map(prefer).collect(),
+        }))
+    }
+
+    async fn allocate(
+        &self,
+        request: Request<api::AllocateRequest>,
+    ) -> Result<Response<api::AllocateResponse>, Status> {
+        let (shelf, containers) = (self.shelf(), &request.get_ref().containers);
+        let bundles: Vec<Bundle> =
+            containers.iter().map(|container| shelf.bundle(&self.resource, &container.ids)).try_collect().map_err(
+                |why| {
+                    tracing::warn!("refused an allocation of {}: {why}", self.resource);
+                    Status::failed_precondition(why)
+                },
+            )?;
+        bundles.iter().flat_map(|bundle| &bundle.warnings).for_each(|warning| tracing::warn!("{warning}"));
+        for id in containers.iter().flat_map(|container| &container.ids) {
+            let claim = Claim { pod: "(starting)".to_owned(), resource: self.resource.clone(), id: id.clone() };
+            self.context.allocations.send(claim).unwrap_or_default();
+        }
+        Ok(Response::new(api::AllocateResponse { containers: bundles.into_iter().map(allocation).collect() }))
+    }
+
+    async fn pre_start_container(&self, _: Request<Ids>) -> Result<Response<Empty>, Status> {
+        Ok(Response::new(Empty {}))
+    }
+}

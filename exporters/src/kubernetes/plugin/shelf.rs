@@ -1,0 +1,229 @@
+//! What is on offer to the kubelet, as a plain function of the inventory and of what pods hold.
+//!
+//! The kubelet counts tokens. A token is a device, one slot of a shared device (`ID::2`), or one unit (`ID::core1`).
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use devagent_catalog::place::{self, Offer, Units, Wish};
+use devagent_catalog::{Device, Held, HolderKind, Inventory, Owner, Request, text};
+use itertools::Itertools;
+
+use crate::Settings;
+use crate::container::Bundle;
+use crate::kubernetes::grpc::pod_resources::Pod;
+use crate::kubernetes::resources::Division;
+use crate::kubernetes::{PodHold, PodReport};
+
+/// A token that a pod holds, ours or not.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Claim {
+    pub pod: String,
+    pub resource: String,
+    pub id: String,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Token {
+    pub id: String,
+    /// Its place in the inventory.
+    pub device: usize,
+    unit: Option<u32>,
+    pub is_offered: bool,
+}
+
+pub(super) struct Shelf {
+    pub inventory: Arc<Inventory>,
+    settings: Arc<Settings>,
+    pub resources: BTreeMap<String, Vec<Token>>,
+    pub report: PodReport,
+}
+
+impl Claim {
+    pub fn all(pods: &[Pod]) -> Vec<Self> {
+        let of_pod = |pod: &Pod| {
+            let tokens = pod.containers.iter().flat_map(|container| &container.tokens);
+            let ids = tokens.flat_map(|tokens| tokens.ids.iter().map(|id| (tokens.resource_name.clone(), id.clone())));
+            ids.map(|(resource, id)| Self { pod: pod.full_name(), resource, id }).collect_vec()
+        };
+        pods.iter().flat_map(of_pod).sorted().dedup().collect()
+    }
+
+    pub fn is_same_token(&self, other: &Self) -> bool {
+        (&self.resource, &self.id) == (&other.resource, &other.id)
+    }
+
+    /// The device's part of the id, and the rest.
+    fn parts(&self) -> (&str, &str) {
+        self.id.split_once("::").unwrap_or((&self.id, ""))
+    }
+
+    fn is_for(&self, device: &Device) -> bool {
+        let (stem, _) = self.parts();
+        stem == device.id.as_str() || device.vendor_id().as_deref() == Some(stem)
+    }
+}
+
+impl Shelf {
+    pub fn new(inventory: Arc<Inventory>, settings: Arc<Settings>, claims: &[Claim]) -> Self {
+        let (mut resources, mut report) = (BTreeMap::<String, Vec<Token>>::new(), PodReport::default());
+        let strangers =
+            claims.iter().filter(|claim| !inventory.devices.iter().any(|device| claim.is_for(device))).collect_vec();
+        for (index, device) in inventory.devices.iter().enumerate() {
+            let (resource, division) = (settings.kubernetes.resource(device), settings.kubernetes.division(device));
+            let own = claims.iter().filter(|claim| claim.is_for(device)).collect_vec();
+            report.holds.extend(holds(device, division, &own));
+            // A device that no driver has set up may turn out to be several, under other ids and names.
+            if !device.serves(Owner::Kubernetes) || (device.nodes.is_empty() && own.is_empty()) {
+                continue;
+            }
+            // While a pod holds it under one of its ids, it keeps that one.
+            let stem = own
+                .first()
+                .map(|claim| claim.parts().0.to_owned())
+                .or_else(|| device.vendor_id())
+                .unwrap_or_else(|| device.id.to_string());
+            let ids = match division {
+                Division::Units(units) => {
+                    (0..units).map(|unit| (format!("{stem}::core{unit}"), Some(unit))).collect_vec()
+                }
+                Division::Slots(slots) => (0..slots)
+                    .map(|slot| (if slot == 0 { stem.clone() } else { format!("{stem}::{slot}") }, None))
+                    .collect(),
+            };
+            // The kubelet guards only the tokens that it knows by this name and id.
+            let unguarded =
+                own.iter().find(|claim| claim.resource != resource || ids.iter().all(|(id, _)| *id != claim.id));
+            let possible =
+                if strangers.is_empty() { Vec::new() } else { settings.kubernetes.possible_resources(device) };
+            let is_rival = |claim: &&&Claim| possible.contains(&claim.resource) && !(device.is_nic() && ids.len() > 1);
+            let obstacle = unguarded.or_else(|| strangers.iter().find(is_rival));
+            report.withheld.extend(obstacle.map(|claim| {
+                let Claim { pod, resource: held, id } = claim;
+                (device.id.clone(), format!("{resource} is withheld: pod {pod} holds {held} under the id {id:?}, which devagent does not offer; drain the node"))
+            }));
+            // A device that has just become Kubernetes' waits until its leases end.
+            let is_leased = device.dedicated && device.holders.iter().any(|holder| holder.kind == HolderKind::Lease);
+            let is_offered = device.usable() && obstacle.is_none() && !is_leased;
+            resources.entry(resource).or_default().extend(ids.into_iter().map(|(id, unit)| Token {
+                id,
+                device: index,
+                unit,
+                is_offered,
+            }));
+        }
+        Self { inventory, settings, resources, report }
+    }
+
+    pub fn tokens(&self, resource: &str) -> &[Token] {
+        self.resources.get(resource).map_or(&[], Vec::as_slice)
+    }
+
+    /// The best `size` of the available tokens. It is only advice, and an error would fail the pod, so where no valid set
+    /// is free this gives any, and [`Self::bundle`] then names the rule.
+    pub fn prefer(&self, resource: &str, available: &[String], required: &[String], size: u32) -> Vec<String> {
+        let (tokens, on_hand): (_, HashSet<&String>) =
+            (self.tokens(resource), available.iter().chain(required).collect());
+        let by_device =
+            tokens.iter().filter(|token| on_hand.contains(&token.id)).into_group_map_by(|token| token.device);
+        let Some(sample) = tokens.first() else { return Vec::new() };
+        let offer = |(index, device): (usize, &Device)| {
+            let Some(free) = by_device.get(&index) else { return Offer::default() };
+            let units: Option<Vec<u32>> = free.iter().map(|token| token.unit).collect();
+            let mut offer = Offer::idle(Units::all(device));
+            offer.free = Units::of(device, units.as_deref());
+            if let Division::Slots(slots) = self.settings.kubernetes.division(device) {
+                offer.load = slots.saturating_sub(free.len().try_into().unwrap_or(slots));
+            }
+            offer
+        };
+        let devices = &self.inventory.devices;
+        let offers = devices.iter().enumerate().map(offer).collect_vec();
+        let include = tokens
+            .iter()
+            .filter(|token| required.contains(&token.id))
+            .map(|token| devices[token.device].id.clone())
+            .collect_vec();
+        let is_units = sample.unit.is_some();
+        let distinct = if is_units { size } else { size.min(by_device.len().try_into().unwrap_or(size)) };
+        let request = Request::for_count(devices[sample.device].kind, distinct.max(1), is_units);
+        let held = place::place(&self.inventory, &offers, &request, Wish { include: &include, ..Wish::default() })
+            .map(|placement| placement.held);
+        let is_chosen = |token: &Token| {
+            let mut held = held.iter().flatten().filter(|held| held.device.id == devices[token.device].id);
+            held.any(|held| token.unit.is_none_or(|unit| held.unit_indices().contains(&unit)))
+        };
+        // One slot of each device comes before a second of any.
+        let ranked = by_device.values().flat_map(|tokens| {
+            let tokens = tokens.iter().sorted_by_key(|token| !required.contains(&token.id));
+            tokens.enumerate().map(|(round, token)| {
+                (
+                    (
+                        !required.contains(&token.id),
+                        if is_units { 0 } else { round },
+                        !is_chosen(token),
+                        token.device,
+                        token.unit,
+                    ),
+                    token,
+                )
+            })
+        });
+        ranked.sorted_by_key(|(rank, _)| *rank).take(size as usize).map(|(_, token)| token.id.clone()).collect()
+    }
+
+    /// What a container gets for these tokens. It depends on nothing else, so it is the same after any restart.
+    pub fn bundle(&self, resource: &str, ids: &[String]) -> Result<Bundle, String> {
+        let find = |id: &String| {
+            self.tokens(resource)
+                .iter()
+                .find(|token| token.id == *id)
+                .ok_or_else(|| format!("this node has no {resource} with the id {id:?}"))
+        };
+        let tokens: Vec<&Token> = ids.iter().map(find).try_collect()?;
+        let by_device =
+            tokens.into_iter().into_group_map_by(|token| token.device).into_iter().sorted_by_key(|(device, _)| *device);
+        let held = by_device.map(|(device, tokens)| Held {
+            device: &self.inventory.devices[device],
+            units: tokens.iter().map(|token| token.unit).sorted().collect(),
+        });
+        let held = held.collect_vec();
+        if let Some(rule) =
+            broken_unit_rule(&held).or_else(|| place::broken_rule(&held).filter(|_| held.iter().any(needs_a_run)))
+        {
+            return Err(rule);
+        }
+        Ok(Bundle::new(&self.inventory, &held, &self.settings.containers))
+    }
+}
+
+/// Whether the runtime itself rejects a set that breaks the rule. Manifests that ask for three Gaudi cards run under the
+/// vendor's plugin, and so they do here.
+fn needs_a_run(held: &Held<'_>) -> bool {
+    !matches!(held.device.grouping(), devagent_catalog::Grouping::PreferAligned(_))
+}
+
+fn broken_unit_rule(held: &[Held<'_>]) -> Option<String> {
+    let is_valid = match held {
+        [one] => one.unit_indices().iter().tuple_windows().all(|(a, b)| a + 1 == *b),
+        several => several.iter().all(Held::is_whole),
+    };
+    let cores = held.iter().map(|held| format!("{} of {}", held.unit_indices().iter().join(","), held.device.name));
+    (!is_valid).then(|| {
+        format!(
+            "cores {} break the grouping rule: cores are consecutive in one device, or whole devices",
+            text::listed(cores, "and")
+        )
+    })
+}
+
+fn holds(device: &Device, division: Division, claims: &[&Claim]) -> Vec<PodHold> {
+    let by_pod = claims.iter().into_group_map_by(|claim| &claim.pod).into_iter().sorted_by_key(|(pod, _)| *pod);
+    let hold = |(pod, claims): (&String, Vec<&&Claim>)| PodHold {
+        pod: pod.clone(),
+        device: device.id.clone(),
+        units: claims.iter().map(|claim| claim.parts().1.strip_prefix("core")?.parse().ok()).collect(),
+        shared: matches!(division, Division::Slots(2..)),
+    };
+    by_pod.map(hold).collect()
+}

@@ -1,0 +1,78 @@
+//! `pod`: the `resources` and `nodeSelector` of a job that takes a whole node of this type.
+
+use std::collections::BTreeMap;
+
+use devagent_catalog::Owner;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::labels;
+use super::resources::Division;
+use crate::format::{Job, RenderError};
+use crate::quote;
+
+pub(super) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+
+/// What the kubelet leaves to pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocatable {
+    pub millicpu: u64,
+    pub memory_bytes: u64,
+}
+
+pub(crate) fn render(job: &mut Job<'_>) -> Result<String, RenderError> {
+    let (node, settings) = (&job.subject.inventory.node, &job.settings.kubernetes);
+    let (cpus, memory) = node
+        .cpus
+        .zip(node.memory_bytes)
+        .ok_or_else(|| RenderError("the node's CPUs or memory are unknown".to_owned()))?;
+    let (mut millicpu, mut bytes) = (u64::from(cpus) * 1000, memory);
+    match job.options.allocatable {
+        Some(allocatable) => {
+            (millicpu, bytes) = (millicpu.min(allocatable.millicpu), bytes.min(allocatable.memory_bytes))
+        }
+        None => job.warnings.push(
+            "the node's allocatable resources could not be read, so the reserve may be too small for this pod to fit"
+                .to_owned(),
+        ),
+    }
+
+    let mut devices = job.usable().into_iter().map(|held| held.device).collect_vec();
+    // Without an agent that serves Kubernetes, devices are local.
+    let owner = if devices.iter().any(|device| device.dedicated && device.owner == Owner::Kubernetes) {
+        Owner::Kubernetes
+    } else {
+        Owner::Local
+    };
+    devices.retain(|device| device.serves(owner));
+    let mut counts: BTreeMap<String, u32> = BTreeMap::new();
+    for device in &devices {
+        *counts.entry(settings.resource(device)).or_default() += match settings.division(device) {
+            Division::Units(units) => units,
+            // One slot of a shared NIC gives the NIC, and other pods keep theirs.
+            Division::Slots(_) if device.is_nic() => 1,
+            Division::Slots(slots) => slots,
+        };
+    }
+    let amounts = |millicpu: u64, megabytes: u64| {
+        let devices = counts.iter().map(|(name, count)| (name.clone(), count.to_string()));
+        BTreeMap::from_iter(
+            devices.chain([("cpu".to_owned(), format!("{millicpu}m")), ("memory".to_owned(), format!("{megabytes}M"))]),
+        )
+    };
+    let megabytes = bytes / 1_000_000;
+    let requests = amounts(
+        millicpu.saturating_sub(settings.reserve_millicpu),
+        megabytes.saturating_sub(settings.reserve_megabytes),
+    );
+
+    let mut selector = labels::of(job.subject.inventory.devices.iter());
+    selector
+        .retain(|key, _| devices.iter().any(|device| !device.is_nic() && *key == labels::key(device.kind, "model")));
+    if let Some(name) = &node.instance_type {
+        selector = BTreeMap::from([(INSTANCE_TYPE.to_owned(), quote::label(name))]);
+    }
+    Ok(quote::yaml(
+        &json!({"nodeSelector": selector, "resources": {"limits": amounts(millicpu, megabytes), "requests": requests}}),
+    ))
+}

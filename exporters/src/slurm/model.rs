@@ -1,0 +1,179 @@
+//! Which devices Slurm gets, under which names, and in which order.
+
+use devagent_catalog::topology::Distance;
+use devagent_catalog::{CpuList, Device, Kind, Node, Owner, Selector, Tenancy};
+use itertools::Itertools;
+
+use super::{GresOverride, GresWord};
+use crate::format::{Job, RenderError};
+use crate::quote;
+
+pub(super) const GPU: &str = "gpu";
+pub(super) const NPU: &str = "npu";
+const SHARD: &str = "shard";
+
+pub(super) struct Entry<'a> {
+    pub device: &'a Device,
+    pub name: String,
+    pub gres_type: String,
+}
+
+pub(super) struct Model<'a> {
+    node: &'a Node,
+    /// In the order of Slurm's indices: names together, types together, and otherwise as the runtime counts.
+    pub entries: Vec<Entry<'a>>,
+}
+
+impl<'a> Model<'a> {
+    pub fn new(job: &mut Job<'a>) -> Result<Self, RenderError> {
+        let (inventory, overrides) = (job.subject.inventory, &job.settings.slurm.overrides);
+        let configured = |device: &Device, field: fn(&GresOverride) -> &Option<GresWord>| {
+            let applies = |entry: &&GresOverride| {
+                Selector::parse(&entry.selector, inventory).is_ok_and(|selector| selector.matches(device))
+            };
+            overrides.iter().rev().filter(applies).find_map(|entry| field(entry).as_ref()).map(|word| word.0.clone())
+        };
+        let name = |device: &Device| {
+            let usual = (!device.is_nic()).then_some(if device.kind == Kind::Gpu { GPU } else { NPU });
+            configured(device, |entry| &entry.name).or(usual.map(str::to_owned))
+        };
+        let named =
+            job.subject.held.iter().map(|held| held.device).filter(|device| name(device).is_some()).collect_vec();
+        let mut entries = Vec::new();
+        for device in owned(job, named)?.into_iter().sorted_by_key(|device| (device.family, device.runtime_order())) {
+            // A sick device stays, because a shorter file aborts running jobs. One without its files would stop slurmd.
+            if device.nodes.is_empty() || device.nodes.iter().any(|node| device.missing_nodes.contains(node)) {
+                job.leave_out(device);
+                continue;
+            }
+            let gres_type =
+                configured(device, |entry| &entry.gres_type).or_else(|| detected_type(device)).ok_or_else(|| {
+                    let why = device.notes.first().map(|note| format!(" ({})", note.problem)).unwrap_or_default();
+                    RenderError(format!(
+                        "the model of {} could not be read{why}; set `model` or `gres_type` for it in the config",
+                        device.name
+                    ))
+                })?;
+            entries.extend(name(device).map(|name| Entry { device, name, gres_type }));
+        }
+        if entries.is_empty() {
+            let why = job.warnings.last().map(|warning| format!(": {warning}")).unwrap_or_default();
+            return Err(RenderError(format!("no accelerator has its device files{why}")));
+        }
+        let keys = entries.iter().map(|entry| (entry.name.clone(), entry.gres_type.clone())).collect_vec();
+        entries.sort_by_cached_key(|entry| {
+            let first = |same_type: bool| {
+                keys.iter().position(|key| key.0 == entry.name && (!same_type || key.1 == entry.gres_type))
+            };
+            (first(false), first(true))
+        });
+        Ok(Self { node: &inventory.node, entries })
+    }
+
+    /// Sockets, cores in each and threads in each, as Slurm derives them.
+    pub fn shape(&self) -> Option<(u32, u32, u32)> {
+        let (sockets, cores, cpus) = (self.node.sockets?, self.node.cores?, self.node.cpus?);
+        Some((sockets, cores.checked_div(sockets)?.max(1), cpus.checked_div(cores)?.max(1)))
+    }
+
+    /// Slurm's logical cores, which count socket after socket and have no threads. From 24.11 they must be exactly one
+    /// socket's.
+    pub fn cores(&self, entry: &Entry<'_>) -> Option<CpuList> {
+        let (socket, (_, each, _)) = (self.node.socket_of(entry.device.cpus.as_ref()?)?, self.shape()?);
+        Some((socket * each..(socket + 1) * each).collect())
+    }
+
+    /// The links to each device of the same name, and -1 for itself.
+    pub fn links(&self, entry: &Entry<'_>) -> Option<String> {
+        let peers = self.entries.iter().filter(|other| other.name == entry.name).collect_vec();
+        let count = |other: &&Entry<'_>| match Distance::between(self.node, entry.device, other.device) {
+            Distance::Same => -1,
+            Distance::Link { count, .. } => i64::from(count.min(1000)),
+            _ => 0,
+        };
+        peers.iter().any(|other| !other.device.links.is_empty()).then(|| peers.iter().map(count).join(","))
+    }
+
+    /// Slurm wants one value on all `gpu` lines, and puts its own index into each variable that the flags name.
+    pub fn gpu_flags(&self, warnings: &mut Vec<String>) -> &'static str {
+        let gpus = self.entries.iter().filter(|entry| entry.name == GPU);
+        match gpus.map(|entry| entry.device.index_variable()).all_equal_value() {
+            Ok(Some("CUDA_VISIBLE_DEVICES")) => "nvidia_gpu_env",
+            Ok(Some("ROCR_VISIBLE_DEVICES")) => "amd_gpu_env",
+            Ok(Some("ZE_AFFINITY_MASK")) => "intel_gpu_env",
+            Ok(_) | Err(None) => "no_gpu_env",
+            Err(Some(_)) => {
+                warnings.push("Slurm cannot number several vendors' GPUs; use `devagent slurm task-prolog` to set their variables".to_owned());
+                "no_gpu_env"
+            }
+        }
+    }
+
+    /// The GPUs with more than one slot, and their slots.
+    fn shards(&self) -> impl Iterator<Item = (&Entry<'a>, u32)> {
+        let gpus =
+            self.entries.iter().filter(|entry| entry.name == GPU && entry.device.tenancy() == Tenancy::Shareable);
+        gpus.filter_map(|entry| Some((entry, entry.device.slots.filter(|&slots| slots > 1)?)))
+    }
+
+    pub fn shard_lines(&self) -> Vec<String> {
+        let gpus = self.entries.iter().filter(|entry| entry.name == GPU).count();
+        match self.shards().map(|(_, slots)| u64::from(slots)).all_equal_value() {
+            // Slurm spreads a bare count evenly.
+            Ok(slots) if self.shards().count() == gpus => vec![format!("Name={SHARD} Count={}", slots * gpus as u64)],
+            _ => self
+                .shards()
+                .map(|(entry, slots)| format!("Name={SHARD} Count={slots} File={}", entry.device.nodes[0]))
+                .collect(),
+        }
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.entries
+            .iter()
+            .map(|entry| entry.name.as_str())
+            .dedup()
+            .chain(self.shards().next().map(|_| SHARD))
+            .collect()
+    }
+
+    /// `npu:hl205:8`
+    pub fn gres(&self) -> String {
+        let types = self.entries.iter().map(|entry| (&entry.name, &entry.gres_type)).dedup_with_count();
+        let shards =
+            self.shards().map(|(_, slots)| u64::from(slots)).sum1::<u64>().map(|count| format!("{SHARD}:{count}"));
+        types.map(|(count, (name, gres_type))| format!("{name}:{gres_type}:{count}")).chain(shards).join(",")
+    }
+}
+
+/// Slurm's devices or, if it has none, the local ones.
+fn owned<'a>(job: &mut Job<'_>, devices: Vec<&'a Device>) -> Result<Vec<&'a Device>, RenderError> {
+    let has = |owner: Owner| devices.iter().any(|device| device.dedicated && device.owner == owner);
+    let owner = match devices.iter().find(|device| device.dedicated) {
+        _ if has(Owner::Slurm) => Owner::Slurm,
+        _ if has(Owner::Local) => {
+            job.warnings.push("no device's owner is slurm, so the local ones are listed; installing /etc/slurm/gres.conf makes them Slurm's".to_owned());
+            Owner::Local
+        }
+        Some(device) => {
+            return Err(RenderError(format!(
+                "no device is Slurm's to use: the owner of {} is {}",
+                device.name, device.owner
+            )));
+        }
+        None if devices.is_empty() => {
+            return Err(RenderError("there are no devices to give to Slurm: no accelerator was found".to_owned()));
+        }
+        None => Owner::Slurm,
+    };
+    Ok(devices.into_iter().filter(|device| device.serves(owner)).collect())
+}
+
+/// `hl205`, `h100`, or `a100_1g.5gb` for a partition.
+fn detected_type(device: &Device) -> Option<String> {
+    let model = quote::short_model(device.model.as_deref()?)?;
+    match &device.partition {
+        Some(partition) => Some(format!("{model}_{}", quote::label(partition.profile.as_deref()?))),
+        None => Some(model),
+    }
+}

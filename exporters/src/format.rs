@@ -7,13 +7,24 @@ use std::str::FromStr;
 use devagent_catalog::{Device, Held, Inventory, Owner, text};
 use serde::{Deserialize, Serialize};
 use strum::{IntoEnumIterator, VariantNames};
+use utoipa::ToSchema;
 
 use crate::container::{batch, cdi, compose, docker};
 use crate::kubernetes::{Allocatable, labels, pod};
 use crate::{Settings, ctest, flux, shell, slurm, torchx};
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, strum::VariantNames,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumIter,
+    strum::VariantNames,
+    ToSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -65,7 +76,7 @@ pub struct Options {
     pub allocatable: Option<Allocatable>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Body {
     Text(String),
@@ -73,7 +84,7 @@ pub enum Body {
     Folder(BTreeMap<String, Option<String>>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Output {
     pub body: Body,

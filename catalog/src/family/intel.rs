@@ -40,12 +40,15 @@ impl Rules for Intel {
         Some(MASK)
     }
 
+    /// The mask counts cards in PCI order only in this mode. Newer runtimes count tiles by default.
+    fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
+        &[(HIERARCHY, "COMPOSITE"), ("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1")]
+    }
+
     fn expose(&self, view: &View<'_>, environment: &mut Environment) {
         if let Site::Host { .. } = view.site {
-            // The mask counts cards in PCI order only in this mode. Newer runtimes count tiles by default.
             environment.set_list(MASK, view.devices().filter_map(|device| view.index(device)));
-            environment.set(HIERARCHY, "COMPOSITE");
-            environment.set("ZE_ENABLE_PCI_ID_DEVICE_ORDER", 1);
+            self.order_variables().iter().for_each(|(name, value)| environment.set(name, value));
         }
     }
 

@@ -10,6 +10,7 @@ mod slingshot;
 mod verbs;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::discover::Scan;
 use crate::environment::{Environment, Inherited, View, Visibility};
@@ -36,7 +37,9 @@ pub const SUBSYSTEMS: [&str; 13] = [
     "pci",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumIter, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Family {
@@ -139,6 +142,11 @@ pub(crate) trait Rules: Sync {
         None
     }
 
+    /// The variables that make the runtime count in that order.
+    fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
     /// Makes the held devices the only ones that the family's runtime uses.
     fn expose(&self, view: &View<'_>, environment: &mut Environment);
 
@@ -209,6 +217,11 @@ impl Device {
     /// The variable that selects such devices by their place in the runtime's order.
     pub fn index_variable(&self) -> Option<&'static str> {
         self.family.rules().index_variable()
+    }
+
+    /// The variables that make the runtime count in that order.
+    pub fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
+        self.family.rules().order_variables()
     }
 }
 

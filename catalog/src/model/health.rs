@@ -3,8 +3,9 @@
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
@@ -20,12 +21,13 @@ pub enum HealthState {
     Cordoned,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Health {
     pub state: HealthState,
     pub reason: Option<String>,
     /// Known only to an agent, which watches the device over time.
+    #[schema(value_type = Option<String>, format = DateTime)]
     #[serde(default, with = "humantime_serde")]
     pub since: Option<SystemTime>,
     /// What ends this state, worded to follow "clears when".

@@ -3,8 +3,9 @@
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
@@ -15,7 +16,7 @@ pub enum HolderKind {
     Process,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Holder {
     #[serde(rename = "type")]
@@ -26,6 +27,7 @@ pub struct Holder {
     pub shared: bool,
     /// `None` for the whole device.
     pub units: Option<Vec<u32>>,
+    #[schema(value_type = Option<String>, format = DateTime)]
     #[serde(with = "humantime_serde")]
     pub since: Option<SystemTime>,
 }

@@ -1,6 +1,6 @@
 //! The kubelet's generated gRPC types, and its sockets.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tonic::transport::{Channel, Endpoint, Error};
@@ -11,6 +11,23 @@ pub(super) mod device_plugin {
 
 pub(super) mod pod_resources {
     tonic::include_proto!("v1");
+}
+
+pub(super) mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+}
+
+pub(super) mod plugin_registration {
+    tonic::include_proto!("pluginregistration");
+}
+
+/// Removes its socket when dropped.
+pub(super) struct SocketFile(pub PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        std::fs::remove_file(&self.0).unwrap_or_default();
+    }
 }
 
 pub(super) const KUBELET_FOLDER: &str = "/var/lib/kubelet";

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, HealthState};
+use devagent_catalog::{Device, HealthState, Kind};
 use itertools::Itertools;
+use strum::IntoEnumIterator;
 
 use crate::format::Job;
 use crate::{DOMAIN, quote};
@@ -44,8 +45,13 @@ pub(super) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<Stri
     labels
 }
 
-pub(super) fn key(kind: devagent_catalog::Kind, fact: &str) -> String {
+pub(super) fn key(kind: Kind, fact: &str) -> String {
     format!("{DOMAIN}/{kind}.{fact}")
+}
+
+/// Whether a key is of the form that [`of`] gives, so that other labels in the domain are left alone.
+pub(super) fn is_own(label: &str) -> bool {
+    Kind::iter().any(|kind| label.starts_with(&key(kind, "")))
 }
 
 /// A NIC's fabric, or what joins accelerators.

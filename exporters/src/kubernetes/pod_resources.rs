@@ -3,12 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use devagent_catalog::Device;
+use itertools::Itertools;
 use tonic::transport::Channel;
 
 use super::grpc::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use super::grpc::pod_resources::{ListRequest, Pod};
 use super::grpc::{self, cause};
+use super::{Part, Source};
+use crate::DOMAIN;
 
+/// Between a device's id and a slot's number in a DRA name. No id has it.
+pub(super) const DRA_SLOT: &str = "--";
 pub(super) const POLL: Duration = Duration::from_secs(3);
 /// A kubelet that has hung must not hold up changes of health.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -18,9 +24,43 @@ pub(super) struct PodLister {
     client: Option<PodResourcesListerClient<Channel>>,
 }
 
-impl Pod {
-    pub(super) fn full_name(&self) -> String {
-        format!("{}/{}", self.namespace, self.name)
+/// What a pod holds: any device plugin's token, or a device of our DRA driver, whose name is then the resource.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Claim {
+    pub pod: String,
+    pub resource: String,
+    pub id: String,
+}
+
+impl Claim {
+    fn all(pods: &[Pod]) -> Vec<Self> {
+        let of_pod = |pod: &Pod| {
+            let tokens = pod.containers.iter().flat_map(|container| &container.tokens);
+            let ids = tokens.flat_map(|tokens| tokens.ids.iter().map(|id| (tokens.resource_name.clone(), id.clone())));
+            let claimed =
+                pod.containers.iter().flat_map(|container| &container.claims).flat_map(|claim| &claim.devices);
+            let own = claimed
+                .filter(|device| device.driver_name == DOMAIN)
+                .map(|device| (DOMAIN.to_owned(), device.device_name.replace(DRA_SLOT, "::")));
+            ids.chain(own)
+                .map(|(resource, id)| Self { pod: format!("{}/{}", pod.namespace, pod.name), resource, id })
+                .collect_vec()
+        };
+        pods.iter().flat_map(of_pod).sorted().dedup().collect()
+    }
+
+    pub fn is_same_token(&self, other: &Self) -> bool {
+        (&self.resource, &self.id) == (&other.resource, &other.id)
+    }
+
+    /// The device's part of the id, and the rest.
+    pub fn parts(&self) -> (&str, &str) {
+        self.id.split_once("::").unwrap_or((&self.id, ""))
+    }
+
+    pub fn is_for(&self, device: &Device) -> bool {
+        let (stem, _) = self.parts();
+        stem == device.id.as_str() || device.vendor_id().as_deref() == Some(stem)
     }
 }
 
@@ -29,7 +69,14 @@ impl PodLister {
         Self { socket: kubelet_dir.join("pod-resources/kubelet.sock"), client: None }
     }
 
-    pub async fn list(&mut self) -> Result<Vec<Pod>, String> {
+    /// `None` while the kubelet is away. Its pods keep running then, so the last list stands.
+    pub async fn claims(&mut self, source: &dyn Source) -> Option<Vec<Claim>> {
+        let pods = self.list().await;
+        source.complain(Part::Pods, pods.as_ref().err().cloned());
+        pods.ok().map(|pods| Claim::all(&pods))
+    }
+
+    async fn list(&mut self) -> Result<Vec<Pod>, String> {
         let call = async {
             if let Some(mut client) = self.client.take()
                 && let Ok(answer) = client.list(ListRequest {}).await

@@ -18,6 +18,8 @@ const NIC_SLOTS: u32 = 64;
 pub struct KubernetesSettings {
     /// The kubelet's `--root-dir`. Device plugins' sockets are always under the default one.
     pub kubelet_dir: PathBuf,
+    /// Where the DRA driver writes its claims' specs.
+    pub cdi_dir: PathBuf,
     /// Offers a device's units, where it has them, in place of the device.
     pub neuron_cores: bool,
     pub rename: BTreeMap<String, ResourceName>,
@@ -31,6 +33,7 @@ impl Default for KubernetesSettings {
     fn default() -> Self {
         Self {
             kubelet_dir: KUBELET_FOLDER.into(),
+            cdi_dir: "/var/run/cdi".into(),
             neuron_cores: false,
             rename: BTreeMap::new(),
             labels: false,

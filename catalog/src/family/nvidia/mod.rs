@@ -16,6 +16,7 @@ use crate::{Device, Family, Health, Kind, Mount, Note, Numbering, Root, Vendor, 
 
 const VENDOR: u16 = 0x10de;
 const DRIVER: &str = "nvidia";
+const AWAITING_NVML: &str = "waiting for NVML's first answer";
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// Images preset this to `all`, which would have the vendor's container runtime add every GPU.
@@ -92,6 +93,10 @@ impl Rules for Nvidia {
         Some(VISIBLE)
     }
 
+    fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
+        &[("CUDA_DEVICE_ORDER", "PCI_BUS_ID")]
+    }
+
     fn expose(&self, view: &View<'_>, environment: &mut Environment) {
         match (view.site, view.uuids()) {
             (Site::Container { vendor_runtime: true }, Some(uuids)) => environment.set_list(RUNTIME_VISIBLE, uuids),
@@ -99,7 +104,7 @@ impl Rules for Nvidia {
             (Site::Host { .. }, Some(uuids)) => environment.set_list(VISIBLE, uuids),
             (Site::Host { .. }, None) => {
                 environment.set_list(VISIBLE, view.devices().filter_map(|device| view.index(device)));
-                environment.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+                self.order_variables().iter().for_each(|(name, value)| environment.set(name, value));
             }
         }
     }
@@ -107,6 +112,11 @@ impl Rules for Nvidia {
     fn inherit(&self, inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
         Some(pick(&inherited.variable(VISIBLE)?, &inherited.accessible).into_iter().map(Visibility::whole).collect())
     }
+}
+
+/// Whether the GPU is unusable only until NVML has said whether it is a MIG parent.
+pub fn is_awaiting_nvml(device: &Device) -> bool {
+    device.health().reason.as_deref() == Some(AWAITING_NVML)
 }
 
 /// Whether the driver has the card and lets it be opened.
@@ -192,9 +202,7 @@ fn judge(card: &mut Device, report: Option<&NvmlReport>, gpu: Option<&NvmlGpu>) 
         _ if card.nodes.is_empty() => {
             Health::incomplete("/proc/driver/nvidia does not give its minor", "the driver has set it up")
         }
-        (Some(NvmlStatus::Pending), _) => {
-            Health::incomplete("waiting for NVML's first answer", "NVML answers or times out")
-        }
+        (Some(NvmlStatus::Pending), _) => Health::incomplete(AWAITING_NVML, "NVML answers or times out"),
         (_, Some(NvmlGpu { lost: true, .. })) => {
             Health::unhealthy("NVML reports that the GPU is lost", "NVML reaches it again")
         }

@@ -13,10 +13,10 @@ use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use self::shelf::{Claim, Shelf};
+pub(super) use self::shelf::Shelf;
 use super::Source;
 use super::grpc::KUBELET_FOLDER;
-use super::pod_resources::{POLL, PodLister};
+use super::pod_resources::{Claim, POLL, PodLister};
 
 /// How long an allocation counts as a pod's before the kubelet lists that pod.
 const ADMISSION: Duration = Duration::from_secs(10);
@@ -37,7 +37,7 @@ struct Context {
 }
 
 /// Serves the kubelet until the future is dropped.
-pub async fn serve(source: Arc<dyn Source>) {
+pub(super) async fn serve(source: Arc<dyn Source>) {
     let folder = Path::new(KUBELET_FOLDER).join("device-plugins");
     registration::remove_stale_sockets(&folder);
     let (mut changes, (inventory, settings)) = (source.changes(), source.current());
@@ -50,21 +50,14 @@ pub async fn serve(source: Arc<dyn Source>) {
     let mut watcher = None;
     let (mut servers, mut served) = (JoinSet::new(), BTreeSet::new());
     let (mut listed, mut admitting): (Vec<Claim>, Vec<(Instant, Claim)>) = (Vec::new(), Vec::new());
-    let (mut next_poll, mut waiting, mut last_failure) = (tokio::time::Instant::now(), Vec::new(), None);
+    let (mut next_poll, mut waiting) = (tokio::time::Instant::now(), Vec::new());
     loop {
         let is_poll = next_poll <= tokio::time::Instant::now();
         let mut is_stale = !is_poll || !admitting.is_empty();
         if is_poll {
             watcher = watcher.or_else(|| watch_folder(&context.folder, folder_sender.clone()));
-            // While the kubelet is away its pods keep running, so the last list stands.
-            match lister.list().await {
-                Ok(pods) => {
-                    let claims = Claim::all(&pods);
-                    is_stale |= claims != listed;
-                    (listed, last_failure) = (claims, None);
-                }
-                Err(why) if last_failure.replace(why.clone()).is_none() => tracing::warn!("{why}"),
-                Err(_) => {}
+            if let Some(claims) = lister.claims(&*source).await.filter(|claims| *claims != listed) {
+                (listed, is_stale) = (claims, true);
             }
             admitting.retain(|(since, claim)| {
                 since.elapsed() < ADMISSION && !listed.iter().any(|other| other.is_same_token(claim))

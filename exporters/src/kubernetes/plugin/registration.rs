@@ -2,7 +2,7 @@
 //! again by itself, and when it starts it deletes every socket in the folder.
 
 use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use super::service::{OPTIONS, Service};
 use crate::kubernetes::grpc::device_plugin::RegisterRequest;
 use crate::kubernetes::grpc::device_plugin::device_plugin_server::DevicePluginServer;
 use crate::kubernetes::grpc::device_plugin::registration_client::RegistrationClient;
-use crate::kubernetes::grpc::{self, cause};
+use crate::kubernetes::grpc::{self, SocketFile, cause};
 
 const SOCKET_PREFIX: &str = "devagent-";
 /// A new kubelet's socket exists a moment before it accepts connections.
@@ -25,15 +25,6 @@ const FIRST_RETRY: Duration = Duration::from_millis(5);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 /// How long the kubelet has to open its stream after it has accepted a registration.
 const STREAM_DEADLINE: Duration = Duration::from_secs(10);
-
-/// Removes its socket when dropped.
-struct SocketFile(PathBuf);
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        std::fs::remove_file(&self.0).unwrap_or_default();
-    }
-}
 
 /// Removes what a killed agent left. The agent's lock ensures that no other is running.
 pub(super) fn remove_stale_sockets(folder: &Path) {

@@ -8,10 +8,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::Context;
-use super::shelf::{Claim, Shelf, Token};
+use super::shelf::{Shelf, Token};
 use crate::container::Bundle;
 use crate::kubernetes::grpc::device_plugin::device_plugin_server::DevicePlugin;
 use crate::kubernetes::grpc::device_plugin::{self as api, Empty, Ids};
+use crate::kubernetes::pod_resources::Claim;
 
 pub(super) const OPTIONS: api::Options =
     api::Options { pre_start_required: false, get_preferred_allocation_available: true };

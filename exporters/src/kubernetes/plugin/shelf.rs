@@ -11,17 +11,9 @@ use itertools::Itertools;
 
 use crate::Settings;
 use crate::container::Bundle;
-use crate::kubernetes::grpc::pod_resources::Pod;
+use crate::kubernetes::pod_resources::Claim;
 use crate::kubernetes::resources::Division;
-use crate::kubernetes::{PodHold, PodReport};
-
-/// A token that a pod holds, ours or not.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Claim {
-    pub pod: String,
-    pub resource: String,
-    pub id: String,
-}
+use crate::kubernetes::{PodHold, PodReport, runtime_objection};
 
 #[derive(Clone, Debug)]
 pub(super) struct Token {
@@ -32,36 +24,11 @@ pub(super) struct Token {
     pub is_offered: bool,
 }
 
-pub(super) struct Shelf {
+pub(in crate::kubernetes) struct Shelf {
     pub inventory: Arc<Inventory>,
     settings: Arc<Settings>,
-    pub resources: BTreeMap<String, Vec<Token>>,
+    pub(super) resources: BTreeMap<String, Vec<Token>>,
     pub report: PodReport,
-}
-
-impl Claim {
-    pub fn all(pods: &[Pod]) -> Vec<Self> {
-        let of_pod = |pod: &Pod| {
-            let tokens = pod.containers.iter().flat_map(|container| &container.tokens);
-            let ids = tokens.flat_map(|tokens| tokens.ids.iter().map(|id| (tokens.resource_name.clone(), id.clone())));
-            ids.map(|(resource, id)| Self { pod: pod.full_name(), resource, id }).collect_vec()
-        };
-        pods.iter().flat_map(of_pod).sorted().dedup().collect()
-    }
-
-    pub fn is_same_token(&self, other: &Self) -> bool {
-        (&self.resource, &self.id) == (&other.resource, &other.id)
-    }
-
-    /// The device's part of the id, and the rest.
-    fn parts(&self) -> (&str, &str) {
-        self.id.split_once("::").unwrap_or((&self.id, ""))
-    }
-
-    fn is_for(&self, device: &Device) -> bool {
-        let (stem, _) = self.parts();
-        stem == device.id.as_str() || device.vendor_id().as_deref() == Some(stem)
-    }
 }
 
 impl Shelf {
@@ -115,7 +82,7 @@ impl Shelf {
         Self { inventory, settings, resources, report }
     }
 
-    pub fn tokens(&self, resource: &str) -> &[Token] {
+    pub(super) fn tokens(&self, resource: &str) -> &[Token] {
         self.resources.get(resource).map_or(&[], Vec::as_slice)
     }
 
@@ -188,19 +155,11 @@ impl Shelf {
             units: tokens.iter().map(|token| token.unit).sorted().collect(),
         });
         let held = held.collect_vec();
-        if let Some(rule) =
-            broken_unit_rule(&held).or_else(|| place::broken_rule(&held).filter(|_| held.iter().any(needs_a_run)))
-        {
+        if let Some(rule) = broken_unit_rule(&held).or_else(|| runtime_objection(&held)) {
             return Err(rule);
         }
         Ok(Bundle::new(&self.inventory, &held, &self.settings.containers))
     }
-}
-
-/// Whether the runtime itself rejects a set that breaks the rule. Manifests that ask for three Gaudi cards run under the
-/// vendor's plugin, and so they do here.
-fn needs_a_run(held: &Held<'_>) -> bool {
-    !matches!(held.device.grouping(), devagent_catalog::Grouping::PreferAligned(_))
 }
 
 fn broken_unit_rule(held: &[Held<'_>]) -> Option<String> {

@@ -1,0 +1,140 @@
+//! The limits that this process has inherited. They only ever narrow what it may be given.
+
+mod ctest;
+pub mod slurm;
+
+use std::path::Path;
+
+use devagent_catalog::{CpuList, Device, DeviceId, Inventory, Visibility};
+use itertools::Itertools;
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+
+pub use self::ctest::{Groups, KOKKOS_TYPE};
+use crate::cli::Global;
+use crate::launcher::Ranks;
+use crate::process::{self, Variables};
+use crate::terminal;
+
+/// The lease that a process runs under.
+pub const LEASE_VARIABLE: &str = "DEVAGENT_LEASE";
+
+/// Who will open the devices.
+#[derive(Clone, Copy, PartialEq)]
+pub enum User {
+    Caller,
+    /// An engine with its own rights, for which the caller's file permissions say nothing.
+    Container,
+}
+
+pub struct Scope {
+    /// In the order in which the caller's runtimes number them.
+    pub within: Vec<Visibility>,
+    /// Those that it cannot open.
+    pub hidden: Vec<DeviceId>,
+    /// Set where Slurm could not be asked, so that none of its devices counts as the caller's.
+    pub doubt: Option<String>,
+    /// Why each device that it has lost, it has lost.
+    reasons: Vec<(DeviceId, String)>,
+}
+
+/// The batch job that a process with these variables runs in, as in `slurm:1234`.
+pub fn job(variables: &Variables) -> Option<String> {
+    let schedulers = [("slurm", slurm::JOB_ID), ("pbs", "PBS_JOBID"), ("lsf", "LSB_JOBID"), ("flux", "FLUX_JOB_ID")];
+    let id = |name: &str| variables.get(name).filter(|id| !id.is_empty() && id.len() <= 128);
+    schedulers.into_iter().find_map(|(scheduler, name)| Some(format!("{scheduler}:{}", id(name)?)))
+}
+
+/// The CPUs of a process, if it is bound to fewer than all.
+pub fn bound_cpus(pid: u32) -> Option<CpuList> {
+    let online: CpuList = std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?.trim().parse().ok()?;
+    process::affinity(pid).filter(|cpus| cpus.intersection(&online) != online)
+}
+
+/// Why the caller cannot open a device. `access` never enters the driver, and a device cgroup answers it with `EPERM`.
+fn barrier(global: &Global, inventory: &Inventory, device: &Device, user: User) -> Option<Errno> {
+    let probe = |path: &Path| access(path, Access::READ_OK | Access::WRITE_OK).err();
+    let is_real = !inventory.node.recorded;
+    let of_node = |node: &String| {
+        let own = probe(Path::new(node));
+        let error = match &global.root {
+            _ if own == Some(Errno::PERM) => own,
+            Some(root) => probe(&root.join(node.trim_start_matches('/'))),
+            None => own.filter(|_| is_real),
+        };
+        error.filter(|&error| {
+            error == Errno::PERM
+                || (is_real && (error == Errno::NOENT || (error == Errno::ACCESS && user == User::Caller)))
+        })
+    };
+    device.nodes.iter().filter(|node| !device.missing_nodes.contains(node)).find_map(of_node)
+}
+
+impl Scope {
+    /// What the kernel and Slurm leave the caller, whatever its visibility variables say.
+    pub fn granted(global: &Global, inventory: &Inventory, variables: &Variables, user: User) -> Self {
+        let barriers = inventory
+            .devices
+            .iter()
+            .filter_map(|device| Some((device.id.clone(), barrier(global, inventory, device, user)?)))
+            .collect_vec();
+        let hidden = barriers.iter().map(|(id, _)| id.clone()).collect_vec();
+        let confined =
+            barriers.iter().filter(|(_, error)| *error == Errno::PERM).map(|(id, _)| id.clone()).collect_vec();
+        let why = |error: Errno| match error {
+            Errno::PERM => "denied by the caller's device cgroup",
+            Errno::ACCESS => "closed to this user (see `devagent doctor`)",
+            _ => "not in the caller's /dev",
+        };
+        let reasons = barriers.into_iter().map(|(id, error)| (id, why(error).to_owned())).collect();
+        let mut scope =
+            Self { within: devagent_catalog::visible(inventory, &hidden, &|_| None), hidden, doubt: None, reasons };
+        if let Some(foreign) = slurm::foreign_devices(global, inventory, &confined, variables) {
+            scope.keep(foreign.doubt.as_deref().unwrap_or("not given to this Slurm job or step"), |device| {
+                !foreign.devices.contains(device)
+            });
+            scope.doubt = foreign.doubt;
+        }
+        scope
+    }
+
+    /// The same, narrowed by the visibility variables.
+    pub fn of(global: &Global, inventory: &Inventory, variables: &Variables, user: User) -> Self {
+        let mut scope = Self::granted(global, inventory, variables, user);
+        let read = std::cell::RefCell::new(Vec::new());
+        let variable = |name: &str| {
+            variables.get(name).cloned().inspect(|value| read.borrow_mut().push(format!("{name}={value}")))
+        };
+        let mut visible = devagent_catalog::visible(inventory, &scope.hidden, &variable);
+        visible.retain(|one| scope.within.iter().any(|other| other.device == one.device));
+        let why = format!("hidden by {}", read.into_inner().into_iter().unique().join(" "));
+        scope.keep(&why, |device| visible.iter().any(|one| one.device == *device));
+        Self { within: visible, ..scope }
+    }
+
+    pub fn keep(&mut self, why: &str, is_kept: impl Fn(&DeviceId) -> bool) {
+        let lost = self.within.extract_if(.., |one| !is_kept(&one.device));
+        self.reasons.extend(lost.map(|one| (one.device, why.to_owned())));
+    }
+
+    /// Keeps to the test's resource groups, if CTest gave it any.
+    pub fn keep_to_ctest(&mut self, inventory: &Inventory, variables: &Variables, ranks: &Ranks) -> Option<Groups> {
+        let groups = Groups::read(inventory, &self.within, variables, ranks)?;
+        self.keep("not in the test's CTest resource groups", |id| {
+            inventory.device(id).is_some_and(|device| groups.allows(device))
+        });
+        Some(groups)
+    }
+
+    /// `gpu2-7 hidden by CUDA_VISIBLE_DEVICES=0,1`, for the devices of interest.
+    pub fn explain(&self, inventory: &Inventory, matters: impl Fn(&Device) -> bool) -> Vec<String> {
+        let line = |why: &String| {
+            let is_lost = |device: &&Device| {
+                matters(device) && self.reasons.iter().any(|(id, reason)| *id == device.id && reason == why)
+            };
+            let names = terminal::names(inventory.devices.iter().filter(is_lost).map(|device| device.name.as_str()));
+            (!names.is_empty()).then(|| format!("{names}: {why}"))
+        };
+        self.reasons.iter().map(|(_, why)| why).unique().filter_map(line).collect()
+    }
+}

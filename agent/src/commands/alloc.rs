@@ -1,0 +1,91 @@
+//! `alloc`: takes a lease, and prints the grant.
+
+use std::time::Duration;
+
+use clap::Args;
+use devagent_exporters::shell_quote;
+
+use super::export::{parse_format, user_of};
+use super::request::{Setting, Terms};
+use super::words;
+use crate::caller::User;
+use crate::cli::Global;
+use crate::config::parse_time;
+use crate::desk::protocol::{Grant, LeaseRequest};
+use crate::door::Door;
+use crate::failure::Result;
+use crate::launcher::Verdict;
+use crate::machine::Purpose;
+use crate::{process, terminal};
+
+#[derive(Debug, Args)]
+pub struct Alloc {
+    /// KIND[:MODEL][:COUNT] as in gpu:2 or habana:hl205:4, or a device's name
+    #[arg(required = true)]
+    request: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print the grant in an export's format, and the lease's id on stderr
+    #[arg(long, conflicts_with = "json")]
+    format: Option<String>,
+    /// Say what would be granted, and hold nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// End the lease after this long
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    ttl: Option<Duration>,
+    /// End the lease with this process
+    #[arg(long)]
+    pid: Option<u32>,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+impl Alloc {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let format = self.format.as_deref().map(parse_format).transpose()?;
+        let mut door = Door::lease(global, if self.dry_run { Purpose::Look } else { Purpose::Use })?;
+        let variables = process::own_environment();
+        let verdict = Verdict::reach(&door.config(global).launchers, self.terms.launcher.as_deref(), &variables)?;
+        let setting =
+            Setting { global, variables: &variables, verdict: &verdict, user: format.map_or(User::Caller, user_of) };
+        let request = LeaseRequest {
+            request: self.request.clone(),
+            dry_run: self.dry_run,
+            ttl_seconds: self.ttl.map(|ttl| ttl.as_secs_f64()),
+            pid: self.pid,
+            format,
+            ..LeaseRequest::default()
+        };
+        let grant = self.terms.take(&mut door, &setting, request)?.grant;
+        // Nobody would learn of the lease, so nobody would release it.
+        self.print(&grant).inspect_err(|_| drop(grant.lease.as_ref().map(|id| door.release(id))))
+    }
+
+    fn print(&self, grant: &Grant) -> Result<()> {
+        if let Some(output) = &grant.output {
+            output.warnings.iter().for_each(terminal::warn);
+            terminal::print(&output.body.clone().into_text())?;
+            grant.lease.iter().for_each(|id| terminal::raw_note(id));
+            return Ok(());
+        }
+        if self.json {
+            return terminal::print_json(grant);
+        }
+        let mut rows = vec![
+            ("lease", Some(grant.lease.clone().unwrap_or_else(|| "none: this is a dry run".to_owned()))),
+            (
+                "devices",
+                Some(words::held(
+                    grant.devices.iter().map(|device| (device.name.as_str(), grant.units.get(&device.id))),
+                )),
+            ),
+            ("reason", Some(grant.reason.clone())),
+            ("cpus", grant.cpus.as_ref().map(ToString::to_string)),
+            ("nodes", Some(grant.nodes.join(" "))),
+        ];
+        rows.extend(grant.env.iter().map(|(name, value)| ("env", Some(format!("{name}={}", shell_quote(value))))));
+        terminal::print(&words::rows(rows))
+    }
+}

@@ -1,0 +1,79 @@
+//! `cordon`, `uncordon` and `forget`: an operator's orders to the agent.
+
+use clap::Args;
+use devagent_catalog::{Inventory, Selector};
+use itertools::Itertools;
+use serde::Serialize;
+
+use crate::cli::Global;
+use crate::desk::protocol::{CordonRequest, DeviceReport};
+use crate::door::{self, Method};
+use crate::failure::Result;
+use crate::terminal;
+
+#[derive(Debug, Args)]
+pub struct Target {
+    /// A name, id or UUID; or a PCI address, which covers all of a card's partitions
+    device: String,
+}
+
+#[derive(Debug, Args)]
+pub struct Cordon {
+    #[command(flatten)]
+    target: Target,
+    /// Shown wherever the device is, and in Slurm's drain reason
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+impl Cordon {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        self.target.order(global, "cordon", (Method::Put, "cordon"), &CordonRequest { reason: self.reason })
+    }
+}
+
+impl Target {
+    pub fn uncordon(self, global: &Global) -> Result<()> {
+        self.order(global, "uncordon", (Method::Delete, "cordon"), &())
+    }
+
+    pub fn forget(self, global: &Global) -> Result<()> {
+        self.order(global, "forget", (Method::Post, "forget"), &())
+    }
+
+    /// Prints how each device is afterwards.
+    fn order(
+        &self,
+        global: &Global,
+        command: &str,
+        (method, route): (Method, &str),
+        body: &impl Serialize,
+    ) -> Result<()> {
+        let agent = door::need_agent(global, command)?;
+        let inventory: Inventory = agent.get("/v1/devices")?;
+        let selector = Selector::parse(&self.device, &inventory)?;
+        let devices = match selector.is_named() {
+            true => inventory.devices.iter().filter(|device| selector.matches(device)).collect(),
+            false => vec![Selector::one(&self.device, &inventory)?],
+        };
+        for device in devices {
+            agent.order(method, &format!("/v1/devices/{}/{route}", device.id), body)?;
+            let line = match agent.get(&format!("/v1/devices/{}", device.id)) {
+                Ok(DeviceReport { device, .. }) => {
+                    let reason =
+                        device.health().reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                    let holders = device
+                        .holders
+                        .iter()
+                        .filter(|_| !device.usable())
+                        .map(|holder| format!("; {} {} still holds it", holder.kind, holder.id))
+                        .join("");
+                    format!("{} is {}{reason}{holders}", device.name, device.health().state)
+                }
+                Err(_) => format!("{} is no longer listed", device.name),
+            };
+            terminal::print(&terminal::wrapped("", 2, &line))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! `export`: devices in a consumer's format, on stdout or in its files.
+
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use devagent_catalog::{Device, HolderKind, Inventory, Selector, Visibility};
+use devagent_exporters::{Body, Format, kubernetes};
+use itertools::Itertools;
+
+use crate::caller::{LEASE_VARIABLE, Scope, User};
+use crate::cli::Global;
+use crate::desk::protocol::ExportQuery;
+use crate::door::Door;
+use crate::failure::{Code, Result};
+use crate::files::Change;
+use crate::machine::Purpose;
+use crate::{process, slurm_tools, terminal};
+
+#[derive(Debug, Args)]
+pub struct Export {
+    #[arg(help = format!("One of: {}", Format::names().join(", ")))]
+    format: String,
+    /// Only these devices
+    #[arg(value_name = "SELECTOR")]
+    selectors: Vec<String>,
+    /// The devices of this lease, in place of the node's
+    #[arg(long, value_name = "ID")]
+    lease: Option<String>,
+    /// Replace this file atomically, if it differs. For cdi, a folder
+    #[arg(long, short, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// Write nothing; if PATH is stale, print the difference and fail
+    #[arg(long, requires = "output")]
+    check: bool,
+    /// Write a gres.conf even if that shrinks, reorders or retypes it
+    #[arg(long, requires = "output", conflicts_with = "check")]
+    force: bool,
+    /// The node's name, in place of the host's
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// gres: start each line with NodeName=, so that many nodes' outputs concatenate
+    #[arg(long)]
+    prefix: bool,
+    /// ctest: the tests that may share one GPU
+    #[arg(long, value_name = "N")]
+    slots: Option<NonZeroU32>,
+    /// compose: the service that gets the devices [default: app]
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
+}
+
+pub fn parse_format(name: &str) -> Result<Format> {
+    name.parse().map_err(|error| Code::Usage.because(error))
+}
+
+/// Who opens the devices that a format describes.
+pub fn user_of(format: Format) -> User {
+    if matches!(format, Format::Env | Format::Ctest | Format::Json) { User::Caller } else { User::Container }
+}
+
+impl Export {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let format = parse_format(&self.format)?;
+        let (door, inventory) = match &self.lease {
+            Some(_) => {
+                Door::lease(global, Purpose::Look).and_then(|door| door.devices().map(|inventory| (door, inventory)))?
+            }
+            None => Door::look(global)?,
+        };
+        let mut query = ExportQuery {
+            lease: self.lease.clone(),
+            select: Some(self.selectors.join(",")).filter(|terms| !terms.is_empty()),
+            node_name: self.node_name.clone(),
+            prefix: self.prefix,
+            slots: self.slots,
+            service: self.service.clone(),
+            ..ExportQuery::default()
+        };
+        if format.is_for_caller() {
+            self.keep_to_caller(global, &inventory, format, &mut query)?;
+        }
+        if format == Format::Pod {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            query.set_allocatable(
+                runtime.ok().and_then(|runtime| runtime.block_on(kubernetes::allocatable(&inventory))),
+            );
+        }
+        let output = door.export(format, query)?;
+        output.warnings.iter().for_each(terminal::warn);
+        if let (Format::Gres | Format::SlurmNode | Format::SlurmDynamic, Body::Text(text)) = (format, &output.body)
+            && let Some((advice, config)) =
+                slurm_tools::isolation_advice(text).as_deref().and_then(|advice| advice.split_once('\n'))
+        {
+            terminal::warn(advice);
+            terminal::raw_note(config);
+        }
+        match &self.output {
+            None => terminal::print(&output.body.into_text()),
+            Some(path) if self.check => check(path, output.body),
+            Some(path) => {
+                Change::all(path, output.body)?.iter().try_for_each(|change| change.apply(format, self.force))
+            }
+        }
+    }
+
+    fn keep_to_caller(
+        &self,
+        global: &Global,
+        inventory: &Inventory,
+        format: Format,
+        query: &mut ExportQuery,
+    ) -> Result<()> {
+        let variables = process::own_environment();
+        let mut scope = Scope::of(global, inventory, &variables, user_of(format));
+        query.hidden = Some(scope.hidden.iter().join(","));
+        if self.lease.is_some() {
+            return Ok(());
+        }
+        if let Some(lease) = variables.get(LEASE_VARIABLE) {
+            let is_held = |device: &Device| {
+                device.holders.iter().any(|holder| holder.kind == HolderKind::Lease && holder.id == *lease)
+            };
+            if inventory.devices.iter().any(is_held) {
+                scope.keep(&format!("not in lease {lease}"), |id| inventory.device(id).is_some_and(is_held));
+            }
+        }
+        let selectors = Selector::parse_all(&self.selectors, inventory)?;
+        let is_selected =
+            |device: &Device| selectors.is_empty() || selectors.iter().any(|selector| selector.matches(device));
+        scope.explain(inventory, is_selected).iter().for_each(|why| terminal::note(format_args!("left out {why}")));
+        let entry = |one: &Visibility| {
+            [one.device.to_string()].into_iter().chain(one.units.iter().flatten().map(u32::to_string)).join(":")
+        };
+        query.within = Some(scope.within.iter().map(entry).join(","));
+        Ok(())
+    }
+}
+
+fn check(path: &Path, body: Body) -> Result<()> {
+    let changes = Change::all(path, body)?;
+    terminal::print(&changes.iter().map(Change::difference).join(""))?;
+    if changes.is_empty() { Ok(()) } else { Err(Code::Failed.because(format!("{} is stale", path.display()))) }
+}

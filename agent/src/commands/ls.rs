@@ -1,0 +1,125 @@
+//! `ls`: the operator's daily view.
+
+use clap::Args;
+use devagent_catalog::{Device, Inventory, Owner, text};
+use itertools::Itertools;
+
+use super::words;
+use crate::cli::Global;
+use crate::door::Door;
+use crate::failure::Result;
+use crate::table::{self, Cell, Column, Fit};
+use crate::terminal;
+
+#[derive(Debug, Args)]
+pub struct Ls {
+    /// Only these: a name, id, UUID or PCI address, or KIND[:MODEL] as in gpu:h100
+    #[arg(value_name = "SELECTOR")]
+    selectors: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Add CPUs, driver, owner, id and nodes, and cut nothing
+    #[arg(long, short, conflicts_with = "json")]
+    wide: bool,
+}
+
+impl Ls {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let (_, mut inventory) = Door::look(global)?;
+        let all = words::census(&inventory.devices);
+        words::select(&mut inventory, &self.selectors)?;
+        match (self.json, inventory.devices.is_empty()) {
+            (true, _) => terminal::print_json(&inventory),
+            (false, true) if all.is_empty() => terminal::print(NO_DEVICES),
+            (false, true) => terminal::print(&terminal::wrapped(
+                "",
+                0,
+                &format!("No device matches {}. This node has {all}.", self.selectors.join(" ")),
+            )),
+            (false, false) => {
+                terminal::print_styled(&format!("{}\n{}", self.table(&inventory.devices), summary(&inventory)))
+            }
+        }
+    }
+
+    fn table(&self, devices: &[Device]) -> String {
+        let holders = |device: &Device| match &device.holders[..] {
+            [] => None,
+            several @ [_, _, ..] if !self.wide => Some(format!("{} holders", several.len())),
+            all => Some(all.iter().map(words::holder).join(",")),
+        };
+        let owner = Column::new("OWNER", Fit::Left, devices, |device| device.dedicated.then_some(device.owner));
+        let mut columns = vec![
+            Column::new("NAME", Fit::Left, devices, |device| Some(device.name.clone())),
+            Column::new("MODEL", Fit::Cut, devices, words::model),
+            Column::new("SIZE", Fit::Right, devices, words::capacity),
+            Column::new("PCI", Fit::Left, devices, |device| device.pci.map(|pci| pci.to_string())),
+            Column::new("NUMA", Fit::Right, devices, |device| device.numa_node),
+            Column::new("HEALTH", Fit::Left, devices, |device| {
+                Cell::styled(device.health().state, terminal::health_style(device.health().state))
+            }),
+            Column::new("HELD BY", Fit::Cut, devices, holders),
+        ];
+        if self.wide {
+            let driver = |device: &Device| {
+                device.driver.as_ref().map(|driver| [driver].into_iter().chain(&device.driver_version).join(" "))
+            };
+            columns.extend([
+                owner,
+                Column::new("CPUS", Fit::Left, devices, |device| device.cpus.clone()),
+                Column::new("DRIVER", Fit::Left, devices, driver),
+                Column::new("ID", Fit::Left, devices, |device| Some(device.id.clone())),
+                Column::new("NODES", Fit::Left, devices, |device| {
+                    Some(device.nodes.join(",")).filter(|nodes| !nodes.is_empty())
+                }),
+            ]);
+        } else {
+            columns.retain(|column| !column.is_empty());
+        }
+        table::render(&columns, (!self.wide).then(terminal::width))
+    }
+}
+
+const NO_DEVICES: &str =
+    "No accelerators or RDMA NICs were found on this node.\nTo see a node that has some: devagent --demo h100 ls\n";
+
+fn summary(inventory: &Inventory) -> String {
+    let (node, devices) = (&inventory.node, &inventory.devices);
+    let unusable = devices.iter().filter(|device| !device.usable()).count();
+    let held = devices.iter().filter(|device| !device.holders.is_empty()).count();
+    let counts = [
+        Some(if unusable == 0 { "all usable".to_owned() } else { format!("{unusable} unusable") }),
+        (held > 0).then(|| format!("{held} held")),
+    ];
+    let place = [node.hostname.clone(), node.instance_type.as_ref().map(|name| format!("({name})"))]
+        .into_iter()
+        .flatten()
+        .join(" ");
+    let place = if place.is_empty() { place } else { format!(" on {place}") };
+    let mut lines = terminal::wrapped(
+        "",
+        2,
+        &format!("{}{place}: {}", words::census(devices), counts.into_iter().flatten().join(", ")),
+    );
+
+    let remarks = |device: &Device| {
+        let (health, owner) = (device.health(), device.owner);
+        let reason = health.reason.as_ref().map(|reason| format!("{}: {reason}", health.state));
+        let withheld = device.withheld.clone();
+        reason
+            .into_iter()
+            .chain(withheld)
+            .chain((device.dedicated && owner != Owner::Local).then(|| format!("owner: {owner}")))
+            .collect_vec()
+    };
+    let pairs = devices
+        .iter()
+        .flat_map(|device| remarks(device).into_iter().map(|remark| (remark, device.name.as_str())))
+        .collect_vec();
+    for remark in pairs.iter().map(|(remark, _)| remark).unique() {
+        let names = terminal::names(pairs.iter().filter(|pair| pair.0 == *remark).map(|pair| pair.1));
+        lines += &terminal::wrapped("  ", 4, &format!("{}  {remark}", text::printable(&names)));
+    }
+    lines
+}

@@ -1,0 +1,37 @@
+//! `nvml release` and `nvml resume`. A reset, a change of MIG mode and a driver update all need the driver unused.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+
+use crate::cli::Global;
+use crate::config::parse_time;
+use crate::desk::protocol::PauseRequest;
+use crate::door::{self, Method};
+use crate::failure::Result;
+
+const ROUTE: &str = "/v1/nvml/pause";
+
+#[derive(Debug, Subcommand)]
+pub enum Nvml {
+    /// Let go of the driver, as a reset or an update needs; the GPUs keep their last known facts
+    Release {
+        /// Take it again after this long
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_time)]
+        time: Option<Duration>,
+    },
+    /// Take the driver again
+    Resume,
+}
+
+impl Nvml {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let agent = door::need_agent(global, "this command")?;
+        match self {
+            Self::Release { time } => {
+                agent.order(Method::Put, ROUTE, &PauseRequest { seconds: time.map(|time| time.as_secs_f64()) })
+            }
+            Self::Resume => agent.order(Method::Delete, ROUTE, &()),
+        }
+    }
+}

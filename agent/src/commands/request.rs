@@ -1,0 +1,102 @@
+//! What `alloc` and `run` share: from a request and the caller's surroundings to a grant.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use clap::Args;
+use devagent_catalog::{Inventory, Request};
+
+use crate::caller::{self, Groups, LEASE_VARIABLE, Scope, User};
+use crate::cli::Global;
+use crate::config::parse_time;
+use crate::desk::FOREVER;
+use crate::desk::protocol::{Grant, LeaseRequest, Shared, Visible};
+use crate::door::Door;
+use crate::failure::{Code, Failure, Result};
+use crate::launcher::Verdict;
+use crate::process::Variables;
+use crate::{ledger, terminal};
+
+#[derive(Debug, Args)]
+pub struct Terms {
+    /// Share the least loaded devices with other holders; with N, at most N on each
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true)]
+    shared: Option<Option<NonZeroU32>>,
+    /// Queue if the devices are busy; with TIME, as in 30s or 2h, for at most that long
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, value_parser = parse_time)]
+    wait: Option<Option<Duration>>,
+    /// What a rank sees [default: job for Gaudi and under torchrun and Horovod, else rank]
+    #[arg(long, value_name = "WHAT")]
+    visible: Option<Visible>,
+    /// The launcher that started this process, in place of detecting it; or none
+    #[arg(long, value_name = "NAME", env = "DEVAGENT_LAUNCHER")]
+    pub launcher: Option<String>,
+}
+
+/// Where a request is made.
+pub struct Setting<'a> {
+    pub global: &'a Global,
+    pub variables: &'a Variables,
+    pub verdict: &'a Verdict,
+    pub user: User,
+}
+
+pub struct Taken {
+    pub grant: Grant,
+    pub inventory: Inventory,
+    pub ctest: Option<Groups>,
+}
+
+impl Terms {
+    pub fn is_given(&self) -> bool {
+        self.shared.is_some() || self.wait.is_some() || self.visible.is_some()
+    }
+
+    /// Completes `request` with these terms and the caller's limits, and makes it.
+    pub fn take(&self, door: &mut Door, setting: &Setting<'_>, request: LeaseRequest) -> Result<Taken> {
+        let (inventory, variables) = (door.devices()?, setting.variables);
+        let mut scope = Scope::of(setting.global, &inventory, variables, setting.user);
+        let ctest = scope.keep_to_ctest(&inventory, variables, &setting.verdict.ranks);
+        let is_alone = request.join.is_some() || ctest.as_ref().is_some_and(|groups| groups.is_per_rank);
+        let job = caller::job(variables);
+        let request = LeaseRequest {
+            shared: self.shared.map(|cap| cap.map_or(Shared::Flag(true), Shared::Cap)),
+            // Without limits, a device that appears during a wait is in scope too.
+            within: (scope.within.len() < inventory.devices.len() || job.is_some())
+                .then(|| scope.within.iter().map(|one| one.device.clone()).collect()),
+            within_units: scope
+                .within
+                .iter()
+                .filter_map(|one| Some((one.device.clone(), one.units.clone()?)))
+                .collect(),
+            hidden: scope.hidden.clone(),
+            near_cpus: caller::bound_cpus(std::process::id()),
+            parent: variables.get(LEASE_VARIABLE).cloned(),
+            gang: if is_alone { None } else { setting.verdict.gang(self.visible, variables) },
+            job,
+            token: Some(ledger::new_id()),
+            ..request
+        };
+        let explain = |failure: Failure| match Request::parse(&request.request, &inventory) {
+            Ok(parsed) if failure.code == Code::Never => {
+                let limits =
+                    scope.explain(&inventory, |device| parsed.terms().iter().any(|term| term.selector.matches(device)));
+                failure.code.because([vec![failure.message], limits].concat().join("; "))
+            }
+            _ => failure,
+        };
+        let grant = door.take(&request, self.wait.map(|time| time.unwrap_or(FOREVER).min(FOREVER))).map_err(explain)?;
+
+        // One rank speaks for the node.
+        if setting.verdict.ranks.local_rank.is_none_or(|rank| rank == 0) {
+            if matches!(door, Door::Local(_)) && request.job.is_none() && request.parent.is_none() && !request.dry_run {
+                terminal::note("no agent is running, so this lease excludes only your own other leases");
+            }
+            if self.visible == Some(Visible::Job) && request.gang.is_none() {
+                terminal::warn("the node's number of ranks is unknown, so each sees only its own devices");
+            }
+            grant.warnings.iter().for_each(terminal::warn);
+        }
+        Ok(Taken { grant, inventory, ctest })
+    }
+}

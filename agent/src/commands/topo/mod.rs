@@ -1,0 +1,52 @@
+//! `topo`: how the devices are connected.
+
+mod matrix;
+mod svg;
+mod tree;
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::words;
+use crate::cli::Global;
+use crate::door::Door;
+use crate::failure::Result;
+use crate::files::{self, Durability};
+use crate::terminal;
+
+#[derive(Debug, Args)]
+pub struct Topo {
+    /// Only these devices
+    #[arg(value_name = "SELECTOR")]
+    selectors: Vec<String>,
+    /// The distance of every pair, in place of the tree
+    #[arg(long)]
+    matrix: bool,
+    /// A picture, in place of the tree
+    #[arg(long, conflicts_with = "matrix")]
+    svg: bool,
+    /// Write to this file; a name that ends in .svg implies --svg
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Topo {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let (_, mut inventory) = Door::look(global)?;
+        words::select(&mut inventory, &self.selectors)?;
+        let is_svg = self.svg
+            || (!self.matrix
+                && self.output.as_ref().is_some_and(|path| path.extension().is_some_and(|end| end == "svg")));
+        let text = match self.matrix {
+            _ if is_svg => svg::render(&inventory),
+            _ if inventory.devices.is_empty() => "No devices.\n".to_owned(),
+            true => matrix::render(&inventory),
+            false => tree::render(&inventory),
+        };
+        match &self.output {
+            Some(path) => files::replace(path, text.as_bytes(), 0o644, Durability::Process),
+            None => terminal::print(&text),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The config file's keys and their defaults.
+
+mod load;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use devagent_catalog::nvidia::XidClass;
+use devagent_catalog::{Device, Inventory, Owner, Selector};
+use devagent_exporters::kubernetes::KubernetesSettings;
+use devagent_exporters::slurm::{GresOverride, GresWord, SlurmSettings};
+use devagent_exporters::{ContainerSettings, Format, Settings};
+use serde::{Deserialize, Deserializer};
+
+pub use self::load::{ConfigFile, with_suggestion};
+use crate::desk::protocol::ExportQuery;
+use crate::launcher::Launcher;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub node: NodeConfig,
+    pub health: HealthConfig,
+    pub nvidia: NvidiaConfig,
+    pub metrics: MetricsConfig,
+    slurm: SlurmSettings,
+    containers: ContainerSettings,
+    pub kubernetes: KubernetesSettings,
+    pub devices: Vec<DeviceRule>,
+    pub export: Vec<ExportRule>,
+    pub launchers: Vec<Launcher>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodeConfig {
+    pub instance_type: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HealthConfig {
+    pub poll: Period,
+    pub rescan: Period,
+    /// How long a device must stay well before it is offered again.
+    pub recovery: Period,
+    pub xid: BTreeMap<u32, XidClass>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NvidiaConfig {
+    pub nvml: bool,
+    pub nvml_timeout: Period,
+    pub modprobe: bool,
+    pub char_links: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MetricsConfig {
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeviceRule {
+    #[serde(rename = "match")]
+    pub selector: Pattern,
+    pub owner: Option<Owner>,
+    pub slots: Option<NonZeroU32>,
+    pub model: Option<String>,
+    gres_name: Option<GresWord>,
+    gres_type: Option<GresWord>,
+    /// A fault of it drains a Slurm node even though it is not in gres.conf.
+    pub required: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExportRule {
+    pub format: Format,
+    pub path: PathBuf,
+    select: Option<Pattern>,
+    node_name: Option<String>,
+    #[serde(default)]
+    prefix: bool,
+    slots: Option<NonZeroU32>,
+    service: Option<String>,
+}
+
+/// A selector, whose devices may not be there yet.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub String);
+
+/// A time from 10 ms to a day.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Period(pub Duration);
+
+impl Default for HealthConfig {
+    fn default() -> Self {
+        let seconds = |seconds: u64| Period(Duration::from_secs(seconds));
+        Self { poll: seconds(2), rescan: seconds(30), recovery: seconds(10), xid: BTreeMap::new() }
+    }
+}
+
+impl Default for NvidiaConfig {
+    fn default() -> Self {
+        Self { nvml: true, nvml_timeout: Period(Duration::from_secs(15)), modprobe: true, char_links: true }
+    }
+}
+
+impl Config {
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        (settings.slurm, settings.containers) = (self.slurm.clone(), self.containers.clone());
+        settings.kubernetes = self.kubernetes.clone();
+        let gres = |rule: &DeviceRule| GresOverride {
+            selector: rule.selector.0.clone(),
+            name: rule.gres_name.clone(),
+            gres_type: rule.gres_type.clone(),
+        };
+        settings.slurm.overrides = self.devices.iter().map(gres).collect();
+        settings
+    }
+}
+
+impl ExportRule {
+    pub fn query(&self) -> ExportQuery {
+        ExportQuery {
+            select: self.select.clone().map(|pattern| pattern.0),
+            node_name: self.node_name.clone(),
+            prefix: self.prefix,
+            slots: self.slots,
+            service: self.service.clone(),
+            ..ExportQuery::default()
+        }
+    }
+}
+
+impl Pattern {
+    pub fn matches<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
+        let selector = Selector::parse(&self.0, inventory).ok();
+        inventory
+            .devices
+            .iter()
+            .filter(|device| selector.as_ref().is_some_and(|selector| selector.matches(device)))
+            .collect()
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.contains([',', ' ']) {
+            return Err(format!("{text:?} is more than one selector; give each its own entry"));
+        }
+        Selector::check_form(&text).map_err(|error| error.to_string())?;
+        Ok(Self(text))
+    }
+}
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text,
+            number => number.to_string(),
+        };
+        let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
+        let period = parse_time(&text).map_err(serde::de::Error::custom)?;
+        if allowed.contains(&period) {
+            Ok(Self(period))
+        } else {
+            Err(serde::de::Error::custom(format!("{text:?} is not between 10ms and 1day")))
+        }
+    }
+}
+
+/// `90`, `1.5`, `30s` or `2h 30m`. A bare number is seconds.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .or_else(|| humantime::parse_duration(text).ok())
+        .ok_or_else(|| format!("{text:?} is not a time such as 30s, 5m or 2h"))
+}

@@ -1,0 +1,86 @@
+//! `/v1/devices` and `/v1/export`.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use devagent_catalog::{Device, Inventory, Selector};
+use devagent_exporters::{Format, Output, kubernetes};
+
+use super::State;
+use super::extract::{Body, Operator, Parameters, Segment};
+use crate::daemon::monitor::Input;
+use crate::daemon::shared::Agent;
+use crate::desk::Desk;
+use crate::desk::protocol::{CordonRequest, DeviceReport, ExportQuery};
+use crate::failure::{Code, Failure, Result};
+use crate::health::Order;
+
+const REASON_LIMIT: usize = 512;
+
+fn find<'a>(inventory: &'a Inventory, term: &str) -> Result<&'a Device> {
+    Selector::one(term, inventory).map_err(|error| Code::Unknown.because(error))
+}
+
+async fn order(agent: &Agent, term: &str, order: Order) -> Result<StatusCode> {
+    let id = find(&agent.stock().inventory, term)?.id.clone();
+    agent.ask(|reply| Input::Order(order, id, reply)).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// The inventory, with health and holders
+#[utoipa::path(get, path = "/v1/devices", operation_id = "list_devices", responses((status = 200, body = Inventory)))]
+pub(super) async fn list(agent: State) -> Json<Inventory> {
+    Json(agent.at_desk(Desk::devices))
+}
+
+/// One device, with the history of its health
+#[utoipa::path(get, path = "/v1/devices/{id}", params(("id" = String, Path, description = "An id or a name")),
+    responses((status = 200, body = DeviceReport), (status = "default", body = Failure)))]
+pub(super) async fn show(agent: State, Segment(term): Segment) -> Result<Json<DeviceReport>> {
+    let device = find(&agent.at_desk(Desk::devices), &term)?.clone();
+    Ok(Json(DeviceReport { history: agent.history(&device.id), device }))
+}
+
+/// Withdraws a device from every consumer
+#[utoipa::path(put, path = "/v1/devices/{id}/cordon", params(("id" = String, Path)), request_body = Option<CordonRequest>,
+    responses((status = 204), (status = "default", body = Failure)))]
+pub(super) async fn cordon(
+    agent: State,
+    _: Operator,
+    Segment(term): Segment,
+    Body(body): Body<CordonRequest>,
+) -> Result<StatusCode> {
+    if body.reason.as_ref().is_some_and(|reason| reason.len() > REASON_LIMIT) {
+        return Err(Code::Usage.because(format!("a reason may have {REASON_LIMIT} bytes")));
+    }
+    order(&agent, &term, Order::Cordon(body.reason.filter(|reason| !reason.is_empty()))).await
+}
+
+/// Offers a cordoned device again
+#[utoipa::path(delete, path = "/v1/devices/{id}/cordon", params(("id" = String, Path)),
+    responses((status = 204), (status = "default", body = Failure)))]
+pub(super) async fn uncordon(agent: State, _: Operator, Segment(term): Segment) -> Result<StatusCode> {
+    order(&agent, &term, Order::Uncordon).await
+}
+
+/// Acknowledges a missing device or a latched fault
+#[utoipa::path(post, path = "/v1/devices/{id}/forget", params(("id" = String, Path)),
+    responses((status = 204), (status = "default", body = Failure)))]
+pub(super) async fn forget(agent: State, _: Operator, Segment(term): Segment) -> Result<StatusCode> {
+    order(&agent, &term, Order::Forget).await
+}
+
+/// The node's devices, or one lease's, in a consumer's format
+#[utoipa::path(get, path = "/v1/export/{format}", params(("format" = Format, Path), ExportQuery),
+    responses((status = 200, content((String = "text/plain"), (Output = "application/json"))), (status = "default", body = Failure)))]
+pub(super) async fn export(
+    agent: State,
+    Segment(format): Segment,
+    Parameters(mut query): Parameters<ExportQuery>,
+) -> Result<Response> {
+    let format: Format = format.parse().map_err(|error| Code::Usage.because(error))?;
+    if format == Format::Pod && query.allocatable_bytes.is_none() && agent.kubernetes.is_some() {
+        query.set_allocatable(kubernetes::allocatable(&agent.stock().inventory).await);
+    }
+    let output = agent.at_desk(|desk| desk.export(format, &query))?;
+    Ok(if query.details { Json(output).into_response() } else { output.body.into_text().into_response() })
+}

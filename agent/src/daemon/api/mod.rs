@@ -1,0 +1,74 @@
+//! The HTTP API. One list makes both the routes and `/openapi.json`.
+
+mod agent;
+mod devices;
+mod extract;
+mod leases;
+
+use std::sync::Arc;
+
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use utoipa::openapi::{Info, OpenApi, Paths};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::shared::Agent;
+use crate::failure::{Code, Failure};
+
+type State = axum::extract::State<Arc<Agent>>;
+
+fn routes() -> OpenApiRouter<Arc<Agent>> {
+    let mut info = Info::new("devagent", env!("CARGO_PKG_VERSION"));
+    info.description =
+        Some("Served on the agent's Unix socket. Clients must accept new fields, kinds and states.".to_owned());
+    OpenApiRouter::with_openapi(OpenApi::new(info, Paths::new()))
+        .routes(routes!(devices::list))
+        .routes(routes!(devices::show))
+        .routes(routes!(devices::cordon, devices::uncordon))
+        .routes(routes!(devices::forget))
+        .routes(routes!(devices::export))
+        .routes(routes!(leases::list, leases::take))
+        .routes(routes!(leases::release))
+        .routes(routes!(agent::events))
+        .routes(routes!(agent::status))
+        .routes(routes!(agent::pause, agent::resume))
+        .routes(routes!(agent::metrics))
+        .routes(routes!(agent::healthz))
+        .routes(routes!(openapi))
+}
+
+/// This description
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, body = Object)))]
+async fn openapi() -> Json<OpenApi> {
+    Json(routes().into_openapi())
+}
+
+pub(super) fn router(agent: Arc<Agent>) -> Router {
+    let wrong_method = async |method: Method, uri: Uri| {
+        (StatusCode::METHOD_NOT_ALLOWED, Code::Usage.because(format!("{} does not take {method}", uri.path())))
+    };
+    routes().split_for_parts().0.fallback(no_route).method_not_allowed_fallback(wrong_method).with_state(agent)
+}
+
+/// What the network may see. It has no credentials, so it gets nothing else.
+pub(super) fn public_router(agent: Arc<Agent>) -> Router {
+    Router::new()
+        .route("/metrics", get(agent::metrics))
+        .route("/healthz", get(agent::healthz))
+        .fallback(no_route)
+        .with_state(agent)
+}
+
+async fn no_route(uri: Uri) -> Failure {
+    Code::Unknown.because(format!("there is no route {}", uri.path()))
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (StatusCode::from_u16(self.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(self))
+            .into_response()
+    }
+}

@@ -1,0 +1,42 @@
+//! The agent as the source of the kubelet's devices.
+
+use std::sync::{Arc, Mutex};
+
+use devagent_catalog::Inventory;
+use devagent_exporters::Settings;
+use devagent_exporters::kubernetes::{self, Part, PodReport, Source};
+use tokio::sync::watch;
+
+use super::monitor::Input;
+use super::shared::{Agent, Topic, lock};
+
+struct AgentSource {
+    agent: Arc<Agent>,
+    reported: Mutex<PodReport>,
+}
+
+pub(super) async fn serve(agent: Arc<Agent>) {
+    if let Some(mode) = agent.kubernetes {
+        kubernetes::serve(mode, Arc::new(AgentSource { agent, reported: Mutex::default() })).await;
+    }
+}
+
+impl Source for AgentSource {
+    fn current(&self) -> (Arc<Inventory>, Arc<Settings>) {
+        self.agent.at_desk(|desk| (Arc::new(desk.devices_as_configured()), desk.stock.settings.clone()))
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.agent.changes.subscribe()
+    }
+
+    fn report(&self, pods: PodReport) {
+        if std::mem::replace(&mut *lock(&self.reported), pods.clone()) != pods {
+            self.agent.tell(Input::Pods(pods));
+        }
+    }
+
+    fn complain(&self, part: Part, problem: Option<String>) {
+        self.agent.set_problems(Topic::Kubernetes(part), "the agent keeps trying", problem);
+    }
+}

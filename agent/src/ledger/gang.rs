@@ -1,0 +1,190 @@
+//! A job's ranks on this node are granted together, so that two jobs cannot deadlock with half each. The first rank to
+//! ask reserves for all, and nobody waits for a peer.
+
+use std::time::Duration;
+
+use devagent_catalog::place::{self, Offer};
+use devagent_catalog::topology::Distance;
+use devagent_catalog::{Grouping, Request};
+use serde::{Deserialize, Serialize};
+
+use super::offers::Contest;
+use super::{Decision, Hold, Lease, Ledger, Refused, Role, Seat};
+use crate::desk::protocol::{GangRequest, Visible};
+use crate::failure::Code;
+use crate::process;
+
+/// How long devices are kept for a rank that has not asked.
+const RESERVATION: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Gang {
+    /// The request and scope that a rank must have to belong.
+    terms: String,
+    /// By seat.
+    shares: Vec<Vec<Hold>>,
+    /// The local ranks that have had their share.
+    served: Vec<u32>,
+    warnings: Vec<String>,
+}
+
+impl Contest<'_> {
+    /// The gang's key and this rank's terms.
+    fn membership(&self, request: &Request) -> Option<(&GangRequest, String, String)> {
+        let (ask, body) = (self.ask, self.ask.request);
+        let gang = body.gang.as_ref().filter(|gang| gang.local_size.get() > 1)?;
+        let scope = serde_json::json!([
+            body.within,
+            body.within_units,
+            self.parent.map(|parent| &parent.id),
+            ask.sharing,
+            gang.local_size
+        ]);
+        Some((gang, format!("{} {}", ask.uid, gang.key), format!("{request} {scope}")))
+    }
+
+    /// How far these devices are from the caller's CPUs.
+    fn remoteness(&self, holds: &[Hold]) -> u32 {
+        let Some(cpus) = &self.ask.request.near_cpus else { return 0 };
+        let held = Hold::resolve(holds, self.ask.inventory);
+        held.iter()
+            .filter(|held| !held.device.is_nic())
+            .map(|held| Distance::to_cpus(&self.ask.inventory.node, held.device, cpus).cost())
+            .sum()
+    }
+
+    /// A rank's own seat, unless another is nearer to its CPUs and nobody counts on the order.
+    fn best_seat<'h>(&self, gang: &GangRequest, open: impl Iterator<Item = (u32, &'h [Hold])>) -> Option<u32> {
+        let is_ordered =
+            |holds: &[Hold]| Visible::resolve(gang.visible, &Hold::resolve(holds, self.ask.inventory)) == Visible::Job;
+        let seats = open.filter(|&(number, holds)| number == gang.local_rank || !is_ordered(holds));
+        seats
+            .min_by_key(|&(number, holds)| (self.remoteness(holds), number != gang.local_rank))
+            .map(|(number, _)| number)
+    }
+}
+
+impl Ledger {
+    pub(super) fn shares(&self, lease: &Lease) -> Vec<Vec<Hold>> {
+        lease
+            .seat
+            .as_ref()
+            .and_then(|seat| self.gangs.get(&seat.gang))
+            .map(|gang| gang.shares.clone())
+            .unwrap_or_default()
+    }
+
+    /// Hands a later rank one of the reservations.
+    pub(super) fn claim(&self, contest: &Contest<'_>, request: &Request) -> Option<Decision> {
+        let (rank, key, terms) = contest.membership(request)?;
+        let mut gang =
+            self.gangs.get(&key).filter(|gang| gang.terms == terms && !gang.served.contains(&rank.local_rank))?.clone();
+        let inventory = contest.ask.inventory;
+        let is_whole = |lease: &Lease| {
+            Hold::resolve(&lease.holds, inventory).iter().filter(|held| held.device.usable()).count()
+                == lease.holds.len()
+        };
+        let reserved = self.leases.iter().filter(|lease| lease.role == Role::Reserved && is_whole(lease));
+        let open: Vec<(u32, &Lease)> = reserved
+            .filter_map(|lease| Some((lease.seat.as_ref().filter(|seat| seat.gang == key)?.number, lease)))
+            .collect();
+        let number = contest.best_seat(rank, open.iter().map(|(number, lease)| (*number, &lease.holds[..])))?;
+        let (_, reservation) = open.into_iter().find(|(other, _)| *other == number)?;
+
+        // The first rank could not know where this one runs. Where no rule ties the shares together, it may trade its
+        // own for a nearer one that is free.
+        let held = Hold::resolve(&reservation.holds, inventory);
+        let may_trade = held.iter().all(|held| held.device.grouping() == Grouping::Any)
+            && Visible::resolve(rank.visible, &held) == Visible::Rank;
+        let traded =
+            (may_trade && contest.ask.request.near_cpus.is_some()).then(|| contest.alone(request).ok()).flatten();
+        let mut decision = traded
+            .filter(|traded| contest.remoteness(&traded.lease.holds) < contest.remoteness(&reservation.holds))
+            .unwrap_or_else(|| {
+                Decision::of(contest.ask.lease(
+                    request.to_string(),
+                    contest.parent,
+                    reservation.holds.clone(),
+                    reservation.reason.clone(),
+                ))
+            });
+        gang.served.push(rank.local_rank);
+        decision.lease.seat.clone_from(&reservation.seat);
+        Some(Decision {
+            warnings: gang.warnings.clone(),
+            shares: gang.shares.clone(),
+            replaces: Some(reservation.id.clone()),
+            gang: Some((key, gang)),
+            ..decision
+        })
+    }
+
+    /// Places a whole gang for its first rank. `None` if this rank is to be granted alone.
+    pub(super) fn reserve(&self, contest: &Contest<'_>, request: &Request) -> Option<Result<Decision, Refused>> {
+        let (rank, key, terms) = contest.membership(request)?;
+        let (ask, earlier) = (contest.ask, self.gangs.get(&key));
+        let place =
+            |offers: &[Offer]| place::place_gang(ask.inventory, offers, request, ask.wish(), rank.local_size.get());
+        let seat = |number: u32| Some(Seat { gang: key.clone(), number });
+        if let Some(earlier) = earlier {
+            // The first rank had a scope of its own, it seemed. Now a second has the same one, so there are too few.
+            let shares_its_scope =
+                earlier.shares.is_empty() && earlier.terms == terms && !earlier.served.contains(&rank.local_rank);
+            return shares_its_scope.then(|| contest.attempt(request, place).err()).flatten().map(Err);
+        }
+        let placements = match contest.attempt(request, place) {
+            Ok(placements) => placements,
+            // A launcher that binds devices to tasks leaves each rank just enough for itself.
+            Err(refused) if refused.failure.code == Code::Never && has_own_scope(contest, request) => {
+                return Some(contest.alone(request).map(|mut decision| {
+                    decision.lease.seat = seat(rank.local_rank);
+                    let gang = Gang { terms, shares: Vec::new(), served: vec![rank.local_rank], warnings: Vec::new() };
+                    Decision { gang: Some((key.clone(), gang)), ..decision }
+                }));
+            }
+            Err(refused) => return Some(Err(refused)),
+        };
+        let mut decisions: Vec<Decision> =
+            placements.into_iter().map(|placement| contest.decision(request, placement)).collect();
+        let shares: Vec<Vec<Hold>> = decisions.iter().map(|decision| decision.lease.holds.clone()).collect();
+        (0..).zip(&mut decisions).for_each(|(number, decision)| decision.lease.seat = seat(number));
+        let own = decisions.remove(contest.best_seat(rank, (0..).zip(shares.iter().map(Vec::as_slice)))? as usize);
+        let reserve = |decision: Decision| Lease {
+            role: Role::Reserved,
+            deadline: Some(process::uptime() + RESERVATION),
+            process: None,
+            job: None,
+            token: None,
+            ..decision.lease
+        };
+        let gang =
+            Gang { terms, shares: shares.clone(), served: vec![rank.local_rank], warnings: own.warnings.clone() };
+        Some(Ok(Decision {
+            shares,
+            reservations: decisions.into_iter().map(reserve).collect(),
+            gang: Some((key.clone(), gang)),
+            ..own
+        }))
+    }
+}
+
+/// Whether the caller's own limits leave it exactly the accelerators that it asks for, out of more on the node.
+fn has_own_scope(contest: &Contest<'_>, request: &Request) -> bool {
+    let (inventory, offers) = (contest.ask.inventory, contest.offers_when_idle());
+    let matching = inventory
+        .devices
+        .iter()
+        .zip(&offers)
+        .filter(|(device, _)| !device.is_nic() && request.terms().iter().any(|term| term.selector.matches(device)));
+    let (inside, outside): (Vec<_>, Vec<_>) = matching.partition(|(_, offer)| !offer.scope.is_empty());
+    let placement = place::place(inventory, &offers, request, contest.ask.wish());
+    let takes_all = placement
+        .is_ok_and(|placement| placement.held.iter().filter(|held| !held.device.is_nic()).count() == inside.len());
+    takes_all
+        && contest
+            .ask
+            .request
+            .within
+            .as_ref()
+            .is_some_and(|within| outside.iter().any(|(device, _)| !within.contains(&device.id)))
+}

@@ -1,0 +1,125 @@
+//! Results to stdout, and all else to stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use anstyle::{AnsiColor, Style};
+use devagent_catalog::{HealthState, text};
+use itertools::Itertools;
+use serde::Serialize;
+
+use crate::failure::{Code, Result};
+
+pub const BOLD: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+pub fn health_style(state: HealthState) -> Style {
+    match state {
+        HealthState::Healthy => GOOD,
+        HealthState::Unhealthy | HealthState::Missing => BAD,
+        _ => DOUBTFUL,
+    }
+}
+
+/// Prints text as it is. A reader that has gone, as `head` does, is no error.
+pub fn print(text: &str) -> Result<()> {
+    finish(io::stdout().lock(), text)
+}
+
+/// Prints text with its styles on a terminal, and without them elsewhere.
+pub fn print_styled(text: &str) -> Result<()> {
+    match anstream::AutoStream::choice(&io::stdout()) {
+        anstream::ColorChoice::Never => print(&anstream::adapter::strip_str(text).to_string()),
+        _ => print(text),
+    }
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value).map_err(|error| Code::Failed.because(error))? + "\n"))
+}
+
+fn finish(mut out: impl Write, text: &str) -> Result<()> {
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Code::Failed.because(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// One line in one write, so that the lines of many ranks do not mix.
+pub fn note(message: impl Display) {
+    raw_note(&format!("devagent: {}", text::printable(&message.to_string())));
+}
+
+pub fn raw_note(line: &str) {
+    io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap_or_default();
+}
+
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}
+
+pub fn error(message: impl Display) {
+    note(format_args!("error: {message}"));
+}
+
+/// The terminal's columns, or 80 where there is none.
+pub fn width() -> usize {
+    rustix::termios::tcgetwinsize(io::stdout())
+        .ok()
+        .map(|size| usize::from(size.ws_col))
+        .filter(|&columns| columns >= 40)
+        .unwrap_or(80)
+}
+
+/// Untrusted text as lines that fit the terminal, each behind `indent` spaces but the first behind `head`.
+pub fn wrapped(head: &str, indent: usize, words: &str) -> String {
+    let hang = " ".repeat(indent);
+    let options = textwrap::Options::new(width()).initial_indent(head).subsequent_indent(&hang).break_words(false);
+    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&text::printable(words), options).iter().map(|line| format!("{line}\n")).collect()
+}
+
+/// `80 GiB`, `4.8 GiB`
+pub fn size(bytes: u64) -> String {
+    let tenths = (u128::from(bytes) * 10 + (1 << 29)) >> 30;
+    if tenths < 100 && tenths % 10 != 0 {
+        format!("{}.{} GiB", tenths / 10, tenths % 10)
+    } else {
+        format!("{} GiB", (tenths + 5) / 10)
+    }
+}
+
+pub fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+/// `2h 5m`: the two largest units.
+pub fn span(duration: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string().split(' ').take(2).join(" ")
+}
+
+/// `gpu0-3, mlx5_1`: names with their runs of numbers folded.
+pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let split = |name: &'a str| {
+        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        let number = name[stem.len()..].parse::<u32>().ok().filter(|_| !name.contains([':', '-']));
+        (name, stem, number.map(|number| (number, number)))
+    };
+    let runs = names.into_iter().map(split).coalesce(|a, b| match (a.2, b.2) {
+        (Some((first, last)), Some((next, _))) if a.1 == b.1 && last.checked_add(1) == Some(next) => {
+            Ok((a.0, a.1, Some((first, next))))
+        }
+        _ => Err((a, b)),
+    });
+    let run = |(name, stem, run): (&str, &str, Option<(u32, u32)>)| match run {
+        Some((first, last)) if last - first > 1 => format!("{name}-{last}"),
+        Some((first, last)) if last > first => format!("{name}, {stem}{last}"),
+        _ => name.to_owned(),
+    };
+    runs.map(run).join(", ")
+}

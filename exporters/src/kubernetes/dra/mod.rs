@@ -1,0 +1,61 @@
+//! The DRA driver: it publishes ResourceSlices, the scheduler picks devices, and the kubelet has each claim prepared.
+
+mod offer;
+mod prepare;
+mod slices;
+mod sockets;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::sync::{Notify, watch};
+
+use super::api_server::ApiServer;
+use super::plugin::Shelf;
+use super::pod_resources::{Claim, POLL, PodLister};
+use super::{PodReport, Source};
+use crate::DOMAIN;
+
+/// Serves the kubelet until the future is dropped.
+pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>) {
+    let (offers, offered) = watch::channel(None);
+    let prepared = Arc::new(Notify::new());
+    let service = prepare::Service { source: source.clone(), api: api.clone(), prepared: prepared.clone() };
+    tokio::join!(
+        follow(&*source, offers, &prepared),
+        slices::keep(&*source, &api, offered),
+        sockets::keep(&*source, service)
+    );
+}
+
+/// Works out the offer anew whenever the devices or the pods change.
+async fn follow(source: &dyn Source, offers: watch::Sender<Option<Vec<Value>>>, prepared: &Notify) {
+    let (mut changes, mut lister) = (source.changes(), PodLister::new(&source.current().1.kubernetes.kubelet_dir));
+    let (mut claims, mut is_stale) = (Vec::new(), true);
+    loop {
+        if let Some(listed) = lister.claims(source).await.filter(|listed| *listed != claims) {
+            (claims, is_stale) = (listed, true);
+        }
+        if is_stale {
+            let (inventory, settings) = source.current();
+            // Pods that a device plugin has served hold their devices without the scheduler's knowledge.
+            let by_plugins: Vec<Claim> = claims.iter().filter(|claim| claim.resource != DOMAIN).cloned().collect();
+            let PodReport { holds, mut withheld } = Shelf::new(inventory.clone(), settings.clone(), &by_plugins).report;
+            let taken = holds
+                .into_iter()
+                .filter(|hold| !(hold.shared && inventory.device(&hold.device).is_some_and(|device| device.is_nic())));
+            withheld
+                .extend(taken.map(|hold| {
+                    (hold.device, format!("it is withheld: pod {} has it from a device plugin", hold.pod))
+                }));
+            let offer = Some(offer::devices(&inventory, |device| withheld.iter().any(|(id, _)| *id == device.id)));
+            offers.send_if_modified(|old| std::mem::replace(old, offer) != *old);
+            source.report(PodReport { holds: Shelf::new(inventory, settings, &claims).report.holds, withheld });
+        }
+        is_stale = tokio::select! {
+            Ok(()) = changes.changed() => true,
+            () = prepared.notified() => false,
+            () = tokio::time::sleep(POLL) => false,
+        };
+    }
+}

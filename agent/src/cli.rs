@@ -82,6 +82,8 @@ pub enum Command {
     Snapshot(snapshot::Snapshot),
     /// Run the agent
     Serve(daemon::Serve),
+    /// Exit 0 if the agent answers and is watching the devices
+    Ping,
     /// Hooks for slurm.conf and slurmd's unit
     #[command(subcommand)]
     Slurm(slurm::Hook),

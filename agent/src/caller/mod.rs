@@ -58,9 +58,9 @@ fn barrier(global: &Global, inventory: &Inventory, device: &Device, user: User) 
     let of_node = |node: &String| {
         let own = probe(Path::new(node));
         let error = match &global.root {
-            _ if own == Some(Errno::PERM) => own,
-            Some(root) => probe(&root.join(node.trim_start_matches('/'))),
-            None => own.filter(|_| is_real),
+            // The caller's own node is the one that its runtime opens.
+            Some(root) if own == Some(Errno::NOENT) => probe(&root.join(node.trim_start_matches('/'))),
+            _ => own,
         };
         error.filter(|&error| {
             error == Errno::PERM

@@ -9,6 +9,7 @@ pub mod internal;
 pub mod leases;
 pub mod ls;
 pub mod nvml;
+mod ping;
 pub mod rank;
 mod request;
 pub mod run;
@@ -39,6 +40,7 @@ pub fn execute(Cli { global, command }: Cli) -> Result<std::process::ExitCode> {
         Command::Doctor(options) => return options.execute(&global),
         Command::Snapshot(options) => options.execute(&global),
         Command::Serve(options) => daemon::serve(&global, options),
+        Command::Ping => ping::execute(&global),
         Command::Slurm(hook) => hook.execute(&global),
         Command::Nvml(order) => order.execute(&global),
         Command::Demo(options) => options.execute(),

@@ -52,6 +52,7 @@ fn describe(DeviceReport { device, history }: &DeviceReport, inventory: &Invento
                 [Some(device.kind.to_string()), text(device.vendor), device.architecture.clone()]
                     .into_iter()
                     .flatten()
+                    .dedup()
                     .join(", "),
             ),
         ),

@@ -74,7 +74,7 @@ pub fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, Option<String>)>) -> St
     let mut last = "";
     let row = |(label, text): (&'a str, String)| {
         let shown = if std::mem::replace(&mut last, label) == label { "" } else { label };
-        terminal::wrapped(&format!("{shown:width$}"), width + 2, &text)
+        terminal::wrapped(&format!("{shown:width$}"), width, &text)
     };
     rows.into_iter().map(row).collect()
 }

@@ -102,7 +102,7 @@ pub enum LinkKind {
 }
 
 /// The far end of a link: a card with all its partitions, or a device whose address may be unknown.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Peer {
     Pci(PciAddress),
@@ -115,6 +115,8 @@ pub enum Peer {
 pub struct Link {
     #[serde(rename = "type")]
     pub kind: LinkKind,
+    /// A PCI address, or a device's name.
+    #[schema(value_type = String)]
     pub to: Peer,
     pub count: u32,
 }

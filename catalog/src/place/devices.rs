@@ -11,6 +11,8 @@ use crate::{Count, Device, Grouping, PciAddress, Peer, Term};
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Choice {
     is_integrated: bool,
+    /// Partitions of one card are nearer than any two cards, but are not what a plain `gpu:2` is after.
+    is_partition: bool,
     load: u32,
     is_unaligned: bool,
     cost: Cost,
@@ -100,7 +102,14 @@ impl Attempt<'_, '_> {
         let set =
             set.into_iter().filter(|&item| item >= earlier.len()).map(|item| members[item]).sorted().collect_vec();
         let load = set.iter().map(|&index| self.offers[index].load).sum();
-        Ok(Choice { is_integrated: sample.is_integrated(), load, is_unaligned, cost, set })
+        Ok(Choice {
+            is_integrated: sample.is_integrated(),
+            is_partition: sample.partition.is_some(),
+            load,
+            is_unaligned,
+            cost,
+            set,
+        })
     }
 
     /// The cheapest set that is a run in the family's order. Among equals, the lowest.

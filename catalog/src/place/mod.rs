@@ -211,11 +211,18 @@ impl<'a, 'w> Attempt<'a, 'w> {
         self.wish.near_cpus.map_or(0, |cpus| Distance::to_cpus(&self.inventory.node, self.device(index), cpus).cost())
     }
 
-    /// The sets of candidates within which a term may choose: it never mixes vendors, fabrics, or whole cards and parts.
+    /// The sets of candidates within which a term may choose: it never mixes vendors, fabrics, whole cards and parts, or
+    /// cards and a CPU's own graphics.
     fn pools(&self, candidates: &[Index]) -> Vec<Vec<Index>> {
         let key = |&index: &Index| {
             let device = self.device(index);
-            (device.family, device.vendor, device.nic.as_ref().map(|nic| nic.fabric), device.partition.is_some())
+            (
+                device.family,
+                device.vendor,
+                device.nic.as_ref().map(|nic| nic.fabric),
+                device.partition.is_some(),
+                device.is_integrated(),
+            )
         };
         let keys = candidates.iter().map(key).unique().collect_vec();
         keys.into_iter()

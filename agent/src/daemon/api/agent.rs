@@ -19,7 +19,10 @@ use crate::failure::{Failure, Result};
 /// Server-sent events that say when to fetch again
 ///
 /// The first comes at once. Changes that a client is too slow to read merge into one event.
-#[utoipa::path(get, path = "/v1/events", responses((status = 200, body = Event, content_type = "text/event-stream")))]
+#[utoipa::path(
+    get, path = "/v1/events",
+    responses((status = 200, description = "Done", body = Event, content_type = "text/event-stream"))
+)]
 pub(super) async fn events(agent: State) -> impl IntoResponse {
     let devices = WatchStream::new(agent.device_changes.subscribe()).map(|()| EventKind::Devices);
     let leases = WatchStream::from_changes(agent.lease_changes.subscribe()).map(|()| EventKind::Leases);
@@ -30,32 +33,48 @@ pub(super) async fn events(agent: State) -> impl IntoResponse {
 }
 
 /// The agent's version, and what keeps it from part of its work
-#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status)))]
+#[utoipa::path(get, path = "/v1/status", responses((status = 200, description = "Done", body = Status)))]
 pub(super) async fn status(agent: State) -> Json<Status> {
     Json(Status { version: env!("CARGO_PKG_VERSION").to_owned(), problems: agent.problems() })
 }
 
 /// Lets go of NVIDIA's driver, and answers once it has
-#[utoipa::path(put, path = "/v1/nvml/pause", request_body = Option<PauseRequest>, responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    put, path = "/v1/nvml/pause",
+    request_body = Option<PauseRequest>,
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn pause(agent: State, _: Operator, Body(body): Body<PauseRequest>) -> Result<StatusCode> {
     let time = desk::seconds("seconds", body.seconds)?.unwrap_or(FOREVER);
     agent.ask(|reply| Input::Pause(Some(time), reply)).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Follows NVML again
-#[utoipa::path(delete, path = "/v1/nvml/pause", responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    delete, path = "/v1/nvml/pause",
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn resume(agent: State, _: Operator) -> Result<StatusCode> {
     agent.ask(|reply| Input::Pause(None, reply)).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Metrics for Prometheus
-#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
+#[utoipa::path(
+    get, path = "/metrics",
+    responses((status = 200, description = "Done", body = String, content_type = "application/openmetrics-text"))
+)]
 pub(super) async fn metrics(agent: State) -> impl IntoResponse {
     ([(CONTENT_TYPE, exposition::CONTENT_TYPE)], exposition::render(&agent))
 }
 
 /// Answers while the agent is watching the devices, whatever their health
-#[utoipa::path(get, path = "/healthz", responses((status = 200, body = String), (status = "default", body = Failure)))]
+#[utoipa::path(
+    get, path = "/healthz",
+    responses((status = 200, description = "Done", body = String),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn healthz(agent: State) -> Result<&'static str> {
     agent.ask(Input::Ping).await.map(|()| "ok\n")
 }

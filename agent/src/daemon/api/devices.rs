@@ -27,22 +27,34 @@ async fn order(agent: &Agent, term: &str, order: Order) -> Result<StatusCode> {
 }
 
 /// The inventory, with health and holders
-#[utoipa::path(get, path = "/v1/devices", operation_id = "list_devices", responses((status = 200, body = Inventory)))]
+#[utoipa::path(
+    get, path = "/v1/devices", operation_id = "list_devices",
+    responses((status = 200, description = "Done", body = Inventory))
+)]
 pub(super) async fn list(agent: State) -> Json<Inventory> {
     Json(agent.at_desk(Desk::devices))
 }
 
 /// One device, with the history of its health
-#[utoipa::path(get, path = "/v1/devices/{id}", params(("id" = String, Path, description = "An id or a name")),
-    responses((status = 200, body = DeviceReport), (status = "default", body = Failure)))]
+#[utoipa::path(
+    get, path = "/v1/devices/{id}",
+    params(("id" = String, Path, description = "An id or a name")),
+    responses((status = 200, description = "Done", body = DeviceReport),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn show(agent: State, Segment(term): Segment) -> Result<Json<DeviceReport>> {
     let device = find(&agent.at_desk(Desk::devices), &term)?.clone();
     Ok(Json(DeviceReport { history: agent.history(&device.id), device }))
 }
 
 /// Withdraws a device from every consumer
-#[utoipa::path(put, path = "/v1/devices/{id}/cordon", params(("id" = String, Path)), request_body = Option<CordonRequest>,
-    responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    put, path = "/v1/devices/{id}/cordon",
+    params(("id" = String, Path)),
+    request_body = Option<CordonRequest>,
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn cordon(
     agent: State,
     _: Operator,
@@ -56,22 +68,34 @@ pub(super) async fn cordon(
 }
 
 /// Offers a cordoned device again
-#[utoipa::path(delete, path = "/v1/devices/{id}/cordon", params(("id" = String, Path)),
-    responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    delete, path = "/v1/devices/{id}/cordon",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn uncordon(agent: State, _: Operator, Segment(term): Segment) -> Result<StatusCode> {
     order(&agent, &term, Order::Uncordon).await
 }
 
 /// Acknowledges a missing device or a latched fault
-#[utoipa::path(post, path = "/v1/devices/{id}/forget", params(("id" = String, Path)),
-    responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    post, path = "/v1/devices/{id}/forget",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn forget(agent: State, _: Operator, Segment(term): Segment) -> Result<StatusCode> {
     order(&agent, &term, Order::Forget).await
 }
 
 /// The node's devices, or one lease's, in a consumer's format
-#[utoipa::path(get, path = "/v1/export/{format}", params(("format" = Format, Path), ExportQuery),
-    responses((status = 200, content((String = "text/plain"), (Output = "application/json"))), (status = "default", body = Failure)))]
+#[utoipa::path(
+    get, path = "/v1/export/{format}",
+    params(("format" = Format, Path), ExportQuery),
+    responses((status = 200, description = "Done", content((String = "text/plain"), (Output = "application/json"))),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn export(
     agent: State,
     Segment(format): Segment,

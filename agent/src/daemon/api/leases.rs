@@ -30,13 +30,22 @@ impl Drop for Place<'_> {
 }
 
 /// The leases, and the requests that wait
-#[utoipa::path(get, path = "/v1/leases", operation_id = "list_leases", responses((status = 200, body = LeaseList), (status = "default", body = Failure)))]
+#[utoipa::path(
+    get, path = "/v1/leases", operation_id = "list_leases",
+    responses((status = 200, description = "Done", body = LeaseList),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn list(agent: State) -> Result<Json<LeaseList>> {
     agent.at_desk(Desk::leases).map(Json)
 }
 
 /// Takes a lease, or with `dry_run` says what it would hold
-#[utoipa::path(post, path = "/v1/leases", request_body = LeaseRequest, responses((status = 200, body = Grant), (status = "default", body = Failure)))]
+#[utoipa::path(
+    post, path = "/v1/leases",
+    request_body = LeaseRequest,
+    responses((status = 200, description = "Done", body = Grant),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn take(agent: State, peer: Peer, Body(mut request): Body<LeaseRequest>) -> Result<Json<Grant>> {
     request.job = request.job.or_else(|| caller::job(&process::environment(peer.pid?)));
     let deadline = Instant::now() + desk::seconds("wait_seconds", request.wait_seconds)?.unwrap_or_default();
@@ -66,7 +75,12 @@ pub(super) async fn take(agent: State, peer: Peer, Body(mut request): Body<Lease
 }
 
 /// Ends a lease
-#[utoipa::path(delete, path = "/v1/leases/{id}", params(("id" = String, Path)), responses((status = 204), (status = "default", body = Failure)))]
+#[utoipa::path(
+    delete, path = "/v1/leases/{id}",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
 pub(super) async fn release(agent: State, peer: Peer, Segment(id): Segment) -> Result<StatusCode> {
     agent.at_desk(|desk| desk.release(peer, &id)).map(|()| StatusCode::NO_CONTENT)
 }

@@ -41,7 +41,7 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
 }
 
 /// This description
-#[utoipa::path(get, path = "/openapi.json", responses((status = 200, body = Object)))]
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "Done", body = Object)))]
 async fn openapi() -> Json<OpenApi> {
     Json(routes().into_openapi())
 }

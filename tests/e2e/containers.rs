@@ -1,0 +1,123 @@
+//! Real Docker, Podman and Compose: a container holds exactly the granted nodes.
+
+use itertools::Itertools;
+
+use crate::support::*;
+
+const IMAGE: &str = "localhost/busybox:rig";
+const LIST: &str = Rig::LIST_NODES;
+
+fn sorted(lines: &str) -> Vec<&str> {
+    lines.lines().sorted().collect()
+}
+
+/// The driver's files, both under the root and where the engine will look for them.
+pub fn install_nvidia_libraries(rig: &Rig<'_>) {
+    let folder = "/run/nvidia/driver/usr";
+    rig.ok(&format!(
+        "for root in root ''; do mkdir -p $root{folder}/{{bin,lib64}}; echo smi >$root{folder}/bin/nvidia-smi
+         for name in libcuda libnvidia-ml; do echo $name >$root{folder}/lib64/$name.so.570.86.15; done; done"
+    ));
+}
+
+#[test]
+fn every_form_gives_exactly_the_granted_nodes() {
+    let mut node = Node::new("trn1.32xlarge");
+    let Some(rig) = tools(&mut node).then(|| Rig::up("docker", &node)).flatten() else { return };
+    let whole = rig.ok(&format!("docker run --rm $(devagent export docker | sed 's/^/--device=/') {IMAGE} {LIST}"));
+    assert_eq!(whole, rig.ok("devagent export docker | cut -d: -f1"));
+    assert_eq!(whole.lines().count(), 24);
+
+    let grant = rig.json("devagent alloc --json neuron:4 efa:2");
+    let wanted = grant["nodes"].as_array().unwrap().iter().map(|node| node.as_str().unwrap()).sorted().collect_vec();
+    let lease = grant["lease"].as_str().unwrap();
+    let export = |format: &str| format!("devagent export {format} --lease {lease}");
+    node.write("compose.yaml", format!("services: {{app: {{image: '{IMAGE}', network_mode: none}}}}"));
+    let mut body = rig.json(&export("docker-api"));
+    (body["Image"], body["HostConfig"]["NetworkMode"]) = (json!(IMAGE), json!("none"));
+    node.write("body.json", body.to_string());
+    let api = "curl -fsS --unix-socket /run/docker.sock -H Content-Type:application/json -o /dev/null http://engine/containers";
+    for line in [
+        format!("docker run --rm $({}) {IMAGE} {LIST}", export("docker-args")),
+        format!("podman run --rm $({}) {IMAGE} {LIST}", export("docker-args")),
+        format!(
+            "{} -o devices.yaml; docker-compose -p test -f compose.yaml -f devices.yaml run --rm -T app {LIST}",
+            export("compose")
+        ),
+        format!("{api}/create?name=raw -d @body.json; {api}/raw/start -X POST; docker exec raw {LIST}"),
+        format!(
+            "{} -o /etc/cdi; docker run --rm --device=devagent.io/{{neuron,rdma}}={lease} {IMAGE} {LIST}",
+            export("cdi")
+        ),
+    ] {
+        assert_eq!(sorted(&rig.ok(&line)), wanted, "{line}");
+    }
+}
+
+#[test]
+fn a_grant_carries_what_makes_the_devices_work() {
+    let mut node = Node::new("h100");
+    node.use_socket();
+    node.ok("chgrp 44 root/dev/nvidia2; chmod 660 root/dev/nvidia2");
+    let Some(rig) = Rig::up("docker", &node) else { return };
+    install_nvidia_libraries(&rig);
+    node.configure(&format!("{FAST}[[export]]\nformat = 'cdi'\npath = '/var/run/cdi'\n"));
+    let _agent = rig.serve("");
+
+    let facts = "sh -ec 'test -w /dev/nvidia2; cat /usr/lib64/libcuda.so.1 /usr/bin/nvidia-smi; env; id -G; grep CapBnd /proc/self/status; ls /dev /dev/infiniband'";
+    let seen = rig.ok(&format!("devagent run gpu3 rdma -- docker run --rm --user 1000 {IMAGE} {facts}"));
+    assert_has(
+        &seen,
+        &[
+            "libcuda smi",
+            "NVIDIA_VISIBLE_DEVICES=void",
+            "NCCL_IB_HCA==mlx5_3:1",
+            " 44 ",
+            "nvidia-uvm",
+            "nvidiactl",
+            "rdma_cm uverbs4",
+        ],
+    );
+    let capabilities =
+        u64::from_str_radix(seen.split("CapBnd:").nth(1).unwrap().split_whitespace().next().unwrap(), 16).unwrap();
+    assert!(capabilities >> 14 & 1 == 1 && !seen.contains("issm"), "no IPC_LOCK, or an issm node: {seen}");
+
+    for engine in ["docker", "podman"] {
+        let seen = rig.ok(&format!(
+            "{engine} run --rm --device devagent.io/gpu=gpu0 --device devagent.io/gpu=gpu3 {IMAGE} {LIST}"
+        ));
+        assert_eq!(
+            seen.lines().filter(|node| node.ends_with(char::is_numeric)).collect_vec(),
+            ["/dev/nvidia1", "/dev/nvidia2"]
+        );
+        assert_eq!(
+            rig.ok(&format!("{engine} run --rm --device devagent.io/gpu=all {IMAGE} cat /usr/lib/libnvidia-ml.so.1")),
+            "libnvidia-ml"
+        );
+    }
+    // A driver update.
+    node.ok("cd root; for f in run/nvidia/driver/usr/lib64/*; do mv $f ${f%570*}580.1; done; echo 580.1 >sys/module/nvidia/version; touch dev/new");
+    wait_for(true, || rig.ok("cat /var/run/cdi/devagent.io-gpu.json").contains("libcuda.so.580.1"));
+    node.configure("[containers]\ndriver_files = 'vendor-cdi'\n");
+    wait_for(true, || rig.ok("devagent export docker-args gpu0").contains("--device nvidia.com/gpu=GPU-"));
+}
+
+#[test]
+fn a_lease_lasts_as_long_as_its_container() {
+    let node = Node::new("hl205");
+    let Some(rig) = Rig::up("docker", &node) else { return };
+    let leases = || rig.json("devagent leases --json")["leases"].as_array().unwrap().len();
+    for engine in ["docker", "podman"] {
+        rig.ok(&format!("devagent run habana:4 -- {engine} run -d --name detached {IMAGE}"));
+        assert_eq!(rig.ok(&format!("{engine} exec detached {LIST}")).lines().count(), 8);
+        let client = rig.spawn(&format!("echo $$ >client.pid; exec devagent run habana:4 -- {engine} run --name attached {IMAGE} sh -c 'echo up; sleep 600'"));
+        client.wait_to_say("up\n");
+        rig.ok("kill -KILL $(cat client.pid)");
+        client.wait();
+        assert_eq!(leases(), 2);
+        rig.fails(&format!("devagent run habana:2 -- {engine} run --name refused {IMAGE}"), 125, &["held by lease"]);
+        assert_eq!(sorted(&rig.ok(&format!("{engine} ps -a --format '{{{{.Names}}}}'"))), ["attached", "detached"]);
+        rig.ok(&format!("{engine} kill attached detached"));
+        wait_for(0, leases);
+    }
+}

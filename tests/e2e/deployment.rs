@@ -1,0 +1,78 @@
+//! The image, the manifests and the chart.
+
+use crate::kubernetes_dra::run_example;
+use crate::kubernetes_plugin::assert_aligned_four;
+use crate::support::*;
+
+const TEMPLATE: &str = "helm template devagent $CHECKOUT/packaging/helm/devagent --namespace kube-system";
+const IN_AGENT: &str = "kubectl -n kube-system exec daemonset/devagent --";
+
+/// Deploys a manifest as it is, but that the agent reads the node's machine, through the same mount of the host.
+fn deploy(rig: &Rig<'_>, manifest: &str) {
+    rig.ok(&format!("{manifest} | sed \"s,value: /host\\$,value: /host$PWD/root,\" | kubectl apply -f -"));
+    rig.ok("kubectl -n kube-system rollout status daemonset/devagent --timeout 2m || { kubectl -n kube-system describe pods; kubectl -n kube-system logs daemonset/devagent; false; } >&2");
+}
+
+#[test]
+fn the_manifests_are_what_the_chart_renders() {
+    let mut node = Node::empty();
+    if !tools(&mut node) {
+        return;
+    }
+    node.ok("helm lint --strict $CHECKOUT/packaging/helm/devagent");
+    for (file, mode) in [("devagent", "plugin"), ("devagent-dra", "dra")] {
+        node.ok(&format!("diff <({TEMPLATE} --set mode={mode} | grep -v '^# Source\\|^$') <(grep -v '^# \\|^$' $CHECKOUT/packaging/kubernetes/{file}.yaml)"));
+    }
+    assert_has(&node.ok(TEMPLATE), &[&format!("localhost/devagent:{}", env!("CARGO_PKG_VERSION"))]);
+    let least = node.ok(&format!("{TEMPLATE} --set labels=false,privileged=false"));
+    assert!(
+        !least.contains("ClusterRole")
+            && !least.contains("privileged")
+            && least.contains("automountServiceAccountToken: false")
+    );
+    node.fails(&format!("{TEMPLATE} --set mode=plugins"), 1, &["mode"]);
+}
+
+#[test]
+fn the_daemonset_serves_pods_in_each_mode() {
+    let mut node = Node::new("trn1.32xlarge");
+    let Some(rig) = tools(&mut node).then(|| Rig::up("k8s", &node)).flatten() else { return };
+    rig.ok(&format!("$CHECKOUT/packaging/image {BINARY} image.tar; ctr -n k8s.io images import image.tar"));
+    deploy(&rig, "cat $CHECKOUT/packaging/kubernetes/devagent.yaml");
+    rig.wait_for_allocatable("aws.amazon.com/neuron", 16);
+    assert_aligned_four(&rig.start_pod("job", json!({"aws.amazon.com/neuron": 4})));
+    wait_for(4, || rig.ok(&format!("{IN_AGENT} devagent ls")).matches("default/job").count());
+    wait_for("Trainium1", || {
+        rig.ok(r"kubectl get node rig -o 'jsonpath={.metadata.labels.devagent\.io/neuron\.model}'")
+    });
+    // The host's commands reach the same agent.
+    rig.ok("env -u DEVAGENT_ROOT devagent run efa -- true; env -u DEVAGENT_ROOT devagent cordon neuron15");
+
+    deploy(
+        &rig,
+        &format!(
+            "{TEMPLATE} --set privileged=false,metricsPort=9477 --set-json 'rename={{\"vpc.amazonaws.com/efa\": \"example.com/efa\"}}'"
+        ),
+    );
+    rig.wait_for_allocatable("example.com/efa", 8);
+    rig.wait_for_allocatable("aws.amazon.com/neuron", 15);
+    wait_for(true, || rig.run("curl -fs http://127.0.0.1:9477/metrics").stdout.contains("devagent_problems 0"));
+
+    deploy(&rig, "cat $CHECKOUT/packaging/kubernetes/devagent-dra.yaml");
+    let nodes = run_example(&rig, "four-trainium");
+    assert_aligned_four(&nodes);
+    assert!(rig.nodes_in("job").iter().all(|node| !nodes.contains(node)));
+}
+
+#[test]
+fn the_image_can_load_the_hosts_nvml() {
+    let mut node = Node::new("a100-mig");
+    node.use_nvml_stand_in();
+    let Some(rig) = Rig::up("docker", &node) else { return };
+    node.ok("cc -shared -fPIC -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c -Wl,--no-as-needed -l:libpthread.so.0 -l:libdl.so.2 -l:librt.so.1 -lm");
+    let image = rig.ok(&format!("$CHECKOUT/packaging/image {BINARY} image.tar; docker load -q -i image.tar >&2"));
+    let table = rig.ok(&format!(
+        "docker run --rm -v $PWD:$PWD -e NVML_STAND_IN -e DEVAGENT_ROOT -e DEVAGENT_NVML_LIBRARY {image} ls"
+    ));
+    assert_has(&table, &["A100 Stand-In"]);
+}

@@ -1,0 +1,230 @@
+//! The ledger. Most tests run twice: with an agent, and without.
+
+use itertools::Itertools;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+fn through_both_doors(demo: &str, test: impl Fn(&Node)) {
+    test(&Node::demo(demo));
+    let mut node = Node::demo(demo);
+    let _agent = node.serve();
+    test(&node);
+}
+
+fn waiting(node: &Node) -> usize {
+    node.json("devagent leases --json")["waiting"].as_array().unwrap().len()
+}
+
+#[test]
+fn a_lease_excludes_others_until_it_is_released() {
+    through_both_doors("h100", |node| {
+        let lease = node.alloc("gpu:6");
+        assert_eq!(node.device("gpu0")["holders"][0]["id"], lease);
+        node.fails("devagent alloc gpu:3", 4, &["2 of 8 GPUs free", &lease]);
+        node.fails("devagent alloc gpu:9", 3, &["only 8 GPUs"]);
+        assert_eq!(node.json("devagent alloc --json --dry-run gpu:2")["lease"], Value::Null);
+        assert_has(&node.ok("devagent leases"), &[&lease, "gpu0-5 exclusive"]);
+        node.ok(&format!("devagent release {lease}"));
+        node.fails(&format!("devagent release {lease}"), 1, &["no lease"]);
+        node.alloc("gpu:all");
+    });
+}
+
+#[test]
+fn a_lease_ends_with_its_time_or_its_process() {
+    through_both_doors("h100", |node| {
+        node.alloc("gpu0 --ttl 50ms");
+        wait_for(0, || node.leases().len());
+        let process = node.spawn("exec sleep 600");
+        node.alloc(&format!("gpu0 --pid {}", process.pid()));
+        let holder = node.hold("", "gpu1");
+        assert_eq!(column(&json!(node.leases()), "pid"), [process.pid().to_string(), holder.pid().to_string()]);
+        // Neither is reaped, so both stay as zombies.
+        process.signal(Signal::KILL);
+        holder.signal(Signal::KILL);
+        wait_for(0, || node.leases().len());
+        node.fails(&format!("devagent alloc gpu --pid {}", process.pid()), 2, &["no process"]);
+    });
+}
+
+#[test]
+fn a_reused_process_id_keeps_no_lease() {
+    let node = Node::demo("h100");
+    let _holder = node.hold("", "gpu:all");
+    node.ok(r#"sed -i -E 's/"start":[0-9]+/"start":1/' local/*/*/ledger.json"#);
+    node.alloc("gpu:all");
+}
+
+#[test]
+fn run_becomes_the_command() {
+    through_both_doors("h100", |node| {
+        assert_eq!(
+            node.ok("echo $$ >pid; exec devagent run gpu -- sh -c 'echo $$; echo passed >&7' 7>seven"),
+            node.read("pid").trim()
+        );
+        assert_eq!(node.read("seven"), "passed\n");
+        assert_eq!(
+            node.ok("devagent run gpu -- grep SigIgn /proc/self/status"),
+            node.ok("grep SigIgn /proc/self/status")
+        );
+        node.fails("devagent run gpu -- sh -c 'exit 3'", 3, &[]);
+        node.fails("devagent run gpu:9 -- true", 125, &["only 8"]);
+        node.fails("devagent run --shared=0 gpu -- true", 125, &["--shared"]);
+        node.fails("devagent run gpu -- /etc/passwd", 126, &["Permission denied"]);
+        node.fails("devagent run gpu -- ./none", 127, &["./none"]);
+        assert_eq!(node.leases().len(), 0);
+    });
+}
+
+#[test]
+fn sharing_spreads_holders_and_keeps_to_every_cap() {
+    through_both_doors("h100", |node| {
+        let loads =
+            || node.devices().iter().take(8).map(|device| device["holders"].as_array().unwrap().len()).collect_vec();
+        node.alloc("gpu7");
+        node.ok("for i in $(seq 14); do devagent alloc --shared=2 gpu; done");
+        assert_eq!(loads(), [2, 2, 2, 2, 2, 2, 2, 1]);
+        node.fails("devagent alloc --shared=5 gpu", 4, &["held by lease"]);
+        node.fails("devagent alloc gpu0", 4, &["held by lease"]);
+    });
+    let node = Node::demo("h100");
+    node.configure("[[devices]]\nmatch = 'gpu'\nslots = 3\n");
+    node.fails(
+        "for i in 1 2 3; do devagent alloc --shared=9 gpu0; done; echo three; devagent alloc --shared gpu0",
+        4,
+        &[],
+    );
+    assert_eq!(node.leases().len(), 3);
+}
+
+#[test]
+fn a_large_request_is_not_starved() {
+    through_both_doors("h100", |node| {
+        let first = node.alloc("gpu:1");
+        let large = node.spawn("devagent alloc --json --wait gpu:8");
+        large.wait_to_say(&format!("waiting for gpu:8: 7 of 8 GPUs free, 8 needed; gpu0 held by lease {first}"));
+        wait_for(1, || waiting(node));
+        node.fails("devagent alloc gpu:1", 4, &["earlier request"]);
+        node.fails("devagent alloc --wait=100ms gpu:1", 4, &["waiting for"]);
+        let (small, gone) = (node.spawn("devagent alloc --wait gpu:1"), node.spawn("exec devagent alloc --wait gpu:2"));
+        wait_for(3, || waiting(node));
+        gone.signal(Signal::KILL);
+        wait_for(2, || waiting(node));
+        // What nobody waits for is not held up.
+        node.alloc("rdma:1");
+        node.ok(&format!("devagent release {first}"));
+        let grant: Value = serde_json::from_str(&large.wait().ok()).unwrap();
+        node.ok(&format!("devagent release {}", grant["lease"].as_str().unwrap()));
+        small.wait().ok();
+    });
+}
+
+#[test]
+fn children_divide_their_parents_devices_and_outlive_it() {
+    through_both_doors("h100", |node| {
+        let parent = node.alloc("gpu4 gpu5");
+        let inside = format!("DEVAGENT_LEASE={parent}");
+        let (_one, _two) = (node.hold(&inside, "gpu"), node.hold(&inside, "gpu"));
+        node.fails(&format!("{inside} devagent alloc gpu"), 4, &["0 of 2"]);
+        node.fails(&format!("{inside} devagent alloc gpu:3"), 3, &["inside lease"]);
+        assert_eq!(node.ok(&format!("{inside} devagent export docker | grep -c 'nvidia[0-9]'")), "2");
+        node.ok(&format!("devagent release {parent}"));
+        node.fails("devagent alloc gpu4", 4, &[]);
+        node.ok("DEVAGENT_LEASE=elsewhere devagent run gpu0 -- true");
+    });
+}
+
+#[test]
+fn a_debugger_joins_a_lease_on_a_full_node() {
+    through_both_doors("h100", |node| {
+        let grant = node.json("devagent alloc --json --shared=1 gpu:all");
+        let seen = node
+            .ok(&format!("devagent run --join {} -- printenv CUDA_VISIBLE_DEVICES", grant["lease"].as_str().unwrap()));
+        assert_eq!(seen, grant["env"]["CUDA_VISIBLE_DEVICES"]);
+        node.fails("devagent run --join none -- true", 125, &["no lease"]);
+    });
+}
+
+#[test]
+fn racing_ranks_never_share_a_core() {
+    through_both_doors("trn3", |node| {
+        let ranks = node.spawn("for i in $(seq 64); do devagent run neuroncore:1 -- sh -c 'echo $NEURON_RT_VISIBLE_CORES; exec sleep 600' & done; wait");
+        wait_for(64, || ranks.stdout().lines().count());
+        assert_eq!(ranks.stdout().lines().unique().count(), 64);
+        node.fails("devagent alloc neuroncore:1", 4, &[]);
+    });
+}
+
+#[test]
+fn an_unbound_lease_in_a_job_excludes_only_that_job() {
+    through_both_doors("h100", |node| {
+        node.ok("PBS_JOBID=1 devagent alloc gpu:all");
+        node.fails("PBS_JOBID=1 devagent alloc gpu", 4, &[]);
+        let _other_job = node.hold("PBS_JOBID=2", "gpu:all");
+        node.fails("PBS_JOBID=3 devagent alloc gpu", 4, &[]);
+    });
+}
+
+#[test]
+fn without_an_agent_any_user_has_a_private_ledger() {
+    if !is_root() {
+        return;
+    }
+    let node = Node::demo("h100");
+    node.admit_nobody();
+    node.ok("nobody devagent ls; nobody devagent alloc --dry-run gpu; test -z \"$(ls local)\"");
+    assert_has(&node.run("nobody devagent alloc gpu:all").stderr, &["excludes only your own"]);
+    node.fails("nobody devagent alloc gpu", 4, &[]);
+    assert_eq!(node.ok("stat -c '%a %u' local/devagent-65534"), "700 65534");
+    node.fails("mv local/devagent-65534 local/devagent-0; devagent alloc gpu", 1, &["belongs to uid 65534"]);
+}
+
+#[test]
+fn leases_survive_a_killed_agent_but_not_a_reboot() {
+    let mut node = Node::new("h100");
+    let agent = node.serve();
+    let (lease, _holder) = (node.alloc("gpu:4"), node.hold("", "gpu:4"));
+    let waiter = node.spawn("devagent alloc --wait gpu:2");
+    wait_for(1, || waiting(&node));
+    drop(agent);
+    let agent = node.serve();
+    assert_eq!(node.leases().len(), 2);
+    node.ok(&format!("devagent release {lease}"));
+    waiter.wait().ok();
+
+    drop(agent);
+    node.fails("devagent alloc gpu", 1, &["does not answer"]);
+    assert_has(&node.run("devagent ls").stderr, &["scanning instead"]);
+    node.write("root/proc/sys/kernel/random/boot_id", "another");
+    let _agent = node.serve();
+    assert_eq!(node.leases().len(), 0);
+}
+
+#[test]
+fn a_damaged_ledger_is_kept_and_stops_leasing() {
+    let mut node = Node::demo("h100");
+    node.write("state/ledger.json", "{\"version\": 1, \"boo");
+    let _agent = node.serve();
+    node.fails("devagent alloc gpu", 1, &["ledger.json", "damaged"]);
+    assert_eq!(node.devices().len(), 16);
+    assert_has(&node.run("devagent doctor").stdout, &["ledger.json"]);
+    assert_eq!(node.read("state/ledger.json"), "{\"version\": 1, \"boo");
+    node.ok("mv state/ledger.json kept; devagent alloc gpu");
+}
+
+#[test]
+fn a_full_disk_refuses_a_lease_and_loses_none() {
+    if !is_root() {
+        return;
+    }
+    let node = Node::demo("h100");
+    let script = "mount -t tmpfs -o size=64k tmpfs local; devagent alloc gpu0 >/dev/null; cat /dev/zero >local/fill
+        devagent alloc gpu1; echo status $?; devagent leases";
+    let output = node.run(&format!("unshare --mount sh -c '{script}'"));
+    assert_has(&output.stderr, &["ledger.json: No space left"]);
+    assert!(
+        output.stdout.contains("status 1") && output.stdout.contains("gpu0") && !output.stdout.contains("gpu1"),
+        "{output}"
+    );
+}

@@ -1,0 +1,23 @@
+//! End-to-end tests: the binary, run as its users run it, against the real consumers.
+
+mod api;
+mod containers;
+mod deployment;
+mod discovery;
+mod exports;
+mod formats;
+mod health;
+mod hotplug;
+mod kubernetes_dra;
+mod kubernetes_plugin;
+mod launchers;
+mod leases;
+mod manual;
+mod mpi;
+mod nvml;
+mod operator;
+mod packages;
+mod placement;
+mod slurm;
+mod soak;
+mod support;

@@ -1,0 +1,193 @@
+//! Real Slurm, fed with nothing but the two exports and the hooks.
+
+use itertools::Itertools;
+
+use crate::mpi::with_mpi;
+use crate::support::*;
+
+/// Starts Slurm for the node's machine, which then has the CPUs of that machine.
+fn start(node: &Node, constrain: bool) -> Option<Rig<'_>> {
+    if !can_run("slurm") {
+        return None;
+    }
+    let shape = node.json("devagent ls --json")["node"].clone();
+    let (sockets, cores) = (shape["sockets"].as_u64().unwrap(), shape["cores"].as_u64().unwrap());
+    let cpus = format!("pack:{sockets} [numa] core:{} pu:2(indexes=2*{cores}:1*2)", cores / sockets);
+    node.ok("mkdir -p root/etc/slurm; devagent export gres -o root/etc/slurm/gres.conf; devagent export slurm-node --node-name n1 >node.conf");
+    // A hook starts with hardly any variables.
+    let variables = node
+        .variables
+        .iter()
+        .filter(|(name, _)| name.starts_with("DEVAGENT_"))
+        .map(|(name, value)| format!("{name}={value}"))
+        .join(" ");
+    for hook in ["task-prolog", "health-check"] {
+        let shipped = std::fs::read_to_string(checkout().join("packaging/slurm").join(hook)).unwrap();
+        node.write(hook, shipped.replace("/usr/bin/devagent", &format!("/usr/bin/env {variables} {BINARY}")));
+    }
+    node.ok("sed \"s,/usr/share/devagent/slurm,$PWD,; s/Interval=30/Interval=1/\" $CHECKOUT/packaging/slurm/slurm.conf >>node.conf");
+    let variables = format!("HWLOC_SYNTHETIC='{cpus}' RIG_CONSTRAIN={}", if constrain { "yes" } else { "no" });
+    let (rig, state) = Rig::up_with("slurm", node, &variables, "root/etc/slurm/gres.conf node.conf");
+    assert_eq!(state, "n1 idle none");
+    Some(rig)
+}
+
+fn state(rig: &Rig<'_>) -> String {
+    rig.ok("sinfo --noheader --format '%t %E'")
+}
+
+/// Runs two jobs at once, and returns what each printed.
+fn two_jobs(rig: &Rig<'_>, gres: &str, script: &str) -> [String; 2] {
+    let jobs = [(); 2].map(|()| {
+        rig.spawn(&format!(
+            "srun -c2 --gres={gres} bash -ec '{script}; echo started; until [ -e done ]; do sleep 0.1; done'"
+        ))
+    });
+    for job in &jobs {
+        job.wait_to_say("started");
+    }
+    rig.node.write("done", "");
+    let outputs = jobs.map(|job| job.wait().ok().trim_end_matches("started").trim().to_owned());
+    rig.ok("rm done");
+    outputs
+}
+
+/// Two jobs get disjoint devices, and each one's variables select the same devices as Slurm gave it.
+fn check_jobs(rig: &Rig<'_>, gres: &str, variable: &str) -> [String; 2] {
+    let kind = "$(devagent ls --json | sed -n \"s/.*.kind.: .\\([a-z]*\\).*/\\1/p\" | head -n 1)";
+    let outputs = two_jobs(rig, gres, &format!("printenv {variable}; devagent alloc --json --dry-run {kind}:all"));
+    let grants =
+        outputs.each_ref().map(|output| serde_json::from_str::<Value>(output.split_once('\n').unwrap().1).unwrap());
+    let count: usize = gres.rsplit(':').next().unwrap().parse().unwrap();
+    assert_eq!(
+        grants.iter().flat_map(|grant| column(&grant["devices"], "id")).unique().count(),
+        2 * count,
+        "{outputs:?}"
+    );
+    [0, 1].map(|job| format!("{} {}", outputs[job].lines().next().unwrap(), names(&grants[job])))
+}
+
+fn check_drain(rig: &Rig<'_>, fault: &str, reason: &str, repair: &str) {
+    rig.ok(fault);
+    wait_for(true, || state(rig).starts_with("drain devagent: "));
+    assert_has(&state(rig), &[reason]);
+    rig.ok(repair);
+    wait_for("idle none", || state(rig));
+}
+
+#[test]
+fn gaudi_runs_on_stock_slurm() {
+    let node = Node::new("hl205");
+    let Some(rig) = start(&node, true) else { return };
+    assert_has(&rig.run("devagent doctor").stdout, &["does not isolate `npu`", "gres_name = \"gpu\""]);
+    let jobs = check_jobs(&rig, "npu:hl205:2", "HABANA_VISIBLE_MODULES");
+    for (modules, cards) in jobs.iter().filter_map(|job| job.split_once(' ')) {
+        assert_eq!(modules, cards.split(' ').map(|card| node.device(card)["module_id"].to_string()).join(","));
+    }
+    assert_eq!(rig.ok("srun --gres=npu:1 devagent export docker-args | grep -o /dev/accel/accel[0-9]:/ | wc -l"), "1");
+    rig.fails("devagent alloc habana", 3, &["only inside a job"]);
+    rig.fails("srun --gres=npu:1 devagent alloc habana:2", 3, &["not given to this Slurm job"]);
+
+    let status = "root/sys/class/accel/accel3/status";
+    // None of these is a reason to drain.
+    rig.ok(&format!("echo 1: DOWN >root/sys/class/infiniband/mlx5_0/ports/1/state; echo In reset after device release >{status}; echo >{}", status.replace('3', "4")));
+    assert_has(&rig.ok("SLURMD_NODENAME=n1 devagent slurm health-check --dry-run"), &["the devices are well"]);
+    check_drain(
+        &rig,
+        &format!("echo Malfunction >{status}"),
+        "accel3 unhealthy: the driver reports: malfunction",
+        &format!("echo Operational >{status}"),
+    );
+    check_drain(
+        &rig,
+        "printf '[[devices]]\\nmatch = \"rdma\"\\nrequired = true' >config.toml",
+        "port 1 is DOWN",
+        ": >config.toml",
+    );
+
+    rig.ok(&format!("scontrol update nodename=n1 state=drain reason=upgrade; echo Malfunction >{status}"));
+    rig.ok(&format!("export SLURMD_NODENAME=n1; devagent slurm health-check; echo Operational >{status}; devagent slurm health-check"));
+    assert_eq!(state(&rig), "drain upgrade");
+}
+
+#[test]
+fn neuron_is_isolated_under_the_name_gpu() {
+    let node = Node::new("trn1.32xlarge");
+    node.configure("[[devices]]\nmatch = 'npu'\ngres_name = 'gpu'\n");
+    for constrain in [true, false] {
+        let Some(rig) = start(&node, constrain) else { return };
+        for job in check_jobs(&rig, "gpu:trainium1:1", "NEURON_RT_VISIBLE_CORES") {
+            // Under a cgroup the runtime counts only the cores that it can open.
+            let first = if constrain { 0 } else { 2 * job.split("neuron").nth(1).unwrap().parse::<u32>().unwrap() };
+            assert!(job.starts_with(&format!("{first}-{} ", first + 1)), "{job}");
+        }
+        // A step has its own share, whatever its batch script had.
+        let steps = "printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=gpu:1 printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=none env | grep -c ^NEURON; true";
+        let cores = rig.ok(&format!("sbatch --quiet --wait -o steps --gres=gpu:4 --wrap '{steps}'; cat steps"));
+        let width = |range: &str| {
+            range
+                .split_once('-')
+                .map_or(0, |(first, last)| last.parse::<u32>().unwrap() - first.parse::<u32>().unwrap() + 1)
+        };
+        assert!(!constrain || cores.lines().map(width).eq([8, 2, 0]), "{cores}");
+        assert_eq!(cores.lines().skip(1).map(width).collect_vec(), [2, 0], "{cores}");
+        let ecc = "root/sys/class/neuron_device/neuron3/stats/hardware/sram_ecc_uncorrected";
+        check_drain(&rig, &format!("echo 1 >{ecc}"), "neuron3 unhealthy: ECC", &format!("echo 0 >{ecc}"));
+    }
+}
+
+#[test]
+fn nvidia_jobs_steps_and_mpi_ranks_keep_to_their_gpus() {
+    let Some(mut node) = with_mpi(Node::new("h100")) else { return };
+    node.use_socket();
+    let Some(rig) = start(&node, true) else { return };
+    let _agent = rig.serve("");
+    assert!(check_jobs(&rig, "gpu:h100:2", "CUDA_VISIBLE_DEVICES").iter().all(|job| job.starts_with("0,1 ")));
+
+    let devices =
+        |report: String| report.split_whitespace().filter(|word| word.starts_with("devices=")).unique().count();
+    let report = "devagent run --report gpu:1";
+    assert_eq!(devices(rig.ok(&format!("srun -n4 --gres=gpu:4 {report}"))), 4);
+    assert_eq!(devices(rig.ok(&format!("srun -n2 --gpus-per-task=1 {report} -- sleep 1"))), 2);
+    for (mpirun, launcher) in [
+        ("mpirun.openmpi --bind-to none", "launcher=openmpi"),
+        ("mpirun.mpich", "launcher=hydra"),
+        ("mpirun.openmpi --bind-to none -n 1 srun", "launcher=slurm"),
+    ] {
+        let output = rig.ok(&format!("sbatch --quiet --wait -o ranks -n3 --gres=gpu:3 --wrap '{mpirun} -n 3 {report}' || cat ranks >&2; cat ranks"));
+        assert_eq!((output.matches(launcher).count(), devices(output.clone())), (3, 3), "{output}");
+    }
+    check_drain(
+        &rig,
+        "devagent cordon gpu2 --reason 'fan \"2\" [left]'",
+        "gpu2 cordoned: fan 2 (left)",
+        "devagent uncordon gpu2",
+    );
+}
+
+#[test]
+fn amd_jobs_and_overlapping_steps_need_no_agent() {
+    let node = Node::new("mi300x");
+    let Some(rig) = start(&node, false) else { return };
+    let jobs = check_jobs(&rig, "gpu:mi300x:2", "ROCR_VISIBLE_DEVICES");
+    assert_ne!(jobs[0].split(' ').next(), jobs[1].split(' ').next());
+
+    node.write(
+        "rank",
+        "#!/bin/sh\necho $ROCR_VISIBLE_DEVICES >>used; until [ $(wc -l <used) = 6 ]; do sleep 0.1; done\n",
+    );
+    rig.ok("sbatch --wait -n2 --gres=gpu:2 --wrap 'for i in 1 2 3; do srun --overlap -n2 devagent run gpu:1 --shared=3 --wait -- ./rank & done; wait'");
+    assert_eq!(node.read("used").lines().counts().into_values().collect_vec(), [3, 3]);
+    check_drain(&rig, "mv root/dev/dri/renderD128 .", "renderD128 is missing", "mv renderD128 root/dev/dri/");
+}
+
+#[test]
+fn slurmd_can_wait_for_the_nodes() {
+    let node = Node::new("hl205");
+    node.ok("mkdir -p root/etc/slurm; devagent export gres -o root/etc/slurm/gres.conf; mv root/dev/accel/accel3 .");
+    node.fails("devagent slurm wait --timeout 10ms", 1, &["still missing", "/dev/accel/accel3"]);
+    let wait = node.spawn("devagent slurm wait");
+    wait.wait_to_say("waiting for /dev/accel/accel3");
+    node.ok("mv accel3 root/dev/accel/");
+    wait.wait().ok();
+}

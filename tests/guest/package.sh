@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# The deb's life under systemd: install, use, upgrade with a lease held, and removal.
+# shellcheck source=lib.sh
+. ./lib.sh
+
+user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
+agent_pid() { systemctl show --value --property MainPID devagent; }
+
+modprobe -a rdma_rxe rdma_ucm
+add_soft_roce rxe0 net0
+dpkg --install first/*.deb >/dev/null
+systemctl --quiet is-enabled devagent
+systemctl --quiet is-active devagent
+systemd-analyze verify --recursive-errors=no --man=no devagent.service
+expect '^rxe0 .* healthy' user devagent ls
+
+# The agent sees an ordinary user's process, and that process's batch job.
+setpriv --reuid 65534 --regid 65534 --clear-groups devagent run rdma -- sleep 600 &
+holder=$!
+expect "65534 +$holder" devagent leases
+# shellcheck disable=SC2016
+user env PBS_JOBID=7 perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new("/run/devagent/agent.sock");
+    print $s qq(POST /v1/leases HTTP/1.0\r\nContent-Length: 20\r\n\r\n{"request":["rdma"]}); () = <$s>'
+expect 'pbs:7' devagent leases
+
+mkdir /srv/site
+install -m 640 -o 65534 /dev/null /srv/site/list
+cat >>/etc/devagent/config.toml <<END
+[[export]]
+format = "cdi"
+path = "/etc/cdi"
+[[export]]
+format = "docker"
+path = "/srv/site/list"
+END
+systemctl reload devagent
+expect uverbs0 cat /etc/cdi/devagent.io-rdma.json
+expect uverbs0 cat /srv/site/list
+expect '^640 65534$' stat -c '%a %u' /srv/site/list
+
+before=$(agent_pid)
+dpkg --install second/*.deb >/dev/null
+[[ $(agent_pid) != "$before" ]]
+expect "65534 +$holder" devagent leases
+kill $holder
+wait $holder || true
+[[ $(devagent leases) != *" $holder "* ]]
+echo "passed the upgrade"
+
+# Under the unit's hardening, NVML's process loads a library, opens a device node and makes an ioctl.
+devagent demo a100-mig /srv/gpus
+cp nvml.so /srv/
+mkdir /srv/nvml /etc/systemd/system/devagent.service.d
+echo /dev/infiniband/uverbs0 >/srv/nvml/open
+cat >/etc/systemd/system/devagent.service.d/test.conf <<END
+[Service]
+Environment=DEVAGENT_ROOT=/srv/gpus DEVAGENT_NVML_LIBRARY=/srv/nvml.so NVML_STAND_IN=/srv/nvml
+WatchdogSec=10
+WatchdogSignal=SIGKILL
+END
+systemctl daemon-reload
+systemctl restart devagent
+expect '^gpu0 .*Stand-In .* healthy' user devagent ls
+fed=$(systemctl show --property WatchdogTimestampMonotonic devagent)
+before=$(agent_pid)
+expect '^fed$' bash -c "[[ \$(systemctl show --property WatchdogTimestampMonotonic devagent) != $fed ]] && echo fed"
+[[ $(agent_pid) == "$before" ]]
+kill -STOP "$before"
+expect '^NRestarts=1$' systemctl show --property NRestarts devagent
+expect '^gpu0' devagent ls
+rm -r /etc/systemd/system/devagent.service.d
+echo "passed the hardening"
+
+dpkg --purge devagent >/dev/null
+left=$(find /etc /run /usr /var -name 'devagent*' -not -path '/run/systemd/*')
+[[ -z $left && -z $(pgrep -x devagent || true) ]] || {
+    echo "left behind: $left"
+    exit 1
+}
+echo "passed the removal"

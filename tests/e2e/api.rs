@@ -3,9 +3,8 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
+use devagent_tests::*;
 use rustix::process::Signal;
-
-use crate::support::*;
 
 #[test]
 fn errors_have_a_code_and_a_status() {

@@ -1,8 +1,7 @@
 //! Real Docker, Podman and Compose: a container holds exactly the granted nodes.
 
+use devagent_tests::*;
 use itertools::Itertools;
-
-use crate::support::*;
 
 const IMAGE: &str = "localhost/busybox:rig";
 const LIST: &str = Rig::LIST_NODES;

@@ -2,7 +2,7 @@
 
 use crate::kubernetes_dra::run_example;
 use crate::kubernetes_plugin::assert_aligned_four;
-use crate::support::*;
+use devagent_tests::*;
 
 const TEMPLATE: &str = "helm template devagent $CHECKOUT/packaging/helm/devagent --namespace kube-system";
 const IN_AGENT: &str = "kubectl -n kube-system exec daemonset/devagent --";
@@ -37,7 +37,7 @@ fn the_manifests_are_what_the_chart_renders() {
 fn the_daemonset_serves_pods_in_each_mode() {
     let mut node = Node::new("trn1.32xlarge");
     let Some(rig) = tools(&mut node).then(|| Rig::up("k8s", &node)).flatten() else { return };
-    rig.ok(&format!("$CHECKOUT/packaging/image {BINARY} image.tar; ctr -n k8s.io images import image.tar"));
+    rig.ok("$CHECKOUT/packaging/image $BINARY image.tar; ctr -n k8s.io images import image.tar");
     deploy(&rig, "cat $CHECKOUT/packaging/kubernetes/devagent.yaml");
     rig.wait_for_allocatable("aws.amazon.com/neuron", 16);
     assert_aligned_four(&rig.start_pod("job", json!({"aws.amazon.com/neuron": 4})));
@@ -70,7 +70,7 @@ fn the_image_can_load_the_hosts_nvml() {
     node.use_nvml_stand_in();
     let Some(rig) = Rig::up("docker", &node) else { return };
     node.ok("cc -shared -fPIC -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c -Wl,--no-as-needed -l:libpthread.so.0 -l:libdl.so.2 -l:librt.so.1 -lm");
-    let image = rig.ok(&format!("$CHECKOUT/packaging/image {BINARY} image.tar; docker load -q -i image.tar >&2"));
+    let image = rig.ok("$CHECKOUT/packaging/image $BINARY image.tar; docker load -q -i image.tar >&2");
     let table = rig.ok(&format!(
         "docker run --rm -v $PWD:$PWD -e NVML_STAND_IN -e DEVAGENT_ROOT -e DEVAGENT_NVML_LIBRARY {image} ls"
     ));

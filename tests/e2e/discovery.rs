@@ -1,6 +1,6 @@
 //! What `ls` finds and how it shows it, on good machines and on damaged ones.
 
-use crate::support::*;
+use devagent_tests::*;
 
 #[test]
 fn each_family_has_its_facts() {

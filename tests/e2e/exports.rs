@@ -1,8 +1,7 @@
 //! The formats, and the files that they are written to.
 
+use devagent_tests::*;
 use itertools::Itertools;
-
-use crate::support::*;
 
 #[test]
 fn docker_lists_nics_first_in_numeric_order() {

@@ -1,6 +1,6 @@
 //! Health over time: faults, recovery, cordons, and what outlives the agent.
 
-use crate::support::*;
+use devagent_tests::*;
 
 const PORT: &str = "root/sys/class/infiniband/mlx5_0/ports/1/state";
 const STATUS: &str = "root/sys/class/accel/accel2/device/status";

@@ -1,6 +1,6 @@
 //! Devices that come and go under a running agent.
 
-use crate::support::*;
+use devagent_tests::*;
 
 /// With it, only an event can bring a change to light.
 const NO_TIMERS: &str = "[health]\npoll = '1day'\nrescan = '1day'\n[[export]]\nformat = 'cdi'\npath = 'cdi'\n";
@@ -68,9 +68,7 @@ fn soft_roce_appears_goes_down_recovers_and_vanishes_under_a_real_kernel() {
         return;
     }
     let node = Node::empty();
-    node.ok(&format!(
-        "mkdir vm; cp {BINARY} $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/hotplug.sh vm/run.sh"
-    ));
+    node.ok("mkdir vm; cp $BINARY $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/hotplug.sh vm/run.sh");
     assert_has(
         &node.ok(&format!("RIG_OWNER={} $CHECKOUT/tests/rigs/vm run vm", std::process::id())),
         &["passed with udevd", "passed without udevd"],

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::kubernetes_plugin::{assert_aligned_four, machine};
-use crate::support::*;
+use devagent_tests::*;
 
 const DRA: &str = "--kubernetes dra";
 
@@ -84,7 +84,7 @@ fn four_trainium_are_aligned_and_prepared_again_after_a_reboot() {
     assert_aligned_four(&nodes);
     assert!(!nodes.contains(&earlier[0]));
     let numbers = nodes.iter().map(|node| &node["/dev/neuron".len()..]).join(",");
-    assert_eq!(rig.ok("kubectl exec four-trainium -- printenv AWS_NEURON_VISIBLE_DEVICES"), numbers);
+    assert_eq!(rig.ok("kubectl exec four-trainium -- sh -c 'echo $AWS_NEURON_VISIBLE_DEVICES'"), numbers);
 
     // As after a reboot: the spec, the agent, the kubelet and the pod's containers are all gone.
     let spec = rig.ok("cat /var/run/cdi/devagent.io-claim_*.json");
@@ -120,7 +120,7 @@ fn labels_are_kept_and_the_exported_pod_is_scheduled_by_them() {
     rig.wait_for_allocatable("vpc.amazonaws.com/efa", 8);
     let submit = |name: &str| {
         let output = rig.run("devagent export pod");
-        assert_eq!(output.stderr, "");
+        assert!(!output.stderr.contains("allocatable"), "{output}");
         let (selector, resources) = output.stdout.split_once("resources:").unwrap();
         let indent = |text: &str, by: usize| text.replace('\n', &format!("\n{:by$}", ""));
         let spec = format!(

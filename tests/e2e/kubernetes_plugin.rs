@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::containers::install_nvidia_libraries;
-use crate::support::*;
+use devagent_tests::*;
 
 const PLUGIN: &str = "--kubernetes plugin";
 const NEURON: &str = "aws.amazon.com/neuron";

@@ -1,8 +1,7 @@
 //! Launchers by their variables, and the gangs that their ranks form.
 
+use devagent_tests::*;
 use itertools::Itertools;
-
-use crate::support::*;
 
 const APRUN: &str = "PMI_RANK=0 PMI_SIZE=2 PMI_LOCAL_RANK=0 PMI_LOCAL_SIZE=1 PALS_NODEID=0 PALS_RANKID=0 PALS_DEPTH=1 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1";
 const BATCH_SCRIPT: &str = "SLURM_JOB_ID=7 SLURM_NTASKS=3 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0";

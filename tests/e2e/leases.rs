@@ -1,9 +1,8 @@
 //! The ledger. Most tests run twice: with an agent, and without.
 
+use devagent_tests::*;
 use itertools::Itertools;
 use rustix::process::Signal;
-
-use crate::support::*;
 
 fn through_both_doors(demo: &str, test: impl Fn(&Node)) {
     test(&Node::demo(demo));

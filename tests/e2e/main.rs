@@ -1,4 +1,6 @@
 //! End-to-end tests: the binary, run as its users run it, against the real consumers.
+// A test fails by panicking, in its helpers too.
+#![allow(clippy::unwrap_used)]
 
 mod api;
 mod containers;
@@ -20,4 +22,3 @@ mod packages;
 mod placement;
 mod slurm;
 mod soak;
-mod support;

@@ -1,8 +1,7 @@
 //! Real Open MPI, MPICH and CTest.
 
+use devagent_tests::*;
 use itertools::Itertools;
-
-use crate::support::*;
 
 const OPEN_MPI: &str = "mpirun.openmpi --oversubscribe --bind-to none";
 const MPICH: &str = "mpirun.mpich -launcher fork -iface lo";

@@ -1,8 +1,7 @@
 //! The real calling code, against a stand-in for NVIDIA's library.
 
+use devagent_tests::*;
 use std::path::Path;
-
-use crate::support::*;
 
 const MIG_UUID: &str = "MIG-00000009-aaaa-bbbb-cccc-dddddddddddd";
 

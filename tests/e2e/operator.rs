@@ -1,6 +1,6 @@
 //! `show`, `topo`, `doctor` and `snapshot`.
 
-use crate::support::*;
+use devagent_tests::*;
 
 #[test]
 fn show_puts_every_numbering_side_by_side() {

@@ -1,6 +1,6 @@
 //! The deb, the rpm and the tarball.
 
-use crate::support::*;
+use devagent_tests::*;
 
 #[test]
 fn the_three_packages_hold_the_same_files() {
@@ -8,7 +8,7 @@ fn the_three_packages_hold_the_same_files() {
     if !tools(&mut node) {
         return;
     }
-    node.ok(&format!("$CHECKOUT/packaging/build --binary {BINARY} --out out"));
+    node.ok("$CHECKOUT/packaging/build --binary $BINARY --out out");
     let files =
         |list: &str| node.ok(&format!("{list} | sed 's,^[./]*,,; s,vendor-completions,site-functions,' | sort"));
     let tarball = files("tar -tf out/*.tar.gz");
@@ -47,10 +47,8 @@ fn the_deb_installs_upgrades_and_goes_under_real_systemd() {
         return;
     }
     node.use_nvml_stand_in();
-    node.ok(&format!(
-        "mkdir vm; cp nvml.so $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/package.sh vm/run.sh; strip -o small {BINARY}
-         unset DEVAGENT_NVML_LIBRARY; build=\"$CHECKOUT/packaging/build --binary small\"; $build --out vm/first; $build --release 2 --out vm/second"
-    ));
+    node.ok("mkdir vm; cp nvml.so $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/package.sh vm/run.sh; strip -o small $BINARY
+         unset DEVAGENT_NVML_LIBRARY; build=\"$CHECKOUT/packaging/build --binary small\"; $build --out vm/first; $build --release 2 --out vm/second");
     let log = node.ok(&format!("RIG_OWNER={} $CHECKOUT/tests/rigs/vm run vm", std::process::id()));
     assert_has(&log, &["passed the upgrade", "passed the hardening", "passed the removal"]);
 }

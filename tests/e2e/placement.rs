@@ -1,6 +1,6 @@
 //! Which devices a request gets, and the environment that comes with them.
 
-use crate::support::*;
+use devagent_tests::*;
 
 #[track_caller]
 fn choice(node: &Node, request: &str) -> String {

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::mpi::with_mpi;
-use crate::support::*;
+use devagent_tests::*;
 
 /// Starts Slurm for the node's machine, which then has the CPUs of that machine.
 fn start(node: &Node, constrain: bool) -> Option<Rig<'_>> {
@@ -23,7 +23,10 @@ fn start(node: &Node, constrain: bool) -> Option<Rig<'_>> {
         .join(" ");
     for hook in ["task-prolog", "health-check"] {
         let shipped = std::fs::read_to_string(checkout().join("packaging/slurm").join(hook)).unwrap();
-        node.write(hook, shipped.replace("/usr/bin/devagent", &format!("/usr/bin/env {variables} {BINARY}")));
+        node.write(
+            hook,
+            shipped.replace("/usr/bin/devagent", &format!("/usr/bin/env {variables} {}", binary().display())),
+        );
     }
     node.ok("sed \"s,/usr/share/devagent/slurm,$PWD,; s/Interval=30/Interval=1/\" $CHECKOUT/packaging/slurm/slurm.conf >>node.conf");
     let variables = format!("HWLOC_SYNTHETIC='{cpus}' RIG_CONSTRAIN={}", if constrain { "yes" } else { "no" });

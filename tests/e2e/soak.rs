@@ -7,10 +7,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
+use devagent_tests::*;
 use fastrand::Rng;
 use itertools::Itertools;
-
-use crate::support::*;
 
 const GRANTS_PER_ROUND: usize = 40;
 /// The allocator keeps some of what a burst has used.

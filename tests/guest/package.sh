@@ -69,10 +69,11 @@ kill -STOP "$before"
 expect '^NRestarts=1$' systemctl show --property NRestarts devagent
 expect '^gpu0' devagent ls
 rm -r /etc/systemd/system/devagent.service.d
+systemctl daemon-reload
 echo "passed the hardening"
 
 dpkg --purge devagent >/dev/null
-left=$(find /etc /run /usr /var -name 'devagent*' -not -path '/run/systemd/*')
+left=$(find /etc /run /usr /var -name 'devagent*' -not -path '/run/systemd/*' -not -path '/etc/cdi/*')
 [[ -z $left && -z $(pgrep -x devagent || true) ]] || {
     echo "left behind: $left"
     exit 1

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{BINARY, Background, Http, Shell, Value, checkout, wait_for};
+use super::{Background, Http, Shell, Value, binary, checkout, wait_for};
 
 /// Config under which health changes at once.
 pub const FAST: &str = "[health]\npoll = '20ms'\nrecovery = '50ms'\n";
@@ -38,10 +38,11 @@ impl Node {
         let is_harmless = |name: &str| ["HOME", "PATH", "RIG_TOOLS", "XDG_CACHE_HOME"].contains(&name);
         let mut node = Self { folder, variables: std::env::vars().filter(|(name, _)| is_harmless(name)).collect() };
         fs::create_dir(node.path("bin")).unwrap();
-        symlink(BINARY, node.path("bin/devagent")).unwrap();
+        symlink(binary(), node.path("bin/devagent")).unwrap();
         fs::create_dir(node.path("local")).unwrap();
         fs::set_permissions(node.path("local"), Permissions::from_mode(0o1777)).unwrap();
         node.add_to_path(&node.path("bin").to_string_lossy());
+        node.set("BINARY", binary().display());
         node.set("CHECKOUT", checkout().display());
         node.set("DEVAGENT_LOCAL_DIR", node.path("local").display());
         node.set("DEVAGENT_CONFIG", node.path("config.toml").display());
@@ -97,7 +98,7 @@ impl Node {
 
     /// Lets `nobody` run a line as `nobody devagent …`. The build folder may be closed to that user.
     pub fn admit_nobody(&self) {
-        self.ok(&format!("rm bin/devagent; ln {BINARY} bin/ || cp {BINARY} bin/"));
+        self.ok("rm bin/devagent; ln $BINARY bin/ || cp $BINARY bin/");
         self.write("bin/nobody", "#!/bin/sh\nexec setpriv --reuid 65534 --regid 65534 --clear-groups \"$@\"\n");
     }
 
@@ -166,7 +167,7 @@ impl Node {
 
     /// Waits until the agent has polled or scanned at least once more from start to end.
     pub fn wait_for_a_round(&self) {
-        let nic = self.devices().into_iter().find(|device| device["usable"] == true).unwrap();
-        self.ok(&format!("devagent uncordon {}", nic["id"].as_str().unwrap()));
+        let device = self.devices().into_iter().find(|device| device["usable"] == true).unwrap();
+        self.ok(&format!("devagent uncordon {}", device["id"].as_str().unwrap()));
     }
 }

@@ -15,11 +15,15 @@ pub use serde_json::{Value, json};
 pub use self::http::Http;
 pub use self::node::{FAST, Node};
 pub use self::rig::{Rig, can_run, tools};
-pub use self::shell::{Background, Shell};
+pub use self::shell::{Background, Output, Shell};
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_devagent");
 /// Far longer than any condition takes, so that a slow machine fails nothing.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Cargo puts it one folder above the tests and the examples.
+pub fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("devagent")
+}
 
 pub fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()

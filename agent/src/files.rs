@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use devagent_exporters::slurm::GresConf;
 use devagent_exporters::{Body, Format};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::failure::{Code, Result, cannot};
 
@@ -39,7 +40,11 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
         if durability == Durability::Power {
             file.as_file().sync_all()?;
         }
-        file.persist(&path)?;
+        // ext4 writes a file out when a plain rename replaces another, which would add a millisecond to every lease.
+        let exchange = || renameat_with(CWD, file.path(), CWD, &path, RenameFlags::EXCHANGE);
+        if durability == Durability::Power || exchange().is_err() {
+            file.persist(&path)?;
+        }
         if durability == Durability::Power { File::open(folder)?.sync_all() } else { Ok(()) }
     };
     write().map_err(cannot("write", path))

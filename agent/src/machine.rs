@@ -99,7 +99,7 @@ impl Machine {
                     (device.owner, device.dedicated) = (owner, true);
                 }
                 let slots = rule.slots.filter(|_| !matches!(device.tenancy(), Tenancy::Single(_)));
-                device.slots = slots.map(u32::from).or(device.slots);
+                device.slots = slots.or(device.slots);
                 device.model = rule.model.clone().or(device.model.take());
             }
         }

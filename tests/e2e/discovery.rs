@@ -153,7 +153,9 @@ fn bad_input_gets_one_line_with_the_nearest_spelling() {
     node.write("key.toml", "[[devices]]\nmatch = 'gpu'\nonwer = 'slurm'\n");
     node.write("value.toml", "[[export]]\nformat = 'gress'\npath = '/x'\n");
     node.write("kind.toml", "[[devices]]\nmatch = 'gpus'\n");
+    node.write("slots.toml", "[[devices]]\nmatch = 'gpu'\nslots = 32769\n");
     for (arguments, words) in [
+        ("--config slots.toml ls", ["slots.toml:3", "from 1 to 32768"]),
         ("--root rot ls", ["rot", "root"]),
         ("--demo h10 ls", ["h10", "\"h100\""]),
         ("ls gpus", ["gpus", "\"gpu\""]),

@@ -1,1 +1,47 @@
+//! What users have stored. Every release must open `tests/fixtures` whole; add to it, and never rewrite it.
 
+use devagent_tests::*;
+
+/// The snapshot's machine, with the stored state as this boot's.
+fn restored() -> Node {
+    let mut node = Node::empty();
+    node.ok(r#"cp -r $CHECKOUT/tests/fixtures/v1/. .; sed -i "s/THIS-BOOT/$(cat /proc/sys/kernel/random/boot_id)/" state/*"#);
+    node.set("DEVAGENT_ROOT", node.path("snapshot.tar.gz").display());
+    node
+}
+
+#[test]
+fn version_1_opens_whole() {
+    let mut node = restored();
+    let _agent = node.serve();
+    let leases = json!(node.leases());
+    assert_eq!(column(&leases, "request"), ["gpu0", "gpu:1", "gpu5", "mlx5_1", "mlx5_1", "gpu:1"]);
+    assert_eq!(column(&leases, "shared"), ["false", "false", "true", "false", "false", "false"]);
+    assert_eq!(
+        [&leases[1]["parent"], &leases[2]["job"], &leases[4]["state"]],
+        [&leases[0]["id"], &json!("pbs:7"), &json!("joined")]
+    );
+    assert!(leases[3]["expires"].is_string() && leases[5]["gang"].is_string() && leases[5]["pid"] == 4242);
+    node.fails("devagent alloc gpu0", 4, &["held by lease"]);
+
+    let (cordoned, card) = (node.device("gpu3"), node.device("gpu2"));
+    assert_eq!([&cordoned["health"]["reason"], &node.device("gpu7")["health"]["state"]], ["fan noise", "missing"]);
+    assert_eq!(
+        json!([card["model"], card["slots"], card["memory_bytes"], card["links"][0]["count"]]),
+        json!(["H100", 3, 81559_u64 << 20, 18])
+    );
+    assert_eq!(column(&node.json("devagent show --json gpu3")["history"], "state"), ["cordoned"]);
+    assert_has(&node.read("labels"), &["devagent.io/gpu.count=6"]);
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    let mut node = restored();
+    node.ok(r#"sed -i 's/"version":1/"version":99/' state/*; cp -r state before"#);
+    node.use_socket();
+    node.fails("devagent serve --state-dir state", 1, &["devices.json", "format version 99"]);
+    node.ok("cmp state/devices.json before/devices.json; rm state/devices.json");
+    let _agent = node.serve();
+    node.fails("devagent alloc gpu", 1, &["ledger.json", "format version 99"]);
+    node.ok("cmp state/ledger.json before/ledger.json");
+}

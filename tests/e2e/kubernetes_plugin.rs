@@ -121,6 +121,13 @@ fn gpus_follow_health_slots_and_owners() {
     for pod in ["one", "two"] {
         assert_eq!(count(&rig.start_pod(pod, json!({GPU: 2})), "/dev/nvidia"), 2);
     }
+
+    node.configure("[[devices]]\nmatch = 'gpu'\nslots = 8192\n");
+    rig.wait_for_allocatable(GPU, 32768);
+    assert_has(
+        &node.ok("devagent ls"),
+        &["gpu4-7 nvidia.com/gpu is withheld: its devices times slots would pass 32768"],
+    );
 }
 
 /// The vendor's plugin is played by an agent on a machine whose GPUs have other UUIDs.

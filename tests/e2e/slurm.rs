@@ -6,7 +6,7 @@ use crate::mpi::with_mpi;
 use devagent_tests::*;
 
 /// Starts Slurm for the node's machine, which then has the CPUs of that machine.
-fn start(node: &Node, constrain: bool) -> Option<Rig<'_>> {
+pub fn start(node: &Node, constrain: bool) -> Option<Rig<'_>> {
     if !can_run("slurm") {
         return None;
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use devagent_catalog::nvidia::XidClass;
 use devagent_catalog::{Device, Inventory, Owner, Selector};
-use devagent_exporters::kubernetes::KubernetesSettings;
+use devagent_exporters::kubernetes::{KubernetesSettings, MOST_TOKENS};
 use devagent_exporters::slurm::{GresOverride, GresWord, SlurmSettings};
 use devagent_exporters::{ContainerSettings, Format, Settings};
 use serde::{Deserialize, Deserializer};
@@ -71,7 +71,8 @@ pub struct DeviceRule {
     #[serde(rename = "match")]
     pub selector: Pattern,
     pub owner: Option<Owner>,
-    pub slots: Option<NonZeroU32>,
+    #[serde(default, deserialize_with = "slots")]
+    pub slots: Option<u32>,
     pub model: Option<String>,
     gres_name: Option<GresWord>,
     gres_type: Option<GresWord>,
@@ -179,6 +180,14 @@ impl<'de> Deserialize<'de> for Period {
             Err(serde::de::Error::custom(format!("{text:?} is not between 10ms and 1day")))
         }
     }
+}
+
+fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let slots = i64::deserialize(deserializer)?;
+    let allowed = u32::try_from(slots).ok().filter(|slots| (1..=MOST_TOKENS).contains(slots));
+    allowed
+        .map(Some)
+        .ok_or_else(|| serde::de::Error::custom(format!("slots must be from 1 to {MOST_TOKENS}, not {slots}")))
 }
 
 /// `90`, `1.5`, `30s` or `2h 30m`. A bare number is seconds.

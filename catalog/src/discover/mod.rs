@@ -3,8 +3,10 @@
 pub(crate) mod drm;
 mod node;
 pub(crate) mod pci;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 use strum::IntoEnumIterator;
@@ -12,7 +14,7 @@ use strum::IntoEnumIterator;
 pub use self::pci::{PcieLink, pcie_link};
 use crate::probes::nvml::NvmlReport;
 use crate::probes::{Answers, Probes};
-use crate::{Device, Family, Health, HealthState, Inventory, Kind, Root, text};
+use crate::{Device, Family, Health, HealthState, Inventory, Kind, Mount, Node, Root, text};
 
 /// What a family's discovery reads from.
 pub(crate) struct Scan<'r> {
@@ -28,26 +30,39 @@ pub fn scan(root: &Root, nvml: Option<&NvmlReport>) -> Inventory {
     scan_with_answers(root, nvml).0
 }
 
+/// The accelerators, the NICs and the CPUs each take about as long to read, so they are read side by side.
 pub(crate) fn scan_with_answers(root: &Root, nvml: Option<&NvmlReport>) -> (Inventory, Answers) {
     let nvml = nvml.cloned();
-    root.guarded(move |root| {
-        let scan = Scan { root, pci: pci::Bus::read(root), probes: Probes::new(root, nvml.clone()) };
-        let mut devices = Family::iter().flat_map(|family| family.rules().discover(&scan)).collect_vec();
-        name_gpus(&mut devices);
-        keep_distinct(&mut devices);
-        let mut node = node::read(root);
-        for device in &mut devices {
-            inspect_nodes(root, device);
-            if device.sysfs.is_some()
-                && !node.driver_files.contains_key(&device.family)
-                && let Some(files) = device.family.rules().driver_files(root, device)
-            {
-                node.driver_files.insert(device.family, files);
-            }
-        }
+    let accelerators = root.start_guarded(move |root| Part::read(root, false, Probes::new(root, nvml.clone())));
+    let nics = root.start_guarded(|root| Part::read(root, true, Probes::none(root)));
+    let node = root.start_guarded(node::read);
+    let (Part { mut devices, mut driver_files, answers }, nics, node) = (accelerators(), nics(), node());
+    devices.extend(nics.devices);
+    driver_files.extend(nics.driver_files);
+    name_gpus(&mut devices);
+    keep_distinct(&mut devices);
+    (Inventory::new(Node { driver_files, ..node }, devices), answers)
+}
+
+struct Part {
+    devices: Vec<Device>,
+    driver_files: BTreeMap<Family, Vec<Mount>>,
+    answers: Answers,
+}
+
+impl Part {
+    fn read(root: &Root, is_nics: bool, probes: Probes<'_>) -> Self {
+        let scan = Scan { root, pci: pci::Bus::new(root), probes };
+        let families = Family::iter().map(Family::rules).filter(|rules| (rules.kind() == Kind::Rdma) == is_nics);
+        let mut devices = families.flat_map(|rules| rules.discover(&scan)).collect_vec();
+        devices.iter_mut().for_each(|device| inspect_nodes(root, device));
         check(root, &mut devices);
-        (Inventory::new(node, devices), scan.probes.into_answers())
-    })
+        let samples = devices.iter().filter(|device| device.sysfs.is_some()).unique_by(|device| device.family);
+        let driver_files = samples
+            .filter_map(|device| Some((device.family, device.family.rules().driver_files(root, device)?)))
+            .collect();
+        Self { devices, driver_files, answers: scan.probes.into_answers() }
+    }
 }
 
 /// Reads the health files of a scan's devices again, and nothing else. `None` means that a device or a node has come or

@@ -1,6 +1,6 @@
 //! PCI functions: `/sys/bus/pci` (`Documentation/ABI/testing/sysfs-bus-pci`).
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use itertools::Itertools;
@@ -8,48 +8,59 @@ use itertools::Itertools;
 use crate::root::Entry;
 use crate::{CpuList, Device, Family, Health, PciAddress, PciId, Root, Vendor};
 
+/// Mass storage, network and bridge: no accelerator is one of these, and most functions are.
+const OTHER_BASE_CLASSES: [u32; 3] = [0x01, 0x02, 0x06];
+
 pub(crate) struct Bus<'r> {
     root: &'r Root,
-    /// The vendor id is all that is read of a function that no family asks for.
-    vendors: BTreeMap<PciAddress, Option<u16>>,
+    /// The class is all that is read of most functions, and only once a family asks.
+    functions: OnceCell<BTreeMap<PciAddress, Function<'r>>>,
     versions: RefCell<HashMap<String, Option<String>>>,
 }
 
+/// Each of its facts is read once at most.
+#[derive(Clone)]
 pub(crate) struct Function<'r> {
     pub address: PciAddress,
     pub directory: Entry<'r>,
-    vendor: Option<u16>,
+    vendor: OnceCell<Option<u16>>,
+    device: OnceCell<Option<u16>>,
+    class: OnceCell<Option<u32>>,
+    driver: OnceCell<Option<String>>,
 }
 
 impl<'r> Bus<'r> {
-    pub fn read(root: &'r Root) -> Self {
-        let vendor = |entry: Entry<'_>| Some((entry.name().parse().ok()?, entry.join("vendor").hex()));
-        Self {
-            root,
-            vendors: root.sys("bus/pci/devices").list().into_iter().filter_map(vendor).collect(),
-            versions: RefCell::default(),
-        }
+    pub fn new(root: &'r Root) -> Self {
+        Self { root, functions: OnceCell::new(), versions: RefCell::default() }
+    }
+
+    fn functions(&self) -> &BTreeMap<PciAddress, Function<'r>> {
+        let function =
+            |entry: Entry<'r>| entry.name().parse().ok().map(|address| (address, Function::new(address, entry)));
+        self.functions
+            .get_or_init(|| self.root.sys("bus/pci/devices").list().into_iter().filter_map(function).collect())
     }
 
     pub fn function(&self, address: PciAddress) -> Function<'r> {
-        let directory = self.root.sys(format_args!("bus/pci/devices/{address}"));
-        Function { address, directory, vendor: self.vendors.get(&address).copied().flatten() }
+        let known = self.functions.get().and_then(|functions| functions.get(&address)).cloned();
+        known.unwrap_or_else(|| Function::new(address, self.root.sys(format_args!("bus/pci/devices/{address}"))))
     }
 
     pub fn has(&self, address: PciAddress) -> bool {
-        self.vendors.contains_key(&address)
+        self.functions().contains_key(&address)
     }
 
-    /// The functions of `vendor` that are `wanted`, in address order. Those bound to one of `drivers` count whatever
+    /// The accelerators of `vendor` that are `wanted`, in address order. Those bound to one of `drivers` count whatever
     /// their ids say, so that a garbled id does not hide a device.
     pub fn find(&self, vendor: u16, drivers: &[&str], wanted: impl Fn(&Function<'r>) -> bool) -> Vec<Function<'r>> {
         let bound = drivers.iter().flat_map(|driver| self.root.sys(format_args!("bus/pci/drivers/{driver}")).list());
         let bound: BTreeSet<PciAddress> = bound.filter_map(|entry| entry.name().parse().ok()).collect();
-        let candidates = self.vendors.iter().filter(|(address, id)| **id == Some(vendor) || bound.contains(address));
-        candidates
-            .map(|(&address, _)| self.function(address))
-            .filter(|f| bound.contains(&f.address) || wanted(f))
-            .collect()
+        let is_found = |function: &&Function<'r>| {
+            let may_accelerate = || function.class().is_none_or(|class| !OTHER_BASE_CLASSES.contains(&(class >> 8)));
+            bound.contains(&function.address)
+                || (may_accelerate() && function.vendor() == Some(vendor) && wanted(function))
+        };
+        self.functions().values().filter(is_found).cloned().collect()
     }
 
     /// The nearest function above a class device, if it is not a virtual one.
@@ -74,7 +85,7 @@ impl<'r> Bus<'r> {
         let directory = &function.directory;
         device.pci = Some(function.address);
         device.pci_id = function.id();
-        device.vendor = device.vendor.or(function.vendor.and_then(Vendor::from_pci));
+        device.vendor = device.vendor.or(function.vendor().and_then(Vendor::from_pci));
         device.pci_path = directory
             .link()
             .map(|link| link.split('/').skip_while(|part| !(part.starts_with("pci") && part.contains(':'))).join("/"));
@@ -96,18 +107,30 @@ impl<'r> Bus<'r> {
     }
 }
 
-impl Function<'_> {
+impl<'r> Function<'r> {
+    fn new(address: PciAddress, directory: Entry<'r>) -> Self {
+        let (vendor, device, class, driver) = Default::default();
+        Self { address, directory, vendor, device, class, driver }
+    }
+
+    fn vendor(&self) -> Option<u16> {
+        *self.vendor.get_or_init(|| self.directory.join("vendor").hex())
+    }
+
     pub fn id(&self) -> Option<PciId> {
-        Some(PciId { vendor: self.vendor?, device: self.directory.join("device").hex()? })
+        Some(PciId {
+            vendor: self.vendor()?,
+            device: (*self.device.get_or_init(|| self.directory.join("device").hex()))?,
+        })
     }
 
     /// Class and subclass: `0x0302`.
     pub fn class(&self) -> Option<u32> {
-        self.directory.join("class").hex::<u32>().map(|class| class >> 8)
+        *self.class.get_or_init(|| self.directory.join("class").hex::<u32>().map(|class| class >> 8))
     }
 
     pub fn driver(&self) -> Option<String> {
-        Some(self.directory.join("driver").link()?.rsplit('/').next()?.to_owned())
+        self.driver.get_or_init(|| Some(self.directory.join("driver").link()?.rsplit('/').next()?.to_owned())).clone()
     }
 }
 

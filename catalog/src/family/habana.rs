@@ -29,9 +29,7 @@ impl Rules for Habana {
     }
 
     fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
-        // The vendor's bridges and switches are not cards.
-        let functions =
-            scan.pci.find(VENDOR, &[DRIVER], |function| function.class().is_none_or(|class| class >> 8 != 0x06));
+        let functions = scan.pci.find(VENDOR, &[DRIVER], |_| true);
         if functions.is_empty() {
             return Vec::new();
         }

@@ -123,10 +123,13 @@ impl Rules for Verbs {
 
 fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
     // Soft-RoCE and Soft-iWARP name their netdev here. On older kernels `device` leads to that netdev's card.
-    let parent = entry.join("parent").text();
-    let function = if parent.is_some() { None } else { scan.pci.above(entry) };
+    let function = scan.pci.above(entry);
+    // EFA is neither that nor a sub-function, and a node has up to 32.
+    let is_efa = function.as_ref().is_some_and(|function| function.driver().as_deref() == Some("efa"));
+    let parent = if is_efa { None } else { entry.join("parent").text() };
+    let function = function.filter(|_| parent.is_none());
     let (mut device, form) = match &function {
-        Some(function) => on_card(scan, entry, function),
+        Some(function) => on_card(scan, function, if is_efa { None } else { entry.join("device/sfnum").parse() }),
         None => {
             let identity = parent.as_ref().map_or_else(|| entry.name().to_owned(), |netdev| format!("on {netdev}"));
             (Device::new(Family::Verbs, identity), NicForm::Software)
@@ -161,8 +164,8 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
     Some(device)
 }
 
-fn on_card(scan: &Scan<'_>, entry: &Entry<'_>, function: &pci::Function<'_>) -> (Device, NicForm) {
-    let (identity, form) = match entry.join("device/sfnum").parse::<u32>() {
+fn on_card(scan: &Scan<'_>, function: &pci::Function<'_>, sub_function: Option<u32>) -> (Device, NicForm) {
+    let (identity, form) = match sub_function {
         Some(number) => (format!("{} sf{number}", function.address), NicForm::Sf),
         None if function.directory.join("physfn").exists() => (function.address.to_string(), NicForm::Vf),
         None => (function.address.to_string(), NicForm::Physical),

@@ -87,6 +87,11 @@ impl<'r> Probes<'r> {
         Self { root, answers: RefCell::new(answers), nvml }
     }
 
+    /// For families that ask nothing.
+    pub fn none(root: &'r Root) -> Self {
+        Self { root, answers: RefCell::default(), nvml: None }
+    }
+
     pub fn into_answers(self) -> Answers {
         Answers { nvml: self.nvml, ..self.answers.into_inner() }
     }

@@ -5,8 +5,9 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 
 use super::{Access, Shape};
 
@@ -52,8 +53,13 @@ impl Folder {
     }
 
     pub fn read(&self, path: &str, limit: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(256);
-        File::from(self.at(path, OFlags::NOCTTY)?).take(limit as u64 + 1).read_to_end(&mut bytes)?;
+        let (file, mut bytes) = (File::from(self.at(path, OFlags::NOCTTY)?), Vec::with_capacity(256));
+        // Sysfs gives an attribute in one piece, so a short read is all of it.
+        let is_whole = path.starts_with("/sys/")
+            && retry_on_intr(|| rustix::io::read(&file, spare_capacity(&mut bytes)))? < bytes.capacity();
+        if !is_whole {
+            file.take((limit + 1 - bytes.len()) as u64).read_to_end(&mut bytes)?;
+        }
         if bytes.len() > limit { Err(Errno::FBIG.into()) } else { Ok(bytes) }
     }
 

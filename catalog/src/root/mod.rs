@@ -124,11 +124,21 @@ impl Root {
     /// Runs `job` so that no read can hold it up for long: one that blocks fails with `TimedOut` instead. The job may
     /// be started several times.
     pub(crate) fn guarded<T: Send + 'static>(&self, job: impl Fn(&Self) -> T + Send + Sync + 'static) -> T {
+        self.start_guarded(job)()
+    }
+
+    /// The same, but the job runs beside the caller until the returned function is called.
+    pub(crate) fn start_guarded<T: Send + 'static>(
+        &self,
+        job: impl Fn(&Self) -> T + Send + Sync + 'static,
+    ) -> Box<dyn FnOnce() -> T + '_> {
         if matches!(*self.source, Source::Tree(_)) {
-            return job(self);
+            return Box::new(move || job(self));
         }
         let root = self.clone();
-        self.watchdog.run(move |attempt| job(&Self { attempt, ..root.clone() }), |path| self.at(path).inode())
+        Box::new(
+            self.watchdog.start(move |attempt| job(&Self { attempt, ..root.clone() }), |path| self.at(path).inode()),
+        )
     }
 
     pub(crate) fn at(&self, host_path: impl Into<String>) -> Entry<'_> {

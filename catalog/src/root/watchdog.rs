@@ -9,11 +9,13 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// How long a job waits for slow reads, from its start.
 const DEADLINE: Duration = Duration::from_secs(1);
+/// The least that is left of that to a job whose turn to be watched comes late.
+const GRACE: Duration = Duration::from_millis(300);
 /// How long the first read may take before the job goes on without it. Later ones get less.
 const PATIENCE: Duration = Duration::from_millis(20);
 
@@ -30,10 +32,7 @@ enum SlowRead {
         since: Instant,
         inode: Option<u64>,
     },
-    Answered {
-        result: Result<Vec<u8>, i32>,
-        used: bool,
-    },
+    Answered(Result<Vec<u8>, i32>),
 }
 
 /// One run of a job.
@@ -47,6 +46,8 @@ struct Progress {
     reading: String,
     /// The paths that failed because an earlier attempt is still waiting for them.
     skipped: Vec<String>,
+    /// The paths for which it took the answer that an earlier attempt got.
+    answered: Vec<String>,
     abandoned: bool,
 }
 
@@ -58,41 +59,63 @@ pub(super) fn timed_out() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "the driver does not answer")
 }
 
+/// One attempt, under way on its own thread.
+struct Run<T> {
+    attempt: Arc<Attempt>,
+    result: mpsc::Receiver<T>,
+    worker: JoinHandle<bool>,
+}
+
+impl<T: Send + 'static> Run<T> {
+    fn start(job: Arc<impl Fn(Option<Arc<Attempt>>) -> T + Send + Sync + 'static>) -> Option<Self> {
+        let (attempt, (sender, result)) = (Arc::new(Attempt::default()), mpsc::channel());
+        let own = attempt.clone();
+        let worker =
+            thread::Builder::new().name("scan".to_owned()).spawn(move || sender.send(job(Some(own))).is_ok()).ok()?;
+        Some(Self { attempt, result, worker })
+    }
+}
+
 impl Watchdog {
-    pub fn run<T: Send + 'static>(
+    /// Starts a job at once, so that several can run side by side. The returned function watches it to its end.
+    pub fn start<T: Send + 'static>(
         &self,
         job: impl Fn(Option<Arc<Attempt>>) -> T + Send + Sync + 'static,
         inode: impl Fn(&str) -> Option<u64>,
-    ) -> T {
+    ) -> impl FnOnce() -> T {
         let (job, start) = (Arc::new(job), Instant::now());
-        let mut stalls = 0;
+        let mut next = Run::start(job.clone());
+        move || {
+            let (deadline, mut stalls) = ((start + DEADLINE).max(Instant::now() + GRACE), 0);
+            loop {
+                let Some(run) = next else { return job(None) };
+                let attempt = run.attempt.clone();
+                match self.supervise(run, (PATIENCE / (1 + stalls)).max(Duration::from_micros(500)), &inode) {
+                    Some(value) if !self.await_answers(&lock(&attempt.0).skipped, start, deadline) => {
+                        let used = std::mem::take(&mut lock(&attempt.0).answered);
+                        lock(&self.slow)
+                            .retain(|path, read| !(matches!(read, SlowRead::Answered(_)) && used.contains(path)));
+                        return value;
+                    }
+                    _ => (next, stalls) = (Run::start(job.clone()), stalls + 1),
+                }
+            }
+        }
+    }
+
+    /// `None` if a read has stalled.
+    fn supervise<T>(&self, run: Run<T>, patience: Duration, inode: impl Fn(&str) -> Option<u64>) -> Option<T> {
+        let mut seen = None;
         loop {
-            let attempt = Arc::new(Attempt::default());
-            let (sender, receiver) = mpsc::channel();
-            let work = {
-                let (job, attempt) = (job.clone(), attempt.clone());
-                move || sender.send(job(Some(attempt))).is_ok()
-            };
-            let Ok(worker) = thread::Builder::new().name("scan".to_owned()).spawn(work) else { return job(None) };
-            let mut seen = None;
-            let outcome = loop {
-                match receiver.recv_timeout((PATIENCE / (1 + stalls)).max(Duration::from_micros(500))) {
-                    Ok(value) => break Some(value),
-                    Err(RecvTimeoutError::Timeout) if self.abandon_if_stalled(&attempt, &mut seen, &inode) => {
-                        break None;
-                    }
-                    Err(RecvTimeoutError::Timeout) => {}
-                    Err(RecvTimeoutError::Disconnected) => {
-                        std::panic::resume_unwind(worker.join().err().unwrap_or_else(|| Box::new("a scan was lost")))
-                    }
+            match run.result.recv_timeout(patience) {
+                Ok(value) => return Some(value),
+                Err(RecvTimeoutError::Timeout) if self.abandon_if_stalled(&run.attempt, &mut seen, &inode) => {
+                    return None;
                 }
-            };
-            match outcome {
-                Some(value) if !self.await_answers(&lock(&attempt.0).skipped, start) => {
-                    lock(&self.slow).retain(|_, read| !matches!(read, SlowRead::Answered { used: true, .. }));
-                    return value;
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => {
+                    std::panic::resume_unwind(run.worker.join().err().unwrap_or_else(|| Box::new("a scan was lost")))
                 }
-                _ => stalls += 1,
             }
         }
     }
@@ -113,16 +136,19 @@ impl Watchdog {
     }
 
     /// Waits for the skipped reads that this job started. Returns whether any has been answered.
-    fn await_answers(&self, skipped: &[String], start: Instant) -> bool {
+    fn await_answers(&self, skipped: &[String], start: Instant, deadline: Instant) -> bool {
         let outstanding = |slow: &mut HashMap<String, SlowRead>| {
             skipped
                 .iter()
                 .any(|path| matches!(slow.get(path), Some(SlowRead::Waiting { since, .. }) if *since >= start))
         };
-        let waited =
-            self.answered.wait_timeout_while(lock(&self.slow), DEADLINE.saturating_sub(start.elapsed()), outstanding);
+        let waited = self.answered.wait_timeout_while(
+            lock(&self.slow),
+            deadline.saturating_duration_since(Instant::now()),
+            outstanding,
+        );
         let (slow, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        skipped.iter().any(|path| matches!(slow.get(path), Some(SlowRead::Answered { .. })))
+        skipped.iter().any(|path| matches!(slow.get(path), Some(SlowRead::Answered(_))))
     }
 
     pub fn watch(
@@ -137,9 +163,9 @@ impl Watchdog {
             if progress.abandoned {
                 return Err(io::ErrorKind::Interrupted.into());
             }
-            match lock(&self.slow).get_mut(path) {
-                Some(SlowRead::Answered { result, used }) => {
-                    *used = true;
+            match lock(&self.slow).get(path) {
+                Some(SlowRead::Answered(result)) => {
+                    progress.answered.push(path.to_owned());
                     return result.clone().map_err(io::Error::from_raw_os_error);
                 }
                 Some(SlowRead::Waiting { inode: stuck, .. }) if *stuck == inode() => {
@@ -156,7 +182,7 @@ impl Watchdog {
         progress.reading.clear();
         if progress.abandoned {
             let result = result.as_ref().cloned().map_err(|error| error.raw_os_error().unwrap_or(libc::EIO));
-            lock(&self.slow).insert(path.to_owned(), SlowRead::Answered { result, used: false });
+            lock(&self.slow).insert(path.to_owned(), SlowRead::Answered(result));
             self.answered.notify_all();
         }
         result

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use self::api_server::ApiServer;
 pub use self::api_server::allocatable;
 pub use self::pod::Allocatable;
-pub use self::resources::KubernetesSettings;
+pub use self::resources::{KubernetesSettings, MOST_TOKENS};
 use crate::Settings;
 
 /// The agent, as the kubelet's side sees it.

@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use super::grpc::KUBELET_FOLDER;
 
-/// The most tokens that one device is offered as. The kubelet's list must fit one 4 MiB message.
-pub(super) const MOST_SLOTS: u32 = 256;
+/// The most devices times slots of one resource. The kubelet's list must fit one 4 MiB message.
+pub const MOST_TOKENS: u32 = 1 << 15;
 const NIC_SLOTS: u32 = 64;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -105,6 +105,6 @@ impl KubernetesSettings {
             Tenancy::Shared => device.slots.unwrap_or(NIC_SLOTS),
             _ => device.slots.unwrap_or(1),
         };
-        Division::Slots(slots.min(MOST_SLOTS))
+        Division::Slots(slots)
     }
 }

@@ -16,8 +16,10 @@ const ENOUGH_MEMLOCK: u64 = 1 << 30;
 
 pub(super) fn check(global: &Global, root: &Root, inventory: &Inventory, device: &Device) -> Vec<Finding> {
     let notes = device.notes.iter().map(|note| Level::Warning.finding(&note.problem, &note.next_step));
-    let withheld =
-        device.withheld.iter().map(|why| Level::Error.finding(why, "drain the node, or wait for that pod to end"));
+    let withheld = device
+        .withheld
+        .iter()
+        .map(|why| Level::Error.finding(why, "it is offered again as soon as that no longer holds"));
     let findings = health(device)
         .into_iter()
         .chain(notes)

@@ -59,16 +59,15 @@ pub(super) fn rules(config: &Config, inventory: &Inventory) -> Vec<Finding> {
                 "compare it with `devagent ls --wide`",
             )
         });
-        let unshareable =
-            devices.iter().filter(|_| rule.slots.is_some_and(|slots| slots.get() > 1)).find_map(|device| match device
-                .tenancy()
-            {
+        let unshareable = devices.iter().filter(|_| rule.slots.is_some_and(|slots| slots > 1)).find_map(|device| {
+            match device.tenancy() {
                 Tenancy::Single(why) => Some(
                     Level::Warning
                         .finding(format!("the config's slots for {term:?} have no effect: {why}"), "remove them"),
                 ),
                 _ => None,
-            });
+            }
+        });
         [named, idle, unshareable]
     };
     config.devices.iter().flat_map(check).flatten().collect()

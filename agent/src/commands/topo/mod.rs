@@ -45,7 +45,7 @@ impl Topo {
             false => tree::render(&inventory),
         };
         match &self.output {
-            Some(path) => files::replace(path, text.as_bytes(), 0o644, Durability::Process),
+            Some(path) => files::replace(path, text.as_bytes(), 0o644, Durability::Power),
             None => terminal::print(&text),
         }
     }

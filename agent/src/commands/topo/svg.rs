@@ -131,8 +131,9 @@ fn links(inventory: &Inventory, width: f64) -> Option<Block> {
     let (middle, radius) =
         ((width / 2.0, height / 2.0), ((height * 0.95).min(width / 2.0 - 60.0), height / 2.0 - 16.0));
     let place = |at: usize| {
-        let angle = TAU * (at as f64 + 0.5) / cards.len() as f64;
-        (middle.0 + radius.0 * angle.sin(), middle.1 - radius.1 * angle.cos())
+        // The standard library's would have every command load the system's libm.
+        let (sine, cosine) = libm::sincos(TAU * (at as f64 + 0.5) / cards.len() as f64);
+        (middle.0 + radius.0 * sine, middle.1 - radius.1 * cosine)
     };
     let line = |from: (f64, f64), to: (f64, f64)| {
         // Bent inwards, so that a chord does not run through the cards between its ends.

@@ -5,7 +5,6 @@ use serde_json::{Map, Value, json};
 
 use crate::kubernetes::labels;
 use crate::kubernetes::pod_resources::DRA_SLOT;
-use crate::kubernetes::resources::MOST_SLOTS;
 
 const VALUE_LIMIT: usize = 64;
 /// An aligned group is a valid run wherever any run will do.
@@ -23,7 +22,7 @@ pub(super) fn devices(inventory: &Inventory, is_withheld: impl Fn(&Device) -> bo
         if let Some(bytes) = device.memory_bytes {
             entry["capacity"] = json!({"memory": {"value": quantity(bytes)}});
         }
-        (0..device.slots.unwrap_or(1).min(MOST_SLOTS)).map(move |slot| {
+        (0..device.slots.unwrap_or(1)).map(move |slot| {
             entry["name"] = if slot == 0 { id.clone() } else { format!("{id}{DRA_SLOT}{slot}") }.into();
             entry.clone()
         })

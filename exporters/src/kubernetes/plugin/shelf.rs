@@ -13,7 +13,7 @@ use crate::Settings;
 use crate::container::Bundle;
 use crate::kubernetes::pod_resources::Claim;
 use crate::kubernetes::resources::Division;
-use crate::kubernetes::{PodHold, PodReport, runtime_objection};
+use crate::kubernetes::{MOST_TOKENS, PodHold, PodReport, runtime_objection};
 
 #[derive(Clone, Debug)]
 pub(super) struct Token {
@@ -42,6 +42,13 @@ impl Shelf {
             report.holds.extend(holds(device, division, &own));
             // A device that no driver has set up may turn out to be several, under other ids and names.
             if !device.serves(Owner::Kubernetes) || (device.nodes.is_empty() && own.is_empty()) {
+                continue;
+            }
+            let (Division::Slots(count) | Division::Units(count)) = division;
+            if resources.entry(resource.clone()).or_default().len() + count as usize > MOST_TOKENS as usize {
+                let why =
+                    format!("{resource} is withheld: its devices times slots would pass {MOST_TOKENS}; lower `slots`");
+                report.withheld.push((device.id.clone(), why));
                 continue;
             }
             // While a pod holds it under one of its ids, it keeps that one.

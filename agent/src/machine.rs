@@ -22,10 +22,13 @@ pub struct Machine {
     pub key: String,
 }
 
-/// Whether a scan may create NVIDIA's missing nodes.
+/// What a scan is for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
+    /// A list of the devices, which needs nothing of the CPUs.
+    List,
     Look,
+    /// NVIDIA's missing nodes are made for this.
     Use,
 }
 
@@ -64,18 +67,19 @@ impl Machine {
 
     /// One scan, for a command that has no agent. Returns NVML's answer with it.
     pub fn scan(&self, config: &Config, purpose: Purpose) -> (Inventory, Option<NvmlReport>) {
+        let scan = if purpose == Purpose::List { devagent_catalog::scan_devices } else { devagent_catalog::scan };
         let mut report = self.nvml_at_first(config);
-        let mut inventory = devagent_catalog::scan(&self.root, report.as_ref());
+        let mut inventory = scan(&self.root, report.as_ref());
         if report.as_ref().is_some_and(|report| report.status == NvmlStatus::Pending) && nvidia::is_present(&inventory)
         {
             report = Some(nvml::ask_once(self.nvml_library(&inventory).as_deref(), config.nvidia.nvml_timeout.0));
-            inventory = devagent_catalog::scan(&self.root, report.as_ref());
+            inventory = scan(&self.root, report.as_ref());
         }
         if purpose == Purpose::Use
             && config.nvidia.modprobe
             && nvidia_nodes::create(&self.root, &nvidia::modprobe_calls(&inventory))
         {
-            inventory = devagent_catalog::scan(&self.root, report.as_ref());
+            inventory = scan(&self.root, report.as_ref());
         }
         self.configure(&mut inventory, config, false);
         (inventory, report)

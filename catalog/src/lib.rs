@@ -16,7 +16,7 @@ pub mod snapshot;
 pub mod text;
 pub mod topology;
 
-pub use discover::{PcieLink, pcie_link, poll, scan};
+pub use discover::{PcieLink, pcie_link, poll, scan, scan_devices};
 pub use environment::{Environment, Held, Site, Visibility, visible};
 
 pub use family::{Family, Grouping, NODE_FOLDERS, SUBSYSTEMS, Tenancy, nvidia};

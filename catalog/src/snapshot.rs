@@ -53,7 +53,7 @@ struct Manifest {
 /// paths whose presence matters to the caller.
 pub fn capture(root: &Root, nvml: Option<&NvmlReport>, also: &[&str]) -> Tree {
     let (answers, mut tree) = root.taped(|root| {
-        let (inventory, answers) = discover::scan_with_answers(root, nvml);
+        let (inventory, answers) = discover::scan_with_answers(root, nvml, discover::node::read);
         for device in &inventory.devices {
             discover::pcie_link(root, device);
         }

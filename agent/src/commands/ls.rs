@@ -8,6 +8,7 @@ use super::words;
 use crate::cli::Global;
 use crate::door::Door;
 use crate::failure::Result;
+use crate::machine::Purpose;
 use crate::table::{self, Cell, Column, Fit};
 use crate::terminal;
 
@@ -26,7 +27,7 @@ pub struct Ls {
 
 impl Ls {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (_, mut inventory) = Door::look(global)?;
+        let (_, mut inventory) = Door::look_for(global, if self.json { Purpose::Look } else { Purpose::List })?;
         let all = words::census(&inventory.devices);
         words::select(&mut inventory, &self.selectors)?;
         match (self.json, inventory.devices.is_empty()) {

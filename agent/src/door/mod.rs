@@ -46,6 +46,10 @@ pub fn need_agent(global: &Global, what: &str) -> Result<Client> {
 impl Door {
     /// For a command that only looks. It scans for itself if the agent does not answer.
     pub fn look(global: &Global) -> Result<(Self, Inventory)> {
+        Self::look_for(global, Purpose::Look)
+    }
+
+    pub fn look_for(global: &Global, purpose: Purpose) -> Result<(Self, Inventory)> {
         if let Some(client) = agent(global) {
             match client.impatient().get("/v1/devices") {
                 Ok(inventory) => return Ok((Self::Agent(client), inventory)),
@@ -54,7 +58,7 @@ impl Door {
                 }
             }
         }
-        let local = Self::local(global, Purpose::Look)?;
+        let local = Self::local(global, purpose)?;
         let inventory = local.devices()?;
         Ok((local, inventory))
     }

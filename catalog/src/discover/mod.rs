@@ -1,7 +1,7 @@
 //! From a root to an inventory. What is particular to a driver is in [`crate::family`].
 
 pub(crate) mod drm;
-mod node;
+pub(crate) mod node;
 pub(crate) mod pci;
 #[cfg(test)]
 mod tests;
@@ -27,15 +27,24 @@ pub(crate) struct Scan<'r> {
 ///
 /// It cannot fail: whatever cannot be read is unknown, or is the reason why its device is not usable.
 pub fn scan(root: &Root, nvml: Option<&NvmlReport>) -> Inventory {
-    scan_with_answers(root, nvml).0
+    scan_with_answers(root, nvml, node::read).0
+}
+
+/// As [`scan`], but the node's sockets, cores and CPUs stay unknown, which spares a read for each core.
+pub fn scan_devices(root: &Root, nvml: Option<&NvmlReport>) -> Inventory {
+    scan_with_answers(root, nvml, node::read_without_cpus).0
 }
 
 /// The accelerators, the NICs and the CPUs each take about as long to read, so they are read side by side.
-pub(crate) fn scan_with_answers(root: &Root, nvml: Option<&NvmlReport>) -> (Inventory, Answers) {
+pub(crate) fn scan_with_answers(
+    root: &Root,
+    nvml: Option<&NvmlReport>,
+    read_node: fn(&Root) -> Node,
+) -> (Inventory, Answers) {
     let nvml = nvml.cloned();
     let accelerators = root.start_guarded(move |root| Part::read(root, false, Probes::new(root, nvml.clone())));
     let nics = root.start_guarded(|root| Part::read(root, true, Probes::none(root)));
-    let node = root.start_guarded(node::read);
+    let node = root.start_guarded(read_node);
     let (Part { mut devices, mut driver_files, answers }, nics, node) = (accelerators(), nics(), node());
     devices.extend(nics.devices);
     driver_files.extend(nics.driver_files);

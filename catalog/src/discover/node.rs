@@ -7,7 +7,11 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use crate::root::Entry;
 use crate::{CpuList, Node, Root, text};
 
-pub(super) fn read(root: &Root) -> Node {
+pub(crate) fn read(root: &Root) -> Node {
+    with_cpus(read_without_cpus(root), &root.sys("devices/system/cpu"))
+}
+
+pub(super) fn read_without_cpus(root: &Root) -> Node {
     let dmi = root.sys("class/dmi/id");
     let product = dmi.join("product_name").text();
     let is_instance =
@@ -15,15 +19,14 @@ pub(super) fn read(root: &Root) -> Node {
     // sysinfo reads fixed paths, so it speaks only for this process's own machine, and a snapshot cannot record it.
     let (hostname, memory_bytes) =
         if root.is_host() && !root.is_taped() { from_sysinfo() } else { (hostname(root), memory(root)) };
-    let node = Node {
+    Node {
         hostname,
         memory_bytes,
         instance_type: product.clone().filter(is_instance),
         product,
         recorded: !root.is_live(),
         ..Node::default()
-    };
-    with_cpus(node, &root.sys("devices/system/cpu"))
+    }
 }
 
 fn from_sysinfo() -> (Option<String>, Option<u64>) {

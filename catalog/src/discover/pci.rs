@@ -16,6 +16,7 @@ pub(crate) struct Bus<'r> {
     /// The class is all that is read of most functions, and only once a family asks.
     functions: OnceCell<BTreeMap<PciAddress, Function<'r>>>,
     versions: RefCell<HashMap<String, Option<String>>>,
+    numa_cpus: RefCell<HashMap<u32, CpuList>>,
 }
 
 /// Each of its facts is read once at most.
@@ -27,18 +28,26 @@ pub(crate) struct Function<'r> {
     device: OnceCell<Option<u16>>,
     class: OnceCell<Option<u32>>,
     driver: OnceCell<Option<String>>,
+    path: OnceCell<Option<String>>,
 }
 
 impl<'r> Bus<'r> {
     pub fn new(root: &'r Root) -> Self {
-        Self { root, functions: OnceCell::new(), versions: RefCell::default() }
+        Self { root, functions: OnceCell::new(), versions: RefCell::default(), numa_cpus: RefCell::default() }
     }
 
     fn functions(&self) -> &BTreeMap<PciAddress, Function<'r>> {
         let function =
             |entry: Entry<'r>| entry.name().parse().ok().map(|address| (address, Function::new(address, entry)));
-        self.functions
-            .get_or_init(|| self.root.sys("bus/pci/devices").list().into_iter().filter_map(function).collect())
+        self.functions.get_or_init(|| {
+            let mut functions: BTreeMap<_, _> =
+                self.root.sys("bus/pci/devices").list().into_iter().filter_map(function).collect();
+            // One listing tells most of the bridges.
+            for (port, _) in self.root.sys("bus/pci/drivers/pcieport").list().into_iter().filter_map(function) {
+                functions.remove(&port);
+            }
+            functions
+        })
     }
 
     pub fn function(&self, address: PciAddress) -> Function<'r> {
@@ -65,12 +74,16 @@ impl<'r> Bus<'r> {
 
     /// The nearest function above a class device, if it is not a virtual one.
     pub fn above(&self, class_device: &Entry<'_>) -> Option<Function<'r>> {
-        let last_address = |link: String| link.rsplit('/').find_map(|part| part.parse().ok());
-        let address = class_device
-            .link()
-            .and_then(last_address)
-            .or_else(|| class_device.join("device").link().and_then(last_address));
-        address.map(|address| self.function(address))
+        let last_address = |link: &str| link.rsplit('/').find_map(|part| part.parse().ok());
+        let Some((address, link)) = class_device.link().and_then(|link| Some((last_address(&link)?, link))) else {
+            return Some(self.function(last_address(&class_device.join("device").link()?)?));
+        };
+        let function = self.function(address);
+        // The class device's own link has the whole path in it.
+        if let Some(path) = link.rsplit_once(function.directory.name()).and_then(|(above, _)| from_host_bridge(above)) {
+            function.path.get_or_init(|| Some(path + function.directory.name()));
+        }
+        Some(function)
     }
 
     /// A device at `function`, identified by its address.
@@ -86,13 +99,14 @@ impl<'r> Bus<'r> {
         device.pci = Some(function.address);
         device.pci_id = function.id();
         device.vendor = device.vendor.or(function.vendor().and_then(Vendor::from_pci));
-        device.pci_path = directory
-            .link()
-            .map(|link| link.split('/').skip_while(|part| !(part.starts_with("pci") && part.contains(':'))).join("/"));
-        device.pci_path.take_if(|path| path.is_empty());
+        device.pci_path.clone_from(function.path.get_or_init(|| from_host_bridge(&directory.link()?)));
         // -1, the kernel's "unknown", does not parse.
         device.numa_node = directory.join("numa_node").parse();
-        device.cpus = directory.join("local_cpulist").parse::<CpuList>();
+        // The kernel derives the list from the NUMA node. NICs are many, so they share one reading of it.
+        let shared = device.numa_node.filter(|_| device.is_nic());
+        let known = shared.and_then(|node| self.numa_cpus.borrow().get(&node).cloned());
+        device.cpus = known.or_else(|| directory.join("local_cpulist").parse::<CpuList>());
+        self.numa_cpus.borrow_mut().extend(shared.zip(device.cpus.clone()));
         device.driver = function.driver();
         device.driver_version = device.driver.as_deref().and_then(|driver| self.version(driver));
     }
@@ -109,8 +123,13 @@ impl<'r> Bus<'r> {
 
 impl<'r> Function<'r> {
     fn new(address: PciAddress, directory: Entry<'r>) -> Self {
-        let (vendor, device, class, driver) = Default::default();
-        Self { address, directory, vendor, device, class, driver }
+        let (vendor, device, class, driver, path) = Default::default();
+        Self { address, directory, vendor, device, class, driver, path }
+    }
+
+    /// Spares a read where the driver tells the vendor.
+    pub fn assume_vendor(&self, vendor: u16) {
+        self.vendor.get_or_init(|| Some(vendor));
     }
 
     fn vendor(&self) -> Option<u16> {
@@ -132,6 +151,12 @@ impl<'r> Function<'r> {
     pub fn driver(&self) -> Option<String> {
         self.driver.get_or_init(|| Some(self.directory.join("driver").link()?.rsplit('/').next()?.to_owned())).clone()
     }
+}
+
+/// `pci0000:00/0000:00:01.0`, from a link into `/sys/devices`.
+fn from_host_bridge(link: &str) -> Option<String> {
+    Some(link.split('/').skip_while(|part| !(part.starts_with("pci") && part.contains(':'))).join("/"))
+        .filter(|path| !path.is_empty())
 }
 
 /// Why a known accelerator has none of the files that the driver `wanted` makes.

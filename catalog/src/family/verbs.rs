@@ -12,6 +12,8 @@ use crate::environment::{Environment, View};
 use crate::root::Entry;
 use crate::{Device, Fabric, Family, Health, Kind, Nic, NicForm, Numbering, PciId, Port, Vendor, text};
 
+const AMAZON: u16 = 0x1d0f;
+
 pub(super) struct Verbs;
 
 impl Rules for Verbs {
@@ -124,12 +126,12 @@ impl Rules for Verbs {
 fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
     // Soft-RoCE and Soft-iWARP name their netdev here. On older kernels `device` leads to that netdev's card.
     let function = scan.pci.above(entry);
-    // EFA is neither that nor a sub-function, and a node has up to 32.
+    // A node has up to 32 EFAs, and all are alike: whole functions of one vendor, with one port.
     let is_efa = function.as_ref().is_some_and(|function| function.driver().as_deref() == Some("efa"));
     let parent = if is_efa { None } else { entry.join("parent").text() };
     let function = function.filter(|_| parent.is_none());
     let (mut device, form) = match &function {
-        Some(function) => on_card(scan, function, if is_efa { None } else { entry.join("device/sfnum").parse() }),
+        Some(function) => on_card(scan, entry, function, is_efa),
         None => {
             let identity = parent.as_ref().map_or_else(|| entry.name().to_owned(), |netdev| format!("on {netdev}"));
             (Device::new(Family::Verbs, identity), NicForm::Software)
@@ -139,7 +141,7 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
     if device.vendor == Some(Vendor::Habana) {
         return None;
     }
-    let ports = entry.join("ports").numbered("");
+    let ports = if is_efa { vec![(1, entry.join("ports/1"))] } else { entry.join("ports").numbered("") };
     let fabric = fabric(&device, entry, ports.first().map(|(_, port)| port));
     let netdev = |number: u32, port: &Entry<'_>| match fabric {
         Some(Fabric::Efa) => None,
@@ -164,8 +166,12 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>) -> Option<Device> {
     Some(device)
 }
 
-fn on_card(scan: &Scan<'_>, function: &pci::Function<'_>, sub_function: Option<u32>) -> (Device, NicForm) {
-    let (identity, form) = match sub_function {
+fn on_card(scan: &Scan<'_>, entry: &Entry<'_>, function: &pci::Function<'_>, is_efa: bool) -> (Device, NicForm) {
+    if is_efa {
+        function.assume_vendor(AMAZON);
+        return (scan.pci.device(Family::Verbs, function), NicForm::Physical);
+    }
+    let (identity, form) = match entry.join("device/sfnum").parse::<u32>() {
         Some(number) => (format!("{} sf{number}", function.address), NicForm::Sf),
         None if function.directory.join("physfn").exists() => (function.address.to_string(), NicForm::Vf),
         None => (function.address.to_string(), NicForm::Physical),
@@ -177,7 +183,7 @@ fn on_card(scan: &Scan<'_>, function: &pci::Function<'_>, sub_function: Option<u
 
 fn fabric(device: &Device, entry: &Entry<'_>, port: Option<&Entry<'_>>) -> Option<Fabric> {
     match (device.driver.as_deref(), device.pci_id) {
-        (Some("efa"), _) | (_, Some(PciId { vendor: 0x1d0f, device: 0xefa0..=0xefaf })) => Some(Fabric::Efa),
+        (Some("efa"), _) | (_, Some(PciId { vendor: AMAZON, device: 0xefa0..=0xefaf })) => Some(Fabric::Efa),
         // Its ports claim to be InfiniBand.
         (Some("hfi1"), _) => Some(Fabric::OmniPath),
         _ => match port?.join("link_layer").text()?.as_str() {
@@ -225,7 +231,7 @@ fn product(id: PciId) -> Option<&'static str> {
         (0x15b3, 0x1023) => "ConnectX-8",
         (0x15b3, 0xa2d6) => "BlueField-2",
         (0x15b3, 0xa2dc) => "BlueField-3",
-        (0x1d0f, 0xefa0..=0xefaf) => "EFA",
+        (AMAZON, 0xefa0..=0xefaf) => "EFA",
         (0x8086, 0x24f0 | 0x24f1) => "Omni-Path HFI 100",
         _ => return None,
     })

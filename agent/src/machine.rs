@@ -9,7 +9,7 @@ use devagent_exporters::Format;
 use crate::cli::Global;
 use crate::config::Config;
 use crate::failure::{Code, Result};
-use crate::{nvidia_nodes, nvml, process};
+use crate::{nvidia_nodes, nvml, process, terminal};
 
 /// Its presence under the root makes Slurm the default owner.
 pub const GRES_CONF: &str = "/etc/slurm/gres.conf";
@@ -39,6 +39,9 @@ impl Machine {
         } else {
             let path = global.root.as_deref().unwrap_or(Path::new("/"));
             let root = Root::open(path).map_err(|error| Code::Usage.because(with_suggestion(&error, path)))?;
+            if !root.exists("/sys") {
+                terminal::warn(format_args!("{} has no sys folder, so it is not a machine's root", path.display()));
+            }
             (root, path.canonicalize().unwrap_or_else(|_| path.to_owned()).display().to_string())
         };
         Ok(Self { root, nvml_library: global.nvml_library.clone(), key })

@@ -7,6 +7,7 @@ mod commands;
 mod config;
 mod daemon;
 mod desk;
+mod digest;
 mod door;
 mod failure;
 mod files;

@@ -1,17 +1,28 @@
 //! Processes, as this program's own `/proc` shows them.
 
 use std::collections::HashMap;
-use std::fs;
+use std::fmt::Display;
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
+use std::{fs, io};
 
 use devagent_catalog::CpuList;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub type Variables = HashMap<String, String>;
 
-static OWN_NAMESPACE: LazyLock<u64> =
-    LazyLock::new(|| fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()));
+/// The kernel gives its first PID namespace this inode.
+const HOST_NAMESPACE: u64 = 0xefff_fffc;
+static OWN_NAMESPACE: LazyLock<u64> = LazyLock::new(|| namespace("self").unwrap_or(0));
+
+fn namespace(pid: impl Display) -> Option<u64> {
+    fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|namespace| namespace.ino())
+}
+
+fn all() -> Option<impl Iterator<Item = u32>> {
+    Some(fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
 
 /// One process for good: a later one with the same id has another start time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,8 +44,18 @@ struct Stat {
 impl Stat {
     /// `1234 (any ) name) S 1 …`
     fn of(pid: u32) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
+        Self::read(pid).ok()?
+    }
+
+    /// An error, such as a lack of descriptors, says nothing of the process.
+    fn read(pid: u32) -> io::Result<Option<Self>> {
+        match fs::read(format!("/proc/{pid}/stat")) {
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH)) => Ok(None),
+            bytes => Ok(Self::parse(&String::from_utf8_lossy(&bytes?))),
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<&str> = rest.split(' ').collect();
         // A process whose first thread has left shows as a zombie while its others run.
@@ -62,9 +83,18 @@ impl Process {
         Self::of(std::process::id())
     }
 
-    /// One from another PID namespace cannot be looked up from here, and is taken to live.
+    /// In doubt it lives. One from another PID namespace can be looked for only from the host's, which sees all.
     pub fn is_alive(self) -> bool {
-        self.namespace != *OWN_NAMESPACE || Self::of(self.pid) == Some(self)
+        let may_be = |pid: u32| {
+            Stat::read(pid).map_or(true, |stat| stat.is_some_and(|stat| !stat.has_ended && stat.start == self.start))
+        };
+        match *OWN_NAMESPACE {
+            own if own == self.namespace => may_be(self.pid),
+            HOST_NAMESPACE => all().is_none_or(|mut all| {
+                all.any(|pid| may_be(pid) && namespace(pid).is_none_or(|found| found == self.namespace))
+            }),
+            _ => true,
+        }
     }
 
     /// The process that `peer` means by `pid`. A peer in a container has its own numbers, and may name itself or an
@@ -88,8 +118,7 @@ impl Process {
     /// The oldest process that has a mount at `path`: the first of the container that was given it.
     pub fn with_mount(path: &str) -> Option<Self> {
         let needle = format!(" {path} ");
-        let pids =
-            fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+        let pids = all()?;
         let has_it = |pid: &u32| {
             fs::read(format!("/proc/{pid}/mountinfo"))
                 .is_ok_and(|mounts| String::from_utf8_lossy(&mounts).contains(&needle))

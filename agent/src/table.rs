@@ -82,7 +82,7 @@ pub fn render(columns: &[Column], limit: Option<usize>) -> String {
     (0..columns.first().map_or(0, |column| column.cells.len())).map(line).collect()
 }
 
-/// Takes out the middle, since both ends of a model's name tell it from others.
+/// Drops a brand or a pod's namespace first. Then takes out the middle, since both ends of a name tell it from others.
 fn cut(text: &str, width: usize) -> String {
     fn take(characters: impl Iterator<Item = char>, width: usize) -> Vec<char> {
         let fits = |used: &mut usize, c: char| {
@@ -93,6 +93,12 @@ fn cut(text: &str, width: usize) -> String {
     }
     if text.width() <= width {
         return text.to_owned();
+    }
+    if let Some((head, rest)) = text.split_once([' ', '/'])
+        && (text[head.len()..].starts_with('/')
+            || (head.chars().all(char::is_alphabetic) && rest.contains(char::is_numeric)))
+    {
+        return cut(rest, width);
     }
     let tail = (width - 1) * 2 / 5;
     take(text.chars(), width - 1 - tail)

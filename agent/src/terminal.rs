@@ -26,7 +26,7 @@ pub fn health_style(state: HealthState) -> Style {
 
 /// Prints text as it is. A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) -> Result<()> {
-    finish(io::stdout().lock(), text)
+    deliver(text).map(drop)
 }
 
 /// Prints text with its styles on a terminal, and without them elsewhere.
@@ -37,16 +37,22 @@ pub fn print_styled(text: &str) -> Result<()> {
     }
 }
 
-pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(value).map_err(|error| Code::Failed.because(error))? + "\n"))
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value).map_err(|error| Code::Failed.because(error))? + "\n")
 }
 
-fn finish(mut out: impl Write, text: &str) -> Result<()> {
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&json(value)?)
+}
+
+/// As [`print`], and returns whether there was a reader.
+pub fn deliver(text: &str) -> Result<bool> {
+    let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Code::Failed.because(format!("cannot write the output: {error}")))
         }
-        _ => Ok(()),
+        result => Ok(result.is_ok()),
     }
 }
 
@@ -122,4 +128,11 @@ pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         _ => name.to_owned(),
     };
     runs.map(run).join(", ")
+}
+
+/// Each distinct remark, behind the folded names of the devices that it is about.
+pub fn by_remark<'a>(pairs: impl Iterator<Item = (String, &'a str)>) -> Vec<(String, String)> {
+    let pairs = pairs.collect_vec();
+    let subjects = |remark: &String| names(pairs.iter().filter(|pair| pair.0 == *remark).map(|pair| pair.1));
+    pairs.iter().map(|(remark, _)| remark).unique().map(|remark| (subjects(remark), remark.clone())).collect()
 }

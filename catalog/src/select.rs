@@ -33,6 +33,9 @@ enum KindWord {
     Efa,
     Nvidia,
     Amd,
+    Intel,
+    Roce,
+    Slingshot,
     Neuroncore,
     All,
 }
@@ -82,6 +85,9 @@ impl KindWord {
             Self::Efa => fabric == Some(Fabric::Efa),
             Self::Nvidia => device.kind == Kind::Gpu && device.vendor == Some(Vendor::Nvidia),
             Self::Amd => device.kind == Kind::Gpu && device.vendor == Some(Vendor::Amd),
+            Self::Intel => device.kind == Kind::Gpu && device.vendor == Some(Vendor::Intel),
+            Self::Roce => fabric == Some(Fabric::Roce),
+            Self::Slingshot => fabric == Some(Fabric::Slingshot),
             Self::All => true,
         }
     }
@@ -154,7 +160,8 @@ impl Selector {
                 || device.uuid.as_ref().is_some_and(|uuid| uuid.eq_ignore_ascii_case(term))
         };
         let ids = inventory.devices.iter().filter(is_named).map(|device| device.id.clone()).collect_vec();
-        (!ids.is_empty()).then(|| Self { text: term.to_owned(), target: Target::Devices(ids) })
+        let ids = Some(ids).filter(|ids| !ids.is_empty()).or_else(|| range(term, inventory))?;
+        Some(Self { text: term.to_owned(), target: Target::Devices(ids) })
     }
 
     fn of_kind(term: &str, kind: &str, model: Option<&str>, inventory: &Inventory) -> Result<Self, SelectError> {
@@ -203,8 +210,26 @@ impl Selector {
     }
 }
 
+/// `gpu0-3`, as lists of names are printed, if every one of them exists.
+fn range(term: &str, inventory: &Inventory) -> Option<Vec<DeviceId>> {
+    let (start, last) = term.rsplit_once('-')?;
+    let stem = start.trim_end_matches(|c: char| c.is_ascii_digit());
+    let (first, last): (u32, u32) = (start[stem.len()..].parse().ok()?, last.parse().ok()?);
+    let find = |number: u32| {
+        inventory.devices.iter().find(|device| device.name == format!("{stem}{number}")).map(|device| device.id.clone())
+    };
+    (first < last).then(|| (first..=last).map(find).collect())?
+}
+
 fn unknown(term: &str, kind: &str, inventory: &Inventory) -> SelectError {
-    SelectError::Unknown(if term.parse::<PciAddress>().is_ok() {
+    let model = text::words(kind).join("");
+    let of_model = inventory
+        .devices
+        .iter()
+        .find(|device| !model.is_empty() && device.model.as_ref().is_some_and(|name| has_words(name, &model)));
+    SelectError::Unknown(if let Some(device) = of_model {
+        format!("{kind:?} is a model, not a kind; did you mean {:?}?", format!("{}:{term}", device.kind))
+    } else if term.parse::<PciAddress>().is_ok() {
         let addresses =
             inventory.devices.iter().filter_map(|device| device.pci).map(|pci| pci.to_string()).collect_vec();
         text::unknown("PCI address", term, addresses.iter().map(String::as_str))

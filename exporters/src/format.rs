@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use devagent_catalog::{Device, Held, Inventory, Owner, text};
+use devagent_catalog::{Device, Held, Inventory, Owner, place, text};
 use serde::{Deserialize, Serialize};
 use strum::{IntoEnumIterator, VariantNames};
 use utoipa::ToSchema;
@@ -174,6 +174,13 @@ impl<'a> Job<'a> {
             self.warnings.push("there are no devices to export".to_owned());
         }
         kept
+    }
+
+    /// The same for one job to use at once. A grant has had its warning.
+    pub fn usable_together(&mut self) -> Vec<Held<'a>> {
+        let held = self.usable();
+        self.warnings.extend(place::broken_rule(&held).filter(|_| self.subject.grant.is_none()));
+        held
     }
 
     /// The usable accelerators that a scheduler of the caller's own may hand out.

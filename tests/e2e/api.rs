@@ -28,6 +28,7 @@ fn errors_have_a_code_and_a_status() {
             "usage",
             "1024 ranks",
         ),
+        ("POST", "/v1/leases", &json!({"request": ["gpu ".repeat(257)]}).to_string(), 429, "limit", "256 terms"),
         ("DELETE", "/v1/leases/none", "", 404, "unknown", "none"),
         ("PUT", "/v1/devices/gpu9/cordon", "", 404, "unknown", "gpu9"),
         ("GET", "/v1/export/dokcer", "", 400, "usage", "docker"),
@@ -192,11 +193,13 @@ fn a_user_has_only_so_many_leases() {
     let mut node = Node::demo("h100");
     let _agent = node.serve();
     let gang = |key: &str| {
-        json!({"request": ["gpu"], "shared": true, "gang": {"key": key, "local_rank": 0, "local_size": 1024}})
+        json!({"request": ["gpu"], "shared": true, "gang": {"key": key, "local_rank": 0, "local_size": 1024}, "job": "pbs:1"})
             .to_string()
     };
     assert_eq!(["a", "b"].map(|key| node.http().call("POST", "/v1/leases", &gang(key)).0), [200, 200]);
-    node.fails("devagent alloc --shared gpu", 4, &["may have 2048 leases"]);
+    node.fails("PBS_JOBID=1 devagent alloc --shared gpu", 4, &["may have 2048 leases"]);
+    // What another job has left behind makes room.
+    node.ok("PBS_JOBID=2 devagent alloc --shared gpu");
 }
 
 #[test]

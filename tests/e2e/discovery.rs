@@ -176,7 +176,7 @@ fn bad_input_gets_one_line_with_the_nearest_spelling() {
 #[test]
 fn a_closed_pipe_is_quiet_and_a_full_disk_is_not() {
     let node = Node::demo("mi300x-cpx");
-    let output = node.run("mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; devagent ls --json >&4; devagent --help >&4");
+    let output = node.run("mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; devagent ls --json >&4; devagent --help >&4; PBS_JOBID=1 devagent alloc gpu >&4");
     assert_eq!((output.status, output.stderr.as_str()), (0, ""));
     node.fails("devagent alloc gpu >/dev/full", 1, &["No space left"]);
     assert_eq!(node.leases().len(), 0);

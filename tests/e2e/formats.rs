@@ -2,10 +2,16 @@
 
 use devagent_tests::*;
 
-/// The snapshot's machine, with the stored state as this boot's.
+/// The snapshot's machine, with the stored state as this boot's and this process's.
 fn restored() -> Node {
     let mut node = Node::empty();
-    node.ok(r#"cp -r $CHECKOUT/tests/fixtures/v1/. .; sed -i "s/THIS-BOOT/$(cat /proc/sys/kernel/random/boot_id)/" state/*"#);
+    let this = [
+        "s/THIS-BOOT/$(cat /proc/sys/kernel/random/boot_id)/",
+        "s/THIS-PID/$PPID/",
+        "s/THIS-START/$(cut -d' ' -f22 /proc/$PPID/stat)/",
+        "s/THIS-NAMESPACE/$(stat -Lc %i /proc/self/ns/pid)/",
+    ];
+    node.ok(&format!("cp -r $CHECKOUT/tests/fixtures/v1/. .; sed -i \"{}\" state/*", this.join("; ")));
     node.set("DEVAGENT_ROOT", node.path("snapshot.tar.gz").display());
     node
 }
@@ -21,7 +27,9 @@ fn version_1_opens_whole() {
         [&leases[1]["parent"], &leases[2]["job"], &leases[4]["state"]],
         [&leases[0]["id"], &json!("pbs:7"), &json!("joined")]
     );
-    assert!(leases[3]["expires"].is_string() && leases[5]["gang"].is_string() && leases[5]["pid"] == 4242);
+    assert!(
+        leases[3]["expires"].is_string() && leases[5]["gang"].is_string() && leases[5]["pid"] == std::process::id()
+    );
     node.fails("devagent alloc gpu0", 4, &["held by lease"]);
 
     let (cordoned, card) = (node.device("gpu3"), node.device("gpu2"));

@@ -68,6 +68,11 @@ fn a_latched_fault_needs_acknowledging_and_a_new_error_latches_again() {
     assert_eq!(node.ok("devagent forget neuron3"), "neuron3 is healthy");
     node.write(ECC, "2");
     node.wait_until("neuron3", "unhealthy");
+    node.ok("devagent forget neuron3");
+    node.write(ECC, "0");
+    node.wait_for_a_round();
+    node.write(ECC, "2");
+    node.wait_until("neuron3", "unhealthy");
 }
 
 #[test]
@@ -162,4 +167,20 @@ fn a_damaged_state_file_is_kept() {
     let _agent = node.serve();
     assert_has(&node.run("devagent doctor").stdout, &["devices.json.damaged-1"]);
     assert_eq!(node.read("state/devices.json.damaged-1"), "{");
+}
+
+#[test]
+fn a_cards_cordon_holds_however_it_is_divided() {
+    let (mut node, agent) = serve("mi300x-cpx", "");
+    let cordoned = |node: &Node| node.devices().iter().filter(|device| device["health"]["state"] == "cordoned").count();
+    node.ok("devagent cordon 18:00.0; devagent uncordon gpu2");
+    assert_eq!(cordoned(&node), 7);
+    node.ok("devagent cordon gpu2");
+    drop(agent);
+    node.ok("rm -r root; devagent demo mi300x root");
+    let _agent = node.serve();
+    assert_eq!(
+        (cordoned(&node), node.json("devagent show --json 18:00.0")["device"]["usable"].clone()),
+        (1, json!(false))
+    );
 }

@@ -155,3 +155,31 @@ fn a_ctest_group_narrows_and_is_not_applied_twice() {
         ["", "id:0,slots:1"]
     );
 }
+
+#[test]
+fn jobs_whose_long_names_differ_at_the_end_are_two_gangs() {
+    let node = Node::demo("h100");
+    let _ranks = ["a", "b"]
+        .map(|end| node.hold(&open_mpi(&format!("{}{end}", "x".repeat(300)), u32::from(end == "b"), 2), "gpu"));
+    assert_eq!(node.leases().len(), 4);
+}
+
+#[test]
+fn ranks_that_their_launcher_has_bound_are_granted_one_by_one() {
+    let node = Node::demo("h100");
+    let srun = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=8 CUDA_VISIBLE_DEVICES=0,1,2,3";
+    node.fails(&format!("env {srun} devagent run gpu -- true"), 125, &["8 ranks"]);
+    node.ok(&format!("env {srun} SLURM_GPU_BIND=closest devagent run gpu -- true"));
+
+    let rank = |rank: u32| format!("{} CUDA_VISIBLE_DEVICES=5", open_mpi("a", rank, 4));
+    let _pair = [0, 1].map(|number| node.hold(&rank(number), "--shared=2 gpu"));
+    node.fails(&format!("env {} devagent run --shared=2 --wait gpu -- true", rank(2)), 125, &["3 ranks", "room for 2"]);
+}
+
+#[test]
+fn a_rank_that_runs_again_sees_the_same_job() {
+    let node = Node::demo("h100");
+    let peer = node.hold(&open_mpi("a", 0, 2), "--visible=job gpu");
+    let again = format!("env {} devagent run --visible=job gpu -- printenv CUDA_VISIBLE_DEVICES", open_mpi("a", 1, 2));
+    assert_eq!([node.ok(&again), node.ok(&again)], [(); 2].map(|()| variable(&peer, "CUDA_VISIBLE_DEVICES")));
+}

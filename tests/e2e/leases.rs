@@ -206,7 +206,7 @@ fn a_damaged_ledger_is_kept_and_stops_leasing() {
     node.write("state/ledger.json", "{\"version\": 1, \"boo");
     let _agent = node.serve();
     node.fails("devagent alloc gpu", 1, &["ledger.json", "damaged"]);
-    assert_eq!(node.devices().len(), 16);
+    assert_has(&node.ok("devagent ls"), &["8 GPUs", "cannot use the ledger"]);
     assert_has(&node.run("devagent doctor").stdout, &["ledger.json"]);
     assert_eq!(node.read("state/ledger.json"), "{\"version\": 1, \"boo");
     node.ok("mv state/ledger.json kept; devagent alloc gpu");
@@ -226,4 +226,59 @@ fn a_full_disk_refuses_a_lease_and_loses_none() {
         output.stdout.contains("status 1") && output.stdout.contains("gpu0") && !output.stdout.contains("gpu1"),
         "{output}"
     );
+}
+
+#[test]
+fn a_device_stays_held_when_its_id_changes() {
+    let node = Node::new("mi300x");
+    let lease = node.alloc("18:00.0");
+    node.ok("rm -r root; devagent demo mi300x-cpx root");
+    node.fails("devagent alloc gpu3", 4, &[&lease]);
+    assert_eq!(node.device("gpu7")["holders"][0]["id"], lease);
+    node.alloc("gpu8");
+
+    let node = Node::new("trn1.32xlarge");
+    node.ok("devagent alloc neuron0; : >root/sys/class/neuron_device/neuron0/info/serial_number");
+    node.fails("devagent alloc neuron0", 4, &["held by lease"]);
+}
+
+#[test]
+fn a_process_under_a_jobs_unbound_lease_excludes_everyone() {
+    let node = Node::demo("h100");
+    let parent = node.json("PBS_JOBID=1 devagent alloc --json gpu0 gpu1")["lease"].as_str().unwrap().to_owned();
+    let _child = node.hold(&format!("PBS_JOBID=1 DEVAGENT_LEASE={parent}"), "gpu0");
+    node.fails("devagent alloc gpu0", 4, &[]);
+    node.alloc("gpu1");
+}
+
+#[test]
+fn a_waiter_keeps_the_devices_of_all_its_terms() {
+    through_both_doors("h100", |node| {
+        node.alloc("gpu0");
+        let _waiter = node.spawn("exec devagent alloc --wait gpu0 gpu1 rdma");
+        wait_for(1, || waiting(node));
+        node.fails("devagent alloc gpu1", 4, &["earlier request"]);
+        node.alloc("gpu2 rdma:all");
+    });
+}
+
+#[test]
+fn a_lack_of_descriptors_ends_no_lease() {
+    let mut node = Node::demo("h100");
+    let agent = node.serve();
+    let _holder = node.hold("", "gpu:all");
+    let mut open = std::os::unix::net::UnixStream::connect(node.path("agent.sock")).unwrap();
+    node.ok(&format!("devagent ping; prlimit --pid {} --nofile=3:", agent.pid()));
+    std::io::Write::write_all(&mut open, b"GET /v1/leases HTTP/1.0\r\n\r\n").unwrap();
+    assert_has(&std::io::read_to_string(open).unwrap(), &["gpu:all"]);
+}
+
+#[test]
+fn a_stopped_command_holds_up_no_reader() {
+    let node = Node::demo("h100");
+    let lease = node.alloc("gpu");
+    let locker = node.spawn("exec flock local/*/*/lock sh -c 'echo locked; exec sleep 600'");
+    locker.wait_to_say("locked");
+    assert_has(&node.ok("devagent ls; devagent leases"), &[&lease]);
+    node.spawn("devagent alloc gpu").wait_to_say("may be stopped");
 }

@@ -104,3 +104,30 @@ fn owners_keep_their_devices() {
     node.fails("SLURM_JOB_ID=1 SLURM_JOB_GPUS= devagent alloc gpu6", 3, &["not given to this Slurm job"]);
     assert_eq!(names(&node.json("SLURM_JOB_ID=1 SLURM_JOB_GPUS=0 devagent alloc --json gpu6")), "gpu6");
 }
+
+#[test]
+fn a_few_nics_are_spread_over_the_devices_sockets() {
+    assert_eq!(
+        choice(&Node::demo("trn1.32xlarge"), "neuron0-3 efa:2"),
+        "neuron0 neuron1 neuron2 neuron3 rdmap16s25 rdmap160s25"
+    );
+    assert!(choice(&Node::demo("h100"), "gpu:8 rdma:2").ends_with("mlx5_0 mlx5_4"));
+}
+
+#[test]
+fn what_is_replaced_or_misspelt_is_said() {
+    let node = Node::demo("trn3");
+    assert_has(
+        &node.run("NEURON_LOGICAL_NC_CONFIG=1 devagent run neuron -- true").stderr,
+        &["NEURON_LOGICAL_NC_CONFIG=1 is replaced with 2"],
+    );
+    assert_has(&node.run("devagent export env neuron0 neuron5").stderr, &["break the grouping rule"]);
+    assert_has(&node.run("devagent run neuron -- sh -c ': docker run image'").stderr, &["no options were inserted"]);
+    node.fails("devagent alloc neuron --wait 30s", 2, &["--wait=30s"]);
+    node.fails("devagent alloc trainium3:2", 2, &["\"neuron:trainium3:2\""]);
+    node.fails(
+        "NEURON_RT_VISIBLE_CORES=0-3,8-11 devagent alloc neuron:2",
+        3,
+        &["no such group of 2 is in the caller's scope"],
+    );
+}

@@ -194,3 +194,21 @@ fn slurmd_can_wait_for_the_nodes() {
     node.ok("mv accel3 root/dev/accel/");
     wait.wait().ok();
 }
+
+#[test]
+fn slurm_can_be_steered_to_aligned_groups() {
+    let node = Node::new("trn1.32xlarge");
+    assert_has(&node.run("devagent export gres").stderr, &["slurm.prefer_groups"]);
+    for (node, request) in [(node, "neuron:4"), (Node::new("hl205"), "habana:2")] {
+        node.configure("[slurm]\nprefer_groups = true\n");
+        let Some(rig) = start(&node, true) else { return };
+        let count = request.split(':').nth(1).unwrap();
+        let first = rig.spawn(&format!("srun -c2 --gres=npu:{count} sh -c 'echo started; sleep 600'"));
+        first.wait_to_say("started");
+        assert_has(
+            &rig.ok(&format!("srun -c2 --gres=npu:{count} devagent alloc --dry-run {request}")),
+            &["an aligned group"],
+        );
+        assert_has(&rig.run("srun -c2 --gres=npu:3 true").stderr, &["break the grouping rule"]);
+    }
+}

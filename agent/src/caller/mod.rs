@@ -32,6 +32,8 @@ pub struct Scope {
     pub within: Vec<Visibility>,
     /// Those that it cannot open.
     pub hidden: Vec<DeviceId>,
+    /// The variables that were read as limits.
+    pub obeyed: Vec<String>,
     /// Set where Slurm could not be asked, so that none of its devices counts as the caller's.
     pub doubt: Option<String>,
     /// Why each device that it has lost, it has lost.
@@ -87,8 +89,13 @@ impl Scope {
             _ => "not in the caller's /dev",
         };
         let reasons = barriers.into_iter().map(|(id, error)| (id, why(error).to_owned())).collect();
-        let mut scope =
-            Self { within: devagent_catalog::visible(inventory, &hidden, &|_| None), hidden, doubt: None, reasons };
+        let mut scope = Self {
+            within: devagent_catalog::visible(inventory, &hidden, &|_| None),
+            hidden,
+            obeyed: Vec::new(),
+            doubt: None,
+            reasons,
+        };
         if let Some(foreign) = slurm::foreign_devices(global, inventory, &confined, variables) {
             scope.keep(foreign.doubt.as_deref().unwrap_or("not given to this Slurm job or step"), |device| {
                 !foreign.devices.contains(device)
@@ -103,13 +110,18 @@ impl Scope {
         let mut scope = Self::granted(global, inventory, variables, user);
         let read = std::cell::RefCell::new(Vec::new());
         let variable = |name: &str| {
-            variables.get(name).cloned().inspect(|value| read.borrow_mut().push(format!("{name}={value}")))
+            variables
+                .get_key_value(name)
+                .inspect(|entry| read.borrow_mut().push(*entry))
+                .map(|(_, value)| value.clone())
         };
         let mut visible = devagent_catalog::visible(inventory, &scope.hidden, &variable);
         visible.retain(|one| scope.within.iter().any(|other| other.device == one.device));
-        let why = format!("hidden by {}", read.into_inner().into_iter().unique().join(" "));
+        let read = read.into_inner().into_iter().unique().collect_vec();
+        let why = format!("hidden by {}", read.iter().map(|(name, value)| format!("{name}={value}")).join(" "));
+        let obeyed = read.into_iter().map(|(name, _)| name.clone()).collect();
         scope.keep(&why, |device| visible.iter().any(|one| one.device == *device));
-        Self { within: visible, ..scope }
+        Self { within: visible, obeyed, ..scope }
     }
 
     pub fn keep(&mut self, why: &str, is_kept: impl Fn(&DeviceId) -> bool) {
@@ -128,13 +140,12 @@ impl Scope {
 
     /// `gpu2-7 hidden by CUDA_VISIBLE_DEVICES=0,1`, for the devices of interest.
     pub fn explain(&self, inventory: &Inventory, matters: impl Fn(&Device) -> bool) -> Vec<String> {
-        let line = |why: &String| {
-            let is_lost = |device: &&Device| {
-                matters(device) && self.reasons.iter().any(|(id, reason)| *id == device.id && reason == why)
-            };
-            let names = terminal::names(inventory.devices.iter().filter(is_lost).map(|device| device.name.as_str()));
-            (!names.is_empty()).then(|| format!("{names}: {why}"))
-        };
-        self.reasons.iter().map(|(_, why)| why).unique().filter_map(line).collect()
+        let why = |device: &Device| self.reasons.iter().find(|(id, _)| *id == device.id).map(|(_, why)| why.clone());
+        let lost = inventory
+            .devices
+            .iter()
+            .filter(|device| matters(device))
+            .filter_map(|device| Some((why(device)?, device.name.as_str())));
+        terminal::by_remark(lost).iter().map(|(names, why)| format!("{names}: {why}")).collect()
     }
 }

@@ -59,19 +59,23 @@ impl Alloc {
             ..LeaseRequest::default()
         };
         let grant = self.terms.take(&mut door, &setting, request)?.grant;
-        // Nobody would learn of the lease, so nobody would release it.
-        self.print(&grant).inspect_err(|_| drop(grant.lease.as_ref().map(|id| door.release(id))))
+        let delivered = self.text(&grant).and_then(|text| terminal::deliver(&text));
+        match &grant.lease {
+            // Nobody has learnt of the lease, so nobody would release it.
+            Some(id) if delivered != Ok(true) => door.release(id)?,
+            Some(id) if format.is_some() => terminal::raw_note(id),
+            _ => {}
+        }
+        delivered.map(drop)
     }
 
-    fn print(&self, grant: &Grant) -> Result<()> {
+    fn text(&self, grant: &Grant) -> Result<String> {
         if let Some(output) = &grant.output {
             output.warnings.iter().for_each(terminal::warn);
-            terminal::print(&output.body.clone().into_text())?;
-            grant.lease.iter().for_each(|id| terminal::raw_note(id));
-            return Ok(());
+            return Ok(output.body.clone().into_text());
         }
         if self.json {
-            return terminal::print_json(grant);
+            return terminal::json(grant);
         }
         let mut rows = vec![
             ("lease", Some(grant.lease.clone().unwrap_or_else(|| "none: this is a dry run".to_owned()))),
@@ -86,6 +90,6 @@ impl Alloc {
             ("nodes", Some(grant.nodes.join(" "))),
         ];
         rows.extend(grant.env.iter().map(|(name, value)| ("env", Some(format!("{name}={}", shell_quote(value))))));
-        terminal::print(&words::rows(rows))
+        Ok(words::rows(rows))
     }
 }

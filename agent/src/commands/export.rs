@@ -62,6 +62,15 @@ pub fn user_of(format: Format) -> User {
 impl Export {
     pub fn execute(self, global: &Global) -> Result<()> {
         let format = parse_format(&self.format)?;
+        for (option, is_given, own) in [
+            ("prefix", self.prefix, Format::Gres),
+            ("slots", self.slots.is_some(), Format::Ctest),
+            ("service", self.service.is_some(), Format::Compose),
+        ] {
+            if is_given && format != own {
+                terminal::warn(format_args!("--{option} is for {own}, and has no effect on {format}"));
+            }
+        }
         let (door, inventory) = match &self.lease {
             Some(_) => {
                 Door::lease(global, Purpose::Look).and_then(|door| door.devices().map(|inventory| (door, inventory)))?

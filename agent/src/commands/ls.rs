@@ -1,7 +1,7 @@
 //! `ls`: the operator's daily view.
 
 use clap::Args;
-use devagent_catalog::{Device, Inventory, Owner, text};
+use devagent_catalog::{Device, Inventory, Owner};
 use itertools::Itertools;
 
 use super::words;
@@ -114,13 +114,10 @@ fn summary(inventory: &Inventory) -> String {
             .chain((device.dedicated && owner != Owner::Local).then(|| format!("owner: {owner}")))
             .collect_vec()
     };
-    let pairs = devices
-        .iter()
-        .flat_map(|device| remarks(device).into_iter().map(|remark| (remark, device.name.as_str())))
-        .collect_vec();
-    for remark in pairs.iter().map(|(remark, _)| remark).unique() {
-        let names = terminal::names(pairs.iter().filter(|pair| pair.0 == *remark).map(|pair| pair.1));
-        lines += &terminal::wrapped("  ", 4, &format!("{}  {remark}", text::printable(&names)));
+    let pairs =
+        devices.iter().flat_map(|device| remarks(device).into_iter().map(|remark| (remark, device.name.as_str())));
+    for (names, remark) in terminal::by_remark(pairs) {
+        lines += &terminal::wrapped("  ", 4, &format!("{names}  {remark}"));
     }
     lines
 }

@@ -54,6 +54,12 @@ impl Terms {
 
     /// Completes `request` with these terms and the caller's limits, and makes it.
     pub fn take(&self, door: &mut Door, setting: &Setting<'_>, request: LeaseRequest) -> Result<Taken> {
+        let is_bare = self.shared == Some(None) || self.wait == Some(None);
+        if let Some(value) = request.request.iter().find(|term| is_bare && parse_time(term).is_ok()) {
+            return Err(Code::Usage.because(format!(
+                "{value:?} is no device; an option's value needs `=`, as in --wait=30s or --shared=3"
+            )));
+        }
         let (inventory, variables) = (door.devices()?, setting.variables);
         let mut scope = Scope::of(setting.global, &inventory, variables, setting.user);
         let ctest = scope.keep_to_ctest(&inventory, variables, &setting.verdict.ranks);
@@ -79,8 +85,10 @@ impl Terms {
         };
         let explain = |failure: Failure| match Request::parse(&request.request, &inventory) {
             Ok(parsed) if failure.code == Code::Never => {
-                let limits =
-                    scope.explain(&inventory, |device| parsed.terms().iter().any(|term| term.selector.matches(device)));
+                // A refusal starts with the term that fell short, if one did.
+                let short = parsed.terms().iter().find(|term| failure.message.starts_with(&format!("{term}: ")));
+                let terms = short.map_or(parsed.terms(), std::slice::from_ref);
+                let limits = scope.explain(&inventory, |device| terms.iter().any(|term| term.selector.matches(device)));
                 failure.code.because([vec![failure.message], limits].concat().join("; "))
             }
             _ => failure,
@@ -96,6 +104,15 @@ impl Terms {
                 terminal::warn("the node's number of ranks is unknown, so each sees only its own devices");
             }
             grant.warnings.iter().for_each(terminal::warn);
+            // An outer lease's own values are meant to be replaced.
+            let is_own = |name: &String| {
+                setting.user == User::Caller && request.parent.is_none() && !scope.obeyed.contains(name)
+            };
+            for (name, new) in grant.env.iter().filter(|(name, _)| is_own(name)) {
+                if let Some(old) = variables.get(name).filter(|old| *old != new) {
+                    terminal::warn(format_args!("{name}={old} is replaced with {new}"));
+                }
+            }
         }
         Ok(Taken { grant, inventory, ctest })
     }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
-use devagent_catalog::{Device, Environment, HealthState, Held, Inventory, Owner, Site, text};
+use devagent_catalog::{Device, Environment, HealthState, Held, Inventory, Owner, Site, place, text};
 use itertools::Itertools;
 
 use crate::caller::slurm::{self, Gres};
@@ -67,7 +67,12 @@ fn task_prolog(global: &Global, variables: &Variables) -> Result<()> {
         device.index_variable().is_some_and(|name| variables.contains_key(name) && !by_hook.contains(&name))
     };
     let own = all.into_iter().filter(|device| scope.within.iter().any(|one| one.device == device.id));
-    let (done, left): (Vec<&Device>, Vec<&Device>) = own.partition(is_set_by_slurm);
+    let own = own.collect_vec();
+    if variables.get("SLURM_LOCALID").is_none_or(|id| id == "0") {
+        let rule = place::broken_rule(&own.iter().copied().map(Held::whole).collect_vec());
+        rule.iter().for_each(|rule| terminal::warn(format_args!("Slurm's choice may not work as one job: {rule}")));
+    }
+    let (done, left): (Vec<&Device>, Vec<&Device>) = own.into_iter().partition(is_set_by_slurm);
     let mut own = Environment::of(
         &inventory,
         &left.into_iter().map(Held::whole).collect_vec(),
@@ -106,9 +111,10 @@ fn faults(inventory: &Inventory, gres: &[Gres<'_>], config: &Config) -> Vec<Stri
         .devices
         .iter()
         .filter(|device| !device.usable() && (is_listed(device) || is_required(device) == Some(true)));
-    let line = |device: &Device| {
-        format!("{} {}: {}", device.name, device.health().state, device.health().reason.as_deref().unwrap_or_default())
+    let fault = |device: &Device| {
+        format!("{}: {}", device.health().state, device.health().reason.as_deref().unwrap_or_default())
     };
+    let sick = terminal::by_remark(sick.map(|device| (fault(device), device.name.as_str()))).into_iter();
     // A gres may be anything. One without a device is lost if its files are gone, or if others of its name are devices.
     let has_nameless = inventory
         .devices
@@ -133,7 +139,7 @@ fn faults(inventory: &Inventory, gres: &[Gres<'_>], config: &Config) -> Vec<Stri
         .map(|names| format!(" (missing: {names})"))
         .unwrap_or_default();
     let lost = lost.map(|gres| format!("no device has {}{names}", gres.files.join(",")));
-    sick.map(line)
+    sick.map(|(names, fault)| format!("{names} {fault}"))
         .chain(lost)
         .chain(absent.map(|rule| format!("no device matches the required {}", rule.selector.0)))
         .collect()
@@ -150,7 +156,9 @@ fn health_check(global: &Global, variables: &Variables, dry_run: bool) -> Result
     let faults = faults(&inventory, &slurm::configured(global, &inventory, variables), &door.config(global));
     let wanted = (!faults.is_empty()).then(|| drain_reason(&faults));
 
-    let report = slurm_tools::run("scontrol", &["show", "node", &node])?;
+    let report = slurm_tools::run("scontrol", &["show", "node", &node]).map_err(|failure| {
+        failure.code.because(format!("{failure} (the node's name is SLURMD_NODENAME, else the host's)"))
+    })?;
     let state = report.split_whitespace().find_map(|word| word.strip_prefix("State=")).unwrap_or_default();
     // `Reason=any text [user@time]`
     let reason = report

@@ -15,11 +15,21 @@ pub fn select(inventory: &mut Inventory, terms: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Its model, with a NIC's fabric and a partition's place.
+/// Its model, with a NIC's fabric and a partition's profile.
 pub fn model(device: &Device) -> Option<String> {
     let unnamed =
         || device.vendor.map(|vendor| device.pci_id.map_or(vendor.to_string(), |id| format!("{vendor} [{id}]")));
-    let Some(nic) = &device.nic else { return device.model.clone().or_else(unnamed) };
+    let Some(nic) = &device.nic else {
+        let (model, profile) = (
+            device.model.clone().or_else(unnamed)?,
+            device.partition.as_ref().and_then(|partition| partition.profile.as_ref()),
+        );
+        return Some(
+            profile
+                .filter(|profile| !model.contains(*profile))
+                .map_or(model.clone(), |profile| format!("{model} {profile}")),
+        );
+    };
     let fabric = nic.fabric.map(|fabric| fabric.to_string());
     let fabric = fabric.filter(|fabric| device.model.as_ref().is_none_or(|model| !model.contains(fabric.as_str())));
     let form = matches!(nic.form, NicForm::Vf | NicForm::Sf).then(|| nic.form.to_string().to_ascii_uppercase());

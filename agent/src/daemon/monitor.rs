@@ -141,7 +141,7 @@ impl Monitor {
         let inventory = self.agent.stock().inventory;
         let device = inventory.device(id).ok_or_else(|| Code::Unknown.because(format!("there is no device {id}")))?;
         self.is_stale = true;
-        self.tracker.obey(order, device, self.reading.device(id).map(devagent_catalog::Device::health))
+        self.tracker.obey(order, device, &inventory, self.reading.device(id).map(devagent_catalog::Device::health))
     }
 
     fn do_what_is_due(&mut self) {

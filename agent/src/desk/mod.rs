@@ -8,7 +8,7 @@ mod stock;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{DeviceId, Held, Inventory, Selector};
+use devagent_catalog::{DeviceId, Held, Inventory, Owner, Selector};
 use devagent_exporters::kubernetes::Allocatable;
 use devagent_exporters::{Format, Options, Output, Subject};
 use itertools::Itertools;
@@ -22,9 +22,13 @@ use crate::process::{self, Process};
 
 /// The longest wait or TTL, so that no sum of times overflows.
 pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
+/// How long a waiter with no agent keeps its place without asking again.
+const SILENCE: Duration = Duration::from_secs(10);
+/// The most that a request's terms may have together, in bytes and in number.
+const REQUEST_LIMIT: (usize, usize) = (16 << 10, 256);
 const MOST_RANKS: u32 = 1024;
 /// The longest text of a request that the ledger stores.
-const TEXT_LIMIT: usize = 256;
+pub const TEXT_LIMIT: usize = 256;
 
 /// Who asks, as the kernel says.
 #[derive(Clone, Copy, Debug)]
@@ -68,10 +72,7 @@ impl Desk {
 
     /// For looking, where no ledger exists.
     pub fn without_leases(stock: Stock) -> Self {
-        Self {
-            ledger: Some(Ledger::default()),
-            ..Self::new(stock, Store::new(Path::new("/nonexistent"), String::new()))
-        }
+        Self { ledger: Some(Ledger::default()), ..Self::new(stock, Store::read_only(Path::new(""), String::new())) }
     }
 
     /// The ledger as it was last seen.
@@ -104,8 +105,13 @@ impl Desk {
 
     /// The inventory with its holders.
     pub fn devices(&mut self) -> Inventory {
-        self.refresh().ok();
-        self.stock.view(self.ledger.as_ref())
+        let failure = self.refresh().err();
+        let mut inventory = self.stock.view(self.ledger.as_ref());
+        for device in inventory.devices.iter_mut().filter(|device| matches!(device.owner, Owner::Local | Owner::Slurm))
+        {
+            device.withheld = device.withheld.take().or_else(|| failure.as_ref().map(ToString::to_string));
+        }
+        inventory
     }
 
     /// The inventory with its leases, as the kubelet's side needs it.
@@ -156,7 +162,10 @@ impl Desk {
     fn enqueue(&mut self, ask: &Ask<'_>, ticket: &Ticket, Refused { failure, wanted }: Refused) -> Result<Grant> {
         let ledger = self.ledger()?;
         let at = ledger.queue.iter().position(|waiter| waiter.ticket == ticket.id);
-        if at.is_none_or(|at| ledger.queue[at].wanted != wanted) {
+        let deadline = ticket.process.map(|_| process::uptime() + SILENCE);
+        let is_due =
+            |waiter: &Waiter| waiter.deadline.is_some_and(|deadline| deadline < process::uptime() + SILENCE / 2);
+        if at.is_none_or(|at| ledger.queue[at].wanted != wanted || is_due(&ledger.queue[at])) {
             let parent = ask.request.parent.clone().filter(|id| ledger.live(id).is_some());
             let request = ask.request.request.join(" ").chars().take(TEXT_LIMIT).collect();
             let waiter = Waiter {
@@ -165,11 +174,12 @@ impl Desk {
                 request,
                 since: SystemTime::now(),
                 process: ticket.process,
+                deadline,
                 parent,
                 wanted,
             };
             self.change_queue(ticket, |queue| match at {
-                Some(at) => queue[at].wanted = waiter.wanted,
+                Some(at) => (queue[at].wanted, queue[at].deadline) = (waiter.wanted, deadline),
                 None => queue.push(waiter),
             })?;
         }
@@ -293,6 +303,15 @@ fn part<'a>(inventory: &'a Inventory, entry: &str) -> Option<Held<'a>> {
 }
 
 fn check(request: &LeaseRequest) -> Result<()> {
+    let terms = request
+        .request
+        .iter()
+        .flat_map(|text| text.split(|c: char| c == ',' || c.is_whitespace()))
+        .filter(|term| !term.is_empty());
+    let (bytes, count) = REQUEST_LIMIT;
+    if terms.clone().count() > count || terms.map(str::len).sum::<usize>() > bytes {
+        return Err(Code::Limit.because(format!("a request may have {count} terms, of {} KiB in all", bytes >> 10)));
+    }
     let mut texts =
         [&request.job, &request.token].into_iter().flatten().chain(request.gang.as_ref().map(|gang| &gang.key));
     let problem = match &request.gang {

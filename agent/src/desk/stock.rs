@@ -52,7 +52,9 @@ impl Stock {
     /// Adds the leases, and keeps only the processes that no lease or pod accounts for.
     pub(super) fn add_holders(&self, device: &mut Device, ledger: Option<&Ledger>) {
         let leases = ledger.iter().flat_map(|ledger| &ledger.leases).filter(|lease| lease.role != Role::Ended);
-        let leases: Vec<&Lease> = leases.filter(|lease| lease.hold_on(&device.id).is_some()).collect();
+        let leases: Vec<&Lease> = leases
+            .filter(|lease| lease.hold_on(&device.id).is_some() || lease.holds_former(device, &self.inventory))
+            .collect();
         let has_pod = device.holders.iter().any(|holder| holder.kind == HolderKind::Pod);
         let is_accounted_for = |pid: u32, uid: Option<u32>| {
             let covers = |lease: &&Lease| match lease.process {

@@ -1,7 +1,7 @@
 //! The door of a command that has no agent: its own scan, and the user's own ledger under a lock.
 
-use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,10 +14,11 @@ use crate::failure::{Code, Result};
 use crate::ledger::store::Store;
 use crate::machine::{Machine, Purpose};
 use crate::process::Process;
-use crate::{files, ledger, terminal};
+use crate::{digest, files, ledger, terminal};
 
 /// How often the first in the queue looks. Those behind it look less often.
 const TURN: Duration = Duration::from_millis(15);
+const SLOW_LOCK: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Local {
@@ -36,27 +37,25 @@ impl Local {
         Ok(Self { stock: stock(&machine, &config, purpose), machine, config })
     }
 
-    /// FNV-1a of the root's name. Every release must derive the same, or it would not find the ledger.
-    fn folder_name(&self) -> String {
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        format!("{:016x}", self.machine.key.bytes().fold(0xcbf2_9ce4_8422_2325, step))
-    }
-
     /// Leaves nothing behind for a user who has never taken a lease.
     pub fn look<T>(&self, work: impl FnOnce(&mut Desk) -> Result<T>) -> Result<T> {
-        match private_folder::find(&self.folder_name()).inspect_err(|failure| terminal::warn(failure)) {
-            Ok(Some(folder)) => self.at_desk(&folder, work),
-            _ => work(&mut Desk::without_leases(self.stock.clone())),
-        }
+        work(&mut match private_folder::find(&digest::of(&self.machine.key))
+            .inspect_err(|failure| terminal::warn(failure))
+        {
+            Ok(Some(folder)) => Desk::new(self.stock.clone(), Store::read_only(&folder, self.machine.boot())),
+            _ => Desk::without_leases(self.stock.clone()),
+        })
     }
 
     pub fn change<T>(&self, work: impl FnOnce(&mut Desk) -> Result<T>) -> Result<T> {
-        self.at_desk(&private_folder::make(&self.folder_name())?, work)
-    }
-
-    fn at_desk<T>(&self, folder: &Path, work: impl FnOnce(&mut Desk) -> Result<T>) -> Result<T> {
-        let store = Store::new(folder, self.machine.boot());
-        let _lock = files::lock(&folder.join("lock"), || ())?;
+        let folder = private_folder::make(&digest::of(&self.machine.key))?;
+        let (store, path, (locked, signal)) =
+            (Store::new(&folder, self.machine.boot()), folder.join("lock"), mpsc::channel::<()>());
+        let note = format!("waiting for another command of yours, which may be stopped, to unlock {}", path.display());
+        let remind =
+            move || (signal.recv_timeout(SLOW_LOCK) == Err(RecvTimeoutError::Timeout)).then(|| terminal::note(note));
+        let _lock = files::lock(&path, || drop(thread::Builder::new().spawn(remind)))?;
+        drop(locked);
         work(&mut Desk::new(self.stock.clone(), store))
     }
 
@@ -79,8 +78,10 @@ impl Local {
                         TURN.saturating_mul(u32::try_from(ahead + 1).unwrap_or(u32::MAX)).min(LONGEST_PAUSE).min(left),
                     );
                 }
-                // The place in the queue ends with this process.
-                _ => return answer,
+                (Err(_), _) => {
+                    return ticket.map_or(Ok(()), |ticket| self.change(|desk| desk.leave_queue(&ticket))).and(answer);
+                }
+                (Ok(_), _) => return answer,
             }
             if scanned.elapsed() > self.config.health.poll.0 {
                 (self.stock, scanned) = (stock(&self.machine, &self.config, Purpose::Use), Instant::now());

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::failure::{Code, Result, cannot};
+use crate::failure::{Code, Failure, Result, cannot};
 use crate::process;
 
 /// Not `$TMPDIR` or `$XDG_RUNTIME_DIR`: they differ between one user's jobs, and go away at logout.
@@ -26,8 +26,8 @@ pub fn find(name: &str) -> Result<Option<PathBuf>> {
 }
 
 pub fn make(name: &str) -> Result<PathBuf> {
-    let create = |folder: &Path| match DirBuilder::new().mode(0o700).create(folder) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(cannot("create", folder)(error)),
+    let create = |folder: &Path| match DirBuilder::new().recursive(true).mode(0o700).create(folder) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(unfit(folder, error)),
         _ => check(folder),
     };
     let path = path(name);
@@ -42,6 +42,10 @@ fn check(folder: &Path) -> Result<()> {
         _ if found.mode() & 0o077 != 0 => format!("its mode is {:o}, not 700", found.mode() & 0o777),
         _ => return Ok(()),
     };
-    let advice = "remove it, or name another parent folder in DEVAGENT_LOCAL_DIR";
-    Err(Code::Failed.because(format!("cannot keep leases in {}: {problem}; {advice}", folder.display())))
+    Err(unfit(folder, problem))
+}
+
+fn unfit(folder: &Path, problem: impl std::fmt::Display) -> Failure {
+    let advice = "DEVAGENT_LOCAL_DIR can name another parent folder";
+    Code::Failed.because(format!("cannot keep leases in {}: {problem}; {advice}", folder.display()))
 }

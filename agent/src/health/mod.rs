@@ -116,6 +116,9 @@ impl Tracker {
             self.clocks.entry(device.id.clone()).or_default(),
         );
         let mut reading = device.health().clone();
+        if reading.state == HealthState::Healthy {
+            record.acknowledged = None;
+        }
         if reading.latched && record.acknowledged == reading.reason {
             reading = Health::healthy();
         }
@@ -202,7 +205,16 @@ impl Tracker {
 
     /// Carries out an order for a published device. `reading` is how the last scan found it. Nothing changes unless it
     /// can be saved.
-    pub fn obey(&mut self, order: Order, device: &Device, reading: Option<&Health>) -> Result<()> {
+    pub fn obey(
+        &mut self,
+        order: Order,
+        device: &Device,
+        inventory: &Inventory,
+        reading: Option<&Health>,
+    ) -> Result<()> {
+        let card = device.card_id();
+        let siblings =
+            inventory.devices.iter().filter(|other| card.is_some() && other.card_id() == card && other.id != device.id);
         let mut memory = self.memory.clone();
         match order {
             Order::Cordon(reason) => {
@@ -211,9 +223,20 @@ impl Tracker {
                     reason.unwrap_or_else(|| "cordoned by an operator".to_owned()),
                     "`devagent uncordon` is run",
                 );
-                memory.cordons.insert(device.id.clone(), now(cordon));
+                // With its last partition it is the card that is cordoned, however it is divided later.
+                let is_whole = siblings.clone().all(|other| memory.cordons.keys().any(|id| covers(id, other)));
+                let card = card.clone().filter(|_| is_whole);
+                memory
+                    .cordons
+                    .retain(|id, _| card.is_none() || siblings.clone().chain([device]).all(|other| other.id != *id));
+                memory.cordons.insert(card.unwrap_or_else(|| device.id.clone()), now(cordon));
             }
-            Order::Uncordon => memory.cordons.retain(|id, _| !covers(id, device)),
+            Order::Uncordon => {
+                if let Some(cordon) = card.as_ref().and_then(|card| memory.cordons.remove(card)) {
+                    memory.cordons.extend(siblings.map(|other| (other.id.clone(), cordon.clone())));
+                }
+                memory.cordons.remove(&device.id);
+            }
             Order::Forget => {
                 let record = memory.records.entry(device.id.clone()).or_default();
                 let standing =
@@ -240,6 +263,5 @@ impl Tracker {
 
 /// A cordon of a card holds for the partitions that it is later divided into.
 fn covers(cordoned: &DeviceId, device: &Device) -> bool {
-    let rest = device.id.as_str().strip_prefix(cordoned.as_str());
-    rest.is_some_and(|rest| rest.is_empty() || (device.partition.is_some() && rest.starts_with('-')))
+    device.id == *cordoned || device.card_id().as_ref() == Some(cordoned)
 }

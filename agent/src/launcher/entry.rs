@@ -31,6 +31,9 @@ pub struct Launcher {
     job: Names,
     #[serde(default)]
     step: Names,
+    /// While one of these is set, the launcher gives each rank its own devices to choose among, so they form no gang.
+    #[serde(default)]
+    pub(super) binding: Names,
     /// The programs that fork its ranks.
     #[serde(default)]
     pub(super) daemons: Names,

@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::entry::{FIRST_RESERVED_STEP, Launcher};
 use crate::desk::protocol::{GangRequest, Visible};
+use crate::digest;
 use crate::failure::{Code, Result};
 use crate::process::{self, Process, Variables};
 
+const LONGEST_KEY: usize = 128;
 /// What `--launcher` takes for no launcher at all.
 const NONE: &str = "none";
 
@@ -136,12 +138,16 @@ impl Verdict {
     pub fn gang(&self, visible: Option<Visible>, variables: &Variables) -> Option<GangRequest> {
         let (launcher, local_rank, local_size) =
             (self.launcher.as_ref()?, self.ranks.local_rank?, NonZeroU32::new(self.ranks.local_size?)?);
+        if launcher.binding.find(variables).is_some_and(|(_, binding)| !binding.ends_with("none")) {
+            return None;
+        }
         let starter = || {
             Process::of(origin(launcher, variables).1?)
                 .map(|starter| format!("pid {} at {}", starter.pid, starter.start))
         };
         let job = launcher.job(variables).or_else(starter)?;
-        let key = format!("{} {job}", launcher.name).chars().take(60).collect();
+        let key = format!("{} {job}", launcher.name);
+        let key = if key.len() > LONGEST_KEY { digest::of(&key) } else { key };
         Some(GangRequest { key, local_rank, local_size, visible: visible.or(launcher.visible) })
     }
 }

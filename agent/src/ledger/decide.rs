@@ -9,6 +9,7 @@ use itertools::Itertools;
 use super::gang::Gang;
 use super::offers::Contest;
 use super::{Hold, Lease, Ledger, Role, Sharing, new_id};
+use crate::desk::TEXT_LIMIT;
 use crate::desk::protocol::LeaseRequest;
 use crate::failure::{Code, Failure};
 use crate::process::{self, Process};
@@ -40,6 +41,7 @@ pub struct Decision {
     pub(super) gang: Option<(String, Gang)>,
     /// The reservation, or the answer to an earlier try, that it replaces.
     pub(super) replaces: Option<String>,
+    pub(super) evicts: Vec<String>,
 }
 
 pub struct Refused {
@@ -64,7 +66,7 @@ impl Ask<'_> {
             id: new_id(),
             role: Role::Held,
             uid: self.uid,
-            request,
+            request: request.chars().take(TEXT_LIMIT).collect(),
             holds,
             sharing: self.sharing,
             reason,
@@ -91,7 +93,15 @@ impl Ask<'_> {
 
 impl Decision {
     pub(super) fn of(lease: Lease) -> Self {
-        Self { lease, warnings: Vec::new(), shares: Vec::new(), reservations: Vec::new(), gang: None, replaces: None }
+        Self {
+            lease,
+            warnings: Vec::new(),
+            shares: Vec::new(),
+            reservations: Vec::new(),
+            gang: None,
+            replaces: None,
+            evicts: Vec::new(),
+        }
     }
 }
 
@@ -143,11 +153,16 @@ impl Ledger {
                 ..Decision::of(lease.clone())
             });
         }
-        let decision = match &ask.request.join {
+        let mut decision = match &ask.request.join {
             Some(id) => self.join(ask, id)?,
             None => self.place(ask)?,
         };
-        if decision.replaces.is_none() && own().count() + decision.reservations.len() >= LEASES_PER_USER {
+        let surplus = (own().count() + decision.reservations.len() + usize::from(decision.replaces.is_none()))
+            .saturating_sub(LEASES_PER_USER);
+        // Nothing ends the leases that finished batch jobs have left, so the oldest of other jobs' make room.
+        let left_over = own().filter(|lease| lease.is_live() && lease.job.is_some() && lease.job != ask.job);
+        decision.evicts = left_over.take(surplus).map(|lease| lease.id.clone()).collect();
+        if decision.evicts.len() < surplus {
             return Err(Code::Limit
                 .because(format!("a user may have {LEASES_PER_USER} leases, and uid {} would have more", ask.uid))
                 .into());
@@ -197,5 +212,6 @@ impl Ledger {
         }
         self.leases.extend_from_slice(&decision.reservations);
         self.gangs.extend(decision.gang.clone());
+        decision.evicts.iter().for_each(|id| self.end(id));
     }
 }

@@ -12,14 +12,14 @@ use super::offers::Contest;
 use super::{Decision, Hold, Lease, Ledger, Refused, Role, Seat};
 use crate::desk::protocol::{GangRequest, Visible};
 use crate::failure::Code;
-use crate::process;
+use crate::{digest, process};
 
 /// How long devices are kept for a rank that has not asked.
 const RESERVATION: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Gang {
-    /// The request and scope that a rank must have to belong.
+    /// A digest of the request and scope that a rank must have to belong.
     terms: String,
     /// By seat.
     shares: Vec<Vec<Hold>>,
@@ -40,7 +40,7 @@ impl Contest<'_> {
             ask.sharing,
             gang.local_size
         ]);
-        Some((gang, format!("{} {}", ask.uid, gang.key), format!("{request} {scope}")))
+        Some((gang, format!("{} {}", ask.uid, gang.key), digest::of(&format!("{request} {scope}"))))
     }
 
     /// How far these devices are from the caller's CPUs.
@@ -127,10 +127,7 @@ impl Ledger {
             |offers: &[Offer]| place::place_gang(ask.inventory, offers, request, ask.wish(), rank.local_size.get());
         let seat = |number: u32| Some(Seat { gang: key.clone(), number });
         if let Some(earlier) = earlier {
-            // The first rank had a scope of its own, it seemed. Now a second has the same one, so there are too few.
-            let shares_its_scope =
-                earlier.shares.is_empty() && earlier.terms == terms && !earlier.served.contains(&rank.local_rank);
-            return shares_its_scope.then(|| contest.attempt(request, place).err()).flatten().map(Err);
+            return (earlier.terms == terms).then(|| latecomer(contest, request, rank, &key, earlier)).flatten();
         }
         let placements = match contest.attempt(request, place) {
             Ok(placements) => placements,
@@ -166,6 +163,40 @@ impl Ledger {
             ..own
         }))
     }
+}
+
+/// A rank that has the gang's terms, but no reservation. `None` if it is to be granted alone.
+fn latecomer(
+    contest: &Contest<'_>,
+    request: &Request,
+    rank: &GangRequest,
+    key: &str,
+    gang: &Gang,
+) -> Option<Result<Decision, Refused>> {
+    let (ask, seat) = (contest.ask, Some(Seat { gang: key.to_owned(), number: rank.local_rank }));
+    let seated = |mut decision: Decision, gang: Gang| {
+        decision.lease.seat = seat;
+        Decision { shares: gang.shares.clone(), gang: Some((key.to_owned(), gang)), ..decision }
+    };
+    if let Some(share) = gang.shares.get(rank.local_rank as usize) {
+        // Where ranks count on the order of the job's devices, only its own share will do.
+        let is_ordered = Visible::resolve(rank.visible, &Hold::resolve(share, ask.inventory)) == Visible::Job;
+        let ids =
+            share.iter().map(|hold| hold.units.is_none().then(|| hold.device.to_string())).collect::<Option<Vec<_>>>();
+        let named = Request::parse(&ids.filter(|_| is_ordered)?, ask.inventory).ok()?;
+        return Some(contest.alone(&named).map(|decision| seated(decision, gang.clone())));
+    }
+    // The first rank had a scope of its own, it seemed. Now more have the same one, which may be too small for them.
+    let mut gang = gang.clone();
+    gang.served.retain(|&other| other != rank.local_rank);
+    gang.served.push(rank.local_rank);
+    let ranks = u32::try_from(gang.served.len()).ok()?;
+    Some(
+        match contest.attempt(request, |offers| place::place_gang(ask.inventory, offers, request, ask.wish(), ranks)) {
+            Err(refused) if refused.failure.code == Code::Never => Err(refused),
+            _ => contest.alone(request).map(|decision| seated(decision, gang)),
+        },
+    )
 }
 
 /// Whether the caller's own limits leave it exactly the accelerators that it asks for, out of more on the node.

@@ -10,7 +10,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use devagent_catalog::place::Units;
-use devagent_catalog::{DeviceId, Held, Inventory};
+use devagent_catalog::{Device, DeviceId, Held, Inventory, PciAddress};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -71,6 +71,11 @@ pub enum Role {
 pub struct Hold {
     pub device: DeviceId,
     pub units: Option<Vec<u32>>,
+    /// With `node`, what tells the same hardware once it has another id, as it does after a repartition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pci: Option<PciAddress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +102,8 @@ pub struct Waiter {
     pub since: SystemTime,
     /// Set where there is no agent. An agent's waiters last as long as their connections, and are not saved.
     pub process: Option<Process>,
+    /// The uptime by which such a waiter must have asked again, so that one that is stopped holds nobody up.
+    pub deadline: Option<Duration>,
     pub parent: Option<String>,
     /// No later request may take these.
     pub wanted: Vec<DeviceId>,
@@ -104,7 +111,13 @@ pub struct Waiter {
 
 impl Hold {
     fn of(held: &Held<'_>) -> Self {
-        Self { device: held.device.id.clone(), units: held.units.clone() }
+        let device = held.device;
+        Self {
+            device: device.id.clone(),
+            units: held.units.clone(),
+            pci: device.pci,
+            node: device.nodes.first().cloned(),
+        }
     }
 
     /// Those that are still in the inventory.
@@ -135,7 +148,21 @@ impl Lease {
         self.holds.iter().find(|hold| hold.device == *device)
     }
 
-    fn units_of(&self, device: &devagent_catalog::Device) -> Units {
+    /// Whether it holds this accelerator under an id that is no longer listed.
+    pub fn holds_former(&self, device: &Device, inventory: &Inventory) -> bool {
+        let is_same = |hold: &&Hold| {
+            (hold.pci.is_some() && hold.pci == device.pci)
+                || hold.node.as_ref().is_some_and(|node| device.nodes.contains(node))
+        };
+        !device.is_nic()
+            && self
+                .holds
+                .iter()
+                .filter(is_same)
+                .any(|hold| hold.device != device.id && inventory.device(&hold.device).is_none())
+    }
+
+    fn units_of(&self, device: &Device) -> Units {
         self.hold_on(&device.id).map_or(Units::NONE, |hold| Units::of(device, hold.units.as_deref()))
     }
 }
@@ -174,7 +201,9 @@ impl Ledger {
                 has_changed = true;
             }
         }
-        self.queue.retain(|waiter| waiter.process.is_none_or(Process::is_alive));
+        self.queue.retain(|waiter| {
+            waiter.deadline.is_none_or(|deadline| deadline > uptime) && waiter.process.is_none_or(Process::is_alive)
+        });
         if has_changed {
             self.tidy();
         }

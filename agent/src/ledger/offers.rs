@@ -22,10 +22,16 @@ impl<'a> Contest<'a> {
     /// A child competes only with its siblings.
     pub fn new(ledger: &'a Ledger, ask: &'a Ask<'a>, parent: Option<&'a Lease>) -> Self {
         let level = parent.map(|parent| &parent.id);
+        let is_of_other_job = |lease: &Lease| lease.job.is_some() && lease.job != ask.job;
+        // Such a lease does not count, but a process that runs under it does.
         let is_rival = |lease: &&Lease| {
-            lease.parent.as_ref() == level
-                && lease.role != Role::Joined
-                && (lease.job.is_none() || lease.job == ask.job)
+            let mut above = lease.parent.as_ref();
+            while above != level {
+                let skipped = above.and_then(|id| ledger.leases.iter().find(|other| other.id == *id));
+                let Some(skipped) = skipped.filter(|skipped| is_of_other_job(skipped)) else { return false };
+                above = skipped.parent.as_ref();
+            }
+            !is_of_other_job(lease) && (lease.role != Role::Joined || lease.parent.as_ref() != level)
         };
         let earlier = ledger.queue.iter().take_while(|waiter| Some(waiter.ticket.as_str()) != ask.ticket);
         Self {
@@ -84,6 +90,7 @@ impl<'a> Contest<'a> {
                     offer.load += 1;
                     offer.capacity = offer.capacity.min(rival.sharing.cap());
                 }
+                _ if rival.hold_on(&device.id).is_none() => offer.free = Units::NONE,
                 _ => offer.free = offer.free - rival.units_of(device),
             }
         }
@@ -100,7 +107,10 @@ impl<'a> Contest<'a> {
     }
 
     fn rivals_on(&self, device: &'a Device) -> impl Iterator<Item = &'a Lease> {
-        self.rivals.iter().copied().filter(|rival| rival.hold_on(&device.id).is_some())
+        self.rivals
+            .iter()
+            .copied()
+            .filter(|rival| rival.hold_on(&device.id).is_some() || rival.holds_former(device, self.ask.inventory))
     }
 
     /// Pods, and processes that use a device that nobody has leased.
@@ -135,8 +145,11 @@ impl<'a> Contest<'a> {
             }
             let leases = self.rivals_on(device).map(|lease| {
                 let pid = lease.process.map(|process| format!(", pid {}", process.pid)).unwrap_or_default();
-                let verb = if lease.role == Role::Reserved { "reserved for a rank" } else { "held" };
-                format!("{verb} by lease {} (uid {}{pid})", lease.id, lease.uid)
+                match lease.role {
+                    Role::Ended => format!("held by the children of the ended lease {} (uid {})", lease.id, lease.uid),
+                    Role::Reserved => format!("reserved for a rank by lease {} (uid {})", lease.id, lease.uid),
+                    _ => format!("held by lease {} (uid {}{pid})", lease.id, lease.uid),
+                }
             });
             let holders =
                 leases.chain(self.outsiders_on(device).map(|(kind, id)| format!("held by {kind} {id}"))).collect_vec();
@@ -144,17 +157,10 @@ impl<'a> Contest<'a> {
         };
         let devices = wanted.iter().filter_map(|id| self.ask.inventory.device(id));
         let pairs = devices
-            .flat_map(|device| of_device(device).into_iter().map(move |obstacle| (obstacle, device.name.as_str())))
-            .collect_vec();
-        let obstacles = pairs.iter().map(|(obstacle, _)| obstacle).unique().collect_vec();
-        let line = |obstacle: &&String| {
-            format!(
-                "{} {obstacle}",
-                terminal::names(pairs.iter().filter(|pair| pair.0 == **obstacle).map(|pair| pair.1))
-            )
-        };
+            .flat_map(|device| of_device(device).into_iter().map(move |obstacle| (obstacle, device.name.as_str())));
+        let obstacles = terminal::by_remark(pairs);
         let more = (obstacles.len() > NAMED).then(|| format!("and {} more", obstacles.len() - NAMED));
-        obstacles.iter().take(NAMED).map(line).chain(more).collect()
+        obstacles.iter().take(NAMED).map(|(names, obstacle)| format!("{names} {obstacle}")).chain(more).collect()
     }
 
     /// Why devices that a request matches are not the caller's to ask for, where the ledger knows.
@@ -162,7 +168,10 @@ impl<'a> Contest<'a> {
         let matching = self.ask.inventory.devices.iter().filter(|device| matches(device));
         if let Some(parent) = self.parent {
             let is_narrower = matching.into_iter().any(|device| parent.units_of(device) != Units::all(device));
-            return Vec::from_iter(is_narrower.then(|| format!("the caller is inside lease {}", parent.id)));
+            return Vec::from_iter(
+                is_narrower
+                    .then(|| format!("the caller is inside lease {}, which has only {}", parent.id, parent.request)),
+            );
         }
         let foreign = matching.filter(|device| !self.is_leasable(device)).collect_vec();
         let line = |owner: Owner| {

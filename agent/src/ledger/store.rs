@@ -16,11 +16,17 @@ pub struct Store {
     boot: String,
     /// What the file holds.
     saved: Vec<u8>,
+    may_write: bool,
 }
 
 impl Store {
     pub fn new(folder: &Path, boot: String) -> Self {
-        Self { path: folder.join("ledger.json"), boot, saved: Vec::new() }
+        Self { path: folder.join("ledger.json"), boot, saved: Vec::new(), may_write: true }
+    }
+
+    /// The file is replaced in one step, so looking needs no lock.
+    pub fn read_only(folder: &Path, boot: String) -> Self {
+        Self { may_write: false, ..Self::new(folder, boot) }
     }
 
     /// A damaged file stays where it is and stops all leasing, since it may list devices that are in use.
@@ -35,7 +41,7 @@ impl Store {
             Ok(_) => Ok(empty),
             // A loss of power can cut the file short, and ends its leases too.
             Err(_) if self.is_older_than_boot() => {
-                fs::rename(&self.path, versioned::spare_name(&self.path)).map_err(cannot("set aside", &self.path))?;
+                if self.may_write { fs::rename(&self.path, versioned::spare_name(&self.path)).map_err(cannot("set aside", &self.path))?; }
                 Ok(empty)
             }
             Err(problem) => Err(Code::Failed.because(format!(
@@ -56,7 +62,7 @@ impl Store {
         ledger.queue = queue.iter().filter(|waiter| waiter.process.is_some()).cloned().collect();
         let bytes = versioned::encode(ledger, VERSION);
         ledger.queue = queue;
-        if bytes != self.saved {
+        if self.may_write && bytes != self.saved {
             files::replace(&self.path, &bytes, 0o600, Durability::Process)?;
             self.saved = bytes;
         }

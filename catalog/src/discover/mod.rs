@@ -35,7 +35,7 @@ pub fn scan_devices(root: &Root, nvml: Option<&NvmlReport>) -> Inventory {
     scan_with_answers(root, nvml, node::read_without_cpus).0
 }
 
-/// The accelerators, the NICs and the CPUs each take about as long to read, so they are read side by side.
+/// The accelerators take about as long to read as all the rest, so the two are read side by side.
 pub(crate) fn scan_with_answers(
     root: &Root,
     nvml: Option<&NvmlReport>,
@@ -43,9 +43,8 @@ pub(crate) fn scan_with_answers(
 ) -> (Inventory, Answers) {
     let nvml = nvml.cloned();
     let accelerators = root.start_guarded(move |root| Part::read(root, false, Probes::new(root, nvml.clone())));
-    let nics = root.start_guarded(|root| Part::read(root, true, Probes::none(root)));
-    let node = root.start_guarded(read_node);
-    let (Part { mut devices, mut driver_files, answers }, nics, node) = (accelerators(), nics(), node());
+    let rest = root.start_guarded(move |root| (Part::read(root, true, Probes::none(root)), read_node(root)));
+    let (Part { mut devices, mut driver_files, answers }, (nics, node)) = (accelerators(), rest());
     devices.extend(nics.devices);
     driver_files.extend(nics.driver_files);
     name_gpus(&mut devices);

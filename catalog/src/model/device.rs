@@ -346,6 +346,11 @@ impl Device {
         }
     }
 
+    /// For a partition, the id that its card has while it is whole.
+    pub fn card_id(&self) -> Option<DeviceId> {
+        self.partition.as_ref().and(self.pci).map(|address| DeviceId::new(self.kind, address))
+    }
+
     /// Whether it is hardware, as opposed to something that an administrator makes and unmakes.
     pub fn is_physical(&self) -> bool {
         self.nic.as_ref().is_none_or(|nic| nic.form == NicForm::Physical)

@@ -85,7 +85,8 @@ impl Attempt<'_, '_> {
         let set = match (run, grouping) {
             (Some(run), _) => run,
             (None, Grouping::Consecutive | Grouping::Aligned(_)) if size > 1 => {
-                return Err(Some(format!("{}, and no such group of {size} is free", rule::describe(sample))));
+                let lack = if self.is_ideal { "in the caller's scope" } else { "free" };
+                return Err(Some(format!("{}, and no such group of {size} is {lack}", rule::describe(sample))));
             }
             (None, _) => {
                 // The least loaded devices are taken whatever their distance.

@@ -40,7 +40,7 @@ pub enum Refusal {
     /// It would fail even with every device in scope free and healthy.
     #[error("{0}")]
     Never(String),
-    /// `wanted` is what the term that fell short could use.
+    /// `wanted` is what the request could use.
     #[error("{why}")]
     NotNow { why: String, wanted: Vec<DeviceId> },
 }
@@ -106,10 +106,9 @@ impl<'a, 'w> Attempt<'a, 'w> {
         let terms = terms.collect_vec();
         let nic_terms = terms.iter().filter(|(_, is_for_nics)| *is_for_nics).map(|(term, _)| *term).collect_vec();
         for &(term, is_for_nics) in &terms {
-            attempt.serve(term, is_for_nics, &nic_terms).map_err(|why| Shortfall {
-                why: format!("{term}: {why}"),
-                wanted: attempt.in_scope(term).into_iter().map(|index| attempt.device(index).id.clone()).collect(),
-            })?;
+            attempt
+                .serve(term, is_for_nics, &nic_terms)
+                .map_err(|why| Shortfall { why: format!("{term}: {why}"), wanted: attempt.wanted(request, term) })?;
         }
         attempt.taken.sort();
         let held = attempt
@@ -126,6 +125,17 @@ impl<'a, 'w> Attempt<'a, 'w> {
             });
         }
         Ok(Placement { held, reason: attempt.reasons.into_iter().unique().join("; "), warnings })
+    }
+
+    /// What a request that waits must keep from others: were it only the short term's devices, the rest would go
+    /// meanwhile. Those that any number of holders share are never short.
+    fn wanted(&self, request: &Request, short: &Term) -> Vec<DeviceId> {
+        let others = request
+            .terms
+            .iter()
+            .flat_map(|term| self.in_scope(term))
+            .filter(|&index| self.device(index).tenancy() != Tenancy::Shared);
+        others.chain(self.in_scope(short)).sorted().dedup().map(|index| self.device(index).id.clone()).collect()
     }
 
     fn serve(&mut self, term: &Term, is_for_nics: bool, nic_terms: &[&Term]) -> Result<(), String> {

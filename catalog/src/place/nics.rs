@@ -16,8 +16,14 @@ impl Attempt<'_, '_> {
         let nearest = |&nic: &Index| {
             accelerators.iter().map(|&index| self.distance(index, nic)).min_by_key(|distance| distance.cost())
         };
-        let (nics, them) =
-            (if count == 1 { "NIC" } else { "NICs" }, if accelerators.len() == 1 { "it" } else { "them" });
+        let (nics, them) = (
+            if count == 1 { "NIC" } else { "NICs" },
+            match accelerators.len() {
+                1 => "it",
+                more if more > count => "the nearest of them",
+                _ => "them",
+            },
+        );
         Ok(match set.iter().filter_map(nearest).max_by_key(|distance| distance.cost()) {
             None if self.wish.near_cpus.is_some() => format!("the least used {nics} near the caller's CPUs"),
             None | Some(Distance::Unknown) => format!("the least used {nics}"),
@@ -26,12 +32,40 @@ impl Attempt<'_, '_> {
         })
     }
 
+    /// With fewer NICs than accelerators, each next one is the nearest to any of them that most shortens the others' way.
+    fn spread(&self, free: &[Index], accelerators: &[Index], count: usize) -> ((u32, u32), Vec<Index>) {
+        let distances =
+            |&nic: &Index| (nic, accelerators.iter().map(|&index| self.distance(index, nic).cost()).collect_vec());
+        let (mut left, mut ways) = (free.iter().map(distances).collect_vec(), vec![u32::MAX; accelerators.len()]);
+        let (mut set, mut total) = (Vec::new(), (0, 0));
+        for _ in 0..count {
+            let key = |(nic, row): &(Index, Vec<u32>)| {
+                let all_ways: u32 = row.iter().zip(&ways).map(|(new, old)| new.min(old)).sum();
+                (
+                    !self.wish.include.contains(&self.device(*nic).id),
+                    row.iter().copied().min().unwrap_or(0),
+                    all_ways,
+                    self.offers[*nic].load,
+                )
+            };
+            let Some(((_, distance, _, load), at)) = left.iter().map(key).zip(0..).min() else { break };
+            let (nic, row) = left.remove(at);
+            ways.iter_mut().zip(row).for_each(|(old, new)| *old = new.min(*old));
+            total = (total.0 + distance, total.1 + load);
+            set.push(nic);
+        }
+        (total, set)
+    }
+
     /// Deals NICs out in rounds, in which each accelerator gets one at most: the nearest pair first, and the idler NIC of
     /// two that are as near. Returns the total distance and load with the set.
     fn nearest(&self, pool: &[Index], accelerators: &[Index], count: usize) -> Option<((u32, u32), Vec<Index>)> {
         let free = pool.iter().copied().filter(|&index| self.is_free(index)).collect_vec();
         if free.len() < count {
             return None;
+        }
+        if count < accelerators.len() {
+            return Some(self.spread(&free, accelerators, count));
         }
         let seats = accelerators.len().max(1);
         let pair = |(&nic, seat): (&Index, usize)| {

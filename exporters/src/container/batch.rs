@@ -10,7 +10,8 @@ use crate::format::{Job, pretty};
 const GPU_CLASS: &str = "nvidia.com/gpu";
 
 pub(crate) fn render(job: &mut Job<'_>) -> String {
-    let (gpus, others): (Vec<_>, Vec<_>) = job.usable().into_iter().partition(|held| held.device.class() == GPU_CLASS);
+    let (gpus, others): (Vec<_>, Vec<_>) =
+        job.usable_together().into_iter().partition(|held| held.device.class() == GPU_CLASS);
     let bundle = Bundle::new(job.subject.inventory, &others, &job.settings.containers);
     let devices = bundle
         .nodes

@@ -8,7 +8,7 @@ use crate::format::{Job, pretty};
 use crate::{Options, Settings, Subject, quote};
 
 pub(crate) fn device_list(job: &mut Job<'_>) -> String {
-    nodes(job.usable().iter().map(|held| held.device)).iter().map(|node| mapping(node) + "\n").collect()
+    nodes(job.usable_together().iter().map(|held| held.device)).iter().map(|node| mapping(node) + "\n").collect()
 }
 
 /// The options for `docker run`, and any warnings.

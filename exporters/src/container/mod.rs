@@ -71,7 +71,7 @@ impl Bundle {
     }
 
     fn of(job: &mut Job<'_>) -> Self {
-        let mut bundle = Self::new(job.subject.inventory, &job.usable(), &job.settings.containers);
+        let mut bundle = Self::new(job.subject.inventory, &job.usable_together(), &job.settings.containers);
         job.warnings.append(&mut bundle.warnings);
         bundle
     }

@@ -21,7 +21,11 @@ pub(crate) fn render(job: &Job<'_>) -> String {
 pub(super) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<String, String> {
     let mut labels = BTreeMap::new();
     let present = devices.filter(|device| device.sysfs.is_some() && device.health().state != HealthState::Missing);
-    for (kind, devices) in present.into_group_map_by(|device| device.kind) {
+    for (kind, mut devices) in present.into_group_map_by(|device| device.kind) {
+        // Many a NIC has no cable on purpose, and is no part of what the node offers.
+        if devices.iter().any(|device| device.is_nic() && device.usable()) {
+            devices.retain(|device| device.usable());
+        }
         let common = |fact: fn(&Device) -> Option<String>| match devices
             .iter()
             .filter_map(|device| fact(device))
@@ -38,6 +42,7 @@ pub(super) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<Stri
             ("driver", common(|device| device.driver.clone())),
             ("driver-version", common(|device| device.driver_version.clone())),
             ("fabric", common(fabric)),
+            ("profile", common(|device| device.partition.as_ref()?.profile.clone())),
         ];
         let values = facts.into_iter().filter_map(|(name, value)| Some((key(kind, name), quote::label(&value?))));
         labels.extend(values.filter(|(_, value)| !value.is_empty()));

@@ -37,7 +37,7 @@ pub(crate) fn render(job: &mut Job<'_>) -> Result<String, RenderError> {
         ),
     }
 
-    let mut devices = job.usable().into_iter().map(|held| held.device).collect_vec();
+    let mut devices = job.usable_together().into_iter().map(|held| held.device).collect_vec();
     // Without an agent that serves Kubernetes, devices are local.
     let owner = if devices.iter().any(|device| device.dedicated && device.owner == Owner::Kubernetes) {
         Owner::Kubernetes
@@ -67,8 +67,11 @@ pub(crate) fn render(job: &mut Job<'_>) -> Result<String, RenderError> {
     );
 
     let mut selector = labels::of(job.subject.inventory.devices.iter());
-    selector
-        .retain(|key, _| devices.iter().any(|device| !device.is_nic() && *key == labels::key(device.kind, "model")));
+    selector.retain(|key, _| {
+        devices.iter().any(|device| {
+            !device.is_nic() && ["model", "profile"].iter().any(|fact| *key == labels::key(device.kind, fact))
+        })
+    });
     if let Some(name) = &node.instance_type {
         selector = BTreeMap::from([(INSTANCE_TYPE.to_owned(), quote::label(name))]);
     }

@@ -22,6 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) struct PodLister {
     socket: PathBuf,
     client: Option<PodResourcesListerClient<Channel>>,
+    has_answered: bool,
 }
 
 /// What a pod holds: any device plugin's token, or a device of our DRA driver, whose name is then the resource.
@@ -66,14 +67,20 @@ impl Claim {
 
 impl PodLister {
     pub fn new(kubelet_dir: &Path) -> Self {
-        Self { socket: kubelet_dir.join("pod-resources/kubelet.sock"), client: None }
+        Self { socket: kubelet_dir.join("pod-resources/kubelet.sock"), client: None, has_answered: false }
     }
 
     /// `None` while the kubelet is away. Its pods keep running then, so the last list stands.
     pub async fn claims(&mut self, source: &dyn Source) -> Option<Vec<Claim>> {
         let pods = self.list().await;
         source.complain(Part::Pods, pods.as_ref().err().cloned());
+        self.has_answered |= pods.is_ok();
         pods.ok().map(|pods| Claim::all(&pods))
+    }
+
+    /// Whether a kubelet may have pods of which nothing is known yet. No device can be offered until it has answered.
+    pub fn is_in_the_dark(&self) -> bool {
+        !self.has_answered && self.socket.exists()
     }
 
     async fn list(&mut self) -> Result<Vec<Pod>, String> {

@@ -20,6 +20,9 @@ pub struct SlurmSettings {
     pub overrides: Vec<GresOverride>,
     /// Slurm's `numa_node_as_socket` or `l3cache_as_socket` is on, so sockets are not the hardware's.
     pub omit_cores: bool,
+    /// Steers Slurm to the sets that a grouping rule wants: `Links=` then tells groups, not wires, and `Cores=` is left
+    /// out where a group spans sockets.
+    pub prefer_groups: bool,
 }
 
 /// The name or type that the config gives the devices that a selector matches. A NIC is listed only if it has a name.
@@ -53,12 +56,18 @@ pub(crate) fn gres_conf(job: &mut Job<'_>) -> Result<String, RenderError> {
     let model = Model::new(job)?;
     let prefix = if job.options.prefix { format!("NodeName={} ", job.node_name()?) } else { String::new() };
     let flags = model.gpu_flags(&mut job.warnings);
+    let settings = &job.settings.slurm;
+    if !settings.prefer_groups && model.entries.iter().any(|entry| model.is_in_split_group(entry)) {
+        job.warnings.push("aligned groups span sockets here, so Cores= steers jobs to sets that the runtime rejects; set slurm.prefer_groups".to_owned());
+    }
     let line = |entry: &Entry<'_>| {
+        let omits_cores = settings.omit_cores || (settings.prefer_groups && model.is_in_split_group(entry));
+        let links = settings.prefer_groups.then(|| model.group_links(entry)).flatten().or_else(|| model.links(entry));
         let key = if entry.device.nodes.len() > 1 { "MultipleFiles" } else { "File" };
         let words = [
             Some(format!("Name={} Type={} {key}={}", entry.name, entry.gres_type, entry.device.nodes.join(","))),
-            model.cores(entry).filter(|_| !job.settings.slurm.omit_cores).map(|cores| format!("Cores={cores}")),
-            model.links(entry).map(|links| format!("Links={links}")),
+            model.cores(entry).filter(|_| !omits_cores).map(|cores| format!("Cores={cores}")),
+            links.map(|links| format!("Links={links}")),
             (entry.name == GPU).then(|| format!("Flags={flags}")),
         ];
         words.into_iter().flatten().join(" ")

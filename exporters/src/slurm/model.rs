@@ -1,7 +1,7 @@
 //! Which devices Slurm gets, under which names, and in which order.
 
 use devagent_catalog::topology::Distance;
-use devagent_catalog::{CpuList, Device, Kind, Node, Owner, Selector, Tenancy};
+use devagent_catalog::{CpuList, Device, Grouping, Kind, Node, Owner, Selector, Tenancy};
 use itertools::Itertools;
 
 use super::{GresOverride, GresWord};
@@ -92,6 +92,29 @@ impl<'a> Model<'a> {
             _ => 0,
         };
         peers.iter().any(|other| !other.device.links.is_empty()).then(|| peers.iter().map(count).join(","))
+    }
+
+    /// In place of wires, a weight for each device of the same name that is the higher the smaller their common group.
+    pub fn group_links(&self, entry: &Entry<'_>) -> Option<String> {
+        let own = entry.device.position().filter(|_| entry.device.grouping() != Grouping::Any)?;
+        let weight =
+            |other: &Entry<'_>| match other.device.position().filter(|_| other.device.family == entry.device.family) {
+                _ if other.device.id == entry.device.id => -1,
+                Some(position) => {
+                    [2, 4, 8].iter().filter(|&size| own / size == position / size).fold(1, |weight, _| weight * 4) - 1
+                }
+                None => 0,
+            };
+        Some(self.entries.iter().filter(|other| other.name == entry.name).map(weight).join(","))
+    }
+
+    /// Whether the smallest group that its runtime insists on spans sockets.
+    pub fn is_in_split_group(&self, entry: &Entry<'_>) -> bool {
+        let Grouping::Aligned(sizes) = entry.device.grouping() else { return false };
+        let group = |entry: &Entry<'_>| {
+            Some((entry.device.family, entry.device.position()? / sizes.iter().find(|&&size| size > 1)?))
+        };
+        !self.entries.iter().filter(|other| group(other) == group(entry)).map(|other| self.cores(other)).all_equal()
     }
 
     /// Slurm wants one value on all `gpu` lines, and puts its own index into each variable that the flags name.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use devagent_catalog::{Device, HealthState, Inventory, Kind, Root, pcie_link};
+use devagent_catalog::{Device, HealthState, Inventory, Kind, Node, Root, nvidia, pcie_link};
 use itertools::Itertools;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -41,8 +41,14 @@ fn health(device: &Device) -> Option<Finding> {
         _ if is_passed_through => Level::Warning,
         _ => Level::Error,
     };
+    let alone = Inventory::new(Node::default(), vec![device.clone()]);
+    let calls = nvidia::modprobe_calls(&alone)
+        .iter()
+        .map(|call| format!("run `nvidia-modprobe {}`", call.join(" ")))
+        .join(", and ");
     let action = match health.state {
         _ if is_passed_through => "nothing, if a virtual machine is to have it",
+        HealthState::Incomplete if !calls.is_empty() => &calls,
         HealthState::Incomplete if !device.missing_nodes.is_empty() => {
             "load the driver's modules and check its udev rules"
         }

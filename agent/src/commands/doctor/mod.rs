@@ -51,7 +51,7 @@ impl Doctor {
     pub fn execute(self, global: &Global) -> Result<ExitCode> {
         let (door, inventory) = Door::look(global)?;
         let (machine, config) = (Machine::open(global)?, global.config_file().load());
-        let mut all = set_up::agent(global, &door);
+        let mut all = set_up::agent(global);
         all.extend(
             inventory.devices.iter().flat_map(|device| devices::check(global, &machine.root, &inventory, device)),
         );

@@ -15,14 +15,10 @@ use crate::{process, slurm_tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(super) fn agent(global: &Global, door: &Door) -> Vec<Finding> {
+pub(super) fn agent(global: &Global) -> Vec<Finding> {
     let status = door::agent(global).map(|agent| agent.impatient().get::<Status>("/v1/status"));
     match status {
-        None => Vec::from_iter(
-            door.leases()
-                .err()
-                .map(|failure| Level::Error.finding(failure, "move the file away once its leases' jobs have ended")),
-        ),
+        None => Vec::new(),
         Some(Err(failure)) => vec![
             Level::Error
                 .finding(failure, "start it (`systemctl start devagent`); to work without one, remove the socket"),

@@ -81,6 +81,11 @@ impl Run {
         let variables = process::own_environment();
         let verdict = Verdict::reach(&config.launchers, self.terms.launcher.as_deref(), &variables)?;
         let options_at = container::options_at(&self.command).filter(|_| wants_devices);
+        if wants_devices && options_at.is_none() && container::is_hidden_in(&self.command) {
+            terminal::warn(
+                "no options were inserted for the container; add $(devagent export docker-args) to its own line",
+            );
+        }
 
         let setting = Setting {
             global,

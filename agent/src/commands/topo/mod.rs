@@ -11,7 +11,7 @@ use clap::Args;
 use super::words;
 use crate::cli::Global;
 use crate::door::Door;
-use crate::failure::Result;
+use crate::failure::{Code, Result};
 use crate::files::{self, Durability};
 use crate::terminal;
 
@@ -33,11 +33,14 @@ pub struct Topo {
 
 impl Topo {
     pub fn execute(self, global: &Global) -> Result<()> {
+        let ending =
+            self.output.as_ref().and_then(|path| path.extension()?.to_str()).unwrap_or_default().to_ascii_lowercase();
+        if ["png", "jpg", "jpeg", "pdf"].contains(&ending.as_str()) {
+            return Err(Code::Usage.because(format!("pictures are SVG, not {ending}; name a .svg file")));
+        }
         let (_, mut inventory) = Door::look(global)?;
         words::select(&mut inventory, &self.selectors)?;
-        let is_svg = self.svg
-            || (!self.matrix
-                && self.output.as_ref().is_some_and(|path| path.extension().is_some_and(|end| end == "svg")));
+        let is_svg = self.svg || (!self.matrix && ending == "svg");
         let text = match self.matrix {
             _ if is_svg => svg::render(&inventory),
             _ if inventory.devices.is_empty() => "No devices.\n".to_owned(),

@@ -36,7 +36,8 @@ async fn follow(source: &dyn Source, offers: watch::Sender<Option<Vec<Value>>>, 
         if let Some(listed) = lister.claims(source).await.filter(|listed| *listed != claims) {
             (claims, is_stale) = (listed, true);
         }
-        if is_stale {
+        if is_stale && !lister.is_in_the_dark() {
+            is_stale = false;
             let (inventory, settings) = source.current();
             // Pods that a device plugin has served hold their devices without the scheduler's knowledge.
             let by_plugins: Vec<Claim> = claims.iter().filter(|claim| claim.resource != DOMAIN).cloned().collect();
@@ -52,7 +53,7 @@ async fn follow(source: &dyn Source, offers: watch::Sender<Option<Vec<Value>>>, 
             offers.send_if_modified(|old| std::mem::replace(old, offer) != *old);
             source.report(PodReport { holds: Shelf::new(inventory, settings, &claims).report.holds, withheld });
         }
-        is_stale = tokio::select! {
+        is_stale |= tokio::select! {
             Ok(()) = changes.changed() => true,
             () = prepared.notified() => false,
             () = tokio::time::sleep(POLL) => false,

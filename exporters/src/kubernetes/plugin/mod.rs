@@ -50,7 +50,7 @@ pub(super) async fn serve(source: Arc<dyn Source>) {
     let mut watcher = None;
     let (mut servers, mut served) = (JoinSet::new(), BTreeSet::new());
     let (mut listed, mut admitting): (Vec<Claim>, Vec<(Instant, Claim)>) = (Vec::new(), Vec::new());
-    let (mut next_poll, mut waiting) = (tokio::time::Instant::now(), Vec::new());
+    let (mut next_poll, mut waiting) = (tokio::time::Instant::now(), Vec::<tokio::sync::oneshot::Sender<()>>::new());
     loop {
         let is_poll = next_poll <= tokio::time::Instant::now();
         let mut is_stale = !is_poll || !admitting.is_empty();
@@ -62,7 +62,12 @@ pub(super) async fn serve(source: Arc<dyn Source>) {
             admitting.retain(|(since, claim)| {
                 since.elapsed() < ADMISSION && !listed.iter().any(|other| other.is_same_token(claim))
             });
-            next_poll = tokio::time::Instant::now() + if admitting.is_empty() { POLL } else { ADMISSION_POLL };
+            next_poll = tokio::time::Instant::now()
+                + if admitting.is_empty() && (waiting.is_empty() || !lister.is_in_the_dark()) {
+                    POLL
+                } else {
+                    ADMISSION_POLL
+                };
         }
         if is_stale || served.is_empty() || changes.has_changed().unwrap_or(false) {
             changes.mark_unchanged();
@@ -79,7 +84,9 @@ pub(super) async fn serve(source: Arc<dyn Source>) {
                 }
             }
         }
-        waiting.drain(..).for_each(|done: tokio::sync::oneshot::Sender<()>| done.send(()).unwrap_or_default());
+        if !lister.is_in_the_dark() {
+            waiting.drain(..).for_each(|done| done.send(()).unwrap_or_default());
+        }
         tokio::select! {
             () = tokio::time::sleep_until(next_poll) => {}
             Ok(()) = changes.changed() => changes.mark_changed(),

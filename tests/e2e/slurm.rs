@@ -126,7 +126,8 @@ fn neuron_is_isolated_under_the_name_gpu() {
         }
         // A step has its own share, whatever its batch script had.
         let steps = "printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=gpu:1 printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=none env | grep -c ^NEURON; true";
-        let cores = rig.ok(&format!("sbatch --quiet --wait -o steps --gres=gpu:4 --wrap '{steps}'; cat steps"));
+        let cores =
+            rig.ok(&format!("sbatch --quiet --wait -o steps --gres=gpu:4 --wrap '{steps}'; grep -v warning: steps"));
         let width = |range: &str| {
             range
                 .split_once('-')
@@ -209,6 +210,6 @@ fn slurm_can_be_steered_to_aligned_groups() {
             &rig.ok(&format!("srun -c2 --gres=npu:{count} devagent alloc --dry-run {request}")),
             &["an aligned group"],
         );
-        assert_has(&rig.run("srun -c2 --gres=npu:3 true").stderr, &["break the grouping rule"]);
+        assert_has(&rig.ok("srun -c2 --gres=npu:3 true"), &["break the grouping rule"]);
     }
 }

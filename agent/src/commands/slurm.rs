@@ -60,7 +60,6 @@ fn task_prolog(global: &Global, variables: &Variables) -> Result<()> {
     // Visibility variables do not count here: a step inherits those that this hook gave its batch script.
     let scope = Scope::granted(global, &inventory, variables, User::Caller);
     let all = slurm::configured(global, &inventory, variables).into_iter().filter_map(|gres| gres.device).collect_vec();
-    scope.doubt.iter().for_each(terminal::warn);
     let by_hook = variables.get(SET_BY_HOOK).into_iter().flat_map(|list| list.split_terminator(',')).collect_vec();
     // Slurm's own index variables are right as they are, and finer where it binds GPUs to tasks.
     let is_set_by_slurm = |device: &&Device| {
@@ -68,10 +67,14 @@ fn task_prolog(global: &Global, variables: &Variables) -> Result<()> {
     };
     let own = all.into_iter().filter(|device| scope.within.iter().any(|one| one.device == device.id));
     let own = own.collect_vec();
-    if variables.get("SLURM_LOCALID").is_none_or(|id| id == "0") {
-        let rule = place::broken_rule(&own.iter().copied().map(Held::whole).collect_vec());
-        rule.iter().for_each(|rule| terminal::warn(format_args!("Slurm's choice may not work as one job: {rule}")));
-    }
+    // Slurm shows a task nothing of its prolog but such lines. One task speaks for the node.
+    let rule = place::broken_rule(&own.iter().copied().map(Held::whole).collect_vec());
+    let warnings = rule
+        .map(|rule| format!("Slurm's choice may not work as one job: {rule}"))
+        .into_iter()
+        .chain(scope.doubt.clone());
+    let warnings = warnings.filter(|_| variables.get("SLURM_LOCALID").is_none_or(|id| id == "0"));
+    let warnings = warnings.map(|warning| format!("print devagent: warning: {}\n", text::printable(&warning)));
     let (done, left): (Vec<&Device>, Vec<&Device>) = own.into_iter().partition(is_set_by_slurm);
     let mut own = Environment::of(
         &inventory,
@@ -91,7 +94,7 @@ fn task_prolog(global: &Global, variables: &Variables) -> Result<()> {
         .iter()
         .chain([(&list.0, &list.1)])
         .map(|(name, value)| format!("export {name}={}\n", text::printable(value)));
-    terminal::print(&unset.chain(set).join(""))
+    terminal::print(&warnings.chain(unset).chain(set).join(""))
 }
 
 /// The variables that the hook set, so that its run for a step can tell them from Slurm's.

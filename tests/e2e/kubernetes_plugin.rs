@@ -113,7 +113,7 @@ fn gpus_follow_health_slots_and_owners() {
     rig.wait_for_allocatable(GPU, 5);
     node.fails("devagent alloc gpu1", 4, &["held by pod default/five"]);
     rig.ok("kubectl delete pod five");
-    node.ok(&format!("devagent run --wait gpu1 -- true; devagent release {lease}"));
+    rig.ok(&format!("devagent run --wait gpu1 -- true; devagent release {lease}"));
     rig.wait_for_allocatable(GPU, 6);
 
     node.configure(&format!("{FAST}[[devices]]\nmatch = 'gpu'\nslots = 2\nowner = 'none'\n[[devices]]\nmatch = 'gpu2'\nowner = 'kubernetes'\n[[devices]]\nmatch = 'gpu5'\nowner = 'kubernetes'\n"));

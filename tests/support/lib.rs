@@ -18,7 +18,7 @@ pub use self::rig::{Rig, can_run, tools};
 pub use self::shell::{Background, Output, Shell};
 
 /// Far longer than any condition takes, so that a slow machine fails nothing.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Cargo puts it one folder above the tests and the examples.
 pub fn binary() -> PathBuf {

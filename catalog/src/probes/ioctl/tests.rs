@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::mem::offset_of;
 use std::process::Command;
 
@@ -48,7 +49,8 @@ fn the_habana_layout_is_the_kernel_headers() {
     let output = Command::new("cc").args(["-fsyntax-only", "layout.c"]).current_dir(&folder).output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     if errors.contains("#error NO_HEADER") && std::env::var_os("CI").is_none() {
-        return eprintln!("skipped: the kernel's Habana header is not installed");
+        // The test harness would swallow `eprintln!`.
+        return writeln!(std::io::stderr(), "SKIPPED: the kernel's Habana header is not installed").unwrap();
     }
     assert!(output.status.success(), "{errors}");
 }

@@ -91,6 +91,14 @@ impl KindWord {
             Self::All => true,
         }
     }
+
+    fn may_cover_nics(self) -> bool {
+        match self {
+            Self::Gpu | Self::Nvidia | Self::Amd | Self::Intel => false,
+            Self::Npu | Self::Neuron | Self::Neuroncore | Self::Habana | Self::Gaudi => false,
+            Self::Rdma | Self::Infiniband | Self::Efa | Self::Roce | Self::Slingshot | Self::All => true,
+        }
+    }
 }
 
 fn split(arguments: &[String]) -> impl Iterator<Item = &str> {
@@ -115,6 +123,13 @@ impl Selector {
     /// Parses terms that commas or spaces separate.
     pub fn parse_all(arguments: &[String], inventory: &Inventory) -> Result<Vec<Self>, SelectError> {
         split(arguments).map(|term| Self::parse(term, inventory)).collect()
+    }
+
+    /// Keeps the devices that match any of the selectors, or all if there is none.
+    pub fn narrow(arguments: &[String], inventory: &mut Inventory) -> Result<(), SelectError> {
+        let selectors = Self::parse_all(arguments, inventory)?;
+        inventory.devices.retain(|device| selectors.is_empty() || selectors.iter().any(|one| one.matches(device)));
+        Ok(())
     }
 
     pub fn parse(term: &str, inventory: &Inventory) -> Result<Self, SelectError> {
@@ -291,6 +306,13 @@ impl Request {
             }
         }
         if terms.is_empty() { Err(SelectError::Empty) } else { Ok(Self { terms }) }
+    }
+
+    /// Whether these terms can get no NIC, on any node.
+    pub fn is_for_accelerators(arguments: &[String]) -> bool {
+        let is_one = |term: &Term| matches!(term.selector.target, Target::Kind { word, .. } if !word.may_cover_nics());
+        Self::parse(arguments, &Inventory::new(crate::Node::default(), Vec::new()))
+            .is_ok_and(|request| request.terms.iter().all(is_one))
     }
 
     /// A request for `count` devices of a kind, or for that many of their units.

@@ -31,6 +31,7 @@ fn errors_have_a_code_and_a_status() {
         ("POST", "/v1/leases", &json!({"request": ["gpu ".repeat(257)]}).to_string(), 429, "limit", "256 terms"),
         ("DELETE", "/v1/leases/none", "", 404, "unknown", "none"),
         ("PUT", "/v1/devices/gpu9/cordon", "", 404, "unknown", "gpu9"),
+        ("GET", "/v1/devices?select=gup", "", 400, "usage", "gpu"),
         ("GET", "/v1/export/dokcer", "", 400, "usage", "docker"),
         ("GET", "/v1/export/env?lease=none", "", 404, "unknown", "none"),
         ("GET", "/v2", "", 404, "unknown", "/v2"),
@@ -39,6 +40,22 @@ fn errors_have_a_code_and_a_status() {
         let (found, answer) = node.http().call(method, path, body);
         assert_eq!((found, &answer["code"]), (status, &json!(code)), "{method} {path}: {answer}");
         assert_has(answer["message"].as_str().unwrap(), &[words]);
+    }
+}
+
+#[test]
+fn a_selection_of_devices_is_the_same_as_with_ls() {
+    let mut node = Node::demo("h100");
+    let _agent = node.serve();
+    let selected = node.http().get("/v1/devices?select=gpu1,mlx5_0");
+    assert_eq!(selected["devices"].as_array().unwrap().len(), 2);
+    assert_eq!(selected, node.json("devagent ls --json gpu1 mlx5_0"));
+    // A limit on GPUs makes the request list every device that it may get, so NICs must be in the list if it wants one.
+    for request in ["gpu rdma", "gpu infiniband", "gpu mlx5_3", "all"] {
+        assert_has(
+            &node.ok(&format!("CUDA_VISIBLE_DEVICES=3 devagent alloc --dry-run {request}")),
+            &["gpu3", "mlx5_3"],
+        );
     }
 }
 

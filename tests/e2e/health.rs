@@ -132,7 +132,7 @@ fn a_poll_reads_only_health_files() {
     let tracer = node.spawn(&format!("exec strace -f -e trace=open,openat,openat2 -p {}", agent.pid()));
     wait_for(true, || tracer.stderr().matches("accel2/device/status").count() > 3);
     let trace = tracer.stderr();
-    // `O_PATH` only asks whether a node is still there.
+    // `O_PATH` only asks whether a device is still there.
     let reads = trace.lines().filter(|call| call.contains(") = ") && !call.contains("O_PATH"));
     let mut opened = reads.filter_map(|call| call.split('"').nth(1)?.rsplit('/').next());
     assert!(opened.all(|name| ["status", "state", "config.toml"].contains(&name)), "{trace}");

@@ -1,7 +1,7 @@
 //! `ls`: the operator's daily view.
 
 use clap::Args;
-use devagent_catalog::{Device, Inventory, Owner};
+use devagent_catalog::{Device, Inventory, Owner, Selector};
 use itertools::Itertools;
 
 use super::words;
@@ -29,7 +29,7 @@ impl Ls {
     pub fn execute(self, global: &Global) -> Result<()> {
         let (_, mut inventory) = Door::look_for(global, if self.json { Purpose::Look } else { Purpose::List })?;
         let all = words::census(&inventory.devices);
-        words::select(&mut inventory, &self.selectors)?;
+        Selector::narrow(&self.selectors, &mut inventory)?;
         match (self.json, inventory.devices.is_empty()) {
             (true, _) => terminal::print_json(&inventory),
             (false, true) if all.is_empty() => terminal::print(NO_DEVICES),

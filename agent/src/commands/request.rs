@@ -60,7 +60,7 @@ impl Terms {
                 "{value:?} is no device; an option's value needs `=`, as in --wait=30s or --shared=3"
             )));
         }
-        let (inventory, variables) = (door.devices()?, setting.variables);
+        let (inventory, variables) = (door.devices_for(&request.request)?, setting.variables);
         let mut scope = Scope::of(setting.global, &inventory, variables, setting.user);
         let ctest = scope.keep_to_ctest(&inventory, variables, &setting.verdict.ranks);
         let is_alone = request.join.is_some() || ctest.as_ref().is_some_and(|groups| groups.is_per_rank);

@@ -1,19 +1,9 @@
 //! Devices and holders in the words that several commands use.
 
-use devagent_catalog::{Device, Holder, HolderKind, Inventory, NicForm, Selector, text};
+use devagent_catalog::{Device, Holder, HolderKind, NicForm, text};
 use itertools::Itertools;
 
-use crate::failure::Result;
 use crate::terminal;
-
-/// Keeps the devices that any selector matches, or all if there is none.
-pub fn select(inventory: &mut Inventory, terms: &[String]) -> Result<()> {
-    let selectors = Selector::parse_all(terms, inventory)?;
-    inventory
-        .devices
-        .retain(|device| selectors.is_empty() || selectors.iter().any(|selector| selector.matches(device)));
-    Ok(())
-}
 
 /// Its model, with a NIC's fabric and a partition's profile.
 pub fn model(device: &Device) -> Option<String> {

@@ -105,7 +105,7 @@ pub struct Period(pub Duration);
 impl Default for HealthConfig {
     fn default() -> Self {
         let seconds = |seconds: u64| Period(Duration::from_secs(seconds));
-        Self { poll: seconds(2), rescan: seconds(30), recovery: seconds(10), xid: BTreeMap::new() }
+        Self { poll: seconds(3), rescan: seconds(60), recovery: seconds(10), xid: BTreeMap::new() }
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::monitor::Input;
 use super::shared::{Agent, Topic};
 use super::{api, connections};
+use crate::desk::Desk;
 
 /// How often holders are checked for life while someone waits for them, and otherwise.
 const EAGER: Duration = Duration::from_millis(10);
@@ -23,6 +24,7 @@ pub(super) async fn end_leases(agent: Arc<Agent>) {
         let start = Instant::now();
         let ledger =
             agent.at_desk(|desk| desk.refresh().map(|ledger| (ledger.queue.is_empty(), ledger.leases.is_empty())));
+        agent.at_desk(Desk::settle);
         agent.set_problems(
             Topic::Ledger,
             "requests for leases fail meanwhile",

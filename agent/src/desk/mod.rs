@@ -52,6 +52,8 @@ pub struct Desk {
     ledger: Option<Ledger>,
     /// Counts the changes of the ledger.
     pub revision: u64,
+    /// Leases have ended by themselves since the last save.
+    is_unsaved: bool,
 }
 
 impl Peer {
@@ -67,7 +69,7 @@ pub fn seconds(field: &str, value: Option<f64>) -> Result<Option<Duration>> {
 
 impl Desk {
     pub fn new(stock: Stock, store: Store) -> Self {
-        Self { stock, store, ledger: None, revision: 0 }
+        Self { stock, store, ledger: None, revision: 0, is_unsaved: false }
     }
 
     /// For looking, where no ledger exists.
@@ -87,10 +89,17 @@ impl Desk {
     pub fn refresh(&mut self) -> Result<&Ledger> {
         if self.ledger()?.reap() {
             self.revision += 1;
-            // Whoever loads the file would end the same leases, so a failure to save loses nothing.
-            self.ledger.as_mut().map(|ledger| self.store.save(ledger));
+            self.is_unsaved = true;
         }
         Ok(self.ledger()?)
+    }
+
+    /// Saves what [`Self::refresh`] found. Whoever loads the file would end the same leases, so no request waits for
+    /// this, and a failure loses nothing.
+    pub fn settle(&mut self) {
+        if std::mem::take(&mut self.is_unsaved) {
+            self.ledger.as_mut().map(|ledger| self.store.save(ledger));
+        }
     }
 
     /// Makes a change, unless it cannot be saved.
@@ -98,7 +107,7 @@ impl Desk {
         let mut ledger = self.ledger()?.clone();
         change(&mut ledger);
         self.store.save(&mut ledger)?;
-        self.ledger = Some(ledger);
+        (self.ledger, self.is_unsaved) = (Some(ledger), false);
         self.revision += 1;
         Ok(())
     }

@@ -56,7 +56,10 @@ impl Local {
             move || (signal.recv_timeout(SLOW_LOCK) == Err(RecvTimeoutError::Timeout)).then(|| terminal::note(note));
         let _lock = files::lock(&path, || drop(thread::Builder::new().spawn(remind)))?;
         drop(locked);
-        work(&mut Desk::new(self.stock.clone(), store))
+        let mut desk = Desk::new(self.stock.clone(), store);
+        let result = work(&mut desk);
+        desk.settle();
+        result
     }
 
     pub fn lease(&mut self, request: &LeaseRequest, deadline: Option<Instant>) -> Result<Grant> {

@@ -6,7 +6,7 @@ pub mod private_folder;
 
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Device, Inventory, Selector};
+use devagent_catalog::{Device, Inventory, Request, Selector};
 use devagent_exporters::{Format, Output};
 
 pub use self::client::{Client, Method, encode};
@@ -89,6 +89,14 @@ impl Door {
         match self {
             Self::Agent(client) => client.get("/v1/devices"),
             Self::Local(local) => local.look(|desk| Ok(desk.devices())),
+        }
+    }
+
+    /// At least the devices that bear on a request. NICs can be most of the list, and a launch pays for each entry.
+    pub fn devices_for(&self, request: &[String]) -> Result<Inventory> {
+        match self {
+            Self::Agent(client) if Request::is_for_accelerators(request) => client.get("/v1/devices?select=gpu,npu"),
+            _ => self.devices(),
         }
     }
 

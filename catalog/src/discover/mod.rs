@@ -14,6 +14,7 @@ use strum::IntoEnumIterator;
 pub use self::pci::{PcieLink, pcie_link};
 use crate::probes::nvml::NvmlReport;
 use crate::probes::{Answers, Probes};
+use crate::root::Access;
 use crate::{Device, Family, Health, HealthState, Inventory, Kind, Mount, Node, Root, text};
 
 /// What a family's discovery reads from.
@@ -63,7 +64,7 @@ impl Part {
         let scan = Scan { root, pci: pci::Bus::new(root), probes };
         let families = Family::iter().map(Family::rules).filter(|rules| (rules.kind() == Kind::Rdma) == is_nics);
         let mut devices = families.flat_map(|rules| rules.discover(&scan)).collect_vec();
-        devices.iter_mut().for_each(|device| inspect_nodes(root, device));
+        inspect_nodes(root, &mut devices);
         check(root, &mut devices);
         let samples = devices.iter().filter(|device| device.sysfs.is_some()).unique_by(|device| device.family);
         let driver_files = samples
@@ -73,28 +74,33 @@ impl Part {
     }
 }
 
-/// Reads the health files of a scan's devices again, and nothing else. `None` means that a device or a node has come or
-/// gone, which takes a new scan.
+/// Reads the health files of a scan's devices again. `None` means that a device has gone or a missing node has come,
+/// which takes a new scan. A node that goes is for the caller to notice, in [`crate::NODE_FOLDERS`].
 pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
     let inventory = inventory.clone();
     root.guarded(move |root| {
-        let unchanged = |device: &Device| match device.health().state {
-            HealthState::Incomplete => !device.missing_nodes.iter().any(|node| root.exists(node)),
-            _ => device.sysfs.iter().chain(&device.nodes).all(|path| root.exists(path)),
-        };
-        let shared = inventory.devices.iter().filter(|device| device.usable()).flat_map(|device| &device.shared_nodes);
-        if !inventory.devices.iter().all(unchanged) || !shared.unique().all(|node| root.exists(node)) {
-            return None;
-        }
         let mut inventory = inventory.clone();
         check(root, &mut inventory.devices);
-        Some(inventory)
+        let unchanged = |device: &Device| match device.health().state {
+            HealthState::Incomplete => !device.missing_nodes.iter().any(|node| root.exists(node)),
+            // Its port has just answered.
+            HealthState::Healthy if device.family == Family::Verbs => true,
+            _ => device.sysfs.iter().all(|path| root.exists(path)),
+        };
+        inventory.devices.iter().all(unchanged).then_some(inventory)
     })
 }
 
-fn inspect_nodes(root: &Root, device: &mut Device) {
-    let access = |node: &String| root.at(node).access().ok_or_else(|| node.clone());
-    let (present, missing): (Vec<_>, Vec<_>) = device.all_nodes().map(access).partition_result();
+fn inspect_nodes(root: &Root, devices: &mut [Device]) {
+    let nodes = devices.iter().flat_map(Device::all_nodes).unique();
+    let found: HashMap<String, Access> =
+        nodes.filter_map(|node| Some((node.clone(), root.at(node).access()?))).collect();
+    devices.iter_mut().for_each(|device| note_nodes(device, &found));
+}
+
+fn note_nodes(device: &mut Device, found: &HashMap<String, Access>) {
+    let access = |node: &String| found.get(node).ok_or_else(|| node.clone());
+    let (present, missing): (Vec<&Access>, Vec<_>) = device.all_nodes().map(access).partition_result();
     if !missing.is_empty() && device.health().state != HealthState::Incomplete {
         let verb = if missing.len() == 1 { "is" } else { "are" };
         device.set_health(Health::incomplete(

@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::rc::Rc;
 
 use itertools::Itertools;
 
@@ -19,11 +20,16 @@ pub(crate) struct Bus<'r> {
     numa_cpus: RefCell<HashMap<u32, CpuList>>,
 }
 
-/// Each of its facts is read once at most.
 #[derive(Clone)]
 pub(crate) struct Function<'r> {
     pub address: PciAddress,
     pub directory: Entry<'r>,
+    facts: Rc<Facts>,
+}
+
+/// Each is read once at most, for a function and its clones.
+#[derive(Default)]
+struct Facts {
     vendor: OnceCell<Option<u16>>,
     device: OnceCell<Option<u16>>,
     class: OnceCell<Option<u32>>,
@@ -81,7 +87,7 @@ impl<'r> Bus<'r> {
         let function = self.function(address);
         // The class device's own link has the whole path in it.
         if let Some(path) = link.rsplit_once(function.directory.name()).and_then(|(above, _)| from_host_bridge(above)) {
-            function.path.get_or_init(|| Some(path + function.directory.name()));
+            function.facts.path.get_or_init(|| Some(path + function.directory.name()));
         }
         Some(function)
     }
@@ -99,7 +105,7 @@ impl<'r> Bus<'r> {
         device.pci = Some(function.address);
         device.pci_id = function.id();
         device.vendor = device.vendor.or(function.vendor().and_then(Vendor::from_pci));
-        device.pci_path.clone_from(function.path.get_or_init(|| from_host_bridge(&directory.link()?)));
+        device.pci_path.clone_from(function.facts.path.get_or_init(|| from_host_bridge(&directory.link()?)));
         // -1, the kernel's "unknown", does not parse.
         device.numa_node = directory.join("numa_node").parse();
         // The kernel derives the list from the NUMA node. NICs are many, so they share one reading of it.
@@ -123,33 +129,35 @@ impl<'r> Bus<'r> {
 
 impl<'r> Function<'r> {
     fn new(address: PciAddress, directory: Entry<'r>) -> Self {
-        let (vendor, device, class, driver, path) = Default::default();
-        Self { address, directory, vendor, device, class, driver, path }
+        Self { address, directory, facts: Rc::default() }
     }
 
     /// Spares a read where the driver tells the vendor.
     pub fn assume_vendor(&self, vendor: u16) {
-        self.vendor.get_or_init(|| Some(vendor));
+        self.facts.vendor.get_or_init(|| Some(vendor));
     }
 
     fn vendor(&self) -> Option<u16> {
-        *self.vendor.get_or_init(|| self.directory.join("vendor").hex())
+        *self.facts.vendor.get_or_init(|| self.directory.join("vendor").hex())
     }
 
     pub fn id(&self) -> Option<PciId> {
         Some(PciId {
             vendor: self.vendor()?,
-            device: (*self.device.get_or_init(|| self.directory.join("device").hex()))?,
+            device: (*self.facts.device.get_or_init(|| self.directory.join("device").hex()))?,
         })
     }
 
     /// Class and subclass: `0x0302`.
     pub fn class(&self) -> Option<u32> {
-        *self.class.get_or_init(|| self.directory.join("class").hex::<u32>().map(|class| class >> 8))
+        *self.facts.class.get_or_init(|| self.directory.join("class").hex::<u32>().map(|class| class >> 8))
     }
 
     pub fn driver(&self) -> Option<String> {
-        self.driver.get_or_init(|| Some(self.directory.join("driver").link()?.rsplit('/').next()?.to_owned())).clone()
+        self.facts
+            .driver
+            .get_or_init(|| Some(self.directory.join("driver").link()?.rsplit('/').next()?.to_owned()))
+            .clone()
     }
 }
 

@@ -91,6 +91,10 @@ impl Rules for Neuron {
         let node_chip = bound.first().and_then(|function| chip_of(function));
         let mut devices =
             entries.iter().map(|(n, entry)| driven(scan, *n, entry, only_function, node_chip)).collect_vec();
+        let pairing = if devices.iter().any(pairs_cores) { cores_per_unit(scan.root) } else { 1 };
+        for device in &mut devices {
+            device.units = device.cores.map(|cores| if pairs_cores(device) { cores.div_ceil(pairing) } else { cores });
+        }
 
         // While any address is unknown, a bound function may be that device's.
         let all_placed = devices.iter().all(|device| device.pci.is_some());
@@ -246,8 +250,6 @@ fn driven(
     );
     device.model = entry.join("info/architecture/device_name").text().or(device.model);
     device.cores = entry.join("core_count").parse().filter(|cores| (1..=64).contains(cores)).or(device.cores);
-    device.units =
-        device.cores.map(|cores| if pairs_cores(&device) { cores.div_ceil(cores_per_unit(scan.root)) } else { cores });
     // trn3 is switched, though its first drivers still print trn2's torus.
     if device.architecture.as_deref() != Some("trn3") {
         let peers = entry.join("connected_devices").text().or_else(|| entry.join("info/connected_devices").text());

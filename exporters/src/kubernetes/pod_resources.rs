@@ -15,7 +15,7 @@ use crate::DOMAIN;
 
 /// Between a device's id and a slot's number in a DRA name. No id has it.
 pub(super) const DRA_SLOT: &str = "--";
-pub(super) const POLL: Duration = Duration::from_secs(3);
+pub(super) const POLL: Duration = Duration::from_secs(5);
 /// A kubelet that has hung must not hold up changes of health.
 const TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -7,8 +7,8 @@ mod tree;
 use std::path::PathBuf;
 
 use clap::Args;
+use devagent_catalog::Selector;
 
-use super::words;
 use crate::cli::Global;
 use crate::door::Door;
 use crate::failure::{Code, Result};
@@ -39,7 +39,7 @@ impl Topo {
             return Err(Code::Usage.because(format!("pictures are SVG, not {ending}; name a .svg file")));
         }
         let (_, mut inventory) = Door::look(global)?;
-        words::select(&mut inventory, &self.selectors)?;
+        Selector::narrow(&self.selectors, &mut inventory)?;
         let is_svg = self.svg || (!self.matrix && ending == "svg");
         let text = match self.matrix {
             _ if is_svg => svg::render(&inventory),

@@ -11,7 +11,7 @@ use super::extract::{Body, Operator, Parameters, Segment};
 use crate::daemon::monitor::Input;
 use crate::daemon::shared::Agent;
 use crate::desk::Desk;
-use crate::desk::protocol::{CordonRequest, DeviceReport, ExportQuery};
+use crate::desk::protocol::{CordonRequest, DeviceQuery, DeviceReport, ExportQuery};
 use crate::failure::{Code, Failure, Result};
 use crate::health::Order;
 
@@ -29,10 +29,14 @@ async fn order(agent: &Agent, term: &str, order: Order) -> Result<StatusCode> {
 /// The inventory, with health and holders
 #[utoipa::path(
     get, path = "/v1/devices", operation_id = "list_devices",
-    responses((status = 200, description = "Done", body = Inventory))
+    params(DeviceQuery),
+    responses((status = 200, description = "Done", body = Inventory),
+              (status = "default", description = "A refusal", body = Failure))
 )]
-pub(super) async fn list(agent: State) -> Json<Inventory> {
-    Json(agent.at_desk(Desk::devices))
+pub(super) async fn list(agent: State, Parameters(query): Parameters<DeviceQuery>) -> Result<Json<Inventory>> {
+    let mut inventory = agent.at_desk(Desk::devices);
+    Selector::narrow(query.select.as_slice(), &mut inventory)?;
+    Ok(Json(inventory))
 }
 
 /// One device, with the history of its health

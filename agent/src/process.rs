@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 use std::{fs, io};
@@ -18,6 +19,13 @@ static OWN_NAMESPACE: LazyLock<u64> = LazyLock::new(|| namespace("self").unwrap_
 
 fn namespace(pid: impl Display) -> Option<u64> {
     fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|namespace| namespace.ino())
+}
+
+/// These files claim to be empty, so `fs::read` would take them in many small pieces.
+fn read(pid: u32, name: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    fs::File::open(format!("/proc/{pid}/{name}"))?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 fn all() -> Option<impl Iterator<Item = u32>> {
@@ -49,7 +57,7 @@ impl Stat {
 
     /// An error, such as a lack of descriptors, says nothing of the process.
     fn read(pid: u32) -> io::Result<Option<Self>> {
-        match fs::read(format!("/proc/{pid}/stat")) {
+        match read(pid, "stat") {
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH)) => Ok(None),
             bytes => Ok(Self::parse(&String::from_utf8_lossy(&bytes?))),
         }
@@ -119,10 +127,8 @@ impl Process {
     pub fn with_mount(path: &str) -> Option<Self> {
         let needle = format!(" {path} ");
         let pids = all()?;
-        let has_it = |pid: &u32| {
-            fs::read(format!("/proc/{pid}/mountinfo"))
-                .is_ok_and(|mounts| String::from_utf8_lossy(&mounts).contains(&needle))
-        };
+        let has_it =
+            |pid: &u32| read(*pid, "mountinfo").is_ok_and(|mounts| String::from_utf8_lossy(&mounts).contains(&needle));
         pids.filter(has_it).filter_map(Self::of).min_by_key(|process| (process.start, process.pid))
     }
 }
@@ -140,7 +146,7 @@ pub fn name(pid: u32) -> Option<String> {
 
 /// The variables that a process started with; none if it is another user's.
 pub fn environment(pid: u32) -> Variables {
-    let bytes = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let bytes = read(pid, "environ").unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     text.split('\0')
         .filter_map(|entry| entry.split_once('='))
@@ -160,7 +166,7 @@ pub fn affinity(pid: u32) -> Option<CpuList> {
 }
 
 fn status(pid: u32, key: &str) -> Option<String> {
-    let bytes = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let bytes = read(pid, "status").ok()?;
     String::from_utf8_lossy(&bytes).lines().find_map(|line| line.strip_prefix(key)).map(|value| value.trim().to_owned())
 }
 

@@ -17,6 +17,7 @@ use crate::process::{self, Process, Variables};
 const LONGEST_KEY: usize = 128;
 /// What `--launcher` takes for no launcher at all.
 const NONE: &str = "none";
+const BUILT_IN: &str = include_str!("table.toml");
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
@@ -46,12 +47,12 @@ pub struct Verdict {
 }
 
 /// The config's entries come first, and replace those of the same name.
-fn table(configured: &[Launcher]) -> Vec<Launcher> {
+fn table(configured: &[Launcher], built_in: &str) -> Vec<Launcher> {
     #[derive(Default, Deserialize)]
     struct Table {
         launchers: Vec<Launcher>,
     }
-    let built_in: Table = toml::from_str(include_str!("table.toml")).unwrap_or_default();
+    let built_in: Table = toml::from_str(built_in).unwrap_or_default();
     configured.iter().rev().cloned().chain(built_in.launchers).unique_by(|launcher| launcher.name.clone()).collect()
 }
 
@@ -91,7 +92,9 @@ fn innermost(mut present: Vec<Launcher>, variables: &Variables) -> (Option<Launc
 impl Verdict {
     /// `chosen` overrides the detection.
     pub fn reach(configured: &[Launcher], chosen: Option<&str>, variables: &Variables) -> Result<Self> {
-        let mut table = table(configured);
+        // A launch that has none of the table's variables is spared parsing it.
+        let is_relevant = chosen.is_some() || BUILT_IN.split('"').any(|word| variables.contains_key(word));
+        let mut table = table(configured, if is_relevant { BUILT_IN } else { "" });
         let (launcher, reason) = match chosen {
             None => {
                 table.retain(|launcher| launcher.is_present(variables));

@@ -7,6 +7,7 @@ pub(crate) mod pci;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use itertools::Itertools;
 use strum::IntoEnumIterator;
@@ -36,15 +37,27 @@ pub fn scan_devices(root: &Root, nvml: Option<&NvmlReport>) -> Inventory {
     scan_with_answers(root, nvml, node::read_without_cpus).0
 }
 
-/// The accelerators take about as long to read as all the rest, so the two are read side by side.
+/// The accelerators and all the rest are read side by side.
 pub(crate) fn scan_with_answers(
     root: &Root,
     nvml: Option<&NvmlReport>,
     read_node: fn(&Root) -> Node,
 ) -> (Inventory, Answers) {
     let nvml = nvml.cloned();
-    let accelerators = root.start_guarded(move |root| Part::read(root, false, Probes::new(root, nvml.clone())));
-    let rest = root.start_guarded(move |root| (Part::read(root, true, Probes::none(root)), read_node(root)));
+    let census = Arc::<pci::Census>::default();
+    let shared = census.clone();
+    let accelerators = root.start_guarded(move |root| {
+        Part::read(
+            Scan { root, pci: pci::Bus::new(root, shared.clone()), probes: Probes::new(root, nvml.clone()) },
+            false,
+        )
+    });
+    let rest = root.start_guarded(move |root| {
+        let bus = || pci::Bus::new(root, census.clone());
+        let rest = (Part::read(Scan { root, pci: bus(), probes: Probes::none(root) }, true), read_node(root));
+        bus().help_to_find();
+        rest
+    });
     let (Part { mut devices, mut driver_files, answers }, (nics, node)) = (accelerators(), rest());
     devices.extend(nics.devices);
     driver_files.extend(nics.driver_files);
@@ -60,8 +73,8 @@ struct Part {
 }
 
 impl Part {
-    fn read(root: &Root, is_nics: bool, probes: Probes<'_>) -> Self {
-        let scan = Scan { root, pci: pci::Bus::new(root), probes };
+    fn read(scan: Scan<'_>, is_nics: bool) -> Self {
+        let root = scan.root;
         let families = Family::iter().map(Family::rules).filter(|rules| (rules.kind() == Kind::Rdma) == is_nics);
         let mut devices = families.flat_map(|rules| rules.discover(&scan)).collect_vec();
         inspect_nodes(root, &mut devices);

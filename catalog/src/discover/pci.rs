@@ -3,6 +3,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
 
 use itertools::Itertools;
 
@@ -11,11 +12,18 @@ use crate::{CpuList, Device, Family, Health, PciAddress, PciId, Root, Vendor};
 
 /// Mass storage, network and bridge: no accelerator is one of these, and most functions are.
 const OTHER_BASE_CLASSES: [u32; 3] = [0x01, 0x02, 0x06];
+/// The drivers of most of those. One listing spares a read for each of a driver's functions.
+const OTHER_DRIVERS: [&str; 3] = ["pcieport", "efa", "mlx5_core"];
+
+/// The functions that may be accelerators, with each one's class once it is read. That is all that is read of most, and
+/// there can be hundreds, so the threads of a scan share the work.
+#[derive(Default)]
+pub(crate) struct Census(OnceLock<BTreeMap<PciAddress, OnceLock<u32>>>);
 
 pub(crate) struct Bus<'r> {
     root: &'r Root,
-    /// The class is all that is read of most functions, and only once a family asks.
-    functions: OnceCell<BTreeMap<PciAddress, Function<'r>>>,
+    census: Arc<Census>,
+    functions: RefCell<HashMap<PciAddress, Function<'r>>>,
     versions: RefCell<HashMap<String, Option<String>>>,
     numa_cpus: RefCell<HashMap<u32, CpuList>>,
 }
@@ -38,44 +46,65 @@ struct Facts {
 }
 
 impl<'r> Bus<'r> {
-    pub fn new(root: &'r Root) -> Self {
-        Self { root, functions: OnceCell::new(), versions: RefCell::default(), numa_cpus: RefCell::default() }
+    pub fn new(root: &'r Root, census: Arc<Census>) -> Self {
+        let (functions, versions, numa_cpus) = Default::default();
+        Self { root, census, functions, versions, numa_cpus }
     }
 
-    fn functions(&self) -> &BTreeMap<PciAddress, Function<'r>> {
-        let function =
-            |entry: Entry<'r>| entry.name().parse().ok().map(|address| (address, Function::new(address, entry)));
-        self.functions.get_or_init(|| {
-            let mut functions: BTreeMap<_, _> =
-                self.root.sys("bus/pci/devices").list().into_iter().filter_map(function).collect();
-            // One listing tells most of the bridges.
-            for (port, _) in self.root.sys("bus/pci/drivers/pcieport").list().into_iter().filter_map(function) {
-                functions.remove(&port);
-            }
-            functions
+    fn listed(&self, folder: &str) -> impl Iterator<Item = PciAddress> + use<'r> {
+        self.root.sys(format_args!("bus/pci/{folder}")).list().into_iter().filter_map(|entry| entry.name().parse().ok())
+    }
+
+    fn bound_to(&self, drivers: &[&str]) -> BTreeSet<PciAddress> {
+        drivers.iter().flat_map(|driver| self.listed(&format!("drivers/{driver}"))).collect()
+    }
+
+    fn classes(&self) -> &BTreeMap<PciAddress, OnceLock<u32>> {
+        self.census.0.get_or_init(|| {
+            let others = self.bound_to(&OTHER_DRIVERS);
+            self.listed("devices")
+                .filter(|address| !others.contains(address))
+                .map(|address| (address, OnceLock::new()))
+                .collect()
         })
     }
 
+    /// No thread waits for another's read, which may never end.
+    fn class(&self, address: PciAddress, known: &OnceLock<u32>) -> Option<u32> {
+        known.get().copied().or_else(|| self.function(address).class().map(|class| *known.get_or_init(|| class)))
+    }
+
+    /// Reads classes from the last address down, until it meets [`Self::find`] on its way up.
+    pub fn help_to_find(&self) {
+        for (&address, known) in self.classes().iter().rev().take_while(|(_, known)| known.get().is_none()) {
+            self.class(address, known);
+        }
+    }
+
     pub fn function(&self, address: PciAddress) -> Function<'r> {
-        let known = self.functions.get().and_then(|functions| functions.get(&address)).cloned();
-        known.unwrap_or_else(|| Function::new(address, self.root.sys(format_args!("bus/pci/devices/{address}"))))
+        let directory = || self.root.sys(format_args!("bus/pci/devices/{address}"));
+        self.functions.borrow_mut().entry(address).or_insert_with(|| Function::new(address, directory())).clone()
     }
 
     pub fn has(&self, address: PciAddress) -> bool {
-        self.functions().contains_key(&address)
+        self.classes().contains_key(&address)
     }
 
     /// The accelerators of `vendor` that are `wanted`, in address order. Those bound to one of `drivers` count whatever
     /// their ids say, so that a garbled id does not hide a device.
     pub fn find(&self, vendor: u16, drivers: &[&str], wanted: impl Fn(&Function<'r>) -> bool) -> Vec<Function<'r>> {
-        let bound = drivers.iter().flat_map(|driver| self.root.sys(format_args!("bus/pci/drivers/{driver}")).list());
-        let bound: BTreeSet<PciAddress> = bound.filter_map(|entry| entry.name().parse().ok()).collect();
-        let is_found = |function: &&Function<'r>| {
-            let may_accelerate = || function.class().is_none_or(|class| !OTHER_BASE_CLASSES.contains(&(class >> 8)));
-            bound.contains(&function.address)
-                || (may_accelerate() && function.vendor() == Some(vendor) && wanted(function))
+        let bound = self.bound_to(drivers);
+        let found = |(&address, known): (&PciAddress, &OnceLock<u32>)| {
+            if bound.contains(&address) {
+                return Some(self.function(address));
+            }
+            let may_accelerate =
+                self.class(address, known).is_none_or(|class| !OTHER_BASE_CLASSES.contains(&(class >> 8)));
+            may_accelerate
+                .then(|| self.function(address))
+                .filter(|function| function.vendor() == Some(vendor) && wanted(function))
         };
-        self.functions().values().filter(is_found).cloned().collect()
+        self.classes().iter().filter_map(found).collect()
     }
 
     /// The nearest function above a class device, if it is not a virtual one.

@@ -57,8 +57,8 @@ fn every_form_gives_exactly_the_granted_nodes() {
 fn a_grant_carries_what_makes_the_devices_work() {
     let mut node = Node::new("h100");
     node.use_socket();
-    node.ok("chgrp 44 root/dev/nvidia2; chmod 660 root/dev/nvidia2");
     let Some(rig) = Rig::up("docker", &node) else { return };
+    node.ok("chgrp 44 root/dev/nvidia2; chmod 660 root/dev/nvidia2");
     install_nvidia_libraries(&rig);
     node.configure(&format!("{FAST}[[export]]\nformat = 'cdi'\npath = '/var/run/cdi'\n"));
     let _agent = rig.serve("");

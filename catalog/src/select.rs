@@ -101,6 +101,11 @@ impl KindWord {
     }
 }
 
+/// For parsing terms as they read on any node.
+fn no_devices() -> Inventory {
+    Inventory::new(crate::Node::default(), Vec::new())
+}
+
 fn split(arguments: &[String]) -> impl Iterator<Item = &str> {
     arguments
         .iter()
@@ -151,7 +156,7 @@ impl Selector {
     pub fn check_form(term: &str) -> Result<(), SelectError> {
         let may_name =
             term.parse::<PciAddress>().is_ok() || (!term.contains(':') && term.contains(|c: char| c.is_ascii_digit()));
-        if may_name { Ok(()) } else { Self::parse(term, &Inventory::new(crate::Node::default(), Vec::new())).map(drop) }
+        if may_name { Ok(()) } else { Self::parse(term, &no_devices()).map(drop) }
     }
 
     /// The one device that a term means.
@@ -311,8 +316,7 @@ impl Request {
     /// Whether these terms can get no NIC, on any node.
     pub fn is_for_accelerators(arguments: &[String]) -> bool {
         let is_one = |term: &Term| matches!(term.selector.target, Target::Kind { word, .. } if !word.may_cover_nics());
-        Self::parse(arguments, &Inventory::new(crate::Node::default(), Vec::new()))
-            .is_ok_and(|request| request.terms.iter().all(is_one))
+        Self::parse(arguments, &no_devices()).is_ok_and(|request| request.terms.iter().all(is_one))
     }
 
     /// A request for `count` devices of a kind, or for that many of their units.

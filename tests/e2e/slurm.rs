@@ -126,8 +126,9 @@ fn neuron_is_isolated_under_the_name_gpu() {
         }
         // A step has its own share, whatever its batch script had.
         let steps = "printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=gpu:1 printenv NEURON_RT_VISIBLE_CORES; srun -n1 --gres=none env | grep -c ^NEURON; true";
-        let cores =
-            rig.ok(&format!("sbatch --quiet --wait -o steps --gres=gpu:4 --wrap '{steps}'; grep -v warning: steps"));
+        let cores = rig.ok(&format!(
+            "sbatch --quiet --wait -o steps --gres=gpu:4 --wrap '{steps}'; grep -v break.the.grouping.rule steps"
+        ));
         let width = |range: &str| {
             range
                 .split_once('-')

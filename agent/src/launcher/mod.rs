@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 
 use devagent_catalog::text;
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub use self::entry::{FIRST_RESERVED_STEP, Launcher};
 use crate::desk::protocol::{GangRequest, Visible};
@@ -17,7 +17,6 @@ use crate::process::{self, Process, Variables};
 const LONGEST_KEY: usize = 128;
 /// What `--launcher` takes for no launcher at all.
 const NONE: &str = "none";
-const BUILT_IN: &str = include_str!("table.toml");
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
@@ -47,13 +46,10 @@ pub struct Verdict {
 }
 
 /// The config's entries come first, and replace those of the same name.
-fn table(configured: &[Launcher], built_in: &str) -> Vec<Launcher> {
-    #[derive(Default, Deserialize)]
-    struct Table {
-        launchers: Vec<Launcher>,
-    }
-    let built_in: Table = toml::from_str(built_in).unwrap_or_default();
-    configured.iter().rev().cloned().chain(built_in.launchers).unique_by(|launcher| launcher.name.clone()).collect()
+fn table(configured: &[Launcher]) -> Vec<Launcher> {
+    let built_in: Vec<Launcher> =
+        serde_json::from_str(include_str!(concat!(env!("OUT_DIR"), "/launchers.json"))).unwrap_or_default();
+    configured.iter().rev().cloned().chain(built_in).unique_by(|launcher| launcher.name.clone()).collect()
 }
 
 /// How many ancestors are part of this rank, and the first one that is not: the launcher's own process.
@@ -92,9 +88,7 @@ fn innermost(mut present: Vec<Launcher>, variables: &Variables) -> (Option<Launc
 impl Verdict {
     /// `chosen` overrides the detection.
     pub fn reach(configured: &[Launcher], chosen: Option<&str>, variables: &Variables) -> Result<Self> {
-        // A launch that has none of the table's variables is spared parsing it.
-        let is_relevant = chosen.is_some() || BUILT_IN.split('"').any(|word| variables.contains_key(word));
-        let mut table = table(configured, if is_relevant { BUILT_IN } else { "" });
+        let mut table = table(configured);
         let (launcher, reason) = match chosen {
             None => {
                 table.retain(|launcher| launcher.is_present(variables));

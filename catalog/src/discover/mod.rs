@@ -1,6 +1,7 @@
 //! From a root to an inventory. What is particular to a driver is in [`crate::family`].
 
 pub(crate) mod drm;
+mod link;
 pub(crate) mod node;
 pub(crate) mod pci;
 #[cfg(test)]
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
-pub use self::pci::{PcieLink, pcie_link};
+pub use self::link::{PcieLink, pcie_link};
 use crate::probes::nvml::NvmlReport;
 use crate::probes::{Answers, Probes};
 use crate::root::Access;
@@ -96,8 +97,7 @@ pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
         check(root, &mut inventory.devices);
         let unchanged = |device: &Device| match device.health().state {
             HealthState::Incomplete => !device.missing_nodes.iter().any(|node| root.exists(node)),
-            // Its port has just answered.
-            HealthState::Healthy if device.family == Family::Verbs => true,
+            HealthState::Healthy if device.family.rules().health_shows_presence() => true,
             _ => device.sysfs.iter().all(|path| root.exists(path)),
         };
         inventory.devices.iter().all(unchanged).then_some(inventory)

@@ -93,6 +93,11 @@ pub(crate) trait Rules: Sync {
     /// Sets the holders of this family's devices to the processes that its files name.
     fn find_users(&self, _root: &Root, _devices: &mut [Device]) {}
 
+    /// Whether [`Self::check`] finds a device healthy only if it has answered, so that a poll need not look for it too.
+    fn health_shows_presence(&self) -> bool {
+        false
+    }
+
     /// The vendor's own `domain/name` for such a device.
     fn class(&self, device: &Device) -> String;
 

@@ -79,6 +79,10 @@ impl Rules for Verbs {
         })
     }
 
+    fn health_shows_presence(&self) -> bool {
+        true
+    }
+
     fn class(&self, device: &Device) -> String {
         match device.nic.as_ref().and_then(|nic| nic.fabric) {
             Some(Fabric::Efa) => "vpc.amazonaws.com/efa".to_owned(),

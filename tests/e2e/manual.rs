@@ -9,6 +9,7 @@ use itertools::Itertools;
 use crate::mpi::with_mpi;
 
 const END: &str = "@@ status";
+const APP: &str = "#!/bin/sh\necho $CUDA_VISIBLE_DEVICES\n";
 
 fn page(name: &str) -> String {
     std::fs::read_to_string(checkout().join(name)).unwrap()
@@ -33,6 +34,11 @@ fn blocks(name: &str, language: &str) -> Vec<String> {
         .filter_map(|block| block.strip_prefix(&format!("{language}\n")))
         .map(str::to_owned)
         .collect()
+}
+
+/// The line of a page's `sh` blocks that starts with `program`.
+fn shown(name: &str, program: &str) -> String {
+    blocks(name, "sh").concat().lines().find(|line| line.starts_with(program)).unwrap().to_owned()
 }
 
 fn fits(shown: &str, line: &str) -> bool {
@@ -104,6 +110,30 @@ fn the_pages_for_launchers() {
     }
     node.write("launcher.py", blocks("docs/api.md", "python")[0].replace("/run/devagent/", ""));
     assert_eq!(node.ok("python3 launcher.py").matches("GPU-").count(), 2);
+
+    node.write("app", APP);
+    assert_eq!(node.ok(&shown("docs/launchers.md", "mpirun")).lines().unique().count(), 8);
+    node.write("test", APP);
+    assert_has(&node.ok(&shown("docs/test-suites.md", "devagent")), &["GPU-"]);
+    // The GPU that `set_device(LOCAL_RANK)` would take.
+    node.write("train.py", "from os import environ as e, write\nwrite(1, (e['CUDA_VISIBLE_DEVICES'].split(',')[int(e['LOCAL_RANK'])] + '\\n').encode())");
+    assert_eq!(node.ok(&shown("docs/launchers.md", "torchrun")).lines().unique().count(), 8);
+}
+
+#[test]
+fn the_launches_under_slurm() {
+    let Some(node) = with_mpi(Node::new("h100")) else { return };
+    let Some(rig) = crate::slurm::start(&node, true) else { return };
+    node.write("app", APP);
+    assert_eq!(rig.ok(&shown("docs/launchers.md", "srun")).lines().unique().count(), 8);
+    node.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.16)\nproject(suite NONE)\nenable_testing()\nforeach(n 1 2 4)\n\
+         add_test(NAME test${n} COMMAND ${MPIEXEC_EXECUTABLE} -n ${n} ${MPIEXEC_PREFLAGS} printenv DEVAGENT_LEASE)\nendforeach()\n",
+    );
+    node.ok(&shown("docs/test-suites.md", "cmake"));
+    let log = rig.ok(&format!("SBATCH_WAIT=1 {}; cat slurm-*.out", shown("docs/test-suites.md", "sbatch")));
+    assert_has(&log, &["0 tests failed out of 3"]);
 }
 
 #[test]
@@ -127,8 +157,8 @@ fn the_page_for_containers() {
 
 #[test]
 fn the_page_for_kubernetes() {
-    let node = Node::new("trn1.32xlarge");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let mut node = Node::new("trn1.32xlarge");
+    let Some(rig) = tools(&mut node).then(|| Rig::up("k8s", &node)).flatten() else { return };
     rig.ok("$CHECKOUT/packaging/image $BINARY image.tar; ctr -n k8s.io images import image.tar");
     let root = format!("value: /host{}\n", node.path("root").display());
     node.write(
@@ -136,6 +166,8 @@ fn the_page_for_kubernetes() {
         page("packaging/kubernetes/devagent.yaml").replace("value: /host\n", &root),
     );
     run_blocks("docs/kubernetes.md", &rig, "");
+    rig.ok("kubectl delete -f packaging/kubernetes/devagent.yaml; ln -s $CHECKOUT/packaging/helm packaging/");
+    assert_has(&rig.ok(&shown("docs/kubernetes.md", "helm")), &["STATUS: deployed"]);
 }
 
 #[test]

@@ -17,6 +17,9 @@ pub fn scan(machines: &Machines) {
     let [small, large] = race([bare(&small, "devagent ls"), bare(&large, "devagent ls")]);
     let ratio = large.div_duration_f64(small);
     row("Fresh scan of `large`", "at most 12 times p5's", format!("{ratio:.1} times ({})", ms(large)), ratio <= 12.0);
+    if machines.0.is_none() {
+        return eprintln!("lstopo cannot read the built-in trees, so `ls` is not compared with it");
+    }
     for name in [P5, TRN2] {
         let mut node = machines.node(name);
         if !tools(&mut node) {

@@ -55,13 +55,14 @@ fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot() {
 
 #[test]
 fn a_failing_library_costs_only_its_own_facts() {
-    let node = machine("[nvidia]\nnvml_timeout = '1s'\n");
+    let node = machine("");
     let ids = column(&json!(node.devices()), "id");
-    for (switch, why) in [
-        ("hang", "no answer within 1s"),
-        ("crash", "its process ended"),
-        ("mismatch", "does not match the loaded driver"),
+    for (switch, timeout, why) in [
+        ("hang", "1s", "no answer within 1s"),
+        ("crash", "1m", "its process ended"),
+        ("mismatch", "1m", "does not match the loaded driver"),
     ] {
+        node.configure(&format!("[nvidia]\nnvml_timeout = '{timeout}'\n"));
         node.ok(&format!("rm -f nvml/*; touch nvml/{switch}"));
         let devices = node.devices();
         assert_eq!(column(&json!(devices), "id"), ids);

@@ -31,6 +31,7 @@ fn version_1_opens_whole() {
         leases[3]["expires"].is_string() && leases[5]["gang"].is_string() && leases[5]["pid"] == std::process::id()
     );
     node.fails("devagent alloc gpu0", 4, &["held by lease"]);
+    assert_eq!(names(&node.json("CUDA_VISIBLE_DEVICES=5,6 devagent alloc --json --dry-run --shared gpu")), "gpu6");
 
     let (cordoned, card) = (node.device("gpu3"), node.device("gpu2"));
     assert_eq!([&cordoned["health"]["reason"], &node.device("gpu7")["health"]["state"]], ["fan noise", "missing"]);

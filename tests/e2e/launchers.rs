@@ -105,6 +105,15 @@ fn more_ranks_than_devices_need_sharing() {
 }
 
 #[test]
+fn sharing_ranks_part_where_the_load_allows() {
+    let node = Node::demo("h100");
+    node.alloc("--shared gpu1");
+    let ranks =
+        [0, 1].map(|rank| node.hold(&format!("CUDA_VISIBLE_DEVICES=0,1 {}", open_mpi("a", rank, 2)), "--shared gpu"));
+    assert_eq!(ranks.iter().map(|rank| variable(rank, "CUDA_VISIBLE_DEVICES")).unique().count(), 2);
+}
+
+#[test]
 fn torchrun_and_gaudi_ranks_see_the_whole_job() {
     let node = Node::demo("h100");
     let torchrun =

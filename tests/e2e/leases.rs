@@ -98,6 +98,23 @@ fn sharing_spreads_holders_and_keeps_to_every_cap() {
 }
 
 #[test]
+fn equally_loaded_devices_take_turns_while_any_is_shared() {
+    through_both_doors("h100", |node| {
+        let briefly = |request: &str| {
+            let grant = node.json(&format!("CUDA_VISIBLE_DEVICES=0,1,2,3 devagent alloc --json {request}"));
+            node.ok(&format!("devagent release {}", grant["lease"].as_str().unwrap()));
+            names(&grant)
+        };
+        let sharer = node.alloc("--shared gpu7");
+        assert_eq!(["--shared gpu"; 5].map(briefly), ["gpu0", "gpu1", "gpu2", "gpu3", "gpu0"]);
+        assert_eq!(["--shared gpu:2"; 2].map(briefly), ["gpu1 gpu2", "gpu0 gpu3"]);
+        assert_eq!(briefly("gpu"), "gpu0");
+        node.ok(&format!("devagent release {sharer}"));
+        assert_eq!(["--shared gpu"; 2].map(briefly), ["gpu0", "gpu0"]);
+    });
+}
+
+#[test]
 fn a_large_request_is_not_starved() {
     through_both_doors("h100", |node| {
         let first = node.alloc("gpu:1");

@@ -212,6 +212,12 @@ impl Ledger {
         }
         self.leases.extend_from_slice(&decision.reservations);
         self.gangs.extend(decision.gang.clone());
+        let leases = [&decision.lease].into_iter().chain(&decision.reservations);
+        let sharers = leases.filter(|lease| lease.sharing.is_shared() && lease.role != Role::Joined);
+        for hold in sharers.flat_map(|lease| &lease.holds) {
+            self.turns.retain(|device| *device != hold.device);
+            self.turns.push(hold.device.clone());
+        }
         decision.evicts.iter().for_each(|id| self.end(id));
     }
 }

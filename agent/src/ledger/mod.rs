@@ -28,6 +28,10 @@ pub struct Ledger {
     gangs: BTreeMap<String, Gang>,
     /// Oldest first.
     pub queue: Vec<Waiter>,
+    /// The devices given to shared leases since there last was none, the latest last. They take turns, or the first
+    /// would get every tie.
+    #[serde(default)]
+    turns: Vec<DeviceId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -230,6 +234,10 @@ impl Ledger {
                     self.leases.remove(at);
                 }
             }
+        }
+        // An idle node answers a request the same way each time.
+        if !self.leases.iter().any(|lease| lease.sharing.is_shared()) {
+            self.turns.clear();
         }
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Contest<'a> {
     pub parent: Option<&'a Lease>,
     rivals: Vec<&'a Lease>,
     pub ahead: Vec<&'a Waiter>,
+    /// Empty for an exclusive request, which goes by list order.
+    turns: &'a [DeviceId],
 }
 
 impl<'a> Contest<'a> {
@@ -39,6 +41,7 @@ impl<'a> Contest<'a> {
             parent,
             rivals: ledger.leases.iter().filter(is_rival).collect(),
             ahead: earlier.filter(|waiter| waiter.parent.as_ref() == level).collect(),
+            turns: if ask.sharing.is_shared() { &ledger.turns } else { &[] },
         }
     }
 
@@ -83,6 +86,7 @@ impl<'a> Contest<'a> {
 
     fn offer(&self, device: &Device) -> Offer {
         let mut offer = self.idle_offer(device);
+        offer.recency = self.turns.iter().position(|id| *id == device.id).map_or(0, |at| at + 1);
         for rival in self.rivals_on(device) {
             match device.tenancy() {
                 Tenancy::Shared => offer.load += 1,

@@ -61,7 +61,7 @@ impl Attempt<'_, '_> {
             .map(|(index, _)| *index)
             .filter(|&index| self.device(index).family == sample.family)
             .collect_vec();
-        let free = pool.iter().copied().filter(|&index| self.is_free(index)).collect_vec();
+        let mut free = pool.iter().copied().filter(|&index| self.is_free(index)).collect_vec();
         if free.len() < count {
             return Err(None);
         }
@@ -74,6 +74,8 @@ impl Attempt<'_, '_> {
             )));
         }
 
+        // The search gives a tie to the member that comes first.
+        free.sort_by_key(|&index| self.offers[index].recency);
         let members = [&earlier[..], &free[..]].concat();
         let problem = self.problem(&members, pool, count, nic_terms);
         let is_included = |item: &usize| self.wish.include.contains(&self.device(members[*item]).id);
@@ -192,6 +194,7 @@ impl Attempt<'_, '_> {
                 "nearest to the caller's CPUs".to_owned()
             }
             None if has_nics => "nearest to a NIC".to_owned(),
+            None if self.wish.shared => "the next in turn".to_owned(),
             None => "the first that keeps most free groups whole".to_owned(),
         };
         let is_loaded = |&index: &Index| self.offers[index].load > 0;

@@ -82,10 +82,13 @@ fn keep_to_best_whole(inventory: &Inventory, offers: &mut [Offer], request: &Req
 }
 
 fn occupy(inventory: &Inventory, offers: &mut [Offer], share: &[Held<'_>], shared: bool) {
+    let latest = offers.iter().map(|offer| offer.recency).max().unwrap_or(0);
     for (device, offer) in inventory.devices.iter().zip(offers) {
         if let Some(held) = share.iter().find(|held| held.device.id == device.id) {
             offer.load += 1;
-            if !shared && device.tenancy() != Tenancy::Shared {
+            if shared {
+                offer.recency = latest + 1;
+            } else if device.tenancy() != Tenancy::Shared {
                 offer.free = offer.free - Units::of(device, held.units.as_deref());
             }
         }

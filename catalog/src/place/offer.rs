@@ -17,6 +17,9 @@ pub struct Offer {
     pub free: Units,
     /// Its present holders.
     pub load: u32,
+    /// Higher for a device that was given a shared holder more lately. Of devices that are otherwise equal, the lowest goes
+    /// first.
+    pub recency: usize,
     /// The most holders that it may have now.
     pub capacity: u32,
     /// The most holders that it could have once the present ones are gone.
@@ -80,7 +83,7 @@ impl Sub for Units {
 impl Offer {
     /// An idle device, of which `scope` is on offer.
     pub fn idle(scope: Units) -> Self {
-        Self { scope, free: scope, load: 0, capacity: u32::MAX, ideal_capacity: u32::MAX }
+        Self { scope, free: scope, load: 0, recency: 0, capacity: u32::MAX, ideal_capacity: u32::MAX }
     }
 
     pub(super) fn ideal(&self) -> Self {

@@ -69,7 +69,7 @@ fn run_becomes_the_command() {
         );
         node.fails("devagent run gpu -- sh -c 'exit 3'", 3, &[]);
         node.fails("devagent run gpu:9 -- true", 125, &["only 8"]);
-        node.fails("devagent run --shared=0 gpu -- true", 125, &["--shared"]);
+        node.fails("devagent run --shared=0 gpu -- true", 125, &["--shared", "1 or more"]);
         node.fails("devagent run gpu -- /etc/passwd", 126, &["Permission denied"]);
         node.fails("devagent run gpu -- ./none", 127, &["./none"]);
         assert_eq!(node.leases().len(), 0);
@@ -105,9 +105,13 @@ fn equally_loaded_devices_take_turns_while_any_is_shared() {
             node.ok(&format!("devagent release {}", grant["lease"].as_str().unwrap()));
             names(&grant)
         };
+        let reason =
+            || node.json("CUDA_VISIBLE_DEVICES=0,1,2,3 devagent alloc --json --dry-run --shared gpu")["reason"].clone();
         let sharer = node.alloc("--shared gpu7");
+        assert_eq!(reason(), "the first that keeps most free groups whole");
         assert_eq!(["--shared gpu"; 5].map(briefly), ["gpu0", "gpu1", "gpu2", "gpu3", "gpu0"]);
         assert_eq!(["--shared gpu:2"; 2].map(briefly), ["gpu1 gpu2", "gpu0 gpu3"]);
+        assert_eq!(reason(), "the next in turn");
         assert_eq!(briefly("gpu"), "gpu0");
         node.ok(&format!("devagent release {sharer}"));
         assert_eq!(["--shared gpu"; 2].map(briefly), ["gpu0", "gpu0"]);

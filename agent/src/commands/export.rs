@@ -10,6 +10,7 @@ use itertools::Itertools;
 
 use crate::caller::{LEASE_VARIABLE, Scope, User};
 use crate::cli::Global;
+use crate::config::parse_count;
 use crate::desk::protocol::ExportQuery;
 use crate::door::Door;
 use crate::failure::{Code, Result};
@@ -43,7 +44,7 @@ pub struct Export {
     #[arg(long)]
     prefix: bool,
     /// ctest: the tests that may share one GPU
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     slots: Option<NonZeroU32>,
     /// compose: the service that gets the devices [default: app]
     #[arg(long, value_name = "NAME")]

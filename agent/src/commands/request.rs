@@ -8,7 +8,7 @@ use devagent_catalog::{Inventory, Request};
 
 use crate::caller::{self, Groups, LEASE_VARIABLE, Scope, User};
 use crate::cli::Global;
-use crate::config::parse_time;
+use crate::config::{parse_count, parse_time};
 use crate::desk::FOREVER;
 use crate::desk::protocol::{Grant, LeaseRequest, Shared, Visible};
 use crate::door::Door;
@@ -20,7 +20,7 @@ use crate::{ledger, terminal};
 #[derive(Debug, Args)]
 pub struct Terms {
     /// Share the least loaded devices with other holders; with N, at most N on each
-    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true)]
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, value_parser = parse_count)]
     shared: Option<Option<NonZeroU32>>,
     /// Queue if the devices are busy; with TIME, as in 30s or 2h, for at most that long
     #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, value_parser = parse_time)]

@@ -194,7 +194,9 @@ impl Attempt<'_, '_> {
                 "nearest to the caller's CPUs".to_owned()
             }
             None if has_nics => "nearest to a NIC".to_owned(),
-            None if self.wish.shared => "the next in turn".to_owned(),
+            None if candidates.iter().any(|&index| self.offers[index].recency > self.offers[choice.set[0]].recency) => {
+                "the next in turn".to_owned()
+            }
             None => "the first that keeps most free groups whole".to_owned(),
         };
         let is_loaded = |&index: &Index| self.offers[index].load > 0;

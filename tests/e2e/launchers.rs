@@ -16,6 +16,17 @@ fn variable(holder: &Background, name: &str) -> String {
     holder.stdout().lines().find_map(|line| line.strip_prefix(&format!("{name}="))).unwrap_or_default().to_owned()
 }
 
+/// This process's CPU list, and the first and last of it. The test is skipped if they are one.
+fn own_cpus(node: &Node) -> Option<[String; 3]> {
+    let own = node.ok("sed -n 's/^Cpus_allowed_list:\\s*//p' /proc/self/status");
+    let (first, last) = (own.split([',', '-']).next().unwrap(), own.rsplit([',', '-']).next().unwrap());
+    if first == last {
+        skip("this process has only one CPU");
+        return None;
+    }
+    Some([&own, first, last].map(str::to_owned))
+}
+
 #[test]
 fn each_launcher_is_known_by_its_variables() {
     let node = Node::empty();
@@ -114,6 +125,34 @@ fn sharing_ranks_part_where_the_load_allows() {
 }
 
 #[test]
+fn a_sharing_job_keeps_together_and_in_order_whoever_has_the_turn() {
+    let node = Node::demo("h100");
+    let job = |size: u32| {
+        let rank = node.hold(&open_mpi("a", 0, size), "--shared --visible=job gpu");
+        let devices = node.devices();
+        let gpu = |uuid: &str| devices.iter().position(|device| device["uuid"] == uuid).unwrap();
+        variable(&rank, "CUDA_VISIBLE_DEVICES").split(',').map(gpu).collect_vec()
+    };
+    node.alloc("--shared gpu:all");
+    assert_eq!(job(2), [0, 1]);
+    assert_eq!([job(8), job(16)], [(); 2].map(|()| (0..8).collect_vec()));
+}
+
+#[test]
+fn a_sharing_job_stays_near_its_first_ranks_cpus() {
+    let node = Node::new("h100");
+    let Some([_, first, last]) = own_cpus(&node) else { return };
+    node.ok(&format!("cd root/sys/bus/pci/devices; for d in *; do echo {first} >$d/local_cpulist; done; echo {last} | tee 0000:[bc]a:00.0/local_cpulist"));
+    node.alloc("--shared gpu:all");
+    let near = ["gpu5", "gpu6"].map(|gpu| node.device(gpu)["uuid"].as_str().unwrap().to_owned()).join(",");
+    let job = format!(
+        "env {} taskset -c {last} devagent run --shared --visible=job gpu -- printenv CUDA_VISIBLE_DEVICES",
+        open_mpi("a", 0, 2)
+    );
+    assert_eq!([node.ok(&job), node.ok(&job)], [near.as_str(); 2]);
+}
+
+#[test]
 fn torchrun_and_gaudi_ranks_see_the_whole_job() {
     let node = Node::demo("h100");
     let torchrun =
@@ -137,11 +176,7 @@ fn torchrun_and_gaudi_ranks_see_the_whole_job() {
 #[test]
 fn a_rank_gets_devices_near_its_cpus_and_moves_only_on_request() {
     let node = Node::new("h100");
-    let own = node.ok("sed -n 's/^Cpus_allowed_list:\\s*//p' /proc/self/status");
-    let (first, last) = (own.split([',', '-']).next().unwrap(), own.rsplit([',', '-']).next().unwrap());
-    if first == last {
-        return skip("this process has only one CPU");
-    }
+    let Some([own, first, last]) = own_cpus(&node) else { return };
     node.ok(&format!("cd root/sys/bus/pci/devices; for d in *; do echo {first} >$d/local_cpulist; done; echo {last} >0000:ca:00.0/local_cpulist"));
     assert_has(&node.ok(&format!("taskset -c {last} devagent run --report gpu rdma")), &["devices=gpu6 nic=mlx5_6"]);
     assert!(node.ok("devagent run --report gpu6").ends_with(&format!("cpus={own}")));

@@ -1,5 +1,7 @@
 //! Places all of a job's ranks on a node at once.
 
+use std::collections::HashMap;
+
 use itertools::Itertools;
 
 use super::{Attempt, Offer, Placement, Refusal, Shortfall, Units, Wish, broken_rule, judge};
@@ -15,9 +17,7 @@ pub fn place_gang<'a>(
     ranks: u32,
 ) -> Result<Vec<Placement<'a>>, Refusal> {
     judge(offers, |mut offers, is_ideal| {
-        if !wish.shared {
-            keep_to_best_whole(inventory, &mut offers, request, wish, ranks);
-        }
+        keep_to_best_whole(inventory, &mut offers, request, wish, ranks);
         let mut shares = Vec::new();
         for rank in 0..ranks {
             // Only the caller's own CPUs are known, and its peers run elsewhere.
@@ -37,12 +37,7 @@ pub fn place_gang<'a>(
             occupy(inventory, &mut offers, &share.held, wish.shared);
             shares.push(share);
         }
-        if !wish.shared {
-            // Collectives expect ranks in the order of their devices.
-            shares.sort_by_key(|share| {
-                share.held.first().map(|held| (held.device.position(), held.device.runtime_order(), held.units.clone()))
-            });
-        }
+        let mut shares = in_device_order(shares);
         let whole = shares.iter().flat_map(|share| share.held.clone()).collect_vec();
         if let Some(rule) = broken_rule(&whole) {
             for share in &mut shares {
@@ -51,6 +46,20 @@ pub fn place_gang<'a>(
         }
         Ok(shares)
     })
+}
+
+/// Collectives expect ranks in the order of their devices. Those that double up on an accelerator come last.
+fn in_device_order(shares: Vec<Placement<'_>>) -> Vec<Placement<'_>> {
+    let mut rounds = HashMap::new();
+    let keyed = shares.into_iter().map(|share| {
+        let key = share.held.first().map(|held| {
+            let round = rounds.entry((&held.device.id, held.units.clone())).or_insert(0_u32);
+            *round += u32::from(!held.device.is_nic());
+            (*round, held.device.position(), held.device.runtime_order(), held.units.clone())
+        });
+        (key, share)
+    });
+    keyed.sorted_by(|a, b| a.0.cmp(&b.0)).map(|(_, share)| share).collect()
 }
 
 /// Narrows the accelerators on offer to the best set for all ranks together, if there is a valid one.

@@ -1,5 +1,6 @@
 //! The command line. Each command's own options are beside its code, in [`crate::commands`].
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -138,4 +139,8 @@ fn try_parse() -> Result<Cli, clap::Error> {
         }
     }
     Ok(cli)
+}
+
+pub fn parse_count(text: &str) -> Result<NonZeroU32, String> {
+    text.parse().map_err(|_| format!("{text:?} is not a whole number of 1 or more"))
 }

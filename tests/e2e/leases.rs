@@ -100,13 +100,13 @@ fn sharing_spreads_holders_and_keeps_to_every_cap() {
 #[test]
 fn equally_loaded_devices_take_turns_while_any_is_shared() {
     through_both_doors("h100", |node| {
+        let alloc = |request: &str| node.json(&format!("CUDA_VISIBLE_DEVICES=0,1,2,3 devagent alloc --json {request}"));
         let briefly = |request: &str| {
-            let grant = node.json(&format!("CUDA_VISIBLE_DEVICES=0,1,2,3 devagent alloc --json {request}"));
+            let grant = alloc(request);
             node.ok(&format!("devagent release {}", grant["lease"].as_str().unwrap()));
             names(&grant)
         };
-        let reason =
-            || node.json("CUDA_VISIBLE_DEVICES=0,1,2,3 devagent alloc --json --dry-run --shared gpu")["reason"].clone();
+        let reason = || alloc("--dry-run --shared gpu")["reason"].clone();
         let sharer = node.alloc("--shared gpu7");
         assert_eq!(reason(), "the first that keeps most free groups whole");
         assert_eq!(["--shared gpu"; 5].map(briefly), ["gpu0", "gpu1", "gpu2", "gpu3", "gpu0"]);

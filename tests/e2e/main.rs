@@ -8,6 +8,7 @@ mod deployment;
 mod discovery;
 mod exports;
 mod formats;
+mod gangs;
 mod health;
 mod hotplug;
 mod kubernetes_dra;

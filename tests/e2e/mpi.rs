@@ -81,9 +81,7 @@ fn an_oversubscribed_suite_loads_four_gpus_evenly() {
             *load += if *event == "in" { 1 } else { -1 };
             Some(*load)
         });
-        // How often three overlap depends on the machine's speed.
-        let peak = loads.max().unwrap();
-        assert!((2..=3).contains(&peak), "one GPU had at most {peak} ranks at once");
+        assert_eq!(loads.max(), Some(3));
         assert!((100..=150).contains(&(events.len() / 2)), "{} of 500 ranks ran on one GPU", events.len() / 2);
     }
 }

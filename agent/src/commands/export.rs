@@ -9,8 +9,7 @@ use devagent_exporters::{Body, Format, kubernetes};
 use itertools::Itertools;
 
 use crate::caller::{LEASE_VARIABLE, Scope, User};
-use crate::cli::Global;
-use crate::config::parse_count;
+use crate::cli::{Global, parse_count};
 use crate::desk::protocol::ExportQuery;
 use crate::door::Door;
 use crate::failure::{Code, Result};

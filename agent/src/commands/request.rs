@@ -7,8 +7,8 @@ use clap::Args;
 use devagent_catalog::{Inventory, Request};
 
 use crate::caller::{self, Groups, LEASE_VARIABLE, Scope, User};
-use crate::cli::Global;
-use crate::config::{parse_count, parse_time};
+use crate::cli::{Global, parse_count};
+use crate::config::parse_time;
 use crate::desk::FOREVER;
 use crate::desk::protocol::{Grant, LeaseRequest, Shared, Visible};
 use crate::door::Door;

@@ -197,7 +197,3 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
         .or_else(|| humantime::parse_duration(text).ok())
         .ok_or_else(|| format!("{text:?} is not a time such as 30s, 5m or 2h"))
 }
-
-pub fn parse_count(text: &str) -> Result<NonZeroU32, String> {
-    text.parse().map_err(|_| format!("{text:?} is not a whole number of 1 or more"))
-}

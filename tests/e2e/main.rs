@@ -7,6 +7,7 @@ mod containers;
 mod deployment;
 mod discovery;
 mod exports;
+mod flux;
 mod formats;
 mod gangs;
 mod health;

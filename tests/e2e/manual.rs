@@ -9,7 +9,7 @@ use itertools::Itertools;
 use crate::mpi::with_mpi;
 
 const END: &str = "@@ status";
-const APP: &str = "#!/bin/sh\necho $CUDA_VISIBLE_DEVICES\n";
+pub const APP: &str = "#!/bin/sh\necho $CUDA_VISIBLE_DEVICES\n";
 
 fn page(name: &str) -> String {
     std::fs::read_to_string(checkout().join(name)).unwrap()
@@ -26,7 +26,7 @@ fn pages() -> Vec<String> {
         .collect()
 }
 
-fn blocks(name: &str, language: &str) -> Vec<String> {
+pub fn blocks(name: &str, language: &str) -> Vec<String> {
     page(name)
         .split("```")
         .skip(1)
@@ -37,7 +37,7 @@ fn blocks(name: &str, language: &str) -> Vec<String> {
 }
 
 /// The line of a page's `sh` blocks that starts with `program`.
-fn shown(name: &str, program: &str) -> String {
+pub fn shown(name: &str, program: &str) -> String {
     blocks(name, "sh").concat().lines().find(|line| line.starts_with(program)).unwrap().to_owned()
 }
 

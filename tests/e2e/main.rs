@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod builds;
 mod containers;
 mod deployment;
 mod discovery;

@@ -41,7 +41,7 @@ fn the_shipped_config_is_valid_with_every_line_turned_on() {
 }
 
 #[test]
-fn the_deb_installs_upgrades_and_goes_under_real_systemd() {
+fn the_packages_install_upgrade_and_go_under_real_systemd() {
     let mut node = Node::empty();
     if !tools(&mut node) || !can_run("vm") {
         return;
@@ -50,5 +50,8 @@ fn the_deb_installs_upgrades_and_goes_under_real_systemd() {
     node.ok("mkdir vm; cp nvml.so $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/package.sh vm/run.sh; strip -o small $BINARY
          unset DEVAGENT_NVML_LIBRARY; build=\"$CHECKOUT/packaging/build --binary small\"; $build --out vm/first; $build --release 2 --out vm/second");
     let log = node.ok(&format!("RIG_OWNER={} $CHECKOUT/tests/rigs/vm run vm", std::process::id()));
-    assert_has(&log, &["passed the upgrade", "passed the hardening", "passed the removal"]);
+    assert_has(
+        &log,
+        &["passed the upgrade", "passed the hardening", "passed the removal", "passed the rpm", "passed the tarball"],
+    );
 }

@@ -1,10 +1,18 @@
 #!/usr/bin/env bash
-# The deb's life under systemd: install, use, upgrade with a lease held, and removal.
+# The deb's life under systemd: install, use, upgrade with a lease held, and removal. Then the rpm's and the tarball's.
 # shellcheck source=lib.sh
 . ./lib.sh
 
 user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
 agent_pid() { systemctl show --value --property MainPID devagent; }
+nothing_left() {
+    local left
+    left=$(find /etc /run /usr /var -name 'devagent*' -not -path '/run/systemd/*' -not -path '/etc/cdi/*')
+    [[ -z $left && -z $(pgrep -x devagent || true) ]] || {
+        echo "left behind: $left"
+        exit 1
+    }
+}
 
 modprobe -a rdma_rxe rdma_ucm
 add_soft_roce rxe0 net0
@@ -73,9 +81,24 @@ systemctl daemon-reload
 echo "passed the hardening"
 
 dpkg --purge devagent >/dev/null
-left=$(find /etc /run /usr /var -name 'devagent*' -not -path '/run/systemd/*' -not -path '/etc/cdi/*')
-[[ -z $left && -z $(pgrep -x devagent || true) ]] || {
-    echo "left behind: $left"
-    exit 1
-}
+nothing_left
 echo "passed the removal"
+
+# Debian's rpm knows of no installed library.
+rpm --upgrade --nodeps first/*.rpm
+systemctl enable --now devagent
+user devagent alloc rdma >/dev/null
+before=$(agent_pid)
+rpm --upgrade --nodeps second/*.rpm
+[[ $(agent_pid) != "$before" ]]
+expect 65534 devagent leases
+rpm --erase devagent
+rm /var/lib/devagent/ledger.json # It keeps the state.
+rm -r /var/lib/devagent
+nothing_left
+echo "passed the rpm"
+
+tar -C / -xf first/*.tar.gz
+systemctl enable --now devagent
+user devagent ping
+echo "passed the tarball"

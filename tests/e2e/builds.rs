@@ -1,0 +1,63 @@
+//! The manual's build commands, run as they are shown. Each compiles for minutes, so they run only on request.
+
+use devagent_tests::*;
+
+use crate::manual::shown;
+
+/// A node with a clone of the last commit, and the caller's variables, which say where crates and packages come from.
+fn with_clone() -> Node {
+    let mut node = Node::empty();
+    let is_for_this_build = |name: &str| name.starts_with("CARGO_") && name != "CARGO_HOME";
+    std::env::vars().filter(|(name, _)| !is_for_this_build(name)).for_each(|(name, value)| node.set(&name, value));
+    node.ok("git clone --quiet $CHECKOUT clone");
+    node
+}
+
+#[test]
+#[ignore = "compiles for minutes"]
+fn the_demo_shows_an_inventory_and_an_allocation() {
+    let printed = with_clone().ok(&format!("cd clone; {}", shown("README.md", "./demo")));
+    assert_has(&printed, &["gpu7", "mlx5_7", "CUDA_VISIBLE_DEVICES"]);
+}
+
+#[test]
+#[ignore = "compiles for minutes, and needs libudev-dev"]
+fn cargo_installs_a_binary_that_needs_no_checkout() {
+    let node = with_clone();
+    let install = shown("docs/install.md", "cargo install").replace("/path/to/checkout", "$PWD/clone");
+    node.ok(&format!("CARGO_INSTALL_ROOT=$PWD/installed {install}; rm -rf clone"));
+    assert_has(&node.ok("installed/bin/devagent --demo h100 ls"), &["8 GPUs"]);
+}
+
+#[test]
+#[ignore = "compiles for minutes"]
+fn the_packages_need_no_glibc_newer_than_rhel_8s() {
+    let mut node = with_clone();
+    if !tools(&mut node) {
+        return;
+    }
+    node.ok(&format!("cd clone; {}", shown("docs/install.md", "packaging/build")));
+    node.ok("dpkg-deb --extract clone/target/packages/*.deb tree");
+    assert_has(&node.ok("tree/usr/bin/devagent --demo h100 ls"), &["8 GPUs"]);
+    let newest = node.ok("objdump -T tree/usr/bin/devagent | grep -oP 'GLIBC_2\\.\\K[0-9]+' | sort -n | tail -n 1");
+    assert!(newest.parse::<u32>().unwrap() <= 28, "it needs glibc 2.{newest}");
+}
+
+/// The rig reaches no registry, so both base images are stand-ins: a minimal Debian, and one with this host's Rust.
+#[test]
+#[ignore = "compiles for minutes, and needs mmdebstrap"]
+fn the_containerfile_builds_an_image_that_runs() {
+    let node = with_clone();
+    node.ok("mkdir -p root/dev; mmdebstrap --variant=minbase bookworm slim.tar
+         mmdebstrap --variant=minbase --include=gcc,libc6-dev bookworm rust
+         cp -a $(rustc --print sysroot)/{bin,lib} rust/usr/local/; mkdir rust/.cargo
+         cargo vendor --locked --manifest-path clone/Cargo.toml $PWD/rust/vendor | sed \"s,$PWD/rust,,\" >rust/.cargo/config.toml
+         tar -C rust -cf rust.tar .; rm -r rust");
+    let Some(rig) = Rig::up("docker", &node) else { return };
+    rig.ok("set -- $(awk '/^FROM/ { print $2 }' clone/packaging/Containerfile)
+         podman import --change ENV=PATH=/usr/local/bin:/usr/bin rust.tar $1; podman import slim.tar $2");
+    // The rig has no network, and may not raise limits as high as Podman does.
+    let build = "podman build --network none --ulimit nofile=1024:1024 --ulimit nproc=1024:1024";
+    rig.ok(&format!("cd clone; {}", shown("docs/kubernetes.md", "podman build").replace("podman build", build)));
+    assert_has(&rig.ok("podman run --rm localhost/devagent:0.1.0 --demo h100 ls"), &["8 GPUs"]);
+}

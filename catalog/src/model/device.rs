@@ -327,6 +327,18 @@ impl Device {
         self.health = health;
     }
 
+    /// Adds a note that says what to do about `health`, and gives that back. The note is a copy of the reason, so that
+    /// it is taken for advice on this fault alone, and not on a cordon or an older fault that hides it.
+    pub(crate) fn advise_on(&mut self, health: Health, next_step: &str) -> Health {
+        self.notes.extend(health.reason.as_ref().map(|reason| Note::new(reason, next_step)));
+        health
+    }
+
+    /// The note that says what to do about its present health, if its family has left one.
+    pub fn note_on_health(&self) -> Option<&Note> {
+        self.notes.iter().find(|note| self.health.reason.as_ref() == Some(&note.problem))
+    }
+
     /// Whether this release knows what the device is and how it is. One that it does not know is never granted.
     pub fn is_recognised(&self) -> bool {
         self.kind != Kind::Unrecognised
@@ -375,5 +387,22 @@ impl Device {
             health.clears = None;
             self.set_health(health);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_belongs_to_the_fault_that_it_was_given_for() {
+        let mut card = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
+        card.notes.push(Note::new("its name is unknown", "install pci.ids"));
+        let fault = card.advise_on(Health::unhealthy("the versions differ", "they match"), "reboot");
+        assert_eq!(card.note_on_health(), None);
+        card.set_health(fault);
+        assert_eq!(card.note_on_health().map(|note| note.next_step.as_str()), Some("reboot"));
+        card.set_health(Health::unhealthy("it is lost", "it is found"));
+        assert_eq!(card.note_on_health(), None);
     }
 }

@@ -42,8 +42,7 @@ pub(super) fn judge(root: &Root, card: &mut Device, evidence: &Evidence<'_>) {
     } else if let Some(installed) = evidence.other_libraries {
         let loaded = card.driver_version.as_deref().unwrap_or_default();
         let problem = format!("libcuda {installed} does not match the loaded driver, {loaded}");
-        card.notes.push(Note::new(&problem, FINISH_UPDATE));
-        Health::incomplete(problem, "the two match")
+        card.advise_on(Health::incomplete(problem, "the two match"), FINISH_UPDATE)
     } else if let Some(fault) = evidence.gpu.and_then(fault) {
         fault
     } else {
@@ -107,37 +106,33 @@ fn latched_fault(gpu: &NvmlGpu) -> Health {
 /// NVML's last answer shows no fault, which means only as much as NVML has checked.
 fn without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Health {
     let Some(report) = evidence.report else { return Health::unchecked() };
-    let (note, health) = match &report.status {
+    let note = match &report.status {
         NvmlStatus::Answered => match evidence.gpu {
             Some(gpu) if !gpu.denied => return answered(gpu),
             None if !is_denied(root, card, report) => {
                 return Health::unhealthy("the driver has it, but NVML does not count it", "NVML reaches it");
             }
-            _ => (
-                Note::new(
-                    "this process may not open it, so NVML's facts are unknown",
-                    "ask an agent, or run outside the job",
-                ),
-                Health::unchecked(),
+            _ => Note::new(
+                "this process may not open it, so NVML's facts are unknown",
+                "ask an agent, or run outside the job",
             ),
         },
         NvmlStatus::Pending | NvmlStatus::Off => return Health::unchecked(),
         NvmlStatus::Mismatch => {
-            let problem = "NVML's version does not match the loaded driver";
-            (Note::new(problem, FINISH_UPDATE), Health::unhealthy(problem, "the two match"))
+            let health = Health::unhealthy("NVML's version does not match the loaded driver", "the two match");
+            return card.advise_on(health, FINISH_UPDATE);
         }
         NvmlStatus::Failed(why) => {
-            let problem = format!("NVML failed: {why}");
-            (Note::new(&problem, "see whether nvidia-smi answers, and read the kernel log"), Health::unknown(problem))
+            let health = Health::unknown(format!("NVML failed: {why}"));
+            return card.advise_on(health, "see whether nvidia-smi answers, and read the kernel log");
         }
         NvmlStatus::NoLibrary(why) => {
             let problem = format!("memory, links and XID errors are unknown without NVML: {why}");
-            let next_step = "install the driver's libnvidia-ml.so.1, or name it with --nvml-library";
-            (Note::new(problem, next_step), Health::unchecked())
+            Note::new(problem, "install the driver's libnvidia-ml.so.1, or name it with --nvml-library")
         }
     };
     card.notes.push(note);
-    health
+    Health::unchecked()
 }
 
 /// NVML leaves out, or refuses, the cards that a device cgroup or a file's mode keeps from its process.

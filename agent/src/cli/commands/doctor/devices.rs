@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use devagent_catalog::{Device, Fabric, Grade, HealthState, Inventory, Note, Warning, WarningCode};
+use devagent_catalog::{Device, Fabric, Grade, HealthState, Inventory, Warning, WarningCode};
 use itertools::Itertools;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -19,7 +19,7 @@ pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> 
     if device.is_set_aside() && device.health().state == HealthState::Incomplete {
         return Vec::new();
     }
-    let notes = device.notes.iter().filter(|note| Some(*note) != note_on_health(device));
+    let notes = device.notes.iter().filter(|note| Some(*note) != device.note_on_health());
     let notes = notes.map(|note| Level::Warning.finding(&note.problem, &note.next_step));
     let withheld = device
         .withheld
@@ -38,11 +38,6 @@ pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> 
     findings.map(|finding| Finding { devices: vec![device.name.clone()], ..finding }).collect()
 }
 
-/// The note that a family has added to tell what to do about the device's health.
-fn note_on_health(device: &Device) -> Option<&Note> {
-    device.notes.iter().find(|note| device.health().reason.as_ref() == Some(&note.problem))
-}
-
 fn health(device: &Device) -> Option<Finding> {
     let health = device.health();
     let reason = health.reason.as_ref()?;
@@ -58,7 +53,7 @@ fn health(device: &Device) -> Option<Finding> {
         _ if is_passed_through || device.grade() == Some(Grade::Lesser) => Level::Warning,
         _ => Level::Error,
     };
-    let advice = note_on_health(device).map(|note| note.next_step.clone()).or_else(|| device.repair_advice());
+    let advice = device.note_on_health().map(|note| note.next_step.clone()).or_else(|| device.repair_advice());
     let action = match health.state {
         _ if is_passed_through => "nothing, if a virtual machine is to have it",
         HealthState::Incomplete if !device.missing_nodes.is_empty() => {

@@ -1,11 +1,12 @@
 //! From a root to an inventory. What is particular to a driver is in [`crate::family`].
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::family::registry::{FAMILIES, ProbeReport, answers_of, specs};
+use crate::family::registry::{FAMILIES, ProbeReport, specs};
 use crate::family::rules::Scan;
 use crate::kernel::link::LinkReader;
 use crate::kernel::node;
@@ -42,13 +43,11 @@ pub(crate) fn scan_with_answers(
 ) -> (Inventory, Answers) {
     let nic_drivers = specs().flat_map(|spec| spec.nic_drivers).copied().collect();
     let shared =
-        Arc::new(SharedInput { class_cache: Arc::new(PciClassCache::new(nic_drivers)), given: answers_of(report) });
-    let for_accelerators = shared.clone();
+        Arc::new(SharedInput { class_cache: Arc::new(PciClassCache::new(nic_drivers)), report: report.cloned() });
     let for_nics = shared.clone();
     let nics = root.start_guarded(move |root| Findings::read(root, &for_nics, |role| role == DeviceRole::Nic));
-    let rest = root.start_guarded(move |root| {
-        (Findings::read(root, &for_accelerators, |role| role != DeviceRole::Nic), read_node(root))
-    });
+    let rest = root
+        .start_guarded(move |root| (Findings::read(root, &shared, |role| role != DeviceRole::Nic), read_node(root)));
     let (accelerators, mut node) = rest();
     let nics = nics();
 
@@ -60,7 +59,6 @@ pub(crate) fn scan_with_answers(
         node.notes.extend(findings.notes);
         answers.extend(findings.answers);
     }
-    answers.extend(shared.given.clone());
     name_gpus(&mut devices);
     keep_distinct(&mut devices);
     if !node.is_virtual && !devices.is_empty() {
@@ -81,7 +79,7 @@ fn with_links(root: &Root, mut devices: Vec<Device>) -> Vec<Device> {
 /// What both threads of a scan start from.
 struct SharedInput {
     class_cache: Arc<PciClassCache>,
-    given: Answers,
+    report: Option<ProbeReport>,
 }
 
 /// What one thread of a scan has found.
@@ -97,8 +95,11 @@ impl Findings {
         let scan = Scan {
             root,
             pci: Bus::new(root, shared.class_cache.clone()),
-            recording: Recording::new(root, &shared.given),
+            recording: Recording::new(root, shared.report.as_ref().map(|report| report as &dyn Any)),
         };
+        if !has_role(DeviceRole::Nic) {
+            scan.pci.read_ahead_for_nics();
+        }
         let families = FAMILIES.iter().filter(|rules| has_role(rules.spec().role));
         let mut devices = families.clone().flat_map(|rules| rules.discover(&scan)).collect_vec();
         for rules in families.clone() {

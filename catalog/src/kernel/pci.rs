@@ -35,14 +35,19 @@ const BRIDGE_DRIVER: &str = "pcieport";
 pub(crate) struct PciClassCache {
     nic_drivers: Vec<&'static str>,
     classes: OnceLock<BTreeMap<PciAddress, OnceLock<Classified>>>,
-    /// Those that are bound to one of `nic_drivers`, each with its driver.
-    nic_functions: OnceLock<BTreeMap<PciAddress, &'static str>>,
+    /// Those that are bound to one of `nic_drivers`.
+    nic_functions: OnceLock<BTreeMap<PciAddress, BoundNic>>,
+}
+
+struct BoundNic {
+    driver: &'static str,
+    product: OnceLock<u16>,
 }
 
 #[derive(Clone, Copy)]
 struct Classified {
     class: u32,
-    /// Read only of a network function. The thread that reads the NICs needs it, and is the busier one.
+    /// Read only of a network function, for the thread that reads the NICs.
     product: Option<u16>,
 }
 
@@ -99,9 +104,29 @@ impl<'r> Bus<'r> {
         drivers.iter().flat_map(|driver| self.listed(&format!("drivers/{driver}"))).collect()
     }
 
-    fn nic_functions(&self) -> &BTreeMap<PciAddress, &'static str> {
-        let bound = |&driver: &&'static str| self.bound_to(&[driver]).into_iter().map(move |address| (address, driver));
+    fn nic_functions(&self) -> &BTreeMap<PciAddress, BoundNic> {
+        let bound = |&driver: &&'static str| {
+            let nic = move |address| (address, BoundNic { driver, product: OnceLock::new() });
+            self.bound_to(&[driver]).into_iter().map(nic)
+        };
         self.class_cache.nic_functions.get_or_init(|| self.class_cache.nic_drivers.iter().flat_map(bound).collect())
+    }
+
+    /// Does some of the work of the thread that reads the NICs, which is the busier one.
+    pub fn read_ahead_for_nics(&self) {
+        self.classes();
+        for &address in self.nic_functions().keys() {
+            self.share_product(&self.function(address));
+        }
+    }
+
+    /// A bound NIC's product is read by the first thread that comes to it.
+    fn share_product(&self, function: &Function<'_>) {
+        let Some(nic) = self.nic_functions().get(&function.address) else { return };
+        if let Some(product) = nic.product.get().copied().or_else(|| function.product()) {
+            nic.product.get_or_init(|| product);
+            function.facts.device.get_or_init(|| Some(product));
+        }
     }
 
     fn classes(&self) -> &BTreeMap<PciAddress, OnceLock<Classified>> {
@@ -204,8 +229,8 @@ impl<'r> Bus<'r> {
             self.note_bridges(&path);
             function.facts.path.get_or_init(|| Some(path + function.directory.name()));
         }
-        if let Some(&driver) = self.nic_functions().get(&address) {
-            function.facts.driver.get_or_init(|| Some(driver.to_owned()));
+        if let Some(nic) = self.nic_functions().get(&address) {
+            function.facts.driver.get_or_init(|| Some(nic.driver.to_owned()));
         }
         Some(function)
     }
@@ -240,6 +265,7 @@ impl<'r> Bus<'r> {
     pub fn locate(&self, device: &mut Device, function: &Function<'_>) {
         let directory = &function.directory;
         device.pci = Some(function.address);
+        self.share_product(function);
         device.pci_id = function.id();
         device.vendor = device.vendor.or(function.vendor().and_then(Vendor::from_pci));
         device.pci_path.clone_from(function.facts.path.get_or_init(|| from_host_bridge(&directory.link()?)));

@@ -75,6 +75,8 @@ pub fn pack(tree: &Tree) -> io::Result<Vec<u8>> {
     archive.into_inner()?.finish()
 }
 
+/// Inlined, its 60 kB of stack would be a cost of opening any root.
+#[inline(never)]
 pub(crate) fn load(path: &Path) -> Result<Tree, SnapshotError> {
     // Some browsers and mail programs unpack the outer layer of a download.
     let file = File::open(path)?;

@@ -1,6 +1,6 @@
 //! Takes a snapshot.
 
-use crate::family::registry::ProbeReport;
+use crate::family::registry::{ProbeReport, answers_of};
 use crate::kernel::node;
 use crate::kernel::pci_names::{self, PciNames};
 use crate::model::cpu_layout::CpuLayout;
@@ -12,7 +12,7 @@ use crate::scan::scan_with_answers;
 /// Scans the machine and keeps all that was read, with the answers of libraries and ioctls. `also` names further host
 /// paths whose presence matters to the caller.
 pub fn capture(root: &Root, report: Option<&ProbeReport>, also: &[&str]) -> Tree {
-    let ((inventory, answers), mut tree) = root.with_read_log(|root| {
+    let ((inventory, mut answers), mut tree) = root.with_read_log(|root| {
         for path in also {
             root.exists(path);
         }
@@ -24,6 +24,7 @@ pub fn capture(root: &Root, report: Option<&ProbeReport>, also: &[&str]) -> Tree
         tree.items.retain(|other, _| !other.ends_with("/pci.ids"));
         tree.insert(path, Item::File(PciNames::read(root).excerpt(ids).into_bytes()));
     }
+    answers.extend(answers_of(report));
     tree.insert(PROBES_FILE, Item::File(answers.into_json()));
     tree
 }

@@ -36,13 +36,13 @@ impl Rules for Verbs {
     }
 
     fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
-        // These links come first, since they spare the scan's other thread some of its reads.
-        let entries = scan.root.sys("class/infiniband").list();
-        let entries = entries.into_iter().map(|entry| (scan.pci.above(&entry), entry)).collect_vec();
         // Names and uverbs numbers come from separate counters.
         let verbs = scan.root.sys("class/infiniband_verbs").numbered("uverbs");
         let verbs: HashMap<String, u32> =
             verbs.iter().filter_map(|(n, entry)| Some((entry.join("ibdev").text()?, *n))).collect();
+        // These links come before the rest, since they spare the scan's other thread some of its reads.
+        let entries = scan.root.sys("class/infiniband").list();
+        let entries = entries.into_iter().map(|entry| (scan.pci.above(&entry), entry)).collect_vec();
         let manager = Some(scan.root.dev("infiniband/rdma_cm")).filter(Entry::exists);
         let nic = |(function, entry): (Option<pci::Function<'_>>, Entry<'_>)| {
             let mut device = describe(scan, &entry, function)?;

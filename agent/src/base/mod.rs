@@ -4,6 +4,7 @@ pub mod beacon;
 pub mod digest;
 pub mod failure;
 pub mod files;
+pub mod heap;
 pub mod id;
 pub mod journal;
 pub mod private_folder;

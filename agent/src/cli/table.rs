@@ -1,5 +1,7 @@
 //! Aligned columns for a terminal.
 
+use std::iter::repeat_n;
+
 use anstyle::Style;
 use devagent_catalog::text;
 use itertools::Itertools;
@@ -21,6 +23,7 @@ pub enum Fit {
 
 pub struct Cell {
     text: String,
+    width: usize,
     style: Style,
 }
 
@@ -32,14 +35,33 @@ pub struct Column {
 
 impl Cell {
     pub fn styled(text: impl ToString, style: Style) -> Self {
-        Self { text: text::printable(&text.to_string()), style }
+        Self::new(&text.to_string(), style)
+    }
+
+    fn new(text: &str, style: Style) -> Self {
+        let text = text::printable(text);
+        Self { width: text.width(), text, style }
+    }
+
+    fn append(&self, table: &mut String, fit: Fit, width: usize) {
+        let shortened = (self.width > width).then(|| Self::new(&cut(&self.text, width), self.style));
+        let Self { text, width: used, style } = shortened.as_ref().unwrap_or(self);
+        let padding = width.saturating_sub(*used);
+        let (before, after) = if fit == Fit::Right { (padding, 0) } else { (0, padding) };
+        table.extend(repeat_n(' ', before));
+        if style.is_plain() {
+            *table += text
+        } else {
+            *table += &format!("{style}{text}{style:#}")
+        }
+        table.extend(repeat_n(' ', after));
     }
 }
 
 /// Unknown is `-`.
 impl<T: ToString> From<Option<T>> for Cell {
     fn from(value: Option<T>) -> Self {
-        Self::styled(value.map_or_else(|| "-".to_owned(), |value| value.to_string()), Style::new())
+        value.map_or_else(|| Self::new("-", Style::new()), |value| Self::styled(value, Style::new()))
     }
 }
 
@@ -57,7 +79,7 @@ impl Column {
 /// With a `limit`, the widest of the columns that may be cut give way until the table fits.
 pub fn render(columns: &[Column], limit: Option<usize>) -> String {
     let mut widths =
-        columns.iter().map(|column| column.cells.iter().map(|cell| cell.text.width()).max().unwrap_or(0)).collect_vec();
+        columns.iter().map(|column| column.cells.iter().map(|cell| cell.width).max().unwrap_or(0)).collect_vec();
     let total = widths.iter().sum::<usize>() + GAP.len() * columns.len().saturating_sub(1);
     for _ in limit.unwrap_or(total)..total {
         let yielding = widths
@@ -67,20 +89,17 @@ pub fn render(columns: &[Column], limit: Option<usize>) -> String {
         let Some((width, _)) = yielding.max_by_key(|(width, _)| **width) else { break };
         *width -= 1;
     }
-    let line = |row: usize| {
-        let cells = columns.iter().zip(&widths).map(|(column, &width)| {
-            let text = cut(&column.cells[row].text, width);
-            let style = column.cells[row].style;
-            let padding = " ".repeat(width.saturating_sub(text.width()));
-            if column.fit == Fit::Right {
-                format!("{padding}{style}{text}{style:#}")
-            } else {
-                format!("{style}{text}{style:#}{padding}")
-            }
-        });
-        cells.format(GAP).to_string().trim_end().to_owned() + "\n"
-    };
-    (0..columns.first().map_or(0, |column| column.cells.len())).map(line).collect()
+    let mut table = String::new();
+    for row in 0..columns.first().map_or(0, |column| column.cells.len()) {
+        let start = table.len();
+        for (column, &width) in columns.iter().zip(&widths) {
+            column.cells[row].append(&mut table, column.fit, width);
+            table += GAP;
+        }
+        table.truncate(start + table[start..].trim_end().len());
+        table.push('\n');
+    }
+    table
 }
 
 /// Drops a brand or a pod's namespace first. Then takes out the middle, since both ends of a name tell it from others.

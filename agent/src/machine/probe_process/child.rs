@@ -10,10 +10,12 @@ use devagent_catalog::probes::nvml::NvmlReport;
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::base::failure::Result;
-use crate::machine::probe_process::message::{Message, SampleRequest};
+use crate::base::heap;
+use crate::machine::probe_process::message::{Message, SampleRequest, line_of};
 
 /// Reports once or, with an `interval`, for ever, with the driver's errors in between and samples on request.
 pub fn run(library: Option<&Path>, interval: Option<Duration>, write: fn(&str) -> Result<()>) -> Result<()> {
+    heap::share_among_threads();
     let (sender, requests) = mpsc::sync_channel::<SampleRequest>(1);
     thread::spawn(move || {
         // An error, like the end, means that the parent has gone.
@@ -24,7 +26,7 @@ pub fn run(library: Option<&Path>, interval: Option<Duration>, write: fn(&str) -
         // A plain exit would run the library's own exit handlers, which can hang as well.
         kill_process(getpid(), Signal::KILL)
     });
-    let send = move |message: Message| write(&format!("\n{}\n", serde_json::json!(message)));
+    let send = move |message: Message| write(&format!("\n{}", line_of(&message)));
     let mut nvml = match NvmlLibrary::load(library) {
         Ok(nvml) => nvml,
         Err(status) => return send(Message::Report(NvmlReport::empty(status))),

@@ -38,3 +38,8 @@ pub enum News {
     /// An error that harms no later job.
     Notice(ReportedFault),
 }
+
+/// A message as it is sent. Only a map whose keys are not text could fail, and no message has one.
+pub(super) fn line_of(message: &impl Serialize) -> String {
+    serde_json::to_string(message).unwrap_or_default() + "\n"
+}

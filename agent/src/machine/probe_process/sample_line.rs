@@ -8,7 +8,7 @@ use std::time::Duration;
 use devagent_catalog::{Effort, PciAddress, ProbedSample};
 
 use crate::base::sync::lock;
-use crate::machine::probe_process::message::SampleRequest;
+use crate::machine::probe_process::message::{SampleRequest, line_of};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 
@@ -45,7 +45,7 @@ impl SampleLine {
         let mut state = lock(&self.state);
         state.number += 1;
         state.answer = None;
-        let line = format!("{}\n", serde_json::json!(SampleRequest { number: state.number, cards: cards.to_vec() }));
+        let line = line_of(&SampleRequest { number: state.number, cards: cards.to_vec() });
         if state.input.as_mut().is_none_or(|input| input.write_all(line.as_bytes()).is_err()) {
             return Vec::new();
         }

@@ -1,20 +1,48 @@
 //! Steps that make each command start sooner, since every rank of a launch starts one.
 
 use std::error::Error;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const TABLE: &str = "src/caller/launcher/table.toml";
+const FUNCTION_ORDER: &str = "function-order.txt";
+
+/// What a trace can miss: the start-up code in C, the waits for a lock, and the tree that holds a long environment.
+const ALWAYS_FIRST: &str = "*crt*.o(.text .text.*) *libcompiler_builtins*:*(.text .text.*) \
+    *(.text.main .text._R*3std3sys4sync* .text._R*5btree*6os_str8OsString*)";
 
 fn main() -> Result<(), Box<dyn Error>> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
     if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" {
         // At a fixed address, the loader need not copy and patch the binary's 18,000 pointers. See docs/security.md.
         println!("cargo::rustc-link-arg-bins=-no-pie");
         // With the unwinder linked in, libgcc_s is not loaded.
         println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     }
+    // A builder's own flags replace those in .cargo/config.toml, and may choose a linker that takes no script.
+    if env::var("PROFILE")? == "release" && env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("symbol-mangling-version=v0")
+    {
+        order_functions(&out.join("function-order.ld"))?;
+    }
     // Every launch reads the table of launchers, and TOML takes several times as long to parse as JSON.
     println!("cargo::rerun-if-changed={TABLE}");
     let table: serde_json::Value = toml::from_str(&fs::read_to_string(TABLE)?)?;
-    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("launchers.json"), table["launchers"].to_string())?)
+    Ok(fs::write(out.join("launchers.json"), table["launchers"].to_string())?)
+}
+
+/// The kernel maps code 64 kB at a time, so the functions that a command calls are best kept side by side.
+fn order_functions(script: &Path) -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={FUNCTION_ORDER}");
+    let list = fs::read_to_string(FUNCTION_ORDER)?;
+    let sections = |group: &str| -> String {
+        let names = group.lines().filter(|line| !line.starts_with('#'));
+        names.map(|name| format!(".text.{name} .text.unlikely.{name}\n")).collect()
+    };
+    let groups = list.split("\n\n").map(sections).filter(|sections| !sections.is_empty());
+    let groups: String = groups.map(|sections| format!("*({sections})\n")).collect();
+    fs::write(script, format!("SECTIONS {{ .text.often : {{ {ALWAYS_FIRST}\n{groups} }} }} INSERT BEFORE .text;"))?;
+    println!("cargo::rustc-link-arg-bins=-Wl,-T,{}", script.display());
+    // Those 64 kB then start at the same places in the file as in memory.
+    println!("cargo::rustc-link-arg-bins=-Wl,-z,max-page-size=65536");
+    Ok(())
 }

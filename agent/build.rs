@@ -19,9 +19,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         // With the unwinder linked in, libgcc_s is not loaded.
         println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     }
-    // A builder's own flags replace those in .cargo/config.toml, and may choose a linker that takes no script.
-    if env::var("PROFILE")? == "release" && env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("symbol-mangling-version=v0")
-    {
+    // The order needs lld, which is Rust's linker on x86-64; GNU ld takes many minutes over it. A builder's own flags
+    // replace those in .cargo/config.toml, and may choose another linker.
+    let has_own_flags = !env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("symbol-mangling-version=v0");
+    if env::var("PROFILE")? == "release" && env::var("TARGET")? == "x86_64-unknown-linux-gnu" && !has_own_flags {
         order_functions(&out.join("function-order.ld"))?;
     }
     // Every launch reads the table of launchers, and TOML takes several times as long to parse as JSON.
@@ -34,13 +35,21 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn order_functions(script: &Path) -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={FUNCTION_ORDER}");
     let list = fs::read_to_string(FUNCTION_ORDER)?;
-    let sections = |group: &str| -> String {
-        let names = group.lines().filter(|line| !line.starts_with('#'));
-        names.map(|name| format!(".text.{name} .text.unlikely.{name}\n")).collect()
+    let inputs = |kind: &str| -> String {
+        let sections = |group: &str| -> String {
+            let names = group.lines().filter(|line| !line.starts_with('#'));
+            names.map(|name| format!(".{kind}.{name} .{kind}.unlikely.{name}\n")).collect()
+        };
+        let groups = list.split("\n\n").map(sections).filter(|sections| !sections.is_empty());
+        groups.map(|sections| format!("*({sections})\n")).collect()
     };
-    let groups = list.split("\n\n").map(sections).filter(|sections| !sections.is_empty());
-    let groups: String = groups.map(|sections| format!("*({sections})\n")).collect();
-    fs::write(script, format!("SECTIONS {{ .text.often : {{ {ALWAYS_FIRST}\n{groups} }} }} INSERT BEFORE .text;"))?;
+    let (code, jump_tables) = (inputs("text"), inputs("rodata"));
+    let commands = [
+        format!("SECTIONS {{ .text.often : {{ {ALWAYS_FIRST}\n{code} }} }} INSERT BEFORE .text;"),
+        format!("SECTIONS {{ .rodata.often : {{ {jump_tables} }} }} INSERT BEFORE .rodata;"),
+        "SECTIONS { .rodata.seldom : { *(.rodata._R* .rodata.unlikely._R*) } } INSERT AFTER .rodata;".to_owned(),
+    ];
+    fs::write(script, commands.join("\n"))?;
     println!("cargo::rustc-link-arg-bins=-Wl,-T,{}", script.display());
     // Those 64 kB then start at the same places in the file as in memory.
     println!("cargo::rustc-link-arg-bins=-Wl,-z,max-page-size=65536");

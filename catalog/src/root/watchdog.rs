@@ -138,7 +138,8 @@ impl Watchdog {
         progress.abandoned
     }
 
-    /// Waits for the skipped reads that this job started. Returns whether any has been answered.
+    /// Waits for the skipped reads that this job started. Returns whether any has been answered, even if
+    /// another job has used that answer up.
     fn await_answers(&self, skipped: &[String], start: Instant, deadline: Instant) -> bool {
         let outstanding = |slow: &mut HashMap<String, SlowRead>| {
             skipped
@@ -151,7 +152,7 @@ impl Watchdog {
             outstanding,
         );
         let (slow, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        skipped.iter().any(|path| matches!(slow.get(path), Some(SlowRead::Answered(_))))
+        skipped.iter().any(|path| !matches!(slow.get(path), Some(SlowRead::Waiting { .. })))
     }
 
     pub fn watch(
@@ -189,5 +190,27 @@ impl Watchdog {
             self.answered.notify_all();
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_reads_again_if_another_has_used_the_answer_that_it_skipped() {
+        let watchdog = Arc::new(Watchdog::default());
+        lock(&watchdog.slow).insert("file".to_owned(), SlowRead::Waiting { since: Instant::now(), inode: None });
+        let (sender, reads) = mpsc::channel();
+        let own = watchdog.clone();
+        let job = move |attempt: Option<Arc<Attempt>>| {
+            let answer = own.watch(&attempt.unwrap(), "file", || None, || Ok(vec![7])).ok();
+            sender.send(()).unwrap();
+            answer
+        };
+        let finish = watchdog.start(job, |_| None);
+        reads.recv_timeout(Duration::from_secs(60)).unwrap();
+        lock(&watchdog.slow).clear();
+        assert_eq!(finish(), Some(vec![7]));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 const TABLE: &str = "src/caller/launcher/table.toml";
@@ -19,16 +20,22 @@ fn main() -> Result<(), Box<dyn Error>> {
         // With the unwinder linked in, libgcc_s is not loaded.
         println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     }
-    // The order needs lld, which is Rust's linker on x86-64; GNU ld takes many minutes over it. A builder's own flags
-    // replace those in .cargo/config.toml, and may choose another linker.
-    let has_own_flags = !env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("symbol-mangling-version=v0");
-    if env::var("PROFILE")? == "release" && env::var("TARGET")? == "x86_64-unknown-linux-gnu" && !has_own_flags {
+    if env::var("PROFILE")? == "release" && can_order_functions()? {
         order_functions(&out.join("function-order.ld"))?;
     }
     // Every launch reads the table of launchers, and TOML takes several times as long to parse as JSON.
     println!("cargo::rerun-if-changed={TABLE}");
     let table: serde_json::Value = toml::from_str(&fs::read_to_string(TABLE)?)?;
     Ok(fs::write(out.join("launchers.json"), table["launchers"].to_string())?)
+}
+
+/// The list needs the names of `.cargo/config.toml`, and the lld that comes with Rust. GNU ld takes minutes over it.
+fn can_order_functions() -> Result<bool, Box<dyn Error>> {
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS")?;
+    let libraries = Command::new(env::var("RUSTC")?).args(["--print", "target-libdir"]).output()?.stdout;
+    let has_lld = Path::new(str::from_utf8(&libraries)?.trim()).with_file_name("bin/gcc-ld").exists();
+    let is_lld_default = env::var("TARGET")? == "x86_64-unknown-linux-gnu";
+    Ok(flags.contains("symbol-mangling-version=v0") && has_lld && is_lld_default && !flags.contains("-fuse-ld"))
 }
 
 /// The kernel maps code 64 kB at a time, so the functions that a command calls are best kept side by side.

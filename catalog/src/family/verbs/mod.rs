@@ -40,7 +40,7 @@ impl Rules for Verbs {
         let verbs = scan.root.sys("class/infiniband_verbs").numbered("uverbs");
         let verbs: HashMap<String, u32> =
             verbs.iter().filter_map(|(n, entry)| Some((entry.join("ibdev").text()?, *n))).collect();
-        // These links come before the rest, since they spare the scan's other thread some of its reads.
+        // These links are read before any NIC is described, since they spare the scan's other thread some of its reads.
         let entries = scan.root.sys("class/infiniband").list();
         let entries = entries.into_iter().map(|entry| (scan.pci.above(&entry), entry)).collect_vec();
         let manager = Some(scan.root.dev("infiniband/rdma_cm")).filter(Entry::exists);

@@ -76,7 +76,7 @@ pub(super) fn run(
 /// Returns the signal that has ended it, if one has.
 fn follow(mut view: View, inputs: &Receiver<Input>) -> io::Result<Option<i32>> {
     let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    // With ratatui's `std` feature, dropping a `Terminal` prints, and panics if the real one has gone.
+    // If any crate turns on ratatui's `std` feature, dropping a `Terminal` prints, and panics if the real one has gone.
     let mut terminal = std::mem::ManuallyDrop::new(take_terminal()?);
     loop {
         terminal.draw(|frame| screen::draw(frame, &mut view, has_colour))?;

@@ -14,7 +14,8 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
 use crate::base::failure::{Result, cannot};
 use crate::base::process;
 
-pub(super) const HEARTBEAT: Duration = Duration::from_secs(3);
+/// Two fit into [`SILENCE`]. Waking for it is all that most waiters cost.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(4500);
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// A waiter's own end.

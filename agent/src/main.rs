@@ -4,9 +4,10 @@
 //! 2. `protocol`
 //! 3. `config`
 //! 4. `occupancy`
-//! 5. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `confine` and `export_files`
-//! 6. `daemon` and `client`
-//! 7. `cli`
+//! 5. `slurm`
+//! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and `export_files`
+//! 7. `daemon` and `client`
+//! 8. `cli`
 
 mod base;
 mod caller;
@@ -22,6 +23,8 @@ mod leases;
 mod machine;
 mod occupancy;
 mod protocol;
+mod site_rules;
+mod slurm;
 mod telemetry;
 
 fn main() -> std::process::ExitCode {

@@ -12,12 +12,13 @@ use crate::kernel::node;
 use crate::kernel::pci::{Bus, Function};
 use crate::kernel::recording::{Answers, Recording};
 use crate::model::degradation;
-use crate::model::device::{Device, Note};
+use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family};
 use crate::model::health::{Health, HealthState};
 use crate::model::inventory::{Inventory, Node};
 use crate::model::mount::Mount;
 use crate::model::pci::{PciAddress, PciId};
+use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::root::shape::Access;
 use crate::text;
@@ -94,7 +95,7 @@ fn with_links(root: &Root, mut devices: Vec<Device>) -> Vec<Device> {
 struct Findings {
     devices: Vec<Device>,
     driver_files: BTreeMap<Family, Vec<Mount>>,
-    notes: Vec<Note>,
+    notes: Vec<Problem>,
     answers: Answers,
 }
 
@@ -133,7 +134,7 @@ impl Findings {
 }
 
 /// A note for each model of processing accelerator that no family has listed.
-fn unknown_accelerators(bus: &Bus<'_>, found: &[Device]) -> Vec<Note> {
+fn unknown_accelerators(bus: &Bus<'_>, found: &[Device]) -> Vec<Problem> {
     let is_on_listed_card = |address: PciAddress| {
         found
             .iter()
@@ -150,7 +151,7 @@ fn unknown_accelerators(bus: &Bus<'_>, found: &[Device]) -> Vec<Note> {
             id.map(|id| format!("[{id}]")),
             functions[0].driver().map(|driver| format!("under {driver}")),
         ];
-        Note::new(
+        Problem::note(
             format!(
                 "devagent does not know the processing accelerator {} at {}",
                 facts.into_iter().flatten().join(" "),

@@ -4,6 +4,12 @@ use std::cmp::Ordering;
 
 use itertools::Itertools;
 
+/// The text of a file that a person has saved, in UTF-8 or with a byte order mark. What is not valid is replaced.
+pub fn decode(bytes: &[u8]) -> String {
+    let (text, _encoding, _has_replacements) = encoding_rs::UTF_8.decode(bytes);
+    text.into_owned()
+}
+
 /// A word is taken for another if at most one in this many of its letters is wrong.
 const LETTERS_PER_SLIP: usize = 4;
 

@@ -2,6 +2,7 @@
 //!
 //! Nothing here reads the machine.
 
+pub mod atomic_file;
 mod format;
 mod formats;
 pub mod kubernetes;

@@ -115,7 +115,8 @@ impl<'a> RenderContext<'a> {
 
     /// Whether the device is a lesser one beside a real card of the same owner, in which case it gets a warning.
     pub fn passes_over(&mut self, device: &Device) -> bool {
-        let others = self.subject.held.iter().map(|held| held.device).filter(|other| other.owner == device.owner);
+        let others =
+            self.subject.held.iter().map(|held| held.device).filter(|other| other.policy.owner == device.policy.owner);
         let is_passed_over = self.subject.grant.is_none() && device.is_passed_over(others);
         if let Some(form) = device.form_noun().filter(|_| is_passed_over && !device.is_set_aside()) {
             self.warnings.push(format!("{} is left out: no {form} stands in for a real card", device.name));
@@ -132,9 +133,10 @@ impl<'a> RenderContext<'a> {
     pub fn schedulable_among(&mut self, devices: impl Iterator<Item = &'a Device>) -> Vec<&'a Device> {
         let devices = devices.filter(|device| !device.is_nic());
         let (mut own, others): (Vec<_>, Vec<_>) =
-            devices.partition(|device| matches!(device.owner, Owner::Local | Owner::Slurm));
-        self.warnings
-            .extend(others.iter().map(|device| format!("{} is left out: its owner is {}", device.name, device.owner)));
+            devices.partition(|device| matches!(device.policy.owner, Owner::Local | Owner::Slurm));
+        self.warnings.extend(
+            others.iter().map(|device| format!("{} is left out: its owner is {}", device.name, device.policy.owner)),
+        );
         own.retain(|device| !self.passes_over(device));
         let subject = self.subject;
         let is_slice = |device: &Device| {

@@ -1,69 +1,24 @@
-//! Writes files so that a reader, a crash or a full disk never leaves half of one.
+//! Reads, replaces and locks files, with errors that name them.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, renameat_with};
-use tempfile::NamedTempFile;
+use devagent_exporters::atomic_file;
+pub use devagent_exporters::atomic_file::Durability;
+use rustix::fs::{Mode, OFlags};
 
 use crate::base::failure::{Result, cannot};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Durability {
-    /// Survives the process.
-    Process,
-    /// Survives a loss of power.
-    Power,
-}
-
 /// Replaces a file atomically, keeping its mode and owner. A new file gets `mode`. A link is followed.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let old = path.metadata().ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return fs::write(path, content);
-        }
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-        folder.metadata()?;
-        // The readers of CDI and NFD folders pass over a name like this.
-        let mut file = tempfile::Builder::new().prefix(".devagent-").suffix(".tmp").tempfile_in(folder)?;
-        if let Some(old) = &old {
-            // Only root may give a file away; anyone else who may replace it becomes its owner.
-            let _ = fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
-        }
-        file.as_file().set_permissions(old.map_or(Permissions::from_mode(mode), |old| old.permissions()))?;
-        file.as_file_mut().write_all(content)?;
-        if durability == Durability::Process {
-            return put_in_place(file, &path);
-        }
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        File::open(folder)?.sync_all()
-    };
-    write().map_err(cannot("write", path))
+    atomic_file::replace(path, content, mode, durability).map_err(cannot("write", path))
 }
 
 /// Replaces a file in a folder such as `/tmp`, where another user could have put a link or a file of that name.
 pub fn replace_in_shared_folder(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-        let mut file = tempfile::Builder::new().prefix(".devagent-").suffix(".tmp").tempfile_in(folder)?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        file.as_file_mut().write_all(content)?;
-        put_in_place(file, path)
-    };
-    write().map_err(cannot("write", path))
-}
-
-/// ext4 writes a file out when a plain rename replaces another, which would add a millisecond to every lease.
-fn put_in_place(file: NamedTempFile, path: &Path) -> io::Result<()> {
-    if renameat_with(CWD, file.path(), CWD, path, RenameFlags::EXCHANGE).is_err() {
-        file.persist(path)?;
-    }
-    Ok(())
+    atomic_file::replace_in_shared_folder(path, content, mode).map_err(cannot("write", path))
 }
 
 /// A file's content, or `None` if there is no such file.

@@ -1,6 +1,6 @@
 //! What the unit tests share.
 
-use devagent_catalog::Inventory;
+use devagent_catalog::{Fault, FaultCode, Inventory, Remedy};
 use proptest::test_runner::{Config, RngSeed};
 
 pub fn inventory_of(machine: &str) -> Inventory {
@@ -10,4 +10,14 @@ pub fn inventory_of(machine: &str) -> Inventory {
 /// Property tests try the same cases on every run.
 pub fn seeded() -> Config {
     Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+pub fn xid_fault(xid: u32, remedy: Option<Remedy>) -> Fault {
+    Fault {
+        code: FaultCode::Xid(xid),
+        pci: "0000:18:00.0".parse().unwrap(),
+        partition: None,
+        reason: format!("XID {xid}"),
+        remedy,
+    }
 }

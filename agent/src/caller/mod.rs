@@ -8,5 +8,3 @@ pub mod job;
 pub mod launcher;
 pub mod roll_call;
 pub mod scope;
-pub mod site_rules;
-pub mod slurm;

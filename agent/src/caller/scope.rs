@@ -1,13 +1,12 @@
 //! The limits that this process has inherited. They only ever narrow what it may be given.
 
 use std::cell::RefCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use devagent_catalog::text::by_remark;
-use devagent_catalog::{Device, DeviceId, Family, Inventory, Owner, Visibility};
+use devagent_catalog::{Barrier, Device, DeviceId, Family, Inventory, Owner, Visibility};
 use itertools::Itertools;
 use rustix::fs::{Access, access};
-use rustix::io::Errno;
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
@@ -15,12 +14,12 @@ use crate::caller::ctest::Groups;
 use crate::caller::htcondor::Slot;
 use crate::caller::job;
 use crate::caller::launcher::Ranks;
-use crate::caller::slurm::jobs::has_slurm;
-use crate::caller::slurm::node::{SlurmNode, has_gpu_variables};
-use crate::caller::slurm::share::SlurmCaller;
-use crate::caller::slurm::tools;
 use crate::config::global::Global;
 use crate::protocol::leases::BatchJob;
+use crate::slurm::jobs::has_slurm;
+use crate::slurm::node::{SlurmNode, has_gpu_variables};
+use crate::slurm::share::SlurmCaller;
+use crate::slurm::{step, tools};
 
 /// Who will open the devices.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,32 +55,36 @@ pub struct Scope {
     ambiguities: Vec<(Family, String)>,
 }
 
-/// Why the caller cannot open a device. `access` never enters the driver, and a device cgroup answers it with `EPERM`.
-fn barrier(global: &Global, inventory: &Inventory, device: &Device, user: User, leased: Leased) -> Option<Errno> {
-    let may_be_leased = leased == Leased::Busy && inventory.node.enforces_leases && device.owner == Owner::Local;
-    let probe = |path: &Path| {
-        // The agent's program lets a question about mere existence through, which a job's own cgroup does not.
-        let is_agents = |error: &Errno| may_be_leased && *error == Errno::PERM && access(path, Access::EXISTS).is_ok();
-        access(path, Access::READ_OK | Access::WRITE_OK).err().filter(|error| !is_agents(error))
-    };
+/// Why the caller cannot open a device.
+fn barrier(global: &Global, inventory: &Inventory, device: &Device, user: User, leased: Leased) -> Option<Barrier> {
     let is_real = !inventory.node.recorded;
+    let may_be_leased = leased == Leased::Busy && inventory.node.enforces_leases && device.policy.owner == Owner::Local;
     // A recorded machine's files stand in only for a device that the caller's own /dev does not have.
-    let is_in_own_dev = || !is_real && device.nodes.first().is_some_and(|file| Path::new(file).exists());
-    let of_node = |node: &String| {
-        let own = probe(Path::new(node));
-        let error = match &global.root {
-            // The caller's own node is the one that its runtime opens.
-            Some(root) if own == Some(Errno::NOENT) && !is_in_own_dev() => {
-                probe(&root.join(node.trim_start_matches('/')))
-            }
-            _ => own,
+    let is_in_own_dev = !is_real && device.nodes.first().is_some_and(|file| Path::new(file).exists());
+
+    for node in device.nodes.iter().filter(|node| !device.missing_nodes.contains(node)) {
+        // The caller's own file is the one that its runtime opens.
+        let mut file = PathBuf::from(node);
+        let mut barrier = Barrier::of(&file);
+        if let Some(root) = &global.root
+            && barrier == Some(Barrier::Absent)
+            && !is_in_own_dev
+        {
+            file = root.join(node.trim_start_matches('/'));
+            barrier = Barrier::of(&file);
+        }
+        let counts = match barrier {
+            // The agent's program lets a question about mere existence through, which a job's own cgroup does not.
+            Some(Barrier::Cgroup) => !may_be_leased || access(&file, Access::EXISTS).is_err(),
+            Some(Barrier::Absent) => is_real,
+            Some(Barrier::Permission) => is_real && user == User::Caller,
+            None => false,
         };
-        error.filter(|&error| {
-            error == Errno::PERM
-                || (is_real && (error == Errno::NOENT || (error == Errno::ACCESS && user == User::Caller)))
-        })
-    };
-    device.nodes.iter().filter(|node| !device.missing_nodes.contains(node)).find_map(of_node)
+        if counts {
+            return barrier;
+        }
+    }
+    None
 }
 
 impl Scope {
@@ -99,13 +102,13 @@ impl Scope {
             .filter_map(|device| Some((device.id.clone(), barrier(global, inventory, device, user, leased)?)))
             .collect_vec();
         let hidden = barriers.iter().map(|(id, _)| id.clone()).collect_vec();
-        let why = |error: Errno| match error {
-            Errno::PERM if inventory.node.enforces_leases => {
+        let why = |barrier: Barrier| match barrier {
+            Barrier::Cgroup if inventory.node.enforces_leases => {
                 "leased by another user, or denied by the caller's device cgroup"
             }
-            Errno::PERM => "denied by the caller's device cgroup",
-            Errno::ACCESS => "closed to this user (see `devagent doctor`)",
-            _ => "not in the caller's /dev",
+            Barrier::Cgroup => "denied by the caller's device cgroup",
+            Barrier::Permission => "closed to this user (see `devagent doctor`)",
+            Barrier::Absent => "not in the caller's /dev",
         };
         let reasons = barriers.into_iter().map(|(id, error)| (id, why(error).to_owned())).collect();
         let mut scope = Self {
@@ -133,7 +136,7 @@ impl Scope {
 
     /// The same, narrowed by the visibility variables.
     pub fn of(global: &Global, inventory: &Inventory, variables: &Variables, user: User, leased: Leased) -> Self {
-        let restored = has_slurm(inventory).then(|| job::with_slurm_variables(variables));
+        let restored = has_slurm(inventory).then(|| step::with_slurm_variables(variables));
         let variables = restored.as_ref().unwrap_or(variables);
         let node = || {
             // Whoever needs the config reports what is wrong with it.

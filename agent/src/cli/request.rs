@@ -112,12 +112,12 @@ impl Terms {
     /// Completes `request` with these terms and the caller's limits, and makes it.
     pub fn take(&self, backend: &mut Backend, setting: &Setting<'_>, request: LeaseRequest) -> Result<Taken> {
         let is_bare = self.shared == Some(None) || self.wait == Some(None);
-        if let Some(value) = request.request.iter().find(|term| is_bare && parse_time(term).is_ok()) {
+        if let Some(value) = request.terms.iter().find(|term| is_bare && parse_time(term).is_ok()) {
             return Err(Code::Usage.because(format!(
                 "{value:?} is no device; an option's value needs `=`, as in --wait=30s or --shared=3"
             )));
         }
-        let inventory = backend.devices_for(&request.request)?;
+        let inventory = backend.devices_for(&request.terms)?;
         let variables = setting.variables;
         let launcher = setting.launcher;
         // A parent's indices count only the devices that it can open.
@@ -181,7 +181,7 @@ impl Terms {
             token: Some(new_id()),
             ..request
         };
-        let explain = |failure: Failure| match Request::parse(&request.request, &inventory) {
+        let explain = |failure: Failure| match Request::parse(&request.terms, &inventory) {
             Ok(parsed) if failure.code == Code::Never => {
                 let short = failure.term_index.and_then(|index| parsed.terms().get(index));
                 let terms = short.map_or(parsed.terms(), std::slice::from_ref);
@@ -228,6 +228,6 @@ impl Terms {
 
 /// A bad request asks for nothing, and gets its own error when it is made.
 fn is_asked_for(device: &Device, request: &LeaseRequest, inventory: &Inventory) -> bool {
-    let parsed = Request::parse(&request.request, inventory);
+    let parsed = Request::parse(&request.terms, inventory);
     parsed.is_ok_and(|parsed| parsed.terms().iter().any(|term| term.selector.matches(device)))
 }

@@ -224,7 +224,7 @@ mod tests {
     #[test]
     fn only_what_differs_from_the_defaults_is_sent() {
         let request =
-            LeaseRequest { request: vec!["gpu".to_owned()], within: Some(Vec::new()), ..LeaseRequest::default() };
+            LeaseRequest { terms: vec!["gpu".to_owned()], within: Some(Vec::new()), ..LeaseRequest::default() };
         assert_eq!(changed_fields(&request), json!({"request": ["gpu"], "within": []}));
         assert_eq!(changed_fields(&()), Value::Null);
     }

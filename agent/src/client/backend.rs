@@ -15,7 +15,7 @@ use crate::client::notice::{Notice, Notify};
 use crate::client::{local_wait, own_ledger};
 use crate::config::global::Global;
 use crate::config::keys::Config;
-use crate::leases::applicant::{Applicant, Credentials};
+use crate::leases::credentials::Credentials;
 use crate::leases::export;
 use crate::leases::holdings::{Holdings, SampledProcesses};
 use crate::machine::scanner::Purpose;
@@ -202,10 +202,10 @@ impl Backend {
             Self::Local(local) => local,
         };
         let viewer = local.viewer();
-        let applicant = Applicant::new(Credentials::own(), request.clone(), true)?.with_viewer(viewer);
+        let caller = Credentials::own().caller(request, true, viewer)?;
         let answer = match deadline {
-            Some(deadline) => local_wait::wait(local, &applicant, &Credentials::own().ticket(request), deadline),
-            None => local.lease(&applicant, request.dry_run),
+            Some(deadline) => local_wait::wait(local, request, &caller, &Credentials::own().ticket(request), deadline),
+            None => local.lease(request, &caller),
         };
         match answer? {
             Answer::Granted(mut grant) => {

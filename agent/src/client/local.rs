@@ -12,10 +12,6 @@ use rustix::process::Uid;
 
 use crate::base::failure::{Code, Result};
 use crate::base::{beacon, process};
-use crate::caller::site_rules;
-use crate::caller::slurm::drain::NodeState;
-use crate::caller::slurm::faults;
-use crate::caller::slurm::watch::SlurmWatch;
 use crate::client::absent_agent::AbsentAgent;
 use crate::client::notice::{Notice, Notify};
 use crate::client::other_users::OtherUsers;
@@ -24,10 +20,11 @@ use crate::client::presence::{self, Watch};
 use crate::config::file::ConfigFile;
 use crate::config::global::Global;
 use crate::config::keys::Config;
-use crate::leases::applicant::{Applicant, Credentials};
 use crate::leases::binding::LayoutCache;
+use crate::leases::credentials::Credentials;
 use crate::leases::exits::ExitWatch;
 use crate::leases::holdings::{Holdings, SampledProcesses};
+use crate::leases::ledger::request::Caller;
 use crate::leases::published::PublishedInventory;
 use crate::leases::service::{Home, LeaseService};
 use crate::leases::store::Store;
@@ -37,7 +34,12 @@ use crate::occupancy::owners::Owners;
 use crate::occupancy::sightings::Sightings;
 use crate::occupancy::slurm_report::SlurmReport;
 use crate::protocol::leases::Grant;
+use crate::protocol::leases::LeaseRequest;
 use crate::protocol::privacy::Viewer;
+use crate::site_rules;
+use crate::slurm::drain::NodeState;
+use crate::slurm::faults;
+use crate::slurm::watch::SlurmWatch;
 
 /// How often a request is tried while other users keep choosing the same devices at the same moment.
 const MOST_TRIES: u32 = 40;
@@ -138,7 +140,8 @@ impl Local {
     /// Finds the jobs whose tasks this user may look at. Only an agent asks the controller about the others.
     fn look_at_slurm(&mut self, inventory: &Inventory, owners: &Owners, last: &SlurmReport) -> SlurmReport {
         let watch = self.slurm.get_or_insert_with(|| SlurmWatch::new(self.machine.root.clone(), last));
-        let is_all_slurms = inventory.devices.iter().all(|device| !device.dedicated || device.owner == Owner::Slurm);
+        let is_all_slurms =
+            inventory.devices.iter().all(|device| !device.policy.dedicated || device.policy.owner == Owner::Slurm);
         // A launch in a job need not know the other jobs.
         if (self.purpose == Purpose::Use && is_all_slurms) || !watch.is_called_for(inventory, owners, &self.config) {
             return SlurmReport { generation: owners.generation(), ..SlurmReport::default() };
@@ -260,13 +263,13 @@ impl Local {
     }
 
     /// One try, with no place in the queue.
-    pub(super) fn lease(&self, applicant: &Applicant, is_dry_run: bool) -> Result<Answer> {
-        if is_dry_run {
-            let granted = self.read()?.lease(applicant, None)?;
+    pub(super) fn lease(&self, request: &LeaseRequest, caller: &Caller) -> Result<Answer> {
+        if request.dry_run {
+            let granted = self.read()?.lease(request, caller, None)?;
             return Ok(self.new_agent().unwrap_or(Answer::Granted(Box::new(granted.grant))));
         }
         for tries in 1..=MOST_TRIES {
-            match self.write(|service| self.grant(service, applicant, None))?.0? {
+            match self.write(|service| self.grant(service, request, caller, None))?.0? {
                 Answer::Overtaken => back_off(tries),
                 answer => return Ok(answer),
             }
@@ -280,10 +283,11 @@ impl Local {
     pub(super) fn grant(
         &self,
         service: &mut LeaseService,
-        applicant: &Applicant,
+        request: &LeaseRequest,
+        caller: &Caller,
         ticket: Option<&str>,
     ) -> Result<Answer> {
-        let grant = service.lease(applicant, ticket)?.grant;
+        let grant = service.lease(request, caller, ticket)?.grant;
         let Some(lease) = grant.lease.clone() else { return Ok(Answer::Granted(Box::new(grant))) };
         let answer = match (self.new_agent(), service.store.copy_error()) {
             (Some(answer), _) => Ok(answer),
@@ -299,7 +303,7 @@ impl Local {
 
     /// Whether another user has taken one of the devices of the last grant since this command read that user's file.
     fn is_overtaken(&self, service: &LeaseService) -> bool {
-        let is_dedicated = |id: &&_| self.published.inventory.device(id).is_some_and(|device| device.dedicated);
+        let is_dedicated = |id: &&_| self.published.inventory.device(id).is_some_and(|device| device.policy.dedicated);
         let devices: HashSet<_> = service.newly_held.iter().filter(is_dedicated).collect();
         OtherUsers::find(&self.machine).ledgers().any(|(_, ledger)| service.is_overtaken_by(&ledger, &devices))
     }

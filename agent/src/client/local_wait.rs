@@ -10,8 +10,9 @@ use crate::base::failure::{Code, Result};
 use crate::client::local::{self, Answer, Local};
 use crate::client::other_users::OtherUsers;
 use crate::client::presence::{self, HEARTBEAT, Presence, Watch};
-use crate::leases::applicant::Applicant;
+use crate::leases::ledger::request::Caller;
 use crate::leases::service::LeaseService;
+use crate::protocol::leases::LeaseRequest;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -44,7 +45,13 @@ fn standing(service: &mut LeaseService, folder: &Path, ticket: &str) -> Option<S
 }
 
 /// Waits in the queue until the request is granted, or until `deadline`.
-pub(super) fn wait(local: &mut Local, applicant: &Applicant, ticket: &str, deadline: Instant) -> Result<Answer> {
+pub(super) fn wait(
+    local: &mut Local,
+    request: &LeaseRequest,
+    caller: &Caller,
+    ticket: &str,
+    deadline: Instant,
+) -> Result<Answer> {
     let folder = local.folder()?;
     let mut presence = Presence::new(&folder, ticket)?;
     let mut scanned = Instant::now();
@@ -60,7 +67,7 @@ pub(super) fn wait(local: &mut Local, applicant: &Applicant, ticket: &str, deadl
         let others_stamp = others.stamp();
         let ((answer, standing, stamp), mut service) = local.write(|service| {
             // The lock may have been long in coming.
-            let answer = presence.beat().and_then(|()| local.grant(service, applicant, Some(ticket)));
+            let answer = presence.beat().and_then(|()| local.grant(service, request, caller, Some(ticket)));
             (answer, standing(service, &folder, ticket), service.store.stamp())
         })?;
         match answer {

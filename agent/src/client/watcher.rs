@@ -12,7 +12,7 @@ use crate::client::backend;
 use crate::client::local::Local;
 use crate::client::notice::{Notice, Notify};
 use crate::config::global::Global;
-use crate::machine::probe_process::message::{Message, News};
+use crate::machine::probe_process::message::Message;
 use crate::machine::scanner::{Purpose, Scanner};
 use crate::protocol::agent::{Feature, Status};
 use crate::protocol::usage::{Usage, UsageQuery};
@@ -83,7 +83,9 @@ impl OwnWatch {
         while let Some(message) =
             watch.scanner.is_settling(&watch.inventory).then(|| watch.messages.recv().ok()).flatten()
         {
-            watch.scanner.handle_message(message, &watch.local.config);
+            if let Message::Report(report) = message {
+                watch.scanner.driver.take_report(report);
+            }
             watch.inventory = watch.scanner.scan(&watch.local.config);
         }
         Ok(watch)
@@ -91,8 +93,12 @@ impl OwnWatch {
 
     fn usage(&mut self, selectors: &[String]) -> Result<Usage> {
         let config = &self.local.config;
-        let news = self.messages.try_iter().map(|message| self.scanner.handle_message(message, config));
-        let has_new_facts = news.filter(|news| matches!(news, News::Facts)).count() > 0;
+        let mut has_new_facts = false;
+        for message in self.messages.try_iter() {
+            if let Message::Report(report) = message {
+                has_new_facts |= self.scanner.driver.take_report(report);
+            }
+        }
         if has_new_facts || self.scanned.elapsed() > config.health.poll.0 {
             let polled = if has_new_facts { None } else { self.scanner.poll(config, &self.inventory) };
             self.inventory = polled.unwrap_or_else(|| self.scanner.scan(config));

@@ -1,6 +1,6 @@
 //! The `nodes` and `mounts` of a `[[devices]]` entry: what containers get with its devices, beyond what is detected.
 
-use devagent_catalog::{Extras, Mount, Note, Root};
+use devagent_catalog::{Extras, Mount, Problem, Root};
 use itertools::Itertools;
 use serde::Deserialize;
 
@@ -68,13 +68,13 @@ impl TryFrom<String> for MountRule {
 }
 
 /// What exists of `nodes` and `mounts`, and a note for each that does not. An engine would refuse a missing one.
-pub fn find(root: &Root, nodes: &[HostPath], mounts: &[MountRule]) -> (Extras, Vec<Note>) {
+pub fn find(root: &Root, nodes: &[HostPath], mounts: &[MountRule]) -> (Extras, Vec<Problem>) {
     let mut notes = Vec::new();
     let mut find = |HostPath(pattern): &HostPath| {
         let found = root.find(pattern).into_iter().filter(|path| !is_punctuated(path)).collect_vec();
         if found.is_empty() {
             let problem = format!("the config gives its containers {pattern}, which does not exist");
-            notes.push(Note::new(problem, "create it, or take it out of the config; containers go without it"));
+            notes.push(Problem::note(problem, "create it, or take it out of the config; containers go without it"));
         }
         found
     };

@@ -71,10 +71,10 @@ impl Guard {
     pub fn apply(
         &mut self,
         inventory: &Inventory,
-        keepers: &BTreeMap<DeviceId, BTreeSet<u32>>,
+        allowed_users: &BTreeMap<DeviceId, BTreeSet<u32>>,
         exempt: &[u32],
     ) -> Result<(), GuardError> {
-        let rules = rules::wanted(inventory, keepers, exempt, |file| number_of(&self.root.locate(file)?));
+        let rules = rules::wanted(inventory, allowed_users, exempt, |file| number_of(&self.root.locate(file)?));
         if self.in_force.as_ref() != Some(&rules) {
             self.install(&rules).inspect_err(|_| self.lift())?;
             self.in_force = Some(rules);

@@ -13,14 +13,14 @@ pub type Rules = BTreeMap<FileNumber, BTreeSet<u32>>;
 /// A file that an unleased device needs too stays open. `number_of` gives `None` for what is no character device.
 pub fn wanted(
     inventory: &Inventory,
-    keepers: &BTreeMap<DeviceId, BTreeSet<u32>>,
+    allowed_users: &BTreeMap<DeviceId, BTreeSet<u32>>,
     exempt: &[u32],
     number_of: impl Fn(&str) -> Option<FileNumber>,
 ) -> Rules {
-    let leased = inventory.devices.iter().filter(|device| keepers.contains_key(&device.id));
+    let leased = inventory.devices.iter().filter(|device| allowed_users.contains_key(&device.id));
     let rule = |file: &String| {
         let users = inventory.devices.iter().filter(|device| device.all_nodes().any(|other| other == file));
-        let holders: Option<Vec<&BTreeSet<u32>>> = users.map(|device| keepers.get(&device.id)).collect();
+        let holders: Option<Vec<&BTreeSet<u32>>> = users.map(|device| allowed_users.get(&device.id)).collect();
         let uids = holders?.into_iter().flatten().chain(exempt).copied().collect();
         Some((number_of(file)?, uids))
     };

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use crate::base::failure::{Code, Failure, Result};
 use crate::base::heap;
 use crate::base::sync::lock;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 
 /// How many of a user's requests are worked on at once. Another user's request waits for no more than these.
 const TURNS: usize = 2;

@@ -15,7 +15,7 @@ use crate::daemon::account::{Account, Connection, Excess};
 use crate::daemon::conversation::converse;
 use crate::daemon::limits::Limits;
 use crate::daemon::state::Agent;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 
 const OVER_TCP: usize = 32;
 /// How many connections that are over a limit are kept at once.

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 use crate::base::failure::Result;
 use crate::health::tracker::OperatorAction;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::machine::probe_process::message::Message;
 use crate::occupancy::slurm_report::SlurmReport;
 

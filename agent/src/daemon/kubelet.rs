@@ -26,7 +26,7 @@ pub(super) async fn serve(agent: Arc<Agent>) {
     }
 
     // An earlier agent, or an earlier config, may have given devices to pods that still run.
-    let mut changes = agent.device_changes.subscribe();
+    let mut changes = agent.events.device_changes();
     let awaits_pods = || agent.published().sightings.owners.awaits(Owner::Kubernetes);
     while changes.wait_for(|()| awaits_pods()).await.is_ok() {
         tokio::select! {
@@ -61,7 +61,7 @@ impl Source for AgentSource {
     }
 
     fn changes(&self) -> watch::Receiver<()> {
-        self.agent.changes.subscribe()
+        self.agent.events.all_changes()
     }
 
     fn report(&self, pods: PodReport) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use devagent_catalog::DeviceId;
+use devagent_catalog::{DeviceId, Problem};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::base::time::Moment;
@@ -15,11 +15,10 @@ use crate::daemon::problems::{Problems, Topic};
 use crate::daemon::recorder;
 use crate::daemon::state::{Agent, LeaseJob};
 use crate::daemon::waiting_room::WaitingRoom;
+use crate::leases::enforcement::Enforcer;
 use crate::leases::exits::Depth;
 use crate::leases::holdings::SampledProcesses;
-use crate::leases::keepers::Enforcer;
 use crate::leases::service::LeaseService;
-use crate::protocol::agent::Problem;
 use crate::protocol::events::Event;
 
 /// How often holders that have no pidfd are looked for while someone waits.
@@ -64,19 +63,17 @@ pub(super) fn follow_exits(agent: &Agent, signal: &OwnedFd) {
 }
 
 pub(super) fn enforcer(mut guard: Guard, problems: Arc<Problems>) -> Enforcer {
-    Box::new(move |published, keepers| {
+    Box::new(move |published, allowed_users| {
         let policy = &published.policy;
         let result = match policy.enforce {
-            true => guard.apply(&published.inventory, keepers, &policy.exempt_uids),
+            true => guard.apply(&published.inventory, allowed_users, &policy.exempt_uids),
             false => {
                 guard.lift();
                 Ok(())
             }
         };
-        let problem = |error: &GuardError| Problem {
-            message: format!("leases are not enforced: {error}"),
-            next_step: error.next_step().to_owned(),
-        };
+        let problem =
+            |error: &GuardError| Problem::of_agent(format!("leases are not enforced: {error}"), error.next_step());
         problems.replace(Topic::Enforcement, Vec::from_iter(result.as_ref().err().map(problem)));
         policy.enforce && result.is_ok()
     })
@@ -140,7 +137,7 @@ impl LeaseThread {
             self.copied = None;
             if has_new_owners || self.agent.kubernetes.is_some() {
                 self.copy();
-                self.agent.changes.send_replace(());
+                self.agent.events.publish(Event::LedgerFollowed);
             }
             // Before any newcomer, which would otherwise get a device that has just appeared.
             self.room.serve(&mut self.service);
@@ -179,7 +176,7 @@ impl LeaseThread {
         let problems = match self.service.load() {
             Ok(()) => self.service.store.check(self.service.published.file_mode()),
             Err(failure) => {
-                vec![Problem { message: failure.message, next_step: "requests for leases fail meanwhile".to_owned() }]
+                vec![Problem::of_agent(failure.message, "requests for leases fail meanwhile")]
             }
         };
         self.agent.problems.replace(Topic::Ledger, problems);
@@ -221,13 +218,13 @@ impl LeaseThread {
                 self.copy();
             }
             self.announced = self.service.revision;
-            self.agent.announce_leases();
+            self.agent.events.publish(Event::LedgerChanged);
         }
-        self.service.events.drain(..).for_each(|event| self.agent.recorder.record(event));
+        self.agent.events.publish_all(self.service.events.drain(..));
         // There are no counts while the ledger cannot be read.
         if !self.has_listed_leases && self.copied.is_some() && self.agent.holdings().counts().is_some() {
             let leases = self.service.ledger().current().map(|lease| lease.facts()).collect();
-            self.agent.recorder.send(recorder::Input::Leases(leases));
+            self.agent.events.recorder.send(recorder::Input::Leases(leases));
             self.has_listed_leases = true;
         }
     }

@@ -87,7 +87,7 @@ impl Scrape {
                 ("model", device.model.clone()),
                 ("pci", device.pci.map(|pci| pci.to_string())),
                 ("driver_version", device.driver_version.clone()),
-                ("owner", Some(device.owner.to_string())),
+                ("owner", Some(device.policy.owner.to_string())),
                 ("uuid", device.uuid.clone()),
             ];
             (labels(device, facts), 1.0)
@@ -96,14 +96,14 @@ impl Scrape {
             (labels(device, [("state", Some(state.to_string()))]), f64::from(device.health().state == state))
         };
         let count = |device: &Device, counts: &dyn Fn(&Holder) -> bool| {
-            device.holders.iter().filter(|holder| counts(holder)).count() as f64
+            device.occupancy.holders.iter().filter(|holder| counts(holder)).count() as f64
         };
         let holders = |(device, kind): (&Device, HolderKind)| {
             (labels(device, [("type", Some(kind.to_string()))]), count(device, &|holder| holder.kind == kind))
         };
         let kinds = [HolderKind::Lease, HolderKind::Pod, HolderKind::Process, HolderKind::Job];
-        let joined =
-            devices().flat_map(|device| device.holders.iter().map(|holder| holder_labels(device, holder)).unique());
+        let joined = devices()
+            .flat_map(|device| device.occupancy.holders.iter().map(|holder| holder_labels(device, holder)).unique());
         let trespassers = devices()
             .filter(|device| !device.is_nic())
             .map(|device| (labels(device, []), count(device, &|holder| holder.trespass_on.is_some())));
@@ -267,23 +267,4 @@ pub(super) fn render(agent: &Agent, holdings: &Holdings, viewer: Viewer) -> Resu
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).map_err(|error| Code::Failed.because(error))?;
     Ok(text)
-}
-
-/// OpenMetrics and Prometheus's older format name a counter's type line differently. Without one, both read the text.
-pub(super) fn for_either_format(text: &str) -> String {
-    let counters: Vec<&str> =
-        text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter")).collect();
-    let mut either = String::with_capacity(text.len());
-    for line in text.split_inclusive('\n') {
-        match line
-            .strip_prefix("# ")
-            .and_then(|rest| rest.splitn(3, ' ').collect_tuple())
-            .filter(|(_, name, _)| counters.contains(name))
-        {
-            Some(("HELP", name, help)) => either += &format!("# HELP {name}_total {help}"),
-            Some(_) => {}
-            None => either += line,
-        }
-    }
-    either
 }

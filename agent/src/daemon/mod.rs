@@ -14,6 +14,7 @@ mod api;
 mod connections;
 mod conversation;
 mod demand;
+mod event_stream;
 mod export_threads;
 mod input;
 mod kubelet;

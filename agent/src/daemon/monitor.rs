@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Device, DeviceId, Inventory, Node, Owner, ReportedFault};
+use devagent_catalog::{Device, DeviceId, Fault, Inventory, Node, Owner};
 use devagent_exporters::kubernetes::Mode;
 
 use crate::base::failure::{Code, Result};
@@ -20,13 +20,13 @@ use crate::daemon::last_holders::{LastHolders, Start};
 use crate::daemon::problems::Topic;
 use crate::daemon::rescan_trigger::RescanTrigger;
 use crate::daemon::state::Agent;
-use crate::daemon::{peer, recorder, slurm_thread};
+use crate::daemon::{peer, slurm_thread};
 use crate::health::store::Store;
 use crate::health::tracker::{OperatorAction, Round, Tracker};
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::leases::published::PublishedInventory;
 use crate::machine::host::Machine;
-use crate::machine::probe_process::message::{Message, News};
+use crate::machine::probe_process::message::Message;
 use crate::machine::probe_process::sample_line::SampleLine;
 use crate::machine::scanner::Scanner;
 use crate::protocol::events::Event;
@@ -166,7 +166,7 @@ impl Monitor {
             }
             Input::NodeCordons(selectors) => {
                 let events = self.tracker.follow_node(selectors, &self.agent.published().inventory);
-                events.into_iter().for_each(|event| self.agent.recorder.record(event));
+                self.agent.events.publish_all(events);
                 self.is_stale = true;
             }
             Input::Action(action, id, peer, reply) => return Some((reply, self.apply(action, &id, peer))),
@@ -186,35 +186,37 @@ impl Monitor {
     }
 
     fn handle_message(&mut self, message: Message) {
-        match self.scanner.handle_message(message, &self.config) {
-            News::Nothing => {}
-            News::Facts => self.next_scan = Instant::now(),
-            News::Notice(notice) => self.report(&notice, false),
-            News::Fault(fault) => {
-                // The fault may follow facts that have not been scanned yet.
-                self.do_what_is_due();
-                self.report(&fault, true);
-                self.tracker.note_fault(&fault, &self.agent.published().inventory, Moment::now());
-                self.is_stale = true;
+        match message {
+            Message::Report(report) => {
+                if self.scanner.driver.take_report(report) {
+                    self.next_scan = Instant::now();
+                }
             }
+            Message::Fault(fault) => self.take_fault(fault),
+            // The probe's supervisor hands these to the sampler.
+            Message::Samples(..) => {}
         }
     }
 
-    /// Records what a driver has announced. A fault of a usable device is recorded when it changes the device's health.
-    fn report(&self, report: &ReportedFault, is_fault: bool) {
+    /// Takes an error that a driver has announced.
+    fn take_fault(&mut self, mut fault: Fault) {
+        self.scanner.driver.classify(&mut fault, &self.config);
+        let is_notice = fault.remedy.is_none();
+        if !is_notice {
+            // The fault may follow facts that have not been scanned yet.
+            self.do_what_is_due();
+            self.is_stale = true;
+        }
         *lock(&self.agent.vendor_facts) = self.scanner.vendor_facts();
         let inventory = self.agent.published().inventory;
-        let on_card = inventory.devices.iter().filter(|device| device.pci == Some(report.pci));
-        let is_hit = |device: &&Device| {
-            report.partition.is_none_or(|(numbering, number)| device.number(numbering).is_none_or(|own| own == number))
-        };
-        let devices: Vec<DeviceId> = on_card
-            .filter(is_hit)
-            .filter(|device| !is_fault || !device.usable())
-            .map(|device| device.id.clone())
-            .collect();
+        self.tracker.note_fault(&fault, &inventory, Moment::now());
+
+        // A fault of a usable device gets its event when it changes that device's health.
+        let unchanged =
+            inventory.devices.iter().filter(|device| fault.concerns(device) && (is_notice || !device.usable()));
+        let devices: Vec<DeviceId> = unchanged.map(|device| device.id.clone()).collect();
         if !devices.is_empty() {
-            self.agent.recorder.record(Event::Reported { devices, reason: report.reason.clone(), is_fault });
+            self.agent.events.publish(Event::Reported { devices, fault });
         }
     }
 
@@ -244,7 +246,7 @@ impl Monitor {
                 OperatorAction::Uncordon => (RecordKind::Uncordoned, None),
                 OperatorAction::Forget => (RecordKind::Forgotten, None),
             };
-            self.agent.recorder.record(Event::OperatorActed {
+            self.agent.events.publish(Event::OperatorActed {
                 kind,
                 device: id.clone(),
                 name: device.name.clone(),
@@ -354,7 +356,7 @@ impl Monitor {
         }
         let mut inventory = self.reading.clone();
         let round = Round { now: Moment::now(), recovery: self.config.health.recovery.0, is_settling };
-        self.tracker.observe(&mut inventory, round).into_iter().for_each(|event| self.agent.recorder.record(event));
+        self.agent.events.publish_all(self.tracker.observe(&mut inventory, round));
         self.store.save_or_note(self.tracker.saved());
         self.agent.problems.set(Topic::State, "check the state folder", self.store.problem().cloned());
         self.scanner.machine.configure(&mut inventory, &self.config, self.scheduler());
@@ -363,10 +365,9 @@ impl Monitor {
         let before = self.agent.published();
         if self.has_new_config || !published.is_like(&before) {
             let warnings = Event::new_warnings(&before.inventory, &published.inventory);
-            self.agent.publish(published.clone(), self.tracker.history());
+            self.agent.publish(published.clone(), self.tracker.history(), is_settling);
             *lock(&self.agent.vendor_facts) = self.scanner.vendor_facts();
-            self.agent.recorder.send(recorder::Input::Inventory(published.inventory.clone(), is_settling));
-            warnings.into_iter().for_each(|event| self.agent.recorder.record(event));
+            self.agent.events.publish_all(warnings);
             let listen = self.config.metrics.listen;
             self.agent.metrics_address.send_if_modified(|address| std::mem::replace(address, listen) != listen);
             let progress = self.exports.render(self.config.exports(), &published);
@@ -398,7 +399,7 @@ impl Monitor {
         }
         for (id, why) in sightings.pods.iter().flat_map(|pods| &pods.withheld) {
             if let Some(device) = inventory.devices.iter_mut().find(|device| device.id == *id) {
-                device.withheld.get_or_insert_with(|| why.clone());
+                device.occupancy.withheld.get_or_insert_with(|| why.clone());
             }
         }
 

@@ -3,12 +3,15 @@
 use crate::base::failure::{Code, Result};
 use crate::base::{process, users};
 use crate::caller::job;
-use crate::leases::applicant::{Applicant, Credentials};
+use crate::leases::credentials::Credentials;
+use crate::leases::ledger::request::Caller;
 use crate::protocol::history::Actor;
 use crate::protocol::leases::{BatchJob, LeaseRequest};
+use crate::protocol::privacy::Viewer;
+use crate::slurm::step;
 
 /// A request that names no job is given its sender's. This reads `/proc`.
-pub(super) fn applicant(peer: Credentials, mut request: LeaseRequest) -> Result<Applicant> {
+pub(super) fn caller(peer: Credentials, request: &mut LeaseRequest, viewer: Viewer) -> Result<Caller> {
     let variables = || process::environment(peer.pid?);
     match (&request.job, peer.pid) {
         (None, _) => request.job = variables().and_then(|variables| job::batch_job(&variables)),
@@ -19,8 +22,8 @@ pub(super) fn applicant(peer: Credentials, mut request: LeaseRequest) -> Result<
         _ => {}
     }
     let has_slurm_job = request.job.as_ref().is_some_and(BatchJob::is_slurm);
-    let is_under_slurm = has_slurm_job && (peer.is_operator() || peer.pid.and_then(job::slurm_step).is_some());
-    Applicant::new(peer, request, is_under_slurm)
+    let is_under_slurm = has_slurm_job && (peer.is_operator() || peer.pid.and_then(step::slurm_step).is_some());
+    peer.caller(request, is_under_slurm, viewer)
 }
 
 /// Who a peer is, for the history.

@@ -9,10 +9,10 @@ use tokio::time::timeout;
 
 use crate::base::process;
 use crate::base::sync::lock;
-use crate::caller::site_rules::{HiddenFrom, SiteRules, SlurmHints};
 use crate::config::keys::Config;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::protocol::privacy::Viewer;
+use crate::site_rules::{HiddenFrom, SiteRules, SlurmHints};
 
 /// How long one reading of the site's files counts.
 const MAX_AGE: Duration = Duration::from_secs(1);

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use devagent_catalog::text;
+use devagent_catalog::{Problem, text};
 use devagent_exporters::kubernetes::Part;
 
 use crate::base::sync::lock;
-use crate::protocol::agent::Problem;
 
 /// The parts of the agent that can be in trouble, each by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,10 +34,7 @@ pub(super) struct Problems(Mutex<BTreeMap<Topic, Vec<Problem>>>);
 impl Problems {
     /// Replaces a topic's problems with some that have the same next step.
     pub fn set(&self, topic: Topic, next_step: &str, messages: impl IntoIterator<Item = String>) {
-        self.replace(
-            topic,
-            messages.into_iter().map(|message| Problem { message, next_step: next_step.to_owned() }).collect(),
-        );
+        self.replace(topic, messages.into_iter().map(|message| Problem::of_agent(message, next_step)).collect());
     }
 
     /// Replaces a topic's problems, and logs those that are new.

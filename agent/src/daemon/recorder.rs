@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Inventory, text};
+use devagent_catalog::text;
 
 use crate::base::failure::{Result, cannot};
 use crate::base::files::{self, Durability};
@@ -23,7 +23,6 @@ use crate::history::log::{self, Log, VERSION};
 use crate::history::query::Reader;
 use crate::protocol::events::{Event, LeaseFacts};
 use crate::protocol::history::Record;
-use crate::protocol::usage::Interval;
 
 /// How many inputs of each lane, and how many records of each class, may wait for the disk.
 const BACKLOG: usize = 8192;
@@ -35,9 +34,6 @@ const BATCH: Duration = Duration::from_millis(5);
 
 pub(super) enum Input {
     Event(Box<Event>),
-    /// With whether a probe is still to answer.
-    Inventory(Arc<Inventory>, bool),
-    Interval(Interval),
     /// All leases of the ledger, once a starting agent has read it.
     Leases(Vec<LeaseFacts>),
     /// The most bytes that the history may take. Nothing is written or removed before the first of these.
@@ -108,9 +104,11 @@ pub(super) fn channel(state_dir: &Path, boot: String) -> (RecorderHandle, Record
 impl Input {
     fn lane(&self) -> Lane {
         match self {
-            Self::Event(event) => Lane::Events(Class::of_event(event)),
-            Self::Inventory(..) => Lane::Inventories,
-            Self::Interval(_) => Lane::Intervals,
+            Self::Event(event) => match Class::of_event(event) {
+                Some(class) => Lane::Events(class),
+                None if matches!(**event, Event::Sampled(_)) => Lane::Intervals,
+                None => Lane::Inventories,
+            },
             Self::Leases(_) | Self::Bound(_) => Lane::Settings,
             Self::Flush(..) => Lane::Flushes,
         }
@@ -131,7 +129,7 @@ impl Shared {
                 Event::LeaseEnded(lease, _) => is_admitted |= !self.unannounced.remove(&lease.holder.id),
                 _ => {}
             }
-            self.lost += usize::from(!is_admitted);
+            self.lost += usize::from(!is_admitted && Class::of_event(event).is_some());
         }
         *queued += usize::from(is_admitted);
         is_admitted
@@ -143,12 +141,6 @@ impl RecorderHandle {
         if lock(&self.shared).admit(&input) && self.inputs.send((Moment::now(), input)).is_err() {
             lock(&self.shared).delay = Some("the agent has stopped writing the history".to_owned());
         }
-    }
-
-    /// Logs an event, and has it recorded.
-    pub fn record(&self, event: Event) {
-        event.log();
-        self.send(Input::Event(Box::new(event)));
     }
 
     pub fn set_bound(&self, mib: u32) {
@@ -284,15 +276,12 @@ impl Writer {
                     Event::LeaseEnded(lease, cause) => Event::LeaseEnded(with_user(lease), cause),
                     other => other,
                 };
-                self.unwritten.extend(self.chronicle.on_event(event, now));
-            }
-            Input::Inventory(inventory, is_settling) => {
-                let records = self.chronicle.on_inventory(&inventory, is_settling, now);
+                let is_inventory = matches!(event, Event::DevicesChanged { .. });
+                let records = self.chronicle.on_event(event, now);
                 // Only the saved file tells the next agent which devices are recorded as listed.
-                self.must_save |= !records.is_empty() || !self.on_disk.knows_devices();
+                self.must_save |= is_inventory && (!records.is_empty() || !self.on_disk.knows_devices());
                 self.unwritten.extend(records);
             }
-            Input::Interval(interval) => self.unwritten.extend(self.chronicle.on_interval(&interval, now)),
             Input::Leases(leases) => {
                 let leases = leases.into_iter().map(with_user).collect();
                 self.unwritten.extend(self.chronicle.align_leases(leases, now));
@@ -365,9 +354,10 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use devagent_catalog::{Holder, HolderKind};
+    use devagent_catalog::{Holder, HolderKind, Remedy};
 
     use super::*;
+    use crate::base::testing::xid_fault;
     use crate::protocol::history::EndCause;
 
     fn lease(id: usize) -> LeaseFacts {
@@ -384,7 +374,7 @@ mod tests {
         assert!(!admit(Event::LeaseBegan(lease(BACKLOG))));
         assert!(!admit(Event::LeaseEnded(lease(BACKLOG), EndCause::Released)));
         assert!(admit(Event::LeaseEnded(lease(0), EndCause::Released)));
-        assert!(admit(Event::Reported { devices: Vec::new(), reason: String::new(), is_fault: true }));
+        assert!(admit(Event::Reported { devices: Vec::new(), fault: xid_fault(79, Some(Remedy::Reboot)) }));
         assert_eq!(shared.lost, 2);
     }
 }

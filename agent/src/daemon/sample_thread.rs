@@ -5,10 +5,10 @@ use std::time::Instant;
 use devagent_catalog::{Device, Effort};
 
 use crate::base::time::Moment;
-use crate::daemon::recorder;
 use crate::daemon::state::Agent;
 use crate::leases::holdings::SampledProcesses;
 use crate::machine::probe_process::sample_line::SampleLine;
+use crate::protocol::events::Event;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
 
@@ -24,11 +24,11 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleLine) {
         let leased = holdings.leased_devices();
         let effort = |device: &Device| match is_full {
             true => Effort::Full,
-            false if leased.contains(&device.id) || !device.holders.is_empty() => Effort::Held,
+            false if leased.contains(&device.id) || !device.occupancy.holders.is_empty() => Effort::Held,
             false => Effort::Cheap,
         };
         let samples = source.take(&inventory, &effort, &|cards| line.ask(cards));
-        agent.recorder.send(recorder::Input::Interval(readings.add(&inventory, samples, Moment::now())));
+        agent.events.publish(Event::Sampled(readings.add(&inventory, samples, Moment::now())));
         if readings.processes() != processes {
             processes = readings.processes();
             let sampled = processes.clone();

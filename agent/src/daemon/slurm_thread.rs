@@ -12,16 +12,16 @@ use devagent_catalog::{Owner, Root, text};
 
 use crate::base::failure::Result;
 use crate::base::process::Variables;
-use crate::caller::site_rules::{HiddenFrom, SiteRules, SlurmHints};
-use crate::caller::slurm::drain::{self, NodeState, Step};
-use crate::caller::slurm::faults;
-use crate::caller::slurm::node::SlurmNode;
-use crate::caller::slurm::report::{self, JobReport};
-use crate::caller::slurm::watch::SlurmWatch;
 use crate::daemon::input::Input;
 use crate::daemon::state::Agent;
 use crate::leases::published::PublishedInventory;
 use crate::occupancy::slurm_report::SlurmReport;
+use crate::site_rules::{HiddenFrom, SiteRules, SlurmHints};
+use crate::slurm::drain::{self, NodeState, Step};
+use crate::slurm::faults;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::report::{self, JobReport};
+use crate::slurm::watch::SlurmWatch;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How often a slurmd is looked for on a node that has no sign of Slurm, and the site's rules are read.
@@ -198,7 +198,7 @@ impl SlurmThread {
     ) {
         let owners = &published.sightings.owners;
         let is_another_owners = |id| {
-            published.inventory.device(id).is_some_and(|device| device.owner != Owner::Slurm)
+            published.inventory.device(id).is_some_and(|device| device.policy.owner != Owner::Slurm)
                 || owners.former().iter().any(|former| former.device == *id)
         };
         let may_be_contested = self.watch.has_slurmd() && report.listed.iter().any(is_another_owners);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::base::failure::{Code, Result};
 use crate::base::sync::lock;
 use crate::config::keys::Config;
 use crate::daemon::demand::Demand;
+use crate::daemon::event_stream::EventStream;
 use crate::daemon::export_threads::ExportProgress;
 use crate::daemon::input::{Input, Reply};
 use crate::daemon::limits::Limits;
@@ -22,13 +23,13 @@ use crate::daemon::problems::Problems;
 use crate::daemon::recorder::{self, RecorderHandle};
 use crate::daemon::waiting_room::WaitingRoom;
 use crate::health::saved::History;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::leases::service::LeaseService;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
-use crate::protocol::devices::Transition;
+use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::privacy::Viewer;
 
 /// How long a reader waits for the lease thread before it makes do with the last copy.
@@ -49,7 +50,7 @@ pub(super) struct Agent {
     pub demand: Demand,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
-    pub recorder: RecorderHandle,
+    pub events: EventStream,
     privacy: Privacy,
     pub limits: Limits,
     /// What users' own ledgers call this machine.
@@ -61,11 +62,6 @@ pub(super) struct Agent {
     pub kubernetes: Option<Mode>,
     pub demo: Option<String>,
     pub metrics_address: watch::Sender<Option<SocketAddr>>,
-    pub device_changes: watch::Sender<()>,
-    pub lease_changes: watch::Sender<()>,
-    /// Fires with either of the two.
-    pub changes: watch::Sender<()>,
-    generation: AtomicU64,
     pub scans: AtomicU64,
 }
 
@@ -87,7 +83,7 @@ impl Agent {
             vendor_facts: Mutex::default(),
             demand: Demand::default(),
             awaited: Mutex::default(),
-            recorder,
+            events: EventStream::new(recorder),
             limits: Limits::now(),
             machine: machine.key_for_users(),
             privacy: Privacy::new(machine.root.clone()),
@@ -98,10 +94,6 @@ impl Agent {
             kubernetes,
             demo,
             metrics_address: watch::Sender::new(None),
-            device_changes: watch::Sender::new(()),
-            lease_changes: watch::Sender::new(()),
-            changes: watch::Sender::new(()),
-            generation: AtomicU64::new(0),
             scans: AtomicU64::new(0),
         }
     }
@@ -112,7 +104,7 @@ impl Agent {
 
     pub fn set_config(&self, config: &Config) {
         *lock(&self.config) = Arc::new(config.clone());
-        self.recorder.set_bound(config.history.max_mib);
+        self.events.recorder.set_bound(config.history.max_mib);
     }
 
     /// What a client may see. `peer` is `None` for one on the network.
@@ -132,7 +124,7 @@ impl Agent {
     /// The same for only the events that the recorder has been sent.
     pub async fn flush_recorder(&self, saves_holds: bool) -> bool {
         let (done, written) = oneshot::channel();
-        self.recorder.send(recorder::Input::Flush(saves_holds, Box::new(move || done.send(()).unwrap_or(()))));
+        self.events.recorder.send(recorder::Input::Flush(saves_holds, Box::new(move || done.send(()).unwrap_or(()))));
         matches!(tokio::time::timeout(FLUSH_TIMEOUT, written).await, Ok(Ok(())))
     }
 
@@ -140,14 +132,15 @@ impl Agent {
         lock(&self.published).clone()
     }
 
-    pub fn publish(&self, published: PublishedInventory, history: History) {
+    pub fn publish(&self, published: PublishedInventory, history: History, is_settling: bool) {
+        let inventory = published.inventory.clone();
         *lock(&self.history) = history;
         *lock(&self.published) = published;
-        self.announce(&self.device_changes);
+        self.events.publish(Event::DevicesChanged { inventory, is_settling });
         self.send_lease_job(|_, _| {}); // It follows the inventory whenever it wakes.
     }
 
-    pub fn history(&self, device: &DeviceId) -> Vec<Transition> {
+    pub fn history(&self, device: &DeviceId) -> Vec<HealthChange> {
         lock(&self.history).get(device).into_iter().flatten().cloned().collect()
     }
 
@@ -169,10 +162,6 @@ impl Agent {
         *lock(&self.holdings) = Arc::new(holdings);
     }
 
-    pub fn announce_leases(&self) {
-        self.announce(&self.lease_changes);
-    }
-
     /// Runs `work` on the lease thread, unless this future is dropped before its turn.
     pub async fn with_leases<T: Send + 'static>(
         &self,
@@ -189,16 +178,6 @@ impl Agent {
 
     pub fn send_lease_job(&self, job: impl FnOnce(&mut LeaseService, &mut WaitingRoom) + Send + 'static) {
         let _ = self.lease_thread.send(Box::new(job)); // Whoever waits for an answer learns that the thread has ended.
-    }
-
-    fn announce(&self, subject: &watch::Sender<()>) {
-        self.generation.fetch_add(1, Ordering::Relaxed);
-        subject.send_replace(());
-        self.changes.send_replace(());
-    }
-
-    pub fn generation(&self) -> u64 {
-        self.generation.load(Ordering::Relaxed)
     }
 
     /// Returns once the exported files show what is published, or have had their time.

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use devagent_catalog::fleet::Report;
 use devagent_exporters::summary;
 
-use crate::caller::slurm::extra;
-use crate::caller::slurm::node::SlurmNode;
 use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
+use crate::slurm::extra;
+use crate::slurm::node::SlurmNode;
 
 /// The most that a change waits at first. All nodes of a cluster may see one at the same moment.
 const JITTER: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ fn wanted(agent: &Agent) -> Option<String> {
 }
 
 pub(super) fn run(agent: &Agent, root: Option<PathBuf>) {
-    let mut changes = agent.device_changes.subscribe();
+    let mut changes = agent.events.device_changes();
     let mut written = None;
     let mut most_wait = JITTER;
     let mut last_try = Instant::now();

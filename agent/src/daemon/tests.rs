@@ -17,13 +17,11 @@ use proptest::test_runner::Config as Cases;
 
 use crate::base::process::Variables;
 use crate::base::testing::{inventory_of, seeded};
-use crate::caller::slurm::faults;
-use crate::caller::slurm::node::SlurmNode;
 use crate::config::keys::Config;
 use crate::daemon::kubelet::view;
 use crate::daemon::last_holders::{LastHolders, Start};
-use crate::leases::applicant::{Applicant, Credentials};
 use crate::leases::copy::LedgerCopy;
+use crate::leases::credentials::Credentials;
 use crate::leases::exits::ExitWatch;
 use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
@@ -31,6 +29,8 @@ use crate::leases::service::LeaseService;
 use crate::leases::store::Store;
 use crate::occupancy::slurm_report::{JobHold, SlurmReport};
 use crate::protocol::leases::LeaseRequest;
+use crate::slurm::faults;
+use crate::slurm::node::SlurmNode;
 
 const GPUS: usize = 2;
 /// The GPU that gres.conf lists.
@@ -135,7 +135,7 @@ impl World<'_> {
             }
             Step::End(gpu) => self.end(gpu),
             Step::ChangeOwner(gpu, owner) => {
-                self.inventory.devices[gpu].owner = owner;
+                self.inventory.devices[gpu].policy.owner = owner;
                 self.monitor_publishes();
             }
             Step::MonitorHearsOfPods => {
@@ -174,10 +174,12 @@ impl World<'_> {
     }
 
     fn start_lease(&mut self, gpu: usize) {
-        let request = LeaseRequest { request: vec![format!("gpu{gpu}")], ..LeaseRequest::default() };
-        if let Ok(granted) =
-            self.agent.service.lease(&Applicant::new(Credentials::own(), request, false).unwrap(), None)
-        {
+        let request = LeaseRequest { terms: vec![format!("gpu{gpu}")], ..LeaseRequest::default() };
+        if let Ok(granted) = self.agent.service.lease(
+            &request,
+            &Credentials::own().caller(&request, false, crate::protocol::privacy::Viewer::Everything).unwrap(),
+            None,
+        ) {
             self.users[gpu].extend(granted.new_lease.map(User::Lease));
         }
     }
@@ -313,7 +315,7 @@ fn any_step() -> impl Strategy<Value = Step> {
 fn no_device_ever_has_two_holders_and_each_comes_free_in_the_end() {
     let mut inventory = inventory_of("h100");
     inventory.devices.truncate(GPUS);
-    inventory.devices[LISTED].owner = Owner::Slurm;
+    inventory.devices[LISTED].policy.owner = Owner::Slurm;
     let conf = tempfile::tempdir().unwrap();
     let gres_conf = conf.path().join("gres.conf");
     fs::write(&gres_conf, format!("Name=gpu File={}\n", inventory.devices[LISTED].nodes[0])).unwrap();
@@ -348,7 +350,7 @@ fn no_device_ever_has_two_holders_and_each_comes_free_in_the_end() {
         for step in calm.into_iter().chain([Step::EveryoneCatchesUp; 4]).chain([Step::Take(0), Step::Take(1)]) {
             world.take(step);
         }
-        let is_for_nobody = |gpu: usize| gpu != LISTED && world.inventory.devices[gpu].owner == Owner::Slurm;
+        let is_for_nobody = |gpu: usize| gpu != LISTED && world.inventory.devices[gpu].policy.owner == Owner::Slurm;
         let expected = (0..GPUS).map(|gpu| usize::from(!is_for_nobody(gpu))).collect_vec();
         prop_assert_eq!(world.users.iter().map(Vec::len).collect_vec(), expected);
     });

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use crate::base::failure::{Code, Result};
-use crate::leases::applicant::Applicant;
+use crate::leases::ledger::request::Caller;
 use crate::leases::service::{Granted, LeaseService};
+use crate::protocol::leases::LeaseRequest;
 
 /// How long the queue is worked on before other requests get their turn.
 const SLICE: Duration = Duration::from_millis(20);
@@ -15,7 +16,8 @@ const SLICE: Duration = Duration::from_millis(20);
 pub(super) type Reply = oneshot::Sender<Result<Granted>>;
 
 struct Parked {
-    applicant: Applicant,
+    request: LeaseRequest,
+    caller: Caller,
     reply: Reply,
     /// The room's `generation` at its last try.
     tried: u64,
@@ -27,7 +29,7 @@ pub(super) struct WaitingRoom {
     parked: HashMap<String, Parked>,
     /// Counts the changes, such as a new inventory, after which any waiter may want other devices than before.
     generation: u64,
-    /// The generation, and the service's openings, for which the last pass began.
+    /// The generation, and that of the service's queue, for which the last pass began.
     served: (u64, u64),
     /// The place in the queue at which that pass goes on.
     cursor: Option<u64>,
@@ -44,13 +46,20 @@ pub(super) fn answer(service: &mut LeaseService, reply: Reply, answer: Result<Gr
 
 impl WaitingRoom {
     /// Answers a request at once, or parks it. It takes the place of an earlier one with its ticket.
-    pub fn enter(&mut self, service: &mut LeaseService, ticket: String, applicant: Applicant, reply: Reply) {
-        self.try_once(service, ticket, Parked { applicant, reply, tried: self.generation });
+    pub fn enter(
+        &mut self,
+        service: &mut LeaseService,
+        ticket: String,
+        request: LeaseRequest,
+        caller: Caller,
+        reply: Reply,
+    ) {
+        self.try_once(service, ticket, Parked { request, caller, reply, tried: self.generation });
     }
 
     fn try_once(&mut self, service: &mut LeaseService, ticket: String, parked: Parked) {
-        let result = service.lease(&parked.applicant, Some(&ticket));
-        let is_queued = service.ledger().queue.get(&ticket).is_some_and(|waiter| waiter.uid == parked.applicant.uid());
+        let result = service.lease(&parked.request, &parked.caller, Some(&ticket));
+        let is_queued = service.ledger().queue.get(&ticket).is_some_and(|waiter| waiter.uid == parked.caller.uid);
         let is_unsaved = result.as_ref().is_err_and(|failure| Some(failure) == service.store.write_error());
         if is_queued && (is_unsaved || result.as_ref().is_err_and(|failure| failure.code == Code::Busy)) {
             self.awaits_disk |= is_unsaved;
@@ -66,7 +75,7 @@ impl WaitingRoom {
     /// Gives a waiter whose time is up its last answer.
     pub fn time_out(&mut self, service: &mut LeaseService, ticket: &str) {
         if let Some(parked) = self.parked.remove(ticket) {
-            let result = service.lease(&parked.applicant, Some(ticket));
+            let result = service.lease(&parked.request, &parked.caller, Some(ticket));
             service.leave_queue(ticket);
             answer(service, parked.reply, result);
         }
@@ -102,7 +111,7 @@ impl WaitingRoom {
     pub fn serve(&mut self, service: &mut LeaseService) -> bool {
         let start = Instant::now();
         while start.elapsed() < SLICE {
-            let now = (self.generation, service.openings);
+            let now = (self.generation, service.queue_generation);
             if self.cursor.is_none() && std::mem::replace(&mut self.served, now) == now {
                 return false;
             }

@@ -99,7 +99,7 @@ impl KnownDevices {
 /// Without what changes from poll to poll, so that the file is not written for nothing.
 fn as_missing(device: &Device) -> Device {
     let mut record = device.clone();
-    record.holders.clear();
+    record.processes.clear();
     record.notes.clear();
     record.warnings.clear();
     record.vitals = Vitals::default();

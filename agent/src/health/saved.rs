@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
 use crate::health::record::Record;
-use crate::protocol::devices::Transition;
+use crate::protocol::events::HealthChange;
 
 /// All that outlives the agent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,4 +28,4 @@ pub struct SavedHealth {
 }
 
 /// Each device's last changes of health, oldest first.
-pub type History = BTreeMap<DeviceId, VecDeque<Transition>>;
+pub type History = BTreeMap<DeviceId, VecDeque<HealthChange>>;

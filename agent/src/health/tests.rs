@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use devagent_catalog::{Device, Fabric, Health, HealthState, Inventory, LostLink, ReportedFault};
+use devagent_catalog::{Device, Fabric, Fault, FaultCode, Health, HealthState, Inventory, LostLink, Remedy};
 use itertools::Itertools;
 use proptest::prelude::*;
 use serde_json::json;
@@ -12,7 +12,7 @@ use crate::base::testing::{inventory_of, seeded};
 use crate::base::time::Moment;
 use crate::health::saved::SavedHealth;
 use crate::health::tracker::{OperatorAction, Round, Tracker};
-use crate::protocol::events::Event;
+use crate::protocol::events::{Event, HealthChange};
 
 const RECOVERY: Duration = Duration::from_secs(10);
 
@@ -91,10 +91,8 @@ fn each_change_is_one_event() {
     assert_eq!(bench.observe(0), []);
     let device = bench.scan.devices.remove(0).id;
     let reason = Some("it was here, and is gone".to_owned());
-    assert_eq!(
-        bench.observe(5),
-        [Event::HealthChanged { device, name: "hl0".to_owned(), was: None, state: HealthState::Missing, reason }]
-    );
+    let change = HealthChange { time: Moment::at(5).time, state: HealthState::Missing, reason };
+    assert_eq!(bench.observe(5), [Event::HealthChanged { device, name: "hl0".to_owned(), was: None, change }]);
     assert_eq!(bench.observe(9), []);
     assert_eq!(bench.published.devices[0].health().since, Some(Moment::at(5).time));
     bench.apply(OperatorAction::Forget, 0).unwrap();
@@ -124,7 +122,13 @@ fn a_fault_that_still_stands_cannot_be_forgotten() {
 #[test]
 fn a_reboot_ends_latched_faults_and_keeps_cordons() {
     let mut bench = Bench::new("goya");
-    let fault = ReportedFault::new(bench.scan.devices[0].pci.unwrap(), "halted", true);
+    let fault = Fault {
+        code: FaultCode::Xid(62),
+        pci: bench.scan.devices[0].pci.unwrap(),
+        partition: None,
+        reason: "halted".to_owned(),
+        remedy: Some(Remedy::Reboot),
+    };
     bench.tracker.note_fault(&fault, &bench.scan, Moment::at(0));
     bench.apply(OperatorAction::Cordon(None), 1).unwrap();
     bench.restart("boot", |text| text);

@@ -4,15 +4,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{Device, DeviceId, Health, HealthState, Inventory, ReportedFault, Selector};
+use devagent_catalog::{Device, DeviceId, Fault, Health, HealthState, Inventory, Remedy, Selector};
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
 use crate::health::record::{Clock, Record};
 use crate::health::saved::{History, SavedHealth};
-use crate::protocol::devices::Transition;
-use crate::protocol::events::Event;
+use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::history::RecordKind;
 
 const NODE_CORDON: &str = "the Node's annotation devagent.io/cordon names it";
@@ -193,9 +192,10 @@ impl Tracker {
             return None;
         }
         let was = history.back().map(|last| last.state);
-        history.push_back(Transition { time: now.time, state, reason: reason.clone() });
+        let change = HealthChange { time: now.time, state, reason };
+        history.push_back(change.clone());
         history.drain(..history.len().saturating_sub(HISTORY));
-        Some(Event::HealthChanged { device: device.id.clone(), name: device.name.clone(), was, state, reason })
+        Some(Event::HealthChanged { device: device.id.clone(), name: device.name.clone(), was, change })
     }
 
     /// When a device entered its present state.
@@ -208,24 +208,24 @@ impl Tracker {
         self.saved.history.clone()
     }
 
-    /// Takes a fault that a driver has announced.
-    pub fn note_fault(&mut self, fault: &ReportedFault, inventory: &Inventory, now: Moment) {
-        let on_card = inventory.devices.iter().filter(|device| device.pci == Some(fault.pci));
-        let is_hit = |device: &&Device| {
-            fault.partition.is_some_and(|(numbering, number)| device.number(numbering) == Some(number))
-        };
-        let mut subjects = on_card.clone().filter(is_hit).map(|device| device.id.clone()).collect_vec();
-        if subjects.is_empty() {
-            subjects.extend(on_card.map(card_of).next());
-        }
-        for id in subjects {
+    /// Takes a fault that a driver has announced. A mere notice changes nothing.
+    pub fn note_fault(&mut self, fault: &Fault, inventory: &Inventory, now: Moment) {
+        let Some(remedy) = fault.remedy else { return };
+        for id in subjects_of(fault, inventory) {
             let record = self.saved.records.entry(id.clone()).or_default();
-            if fault.is_latched {
-                record.latched.get_or_insert_with(|| dated(Health::latched(&fault.reason, "the node reboots"), now));
-            } else {
-                // A fault that a scan found must not give way to one that mere silence clears.
-                record.fault.get_or_insert_with(|| dated(Health::unhealthy(&fault.reason, "no error follows"), now));
-                self.clocks.entry(id).or_default().restart();
+            match remedy {
+                Remedy::Reboot => {
+                    record
+                        .latched
+                        .get_or_insert_with(|| dated(Health::latched(&fault.reason, "the node reboots"), now));
+                }
+                Remedy::Wait => {
+                    // A fault that a scan found must not give way to one that mere silence clears.
+                    record
+                        .fault
+                        .get_or_insert_with(|| dated(Health::unhealthy(&fault.reason, "no error follows"), now));
+                    self.clocks.entry(id).or_default().restart();
+                }
             }
         }
     }
@@ -294,6 +294,19 @@ impl Tracker {
         }
         Ok(())
     }
+}
+
+/// The partitions that a fault names, or else its card.
+fn subjects_of(fault: &Fault, inventory: &Inventory) -> Vec<DeviceId> {
+    let mut on_card = inventory.devices.iter().filter(|device| device.pci == Some(fault.pci));
+    if let Some((numbering, number)) = fault.partition {
+        let named = on_card.clone().filter(|device| device.number(numbering) == Some(number));
+        let partitions = named.map(|device| device.id.clone()).collect_vec();
+        if !partitions.is_empty() {
+            return partitions;
+        }
+    }
+    Vec::from_iter(on_card.next().map(card_of))
 }
 
 /// The id that a device's card has while it is whole.

@@ -4,13 +4,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{DeviceId, HealthState, Holder, HolderKind, Inventory};
+use devagent_catalog::{DeviceId, Fault, HealthState, Holder, HolderKind, Inventory};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
 use crate::history::log::Position;
-use crate::protocol::events::{Event, LeaseFacts, trespass};
+use crate::protocol::events::{Event, HealthChange, LeaseFacts, trespass};
 use crate::protocol::history::{EndCause, HoldUsage, Record, RecordKind};
 use crate::protocol::usage::Interval;
 
@@ -280,14 +280,21 @@ impl Chronicle {
                 vec![self.begin(OpenHold::new(lease.holder, lease.devices, now.time), Some(lease.request), now)]
             }
             Event::LeaseEnded(lease, cause) => self.end_lease(lease, cause, now),
+            Event::DevicesChanged { inventory, is_settling } => self.on_inventory(&inventory, is_settling, now),
+            Event::Sampled(interval) => self.on_interval(&interval, now),
             other => Vec::from_iter(self.on_device_event(other, now)),
         }
     }
 
     fn on_device_event(&mut self, event: Event, now: Moment) -> Option<Record> {
         Some(match event {
-            Event::LeaseBegan(_) | Event::LeaseEnded(..) => return None,
-            Event::HealthChanged { device, name, was, state, reason } => {
+            Event::LeaseBegan(_)
+            | Event::LeaseEnded(..)
+            | Event::DevicesChanged { .. }
+            | Event::LedgerChanged
+            | Event::LedgerFollowed
+            | Event::Sampled(_) => return None,
+            Event::HealthChanged { device, name, was, change: HealthChange { state, reason, .. } } => {
                 let kind = match was {
                     _ if state == HealthState::Cordoned => return None,
                     _ if !is_usable(state) => RecordKind::Fault,
@@ -300,7 +307,7 @@ impl Chronicle {
             Event::OperatorActed { kind, device, name, reason, by } => {
                 Record { names: vec![name], by, ..self.record_with_holders(kind, vec![device], reason, now) }
             }
-            Event::Reported { devices, reason, is_fault } => {
+            Event::Reported { devices, fault: Fault { reason, remedy, .. } } => {
                 self.reported.retain(|_, time| now.uptime < *time + REPEAT);
                 let subject = (devices.clone(), reason.clone());
                 if self.reported.contains_key(&subject) {
@@ -308,15 +315,15 @@ impl Chronicle {
                 }
                 self.reported.insert(subject, now.uptime);
                 self.record_with_holders(
-                    if is_fault { RecordKind::Fault } else { RecordKind::Notice },
+                    if remedy.is_some() { RecordKind::Fault } else { RecordKind::Notice },
                     devices,
                     Some(reason),
                     now,
                 )
             }
-            Event::Degraded { device, name, message } => Record {
+            Event::Degraded { device, name, warning } => Record {
                 names: vec![name],
-                ..self.record_with_holders(RecordKind::Notice, vec![device], Some(message), now)
+                ..self.record_with_holders(RecordKind::Notice, vec![device], Some(warning.message), now)
             },
             Event::Trespass { device, process, .. } => {
                 let lease = self.saved.holds.get(&format!("{} {}", HolderKind::Lease, process.trespass_on.as_ref()?));
@@ -331,12 +338,12 @@ impl Chronicle {
 
     /// Follows the devices that are listed, and their jobs and pods. While a probe is still to answer, devices may be
     /// listed that will turn out to be others.
-    pub fn on_inventory(&mut self, inventory: &Inventory, is_settling: bool, now: Moment) -> Vec<Record> {
+    fn on_inventory(&mut self, inventory: &Inventory, is_settling: bool, now: Moment) -> Vec<Record> {
         let mut records = if is_settling { Vec::new() } else { self.follow_devices(inventory, now) };
         let holders = inventory
             .devices
             .iter()
-            .flat_map(|device| device.holders.iter().map(move |holder| (device.id.clone(), holder.clone())));
+            .flat_map(|device| device.occupancy.holders.iter().map(move |holder| (device.id.clone(), holder.clone())));
         let (strays, scheduled): (Vec<_>, Vec<_>) = holders.partition(|(_, holder)| holder.kind == HolderKind::Process);
         self.strays = strays.into_iter().into_group_map();
         let mut present = BTreeMap::<String, OpenHold>::new();
@@ -380,7 +387,7 @@ impl Chronicle {
     }
 
     /// Adds a round of readings to the open holds.
-    pub fn on_interval(&mut self, interval: &Interval, now: Moment) -> Vec<Record> {
+    fn on_interval(&mut self, interval: &Interval, now: Moment) -> Vec<Record> {
         for (_, hold) in self.saved.holds.iter_mut().filter(|(key, _)| !self.unconfirmed.contains(*key)) {
             // A hold that began in the middle of the interval gets its share of it.
             let seconds = interval.seconds.min(hold.age(now.time));
@@ -403,15 +410,17 @@ impl Chronicle {
 
 #[cfg(test)]
 mod tests {
+    use devagent_catalog::Remedy;
+
     use super::*;
-    use crate::base::testing::inventory_of;
+    use crate::base::testing::{inventory_of, xid_fault};
     use crate::protocol::usage::Work;
 
     fn with_job() -> Inventory {
         let mut inventory = inventory_of("h100");
         inventory.devices[..2]
             .iter_mut()
-            .for_each(|device| device.holders.push(Holder::new(HolderKind::Job, "7".to_owned())));
+            .for_each(|device| device.occupancy.holders.push(Holder::new(HolderKind::Job, "7".to_owned())));
         inventory
     }
 
@@ -543,7 +552,7 @@ mod tests {
             lease.holder.note = Some("\u{1}".repeat(256));
             chronicle.on_event(Event::LeaseBegan(lease), Moment::at(1));
         }
-        let fault = Event::Reported { devices: lease("", 0).devices, reason: "XID 79".to_owned(), is_fault: true };
+        let fault = Event::Reported { devices: lease("", 0).devices, fault: xid_fault(79, Some(Remedy::Reboot)) };
         let record = chronicle.on_event(fault, Moment::at(2)).remove(0);
         assert!(!record.holders.is_empty() && serde_json::to_vec(&record).unwrap().len() < 17 << 10);
     }
@@ -553,11 +562,7 @@ mod tests {
         let mut inventory = with_job();
         let (mut chronicle, _) = Chronicle::new(Saved::default(), "boot".to_owned(), Moment::at(0));
         chronicle.on_inventory(&inventory, false, Moment::at(0));
-        let event = Event::Reported {
-            devices: vec![inventory.devices[1].id.clone()],
-            reason: "XID 13".to_owned(),
-            is_fault: false,
-        };
+        let event = Event::Reported { devices: vec![inventory.devices[1].id.clone()], fault: xid_fault(13, None) };
         let holders = [1, 2, 11].map(|seconds| {
             chronicle.on_event(event.clone(), Moment::at(seconds)).pop().map(|record| record.holders.len())
         });

@@ -28,12 +28,15 @@ impl Class {
         }
     }
 
-    pub fn of_event(event: &Event) -> Self {
+    /// `None` for an event that has no record of its own.
+    pub fn of_event(event: &Event) -> Option<Self> {
         match event {
-            Event::LeaseBegan(_) | Event::LeaseEnded(..) => Self::Holds,
-            Event::Reported { is_fault: false, .. } | Event::Degraded { .. } | Event::Trespass { .. } => Self::Notices,
-            Event::Reported { is_fault: true, .. } | Event::HealthChanged { .. } => Self::Faults,
-            Event::OperatorActed { .. } => Self::Acts,
+            Event::LeaseBegan(_) | Event::LeaseEnded(..) => Some(Self::Holds),
+            Event::Reported { fault, .. } if fault.remedy.is_some() => Some(Self::Faults),
+            Event::HealthChanged { .. } => Some(Self::Faults),
+            Event::Reported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => Some(Self::Notices),
+            Event::OperatorActed { .. } => Some(Self::Acts),
+            Event::DevicesChanged { .. } | Event::LedgerChanged | Event::LedgerFollowed | Event::Sampled(_) => None,
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::protocol::usage::ProcessEntry;
 
 /// `leases` are those that hold the device, oldest first.
 pub(super) fn attribute(pid: u32, device: &Device, leases: &[Arc<Lease>]) -> ProcessEntry {
-    let listed = device.holders.iter().find(|holder| holder.pid == Some(pid));
+    let listed = device.occupancy.holders.iter().find(|holder| holder.pid == Some(pid));
     let uid = listed.and_then(|holder| holder.uid).or_else(|| process::uids(pid).first().copied());
     let lineage = LazyCell::new(|| process::lineage(pid).collect_vec());
     // A container's processes descend from its engine, and may have any uid.
@@ -21,16 +21,16 @@ pub(super) fn attribute(pid: u32, device: &Device, leases: &[Arc<Lease>]) -> Pro
         Some(own) => lineage.contains(&own.pid) || (lease.follows_container && *is_contained),
         None => uid.is_none_or(|uid| uid == lease.uid) || *is_contained,
     };
-    let others = |kind: HolderKind| device.holders.iter().filter(move |holder| holder.kind == kind);
+    let others = |kind: HolderKind| device.occupancy.holders.iter().filter(move |holder| holder.kind == kind);
     let job = others(HolderKind::Job).find(|job| job.uid.is_none() || job.uid == uid);
     // Of several pods on one device, the kubelet does not say which has a process.
     let pod = others(HolderKind::Pod).exactly_one().ok();
     let holder = leases.iter().rev().find(covers).map(|lease| &lease.id).or(job.or(pod).map(|holder| &holder.id));
     let is_stranger = holder.is_none() && uid.is_some() && leases.iter().all(|lease| Some(lease.uid) != uid);
     // A lease that a finished batch job has left behind keeps nobody else away.
-    let exclusive = leases
-        .iter()
-        .find(|lease| !lease.sharing.is_shared() && lease.job.is_none() && device.tenancy() != Tenancy::Shared);
+    let exclusive = leases.iter().find(|lease| {
+        !lease.sharing.is_shared() && lease.only_blocks().is_none() && device.tenancy() != Tenancy::Shared
+    });
     ProcessEntry {
         pid,
         uid,

@@ -14,7 +14,7 @@ pub(super) fn check_ttl(seconds: Option<f64>) -> Result<()> {
 
 pub(super) fn check(request: &LeaseRequest) -> Result<()> {
     let terms = request
-        .request
+        .terms
         .iter()
         .flat_map(|text| text.split(|c: char| c == ',' || c.is_whitespace()))
         .filter(|term| !term.is_empty());
@@ -34,7 +34,7 @@ pub(super) fn check(request: &LeaseRequest) -> Result<()> {
         return Err(Code::Limit.because(format!("a gang may have {MOST_RANKS} ranks")));
     }
     let problem = match &request.gang {
-        _ if request.join.is_some() && !request.request.is_empty() => {
+        _ if request.join.is_some() && !request.terms.is_empty() => {
             "join takes the other lease's devices, and no request".to_owned()
         }
         _ if request.container && request.pid.is_none() => "container needs a pid".to_owned(),

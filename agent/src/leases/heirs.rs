@@ -52,7 +52,7 @@ impl<'a> Heirs<'a> {
 
         // A command that hands its leases over has not scanned, and so cannot rule any device out.
         let mut devices = lease.holds.iter().map(|hold| self.inventory.device(&hold.device));
-        if devices.all(|device| device.is_some_and(|device| !device.dedicated)) {
+        if devices.all(|device| device.is_some_and(|device| !device.policy.dedicated)) {
             return None;
         }
         let programs = self.programs_under(lease);
@@ -78,8 +78,8 @@ impl<'a> Heirs<'a> {
         let mut nodes: Vec<&String> = Vec::new();
         for hold in &lease.holds {
             match self.inventory.device(&hold.device) {
-                Some(device) if device.holders.iter().any(|holder| holder.pid == Some(pid)) => return true,
-                Some(device) if device.dedicated => nodes.extend(&device.nodes),
+                Some(device) if device.occupancy.holders.iter().any(|holder| holder.pid == Some(pid)) => return true,
+                Some(device) if device.policy.dedicated => nodes.extend(&device.nodes),
                 Some(_) => {}
                 None => nodes.extend(&hold.node),
             }

@@ -43,7 +43,7 @@ fn processes_on(
     sampled: &[u32],
     published: &PublishedInventory,
 ) -> Vec<ProcessEntry> {
-    let listed = device.holders.iter().filter_map(|holder| holder.pid).collect_vec();
+    let listed = device.occupancy.holders.iter().filter_map(|holder| holder.pid).collect_vec();
     let entry = |&pid: &u32| {
         let entry = attribute(pid, device, leases);
         // Only a sample finds a display server, which is at home on any GPU.
@@ -70,8 +70,8 @@ fn local_holders(
     processes: &[ProcessEntry],
     name: impl Fn(u32) -> Option<String>,
 ) -> Vec<Holder> {
-    let has_pod = device.holders.iter().any(|holder| holder.kind == HolderKind::Pod);
-    let is_listed = |pid: u32| device.holders.iter().any(|holder| holder.pid == Some(pid));
+    let has_pod = device.occupancy.holders.iter().any(|holder| holder.kind == HolderKind::Pod);
+    let is_listed = |pid: u32| device.occupancy.holders.iter().any(|holder| holder.pid == Some(pid));
     let is_own_holder = |process: &&ProcessEntry| {
         process.trespass_on.is_some() || (process.holder.is_none() && !has_pod && is_listed(process.pid))
     };
@@ -115,7 +115,7 @@ impl Holdings {
         let user_names = uids.unique().filter_map(|uid| Some((uid, users::name(uid)?))).collect();
         let mut holdings = Self { leases, waiters, user_names, published: Some(published.clone()), ..Self::default() };
         let inventory = &published.inventory;
-        if !sampled.is_empty() || inventory.devices.iter().any(|device| !device.holders.is_empty()) {
+        if !sampled.is_empty() || inventory.devices.iter().any(|device| !device.occupancy.holders.is_empty()) {
             let leases = holdings.by_device(inventory);
             let of_device = |device: &Device| {
                 let sampled = sampled.get(&device.id).map_or(&[][..], Vec::as_slice);
@@ -160,8 +160,8 @@ impl Holdings {
     pub(super) fn add_only(leases: &[Arc<Lease>], device: &mut Device, published: &PublishedInventory) {
         let processes = processes_on(device, leases, &[], published);
         let local = local_holders(device, leases, &processes, users::name);
-        device.holders.retain(|holder| holder.kind != HolderKind::Process);
-        device.holders.extend(local);
+        device.occupancy.holders.retain(|holder| holder.kind != HolderKind::Process);
+        device.occupancy.holders.extend(local);
     }
 
     fn check(&self) -> Result<()> {
@@ -243,7 +243,7 @@ impl Holdings {
             since: lease.since,
             expires: lease.deadline.map(|deadline| now.time + deadline.saturating_sub(now.uptime)),
             parent: lease.parent.clone(),
-            job: lease.job.clone(),
+            job: lease.only_blocks().cloned(),
             gang: lease.seat.as_ref().map(|seat| seat.gang.clone()),
             user: self.user_names.get(&lease.uid).cloned(),
             note: lease.note.clone(),

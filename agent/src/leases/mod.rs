@@ -2,18 +2,18 @@
 //!
 //! The daemon runs one service for every user of the node. A command with no agent runs one in its own process.
 
-pub mod applicant;
 mod attribution;
 pub mod binding;
 mod check;
 pub mod copy;
+pub mod credentials;
+pub mod enforcement;
 pub mod exits;
 pub mod export;
 mod format;
 mod grant;
 mod heirs;
 pub mod holdings;
-pub mod keepers;
 pub mod ledger;
 pub mod neighbours;
 pub mod published;

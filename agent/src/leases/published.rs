@@ -34,7 +34,8 @@ impl PublishedInventory {
     pub fn with_sightings(mut inventory: Inventory, settings: Arc<Settings>, sightings: Sightings) -> Self {
         let occupancy = sightings.occupancy(&inventory, None);
         occupancy.mark(&mut inventory);
-        let pids = inventory.devices.iter().flat_map(|device| &device.holders).filter_map(|holder| holder.pid);
+        let pids =
+            inventory.devices.iter().flat_map(|device| &device.occupancy.holders).filter_map(|holder| holder.pid);
         let processes = Arc::new(pids.filter_map(|pid| Some((pid, Process::of(pid)?))).collect());
         Self {
             inventory: Arc::new(inventory),

@@ -13,24 +13,24 @@ use crate::base::id::new_id;
 use crate::base::process::{self, Process};
 use crate::base::time::Moment;
 use crate::base::users;
-use crate::leases::applicant::{Applicant, Credentials};
 use crate::leases::binding::{self, LayoutCache};
 use crate::leases::check::check_ttl;
+use crate::leases::credentials::Credentials;
+use crate::leases::enforcement::{self, AllowedUsers, Enforcer};
 use crate::leases::exits::{Depth, ExitWatch};
 use crate::leases::grant;
 use crate::leases::heirs::Heirs;
 use crate::leases::holdings::{Holdings, SampledProcesses, no_such_lease};
-use crate::leases::keepers::{self, Enforcer, Keepers};
 use crate::leases::ledger::change::{Change, Outcome};
 use crate::leases::ledger::lease::{Lease, Sharing};
-use crate::leases::ledger::request::{CheckedRequest, Decision};
+use crate::leases::ledger::request::{Caller, Decision, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::Key;
 use crate::leases::published::PublishedInventory;
 use crate::leases::store::Store;
 use crate::protocol::events::Event;
 use crate::protocol::history::EndCause;
-use crate::protocol::leases::{Grant, LeaseState};
+use crate::protocol::leases::{Grant, LeaseRequest, LeaseState};
 use crate::protocol::limits::seconds;
 
 /// How many of a device's leases a grant lists, so that its size does not grow with their number.
@@ -54,7 +54,7 @@ pub struct LeaseService {
     /// Counts the changes of the ledger.
     pub revision: u64,
     /// Counts those of them that may let a waiter in.
-    pub openings: u64,
+    pub queue_generation: u64,
     /// What has happened since these were last taken.
     pub events: Vec<Event>,
     /// The processes that the last samples found on each device.
@@ -63,7 +63,7 @@ pub struct LeaseService {
     /// Only an agent has one.
     pub enforcer: Option<Enforcer>,
     /// What is in force. It is empty where leases are not enforced.
-    keepers: Keepers,
+    allowed_users: AllowedUsers,
 }
 
 /// Whose ledger a lease is in, if not this one.
@@ -97,12 +97,12 @@ impl LeaseService {
             newly_held: Vec::new(),
             repeated: HashSet::new(),
             revision: 0,
-            openings: 0,
+            queue_generation: 0,
             events: Vec::new(),
             sampled: SampledProcesses::new(),
             layout: LayoutCache::default(),
             enforcer: None,
-            keepers: Keepers::new(),
+            allowed_users: AllowedUsers::new(),
         }
     }
 
@@ -146,12 +146,14 @@ impl LeaseService {
 
     /// Takes a step that is in force whether or not it can be saved. Returns whether it changed anything.
     pub(super) fn step(&mut self, step: impl FnOnce(&mut Ledger) -> Outcome) -> bool {
-        let Outcome { changes, events } = step(&mut self.ledger);
+        let Outcome { changes, events, only_queues } = step(&mut self.ledger);
         let is_own = |change: &&Change| !matches!(change, Change::Lease(id, _) if self.neighbours.contains_key(id));
         self.store.save_or_defer(&changes.iter().filter(is_own).cloned().collect_vec());
         self.follow(&changes);
         self.events.extend(events);
-        self.openings += u64::from(!changes.is_empty());
+        if !changes.is_empty() && !only_queues {
+            self.queue_generation += 1;
+        }
         if !changes.is_empty() {
             self.enforce();
         }
@@ -162,9 +164,13 @@ impl LeaseService {
     pub fn enforce(&mut self) -> bool {
         let Some(enforcer) = self.enforcer.as_mut().filter(|_| self.is_loaded) else { return true };
         let is_wanted = self.published.policy.enforce;
-        let keepers = if is_wanted { keepers::of(&self.ledger, &self.published.inventory) } else { Keepers::new() };
-        let is_in_force = enforcer(&self.published, &keepers);
-        self.keepers = if is_in_force { keepers } else { Keepers::new() };
+        let allowed_users = if is_wanted {
+            enforcement::allowed_users(&self.ledger, &self.published.inventory)
+        } else {
+            AllowedUsers::new()
+        };
+        let is_in_force = enforcer(&self.published, &allowed_users);
+        self.allowed_users = if is_in_force { allowed_users } else { AllowedUsers::new() };
         is_in_force == is_wanted
     }
 
@@ -175,7 +181,7 @@ impl LeaseService {
         let is_granted =
             |id: &DeviceId| lease.holds.iter().chain(decision.shares.iter().flatten()).any(|hold| hold.device == *id);
         let closed =
-            self.keepers.iter().filter(|(id, uids)| !is_exempt && !uids.contains(&lease.uid) && !is_granted(id));
+            self.allowed_users.iter().filter(|(id, uids)| !is_exempt && !uids.contains(&lease.uid) && !is_granted(id));
         closed.map(|(id, _)| id.clone()).collect()
     }
 
@@ -233,31 +239,26 @@ impl LeaseService {
     }
 
     /// Grants a request or refuses it. A busy one with a ticket keeps its place in the queue.
-    pub fn lease(&mut self, applicant: &Applicant, ticket: Option<&str>) -> Result<Granted> {
+    pub fn lease(&mut self, request: &LeaseRequest, caller: &Caller, ticket: Option<&str>) -> Result<Granted> {
         self.refresh(Depth::Quick)?;
         let published = self.published.clone();
         if let Some(damage) = &published.sightings.damage {
             return Err(Code::Failed.because(damage));
         }
-        let request = &applicant.request;
-        let uid = applicant.credentials.uid;
+        let uid = caller.uid;
         if ticket.and_then(|ticket| self.ledger.queue.get(ticket)).is_some_and(|waiter| waiter.uid != uid) {
             return Err(Code::Usage.because("this token stands for another user's place in the queue; choose another"));
         }
         let wanted_ttl = seconds("ttl_seconds", request.ttl_seconds)?;
         let is_unbound =
-            published.policy.max_ttl.is_some() && !request.count_fits && !is_users_own(applicant.bound_to, uid);
-        let checked = CheckedRequest {
+            published.policy.max_ttl.is_some() && !request.count_fits && !is_users_own(caller.process, uid);
+        let context = RequestContext {
             inventory: &published.inventory,
             occupancy: &published.occupancy,
             policy: &published.policy,
-            body: request,
-            uid,
-            process: applicant.bound_to,
-            newest_pid: applicant.bound_to.and_then(|_| process::newest()),
-            command: applicant.command.as_deref(),
-            slurm_job: applicant.slurm_job.clone(),
-            viewer: applicant.viewer,
+            request,
+            caller,
+            newest_pid: caller.process.and_then(|_| process::newest()),
             sharing: Sharing::of(request),
             ttl: if is_unbound { published.policy.unbound_ttl(wanted_ttl)? } else { wanted_ttl },
             ticket,
@@ -266,21 +267,18 @@ impl LeaseService {
             is_running: &|pid| published.is_running(pid),
             user_name: &users::name,
         };
-        let mut answer = self.ledger.decide(&checked);
+        let mut answer = self.ledger.decide(&context);
         // No request is refused for the sake of a holder that has exited.
         if answer.is_err() && self.exits.is_sampled() && self.refresh(Depth::Thorough)? {
-            answer = self.ledger.decide(&checked);
+            answer = self.ledger.decide(&context);
         }
         let decision = match answer {
             Ok(decision) => decision,
             Err(refused) => {
-                tracing::debug!(uid, request = ?request.request, "refused: {}", text::printable(&refused.failure.message));
+                tracing::debug!(uid, request = ?request.terms, "refused: {}", text::printable(&refused.failure.message));
                 if let Some(ticket) = ticket.filter(|_| refused.failure.code == Code::Busy) {
-                    // A new request joins the end of the queue. It frees no device, so the other waiters need not be tried again.
-                    let openings = self.ledger.queue.get(ticket).is_none().then_some(self.openings);
-                    let process = applicant.credentials.pid.and_then(Process::of);
-                    self.step(|ledger| ledger.enqueue(&checked, ticket, process, &refused));
-                    self.openings = openings.unwrap_or(self.openings);
+                    let process = caller.pid.and_then(Process::of);
+                    self.step(|ledger| ledger.enqueue(&context, ticket, process, &refused));
                 }
                 return Err(refused.failure);
             }
@@ -288,7 +286,7 @@ impl LeaseService {
         let mut grant = grant::of(&published, request, &decision, self.closed_to(&decision))?;
         tracing::debug!(
             uid,
-            request = ?request.request,
+            request = ?request.terms,
             lease = grant.lease,
             reason = grant.reason,
             "chose {}",
@@ -298,7 +296,7 @@ impl LeaseService {
             let layout = self.layout.get(&published.inventory);
             grant.binding = Some(binding::choose(&layout, &published.inventory, request, bind, &decision));
         }
-        if let Some(ttl) = checked.ttl.filter(|_| wanted_ttl.is_none()).map(humantime::format_duration) {
+        if let Some(ttl) = context.ttl.filter(|_| wanted_ttl.is_none()).map(humantime::format_duration) {
             grant
                 .warnings
                 .push(format!("this lease ends in {ttl}, as leases.max_ttl says; `devagent renew` extends it"));
@@ -308,7 +306,7 @@ impl LeaseService {
             self.store.save(&changes)?;
             self.newly_held = decision.new_devices();
             self.follow(&changes);
-            self.openings += u64::from(ticket.is_some() || decision.lease.seat.is_some());
+            self.queue_generation += u64::from(ticket.is_some() || decision.lease.seat.is_some());
             changes.into_iter().for_each(|change| self.ledger.apply(change));
             if !self.enforce() {
                 grant.warnings.push(
@@ -350,7 +348,7 @@ impl LeaseService {
 
     /// Keeps the places of the last agent's waiters until they have had time to ask again.
     pub fn await_waiters(&mut self) {
-        let _ = self.load(); // A ledger that cannot be read has no waiters, and is reported when it is checked.
+        let _ = self.load(); // A ledger that cannot be read has no waiters, and is reported when it is context.
         self.step(|ledger| ledger.await_waiters(Moment::now(), &Process::is_alive));
     }
 

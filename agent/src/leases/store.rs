@@ -12,8 +12,8 @@ use crate::leases::copy::LedgerCopy;
 use crate::leases::format::{self, Stored};
 use crate::leases::ledger::change::Change;
 use crate::leases::ledger::state::Ledger;
-use crate::protocol::agent::Problem;
 use crate::protocol::events::Event;
+use devagent_catalog::Problem;
 
 const FILE: &str = "ledger.json";
 /// How long it is reported that the files were lost, so that a scrape of the metrics sees it.
@@ -237,15 +237,16 @@ impl Store {
             Some(failure) => Some(failure.message),
             None => is_full.then(|| format!("the disk of the state folder {} is full", folder.display())),
         };
-        let unwritable = trouble.map(|message| Problem {
-            message,
-            next_step: "make room there; a lease that cannot be saved is refused, but `release` still works".to_owned(),
+        let unwritable = trouble.map(|message| {
+            Problem::of_agent(
+                message,
+                "make room there; a lease that cannot be saved is refused, but `release` still works",
+            )
         });
 
         self.mishap.take_if(|(since, _)| since.elapsed() > MISHAP_NOTICE);
-        let mishap = self.mishap.as_ref().map(|(_, what)| Problem {
-            message: what.clone(),
-            next_step: "find what did that; the agent has written its state again, and no lease is lost".to_owned(),
+        let mishap = self.mishap.as_ref().map(|(_, what)| {
+            Problem::of_agent(what, "find what did that; the agent has written its state again, and no lease is lost")
         });
         unwritable.into_iter().chain(mishap).collect()
     }

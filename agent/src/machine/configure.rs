@@ -14,7 +14,7 @@ impl Machine {
             None if config.has_slurm(&self.root) => Owner::Slurm,
             None => Owner::Local,
         };
-        inventory.devices.iter_mut().for_each(|device| device.owner = owner);
+        inventory.devices.iter_mut().for_each(|device| device.policy.owner = owner);
         inventory.node.instance_type = config.node.instance_type.clone().or(inventory.node.instance_type.take());
         // A card that has gone missing still makes the small one beside it a display adapter.
         inventory.mark_display_adapters();
@@ -24,14 +24,14 @@ impl Machine {
                 rule.selector.matches(inventory).into_iter().map(|device| device.id.clone()).collect();
             for device in inventory.devices.iter_mut().filter(|device| ids.contains(&device.id)) {
                 if let Some(owner) = rule.owner {
-                    device.owner = owner.into();
-                    device.dedicated = true;
+                    device.policy.owner = owner.into();
+                    device.policy.dedicated = true;
                 }
                 let slots = rule.slots.filter(|_| !matches!(device.tenancy(), Tenancy::Single(_)));
-                device.slots = slots.or(device.slots);
+                device.policy.slots = slots.or(device.policy.slots);
                 device.model = rule.model.clone().or(device.model.take());
-                device.extras.nodes.extend_from_slice(&extras.nodes);
-                device.extras.mounts.extend_from_slice(&extras.mounts);
+                device.policy.extras.nodes.extend_from_slice(&extras.nodes);
+                device.policy.extras.mounts.extend_from_slice(&extras.mounts);
                 device.notes.extend_from_slice(&notes);
                 if let Some(is_lesser) = rule.lesser {
                     set_lesser(device, is_lesser);

@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use devagent_catalog::Inventory;
 use devagent_catalog::nvidia::NvmlReport;
+use devagent_catalog::{Inventory, Problem};
 
 use crate::base::failure::{Code, Result};
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::driver::{self, DriverWatch};
-use crate::machine::probe_process::message::{Deliver, Message, News};
+use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::sample_line::SampleLine;
-use crate::protocol::agent::Problem;
 
 /// The least time between two readings of the PCIe links, however short `health.poll` is.
 const LINK_INTERVAL: Duration = Duration::from_millis(2500);
@@ -64,12 +63,12 @@ pub fn read_once(machine: &Machine, config: &Config, purpose: Purpose) -> Result
 /// The agent's view of the machine over time.
 pub struct Scanner {
     pub machine: Machine,
-    driver: DriverWatch,
+    pub driver: DriverWatch,
     links_read: Instant,
 }
 
 impl Scanner {
-    /// `deliver` is called from another thread with each message of the probe process, for [`Self::handle_message`].
+    /// `deliver` is called from another thread with each message of the probe process.
     pub fn new(machine: Machine, config: &Config, deliver: Deliver) -> Self {
         Self { driver: DriverWatch::new(&machine, config, deliver), machine, links_read: Instant::now() }
     }
@@ -111,10 +110,6 @@ impl Scanner {
 
     pub fn vendor_facts(&self) -> CardFacts {
         self.driver.card_facts()
-    }
-
-    pub fn handle_message(&mut self, message: Message, config: &Config) -> News {
-        self.driver.handle_message(message, config)
     }
 
     /// Lets go of the vendor's driver for this long. `None` takes it again.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{DeviceId, HolderKind, Inventory, Occupancy, Owner};
+use devagent_catalog::{DeviceId, Inventory, Occupancy, Owner};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -66,19 +66,19 @@ impl Owners {
     /// Takes the owners that the config now gives. `suspects` may have had a device that is seen for the first time.
     pub fn follow(&mut self, inventory: &Inventory, suspects: &[Owner]) {
         let generation = self.generation + 1;
-        for device in inventory.devices.iter().filter(|device| device.dedicated) {
-            let (earlier, pids) = match self.current.insert(device.id.clone(), device.owner) {
-                Some(owner) if owner == device.owner => continue,
+        for device in inventory.devices.iter().filter(|device| device.policy.dedicated) {
+            let (earlier, pids) = match self.current.insert(device.id.clone(), device.policy.owner) {
+                Some(owner) if owner == device.policy.owner => continue,
                 Some(owner) => {
-                    let processes = device.holders.iter().filter(|holder| holder.kind == HolderKind::Process);
+                    let processes = device.processes.iter();
                     (vec![owner], processes.filter_map(|process| process.pid).collect())
                 }
                 None => (suspects.to_vec(), Vec::new()),
             };
             self.generation = generation;
-            self.former.retain(|former| former.device != device.id || former.owner != device.owner);
+            self.former.retain(|former| former.device != device.id || former.owner != device.policy.owner);
             for owner in earlier {
-                if owner != device.owner && owner != Owner::None {
+                if owner != device.policy.owner && owner != Owner::None {
                     self.former.push(FormerOwner { device: device.id.clone(), owner, generation, pids: pids.clone() });
                 }
             }

@@ -51,7 +51,7 @@ impl Sightings {
         for device in &inventory.devices {
             let local = match &mut ledger {
                 Some(ledger) => ledger.holders.remove(&device.id).unwrap_or_default(),
-                None => device.holders.iter().filter(|holder| holder.kind == HolderKind::Process).cloned().collect(),
+                None => device.processes.clone(),
             };
             for holder in self.holders(device, local) {
                 occupancy.add_holder(&device.id, holder);
@@ -90,11 +90,11 @@ impl Sightings {
             doubts.extend(reason.map(|reason| Doubt { owner, reason }));
         };
         add(None, self.damage.clone());
-        if device.owner == Owner::Local {
+        if device.policy.owner == Owner::Local {
             add(None, ledger.and_then(|ledger| ledger.failure.clone()));
         }
 
-        let mut may_be_slurms = device.owner != Owner::Slurm && self.slurm.listed.contains(&device.id);
+        let mut may_be_slurms = device.policy.owner != Owner::Slurm && self.slurm.listed.contains(&device.id);
         for former in self.former_owners(device) {
             match (former.owner, ledger) {
                 (Owner::Local, Some(ledger)) => add(Some(Owner::Local), doubt_of_leases(former, ledger)),

@@ -1,5 +1,6 @@
 //! The routes about the agent itself.
 
+use devagent_catalog::{Problem, ProblemsAs};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -17,6 +18,8 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub demo: Option<String>,
     /// What keeps the agent from part of its work.
+    #[serde(with = "ProblemsAs::<ProblemJson>")]
+    #[schema(value_type = Vec<ProblemJson>)]
     pub problems: Vec<Problem>,
     /// What this agent can do that some release could not. Later releases add to it.
     #[serde(default)]
@@ -71,10 +74,23 @@ pub struct Requirement {
     pub required: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Problem {
-    pub message: String,
-    pub next_step: String,
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Problem)]
+struct ProblemJson {
+    message: String,
+    next_step: String,
+}
+
+impl From<Problem> for ProblemJson {
+    fn from(problem: Problem) -> Self {
+        Self { message: problem.message, next_step: problem.next_step }
+    }
+}
+
+impl From<ProblemJson> for Problem {
+    fn from(problem: ProblemJson) -> Self {
+        Self::of_agent(problem.message, problem.next_step)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, ToSchema)]

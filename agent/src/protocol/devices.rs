@@ -1,10 +1,10 @@
 //! `/v1/devices`.
 
-use std::time::SystemTime;
-
-use devagent_catalog::{Device, HealthState};
+use devagent_catalog::Device;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
+
+use crate::protocol::events::HealthChange;
 
 #[derive(Debug, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -24,14 +24,5 @@ pub struct CordonRequest {
 pub struct DeviceReport {
     pub device: Device,
     /// Oldest first.
-    pub history: Vec<Transition>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Transition {
-    #[schema(value_type = String, format = DateTime)]
-    #[serde(with = "humantime_serde")]
-    pub time: SystemTime,
-    pub state: HealthState,
-    pub reason: Option<String>,
+    pub history: Vec<HealthChange>,
 }

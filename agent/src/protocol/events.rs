@@ -1,11 +1,30 @@
-//! What has happened. The ledger and the health tracker return these from each change. The log and the history follow them.
+//! What has happened. Every part of the agent tells of its changes in these terms, and the log, the history, the API's
+//! clients and the kubelet's side all follow them.
 
-use devagent_catalog::{DeviceId, HealthState, Holder, Inventory, text};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use devagent_catalog::{DeviceId, Fault, HealthState, Holder, Inventory, Problem, text};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::protocol::history::{Actor, EndCause, RecordKind};
+use crate::protocol::usage::Interval;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// A new inventory has been published.
+    DevicesChanged {
+        inventory: Arc<Inventory>,
+        /// A probe has yet to answer, so devices may be listed that will turn out to be others.
+        is_settling: bool,
+    },
+    /// The leases or the queue have changed.
+    LedgerChanged,
+    /// The ledger now grants by the newest inventory.
+    LedgerFollowed,
+    /// A round of readings has been taken.
+    Sampled(Interval),
     LeaseBegan(LeaseFacts),
     LeaseEnded(LeaseFacts, EndCause),
     /// `was` is `None` for a device that has never been other than healthy.
@@ -13,8 +32,7 @@ pub enum Event {
         device: DeviceId,
         name: String,
         was: Option<HealthState>,
-        state: HealthState,
-        reason: Option<String>,
+        change: HealthChange,
     },
     /// The kind is `cordoned`, `uncordoned` or `forgotten`.
     OperatorActed {
@@ -27,14 +45,13 @@ pub enum Event {
     /// An error that a driver has announced, and that does not change the devices' health.
     Reported {
         devices: Vec<DeviceId>,
-        reason: String,
-        is_fault: bool,
+        fault: Fault,
     },
     /// A device has a warning that it did not have.
     Degraded {
         device: DeviceId,
         name: String,
-        message: String,
+        warning: Problem,
     },
     /// The process's `trespass_on` names the lease.
     Trespass {
@@ -42,6 +59,17 @@ pub enum Event {
         name: String,
         process: Holder,
     },
+}
+
+/// A device's new health. The tracker keeps each device's last ones.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Transition)]
+pub struct HealthChange {
+    #[schema(value_type = String, format = DateTime)]
+    #[serde(with = "humantime_serde")]
+    pub time: SystemTime,
+    pub state: HealthState,
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,14 +107,19 @@ impl Event {
         new.map(|(device, warning)| Self::Degraded {
             device: device.id.clone(),
             name: device.name.clone(),
-            message: warning.message.clone(),
+            warning: warning.clone(),
         })
         .collect()
     }
 
     pub fn log(&self) {
         let line = match self {
-            Self::LeaseBegan(_) | Self::Reported { .. } => return,
+            Self::DevicesChanged { .. }
+            | Self::LedgerChanged
+            | Self::LedgerFollowed
+            | Self::Sampled(_)
+            | Self::LeaseBegan(_)
+            | Self::Reported { .. } => return,
             Self::LeaseEnded(LeaseFacts { holder, request, .. }, cause) => {
                 format!(
                     "lease {} of uid {} for {request} has ended: {cause}",
@@ -94,9 +127,11 @@ impl Event {
                     holder.uid.unwrap_or_default()
                 )
             }
-            Self::HealthChanged { name, state, reason: Some(reason), .. } => format!("{name} is {state}: {reason}"),
-            Self::HealthChanged { name, state, reason: None, .. } => format!("{name} is {state}"),
-            Self::Degraded { name, message, .. } => format!("{name} is degraded: {message}"),
+            Self::HealthChanged { name, change, .. } => match &change.reason {
+                Some(reason) => format!("{name} is {}: {reason}", change.state),
+                None => format!("{name} is {}", change.state),
+            },
+            Self::Degraded { name, warning, .. } => format!("{name} is degraded: {}", warning.message),
             Self::OperatorActed { kind, name, by: None, .. } => format!("{name} was {kind} through its Node"),
             Self::OperatorActed { kind, name, by: Some(by), .. } => format!("{name} was {kind} by uid {}", by.uid),
             Self::Trespass { name, process, .. } => {

@@ -47,7 +47,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[serde(default, deny_unknown_fields)]
 pub struct LeaseRequest {
     /// Terms such as `gpu:2`.
-    pub request: Vec<String>,
+    #[serde(rename = "request")]
+    pub terms: Vec<String>,
     pub dry_run: bool,
     pub shared: Option<Shared>,
     /// How long to queue if the devices are busy.

@@ -66,14 +66,14 @@ impl Viewer {
 
     pub fn hide_in_inventory(self, inventory: &mut Inventory) {
         for device in &mut inventory.devices {
-            self.hide_in_holders(&mut device.holders);
+            self.hide_in_holders(&mut device.occupancy.holders);
         }
     }
 
     /// `format` is that of the grant's output.
     pub fn hide_in_grant(self, grant: &mut Grant, format: Option<Format>) -> serde_json::Result<()> {
         for device in &mut grant.devices {
-            self.hide_in_holders(&mut device.holders);
+            self.hide_in_holders(&mut device.occupancy.holders);
         }
         if self != Self::Everything
             && format == Some(Format::Json)

@@ -82,12 +82,13 @@ pub struct ProcessEntry {
 }
 
 /// What the accelerators did between two rounds.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Interval {
     pub seconds: f64,
     pub devices: BTreeMap<DeviceId, Work>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {
     pub busy: Option<f64>,
     pub memory_bytes: Option<u64>,

@@ -73,7 +73,7 @@ impl Readings {
             past.recent
                 .push_back(sample.and_then(|sample| load(device, sample)).map(|load| (load * 100.0).round() / 100.0));
             past.recent.drain(..past.recent.len().saturating_sub(RECENT));
-            past.follow_holders(&device.holders, now);
+            past.follow_holders(&device.occupancy.holders, now);
             // A reading that fails neither starts nor ends an idle time.
             match sample.and_then(Sample::is_idle) {
                 Some(true) => drop(past.idle_since.get_or_insert(now.uptime)),
@@ -119,7 +119,7 @@ impl Readings {
                 let sampled = sample.processes.iter().flatten().find(|other| other.pid == process.pid);
                 ProcessEntry { memory_bytes: sampled.and_then(|sampled| sampled.memory_bytes), ..process.clone() }
             };
-            let idle_time = past.idle_time(&device.holders, taken);
+            let idle_time = past.idle_time(&device.occupancy.holders, taken);
             DeviceUsage {
                 state: device.health().state,
                 busy: sample.busy,
@@ -145,7 +145,7 @@ impl Readings {
                 name: device.name,
                 kind: device.kind,
                 model: device.model,
-                holders: device.holders,
+                holders: device.occupancy.holders,
             }
         };
         let devices = inventory.devices.into_iter().filter(|device| !device.is_set_aside()).map(of_device).collect();
@@ -182,7 +182,7 @@ mod tests {
             let mut readings = Readings::default();
             readings.add(&inventory, samples.clone(), Moment::at(0));
 
-            inventory.devices[0].holders = holders;
+            inventory.devices[0].occupancy.holders = holders;
             for seconds in [95, 100] {
                 readings.add(&inventory, samples.clone(), Moment::at(seconds));
             }

@@ -5,12 +5,13 @@ use crate::family::nvidia::report::NvmlReport;
 use crate::kernel::open_files::OpenFiles;
 use crate::kernel::pci;
 use crate::kernel::recording::Recording;
-use crate::model::device::{Device, Note};
+use crate::model::device::Device;
 use crate::model::family::{FamilySpec, Grouping, Tenancy};
 use crate::model::health::Health;
 use crate::model::holder::{Holder, HolderKind};
 use crate::model::inventory::Node;
 use crate::model::mount::Mount;
+use crate::model::problem::Problem;
 use crate::model::sample::{Effort, ProbedSample, Sample};
 use crate::root::{Entry, Root};
 use crate::text;
@@ -66,7 +67,7 @@ pub(crate) trait Rules: Sync {
     }
 
     /// Tells of this family's hardware that discovery cannot list. `found` is what it did list.
-    fn unlisted(&self, _root: &Root, _found: &[Device]) -> Option<Note> {
+    fn unlisted(&self, _root: &Root, _found: &[Device]) -> Option<Problem> {
         None
     }
 

@@ -96,7 +96,7 @@ impl Rules for Tenstorrent {
 
     fn find_users(&self, root: &Root, devices: &mut [Device]) {
         for device in devices.iter_mut().filter(|device| device.family == SPEC.family) {
-            device.holders = users(root, device).into_iter().flatten().map(|pid| process_holder(root, pid)).collect();
+            device.processes = users(root, device).into_iter().flatten().map(|pid| process_holder(root, pid)).collect();
         }
     }
 
@@ -179,6 +179,7 @@ fn attach(root: &Root, device: &mut Device, number: u32, entry: &Entry<'_>) {
     device.serial = entry.join("tt_serial").text();
     device.model = entry.join("tt_card_type").text().filter(|card| card != "unknown").or(device.architecture.clone());
     device
+        .policy
         .extras
         .mounts
         .extend(root.exists(HUGE_PAGES).then(|| Mount { writable: true, ..Mount::in_place(HUGE_PAGES) }));

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::fleet::design::{Census, Design, Sort, designs, sort_of};
 use crate::fleet::report::{DeviceReport, Report};
 use crate::model::family::Kind;
-use crate::model::vitals::WarningCode;
+use crate::model::problem::ProblemCode;
 use crate::text;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -56,7 +56,7 @@ pub struct Fault {
 pub struct NodeWarning {
     pub node: String,
     pub device: String,
-    pub code: WarningCode,
+    pub code: ProblemCode,
     pub message: String,
 }
 

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::model::condition::FaultPolicy;
 use crate::model::device::Device;
 use crate::model::family::Kind;
 use crate::model::health::HealthState;
 use crate::model::inventory::{Inventory, UnmetExpectation};
 use crate::model::nic::Nic;
-use crate::model::vitals::Warning;
+use crate::model::problem::{Problem, ProblemsAs, WarningJson};
 use crate::text;
 
 /// By name, so that a fact that only a newer release knows is compared too. An unknown one is left out.
@@ -55,8 +56,8 @@ pub struct DeviceReport {
     pub reason: Option<String>,
     #[serde(default)]
     pub facts: Facts,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub warnings: Vec<Warning>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "ProblemsAs::<WarningJson>")]
+    pub warnings: Vec<Problem>,
 }
 
 impl<D> Report<D> {
@@ -111,9 +112,7 @@ impl DeviceReport {
             .collect_vec();
         let label = device.card_model().map(str::to_owned);
         let design = device.pci_id.map(|id| id.to_string()).or_else(|| label.clone()).unwrap_or_default();
-        // A function that is not for jobs is never usable, and that is no fault.
-        let is_faulty =
-            !device.usable() && (!device.is_set_aside() || device.health().state != HealthState::Incomplete);
+        let is_faulty = device.is_faulty(FaultPolicy::FLEET);
         Self {
             label,
             slot: device.pci.map(|pci| pci.to_string()),

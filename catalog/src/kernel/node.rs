@@ -4,8 +4,8 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::kernel::cpus::Cpus;
 use crate::model::cpu_list::CpuList;
-use crate::model::device::Note;
 use crate::model::inventory::Node;
+use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::text;
 
@@ -62,9 +62,9 @@ fn is_virtual(root: &Root, vendor: &str, product: &str) -> bool {
     SIGNS.iter().any(|sign| vendor.contains(sign) || product.contains(sign)) || has_flag()
 }
 
-fn windows_gpus(root: &Root) -> Option<Note> {
+fn windows_gpus(root: &Root) -> Option<Problem> {
     root.dev("dxg").exists().then(|| {
-        Note::new(
+        Problem::note(
             "GPUs are not listed under WSL2, where Windows keeps their drivers and Linux has only /dev/dxg",
             "start programs without devagent here",
         )

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::model::device::Note;
+use crate::model::problem::Problem;
 use crate::root::shape::PROBES_FILE;
 use crate::root::{Entry, Root};
 
@@ -78,7 +78,7 @@ pub(crate) struct Recording<'r> {
     /// Read on first use, since most families ask nothing.
     answers: OnceCell<RefCell<Answers>>,
     /// Why the recording could not be read.
-    damage: OnceCell<Note>,
+    damage: OnceCell<Problem>,
 }
 
 impl<'r> Recording<'r> {
@@ -89,7 +89,7 @@ impl<'r> Recording<'r> {
     fn answers(&self) -> &RefCell<Answers> {
         let without_answers = |error: io::Error| {
             self.damage.get_or_init(|| {
-                Note::new(format!("cannot read probes.json: {error}"), "mend it, or take the snapshot again")
+                Problem::note(format!("cannot read probes.json: {error}"), "mend it, or take the snapshot again")
             });
             Answers::default()
         };
@@ -103,7 +103,7 @@ impl<'r> Recording<'r> {
         self.answers.get_or_init(|| RefCell::new(first()))
     }
 
-    pub fn damage(&self) -> Option<Note> {
+    pub fn damage(&self) -> Option<Problem> {
         self.damage.get().cloned()
     }
 

@@ -5,7 +5,8 @@ use itertools::Itertools;
 use crate::model::device::{Device, LinkKind};
 use crate::model::nic::{Nic, NicForm};
 use crate::model::pci::PciAddress;
-use crate::model::vitals::{PcieHop, Warning, WarningCode};
+use crate::model::problem::{Problem, ProblemCode};
+use crate::model::vitals::PcieHop;
 
 /// The count from which each counter is worth a warning. Healthy links gather a few errors over the months.
 const ERROR_LIMITS: [(&str, u64); 7] = [
@@ -29,13 +30,13 @@ pub(crate) fn judge(devices: &mut [Device]) {
             return Vec::new();
         };
         let found = [
-            (WarningCode::PcieLink, pcie_link(device, like)),
-            (WarningCode::LinkRate, link_rate(device, like, devices)),
-            (WarningCode::PeerLinks, peer_links(device, like)),
-            (WarningCode::Errors, errors(device, like)),
-            (WarningCode::Slowdown, device.vitals.slowdown.as_ref().map(|cause| format!("{cause} is slowing it"))),
+            (ProblemCode::PcieLink, pcie_link(device, like)),
+            (ProblemCode::LinkRate, link_rate(device, like, devices)),
+            (ProblemCode::PeerLinks, peer_links(device, like)),
+            (ProblemCode::Errors, errors(device, like)),
+            (ProblemCode::Slowdown, device.vitals.slowdown.as_ref().map(|cause| format!("{cause} is slowing it"))),
         ];
-        found.into_iter().filter_map(|(code, message)| Some(Warning::new(code, message?))).collect()
+        found.into_iter().filter_map(|(code, message)| Some(Problem::warning(code, message?))).collect()
     };
     let warnings = devices.iter().map(of_device).collect_vec();
     devices.iter_mut().zip(warnings).for_each(|(device, warnings)| device.warnings = warnings);

@@ -11,12 +11,13 @@ use crate::model::cpu_list::CpuList;
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
 use crate::model::form::DeviceForm;
 use crate::model::health::{Health, HealthState};
-use crate::model::holder::Holder;
-use crate::model::mount::Extras;
+use crate::model::holder::{DeviceOccupancy, Holder};
 use crate::model::nic::{Nic, NicForm};
 use crate::model::owner::Owner;
 use crate::model::pci::{PciAddress, PciId};
-use crate::model::vitals::{Vitals, Warning};
+use crate::model::policy::DevicePolicy;
+use crate::model::problem::{NoteJson, Problem, ProblemCode, ProblemsAs, WarningJson};
+use crate::model::vitals::Vitals;
 use crate::text;
 
 /// An opaque lower-case DNS label that survives a reboot.
@@ -89,13 +90,7 @@ pub struct Partition {
     pub profile: Option<String>,
 }
 
-/// Why a fact is unknown, and what would make it known.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-pub struct Note {
-    pub problem: String,
-    pub next_step: String,
-}
-
+/// The facts that a scan has found, with the device's health, its policy and its occupancy. The JSON is one flat object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Device {
     pub id: DeviceId,
@@ -151,35 +146,33 @@ pub struct Device {
     /// Those of both lists that do not exist.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_nodes: Vec<String>,
-    #[serde(default, skip_serializing_if = "Extras::is_empty")]
-    pub extras: Extras,
     /// The groups that a user other than root must be in to open the nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<u32>,
+    /// The processes that its driver lists.
+    #[serde(skip)]
+    pub processes: Vec<Holder>,
     usable: bool,
     health: Health,
-    pub owner: Owner,
-    /// The owner that the config names, while the device is still in use under `owner`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next_owner: Option<Owner>,
-    /// Holders at once, where the config caps them.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub slots: Option<u32>,
-    /// Its owner is the only consumer that it serves. False only for a NIC whose owner is not configured.
-    pub dedicated: bool,
-    pub holders: Vec<Holder>,
-    /// Why its owner is not offered it, though it is usable.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub withheld: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub notes: Vec<Note>,
+    /// A scan leaves this at its default, and the config sets it.
+    #[serde(flatten)]
+    #[schema(inline)]
+    pub policy: DevicePolicy,
+    /// A scan leaves this empty, and the node's occupancy fills it in.
+    #[serde(flatten)]
+    #[schema(inline)]
+    pub occupancy: DeviceOccupancy,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "ProblemsAs::<NoteJson>")]
+    #[schema(value_type = Vec<NoteJson>)]
+    pub notes: Vec<Problem>,
     #[serde(default, skip_serializing_if = "Vitals::is_empty")]
     pub vitals: Vitals,
     /// What only its vendor's own labels tell.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) vendor_facts: BTreeMap<String, String>,
-    #[serde(default)]
-    pub warnings: Vec<Warning>,
+    #[serde(default, with = "ProblemsAs::<WarningJson>")]
+    #[schema(value_type = Vec<WarningJson>)]
+    pub warnings: Vec<Problem>,
 }
 
 impl DeviceId {
@@ -219,12 +212,6 @@ impl Peer {
     }
 }
 
-impl Note {
-    pub fn new(problem: impl Into<String>, next_step: impl Into<String>) -> Self {
-        Self { problem: problem.into(), next_step: next_step.into() }
-    }
-}
-
 impl Device {
     /// A healthy device of which nothing is known yet. `identity` is what makes its id.
     pub(crate) fn new(spec: &FamilySpec, identity: impl fmt::Display) -> Self {
@@ -261,16 +248,12 @@ impl Device {
             nodes: Vec::new(),
             shared_nodes: Vec::new(),
             missing_nodes: Vec::new(),
-            extras: Extras::default(),
+            processes: Vec::new(),
             groups: Vec::new(),
             usable: true,
             health: Health::healthy(),
-            owner: Owner::Local,
-            next_owner: None,
-            slots: None,
-            dedicated: spec.role != DeviceRole::Nic,
-            holders: Vec::new(),
-            withheld: None,
+            policy: DevicePolicy::new(spec.role != DeviceRole::Nic),
+            occupancy: DeviceOccupancy::default(),
             notes: Vec::new(),
             vitals: Vitals::default(),
             warnings: Vec::new(),
@@ -311,16 +294,13 @@ impl Device {
         self.health = health;
     }
 
-    /// Adds a note that says what to do about `health`, and gives that back. The note is a copy of the reason, so that
-    /// it is taken for advice on this fault alone, and not on a cordon or an older fault that hides it.
-    pub(crate) fn advise_on(&mut self, health: Health, next_step: &str) -> Health {
-        self.notes.extend(health.reason.as_ref().map(|reason| Note::new(reason, next_step)));
+    /// Gives `health` its next step, and adds a note that stays in view when a cordon or an older fault hides that health.
+    pub(crate) fn advise_on(&mut self, mut health: Health, next_step: &str) -> Health {
+        if let Some(reason) = &health.reason {
+            self.notes.push(Problem::new(ProblemCode::Health, reason, next_step));
+        }
+        health.next_step = Some(next_step.to_owned());
         health
-    }
-
-    /// The note that says what to do about its present health, if its family has left one.
-    pub fn note_on_health(&self) -> Option<&Note> {
-        self.notes.iter().find(|note| self.health.reason.as_ref() == Some(&note.problem))
     }
 
     /// Whether this release knows what the device is and how it is. One that it does not know is never granted.
@@ -346,12 +326,12 @@ impl Device {
 
     /// The owner that the config gives it, whether or not an earlier one still has it.
     pub fn configured_owner(&self) -> Owner {
-        self.next_owner.unwrap_or(self.owner)
+        self.policy.next_owner.unwrap_or(self.policy.owner)
     }
 
     /// Whether `consumer` may hand it out.
     pub fn serves(&self, consumer: Owner) -> bool {
-        self.owner == consumer || !self.dedicated
+        self.policy.owner == consumer || !self.policy.dedicated
     }
 
     pub fn number(&self, numbering: Numbering) -> Option<u32> {
@@ -386,12 +366,21 @@ mod tests {
     #[test]
     fn advice_belongs_to_the_fault_that_it_was_given_for() {
         let mut card = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
-        card.notes.push(Note::new("its name is unknown", "install pci.ids"));
         let fault = card.advise_on(Health::unhealthy("the versions differ", "they match"), "reboot");
-        assert_eq!(card.note_on_health(), None);
         card.set_health(fault);
-        assert_eq!(card.note_on_health().map(|note| note.next_step.as_str()), Some("reboot"));
+        let sent: Device = serde_json::from_value(serde_json::json!(card)).unwrap();
+        assert_eq!(sent.health().next_step.as_deref(), Some("reboot"));
+        assert_eq!(sent.notes, [Problem::new(ProblemCode::Health, "the versions differ", "reboot")]);
+
         card.set_health(Health::unhealthy("it is lost", "it is found"));
-        assert_eq!(card.note_on_health(), None);
+        assert_eq!(card.health().next_step, None);
+    }
+
+    #[test]
+    fn the_json_is_one_flat_object() {
+        let card = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
+        let json = serde_json::json!(card);
+        assert_eq!(json["owner"], "local");
+        assert_eq!(json["holders"], serde_json::json!([]));
     }
 }

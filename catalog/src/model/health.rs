@@ -56,6 +56,9 @@ pub struct Health {
     pub since: Option<SystemTime>,
     /// What ends this state, worded to follow "clears when".
     pub clears: Option<String>,
+    /// What an operator should do, where the device's family knows something particular.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_step: Option<String>,
     /// The fault records a past event, so an operator may acknowledge it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub latched: bool,
@@ -90,6 +93,7 @@ impl Health {
             reason: None,
             since: None,
             clears: None,
+            next_step: None,
             latched: false,
             counts: Counts::new(),
             awaits_first_answer: false,

@@ -50,6 +50,15 @@ pub struct Holder {
     pub trespass_on: Option<String>,
 }
 
+/// One device's part of the node's occupancy, as users see it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct DeviceOccupancy {
+    pub holders: Vec<Holder>,
+    /// Why its owner is not offered it, though it is usable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub withheld: Option<String>,
+}
+
 impl Holder {
     pub fn new(kind: HolderKind, id: String) -> Self {
         let owner = match kind {

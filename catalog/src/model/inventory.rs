@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::cpu_list::CpuList;
-use crate::model::device::{Device, DeviceId, Note};
+use crate::model::device::{Device, DeviceId};
 use crate::model::family::Family;
 use crate::model::mount::Mount;
+use crate::model::problem::{NoteJson, Problem, ProblemsAs};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Inventory {
@@ -38,8 +39,9 @@ pub struct Node {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub driver_files: BTreeMap<Family, Vec<Mount>>,
     /// Accelerators that the node has and that are not listed, and why.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub notes: Vec<Note>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "ProblemsAs::<NoteJson>")]
+    #[schema(value_type = Vec<NoteJson>)]
+    pub notes: Vec<Problem>,
     /// It is a virtual machine.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_virtual: bool,

@@ -1,11 +1,13 @@
 //! The data that discovery produces. Its serde form is the public JSON.
 
+pub(crate) mod condition;
 pub(crate) mod cpu_layout;
 pub(crate) mod cpu_list;
 pub(crate) mod degradation;
 pub(crate) mod device;
 mod display;
 pub(crate) mod family;
+pub(crate) mod fault;
 pub(crate) mod form;
 pub(crate) mod grade;
 pub(crate) mod health;
@@ -18,6 +20,7 @@ pub(crate) mod nic_rank;
 pub(crate) mod occupancy;
 pub(crate) mod owner;
 pub(crate) mod pci;
-pub(crate) mod reported_fault;
+pub(crate) mod policy;
+pub(crate) mod problem;
 pub(crate) mod sample;
 pub(crate) mod vitals;

@@ -54,11 +54,11 @@ impl Occupancy {
     pub fn of_joined(inventory: &Inventory) -> Self {
         let mut occupancy = Self::default();
         for device in &inventory.devices {
-            for holder in &device.holders {
+            for holder in &device.occupancy.holders {
                 occupancy.add_holder(&device.id, holder.clone());
             }
-            if let Some(reason) = device.withheld.clone() {
-                let owner = device.next_owner.is_some().then_some(device.owner);
+            if let Some(reason) = device.occupancy.withheld.clone() {
+                let owner = device.policy.next_owner.is_some().then_some(device.policy.owner);
                 occupancy.add_doubt(&device.id, Doubt { owner, reason });
             }
         }
@@ -90,13 +90,13 @@ impl Occupancy {
     /// owner keeps its own holders apart by itself. A NIC that has no owner of its own serves them all at once.
     pub fn obstacles(&self, device: &Device, owner: Owner) -> Vec<Obstacle<'_>> {
         let mut obstacles = Vec::new();
-        if device.dedicated {
+        if device.policy.dedicated {
             let holders = self.holders(&device.id).iter();
             let foreign = holders.filter(|holder| holder.owner.is_some_and(|other| other != owner));
             obstacles.extend(foreign.map(Obstacle::Holder));
         }
         for doubt in self.doubts(&device.id) {
-            if doubt.owner.is_none_or(|other| device.dedicated && other != owner) {
+            if doubt.owner.is_none_or(|other| device.policy.dedicated && other != owner) {
                 obstacles.push(Obstacle::Doubt(doubt));
             }
         }
@@ -111,7 +111,7 @@ impl Occupancy {
     pub fn has_other_than(&self, device: &Device, is_callers: impl Fn(&Holder) -> bool) -> bool {
         let holders = self.holders(&device.id);
         let is_in_use = holders.iter().any(|holder| holder.owner.is_some() || holder.kind == HolderKind::Process);
-        device.dedicated && !holders.iter().any(is_callers) && (is_in_use || !self.doubts(&device.id).is_empty())
+        device.policy.dedicated && !holders.iter().any(is_callers) && (is_in_use || !self.doubts(&device.id).is_empty())
     }
 
     /// Whether a device is, or may be, in use under `owner`.
@@ -123,9 +123,9 @@ impl Occupancy {
     /// Writes the holders into the devices, and the doubts that stop every owner. The owners stay the config's.
     pub fn mark(&self, inventory: &mut Inventory) {
         for device in &mut inventory.devices {
-            device.holders = self.holders(&device.id).to_vec();
+            device.occupancy.holders = self.holders(&device.id).to_vec();
             if let Some(doubt) = self.doubts(&device.id).iter().find(|doubt| doubt.owner.is_none()) {
-                device.withheld = Some(doubt.reason.clone());
+                device.occupancy.withheld = Some(doubt.reason.clone());
             }
         }
     }
@@ -134,13 +134,13 @@ impl Occupancy {
     pub fn join(&self, inventory: &mut Inventory) {
         self.mark(inventory);
         for device in &mut inventory.devices {
-            let obstacles = self.obstacles(device, device.owner);
+            let obstacles = self.obstacles(device, device.policy.owner);
             let Some(first) = obstacles.into_iter().find(|obstacle| obstacle.owner().is_some()) else { continue };
             if let Obstacle::Doubt(doubt) = first {
-                device.withheld.get_or_insert_with(|| doubt.reason.clone());
+                device.occupancy.withheld.get_or_insert_with(|| doubt.reason.clone());
             }
-            device.next_owner = Some(device.owner);
-            device.owner = first.owner().unwrap_or(device.owner);
+            device.policy.next_owner = Some(device.policy.owner);
+            device.policy.owner = first.owner().unwrap_or(device.policy.owner);
         }
     }
 }
@@ -173,7 +173,7 @@ mod tests {
 
         occupancy.join(&mut inventory);
         let gpu = &inventory.devices[0];
-        assert_eq!((gpu.owner, gpu.next_owner), (Owner::Slurm, Some(Owner::Local)));
+        assert_eq!((gpu.policy.owner, gpu.policy.next_owner), (Owner::Slurm, Some(Owner::Local)));
         assert_eq!(Occupancy::of_joined(&inventory), occupancy);
     }
 

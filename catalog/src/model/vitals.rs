@@ -1,4 +1,4 @@
-//! What tells like devices apart, and the warnings that follow from it.
+//! What tells like devices apart.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -43,42 +43,6 @@ pub struct PcieHop {
     pub best_speed_gts: Option<f64>,
 }
 
-/// Something that slows jobs down, and leaves the device usable.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-pub struct Warning {
-    pub code: WarningCode,
-    pub message: String,
-}
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::EnumIter,
-    ToSchema,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum WarningCode {
-    PcieLink,
-    LinkRate,
-    PeerLinks,
-    Errors,
-    Slowdown,
-    /// One that only a newer release knows.
-    #[serde(other)]
-    Unrecognised,
-}
-
 impl Vitals {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
@@ -92,11 +56,5 @@ impl Vitals {
     /// The lowest speed on that way, but for a GPU's own link.
     pub fn pcie_speed_gts(&self) -> Option<f64> {
         self.pcie.iter().filter_map(|hop| hop.speed_gts).reduce(f64::min)
-    }
-}
-
-impl Warning {
-    pub fn new(code: WarningCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
     }
 }

@@ -129,7 +129,7 @@ impl<'a, 'w> Attempt<'a, 'w> {
         } else if let Some(device) = matching.first() {
             format!("{} is not for jobs: {}", device.name, device.health().reason.as_deref().unwrap_or_default())
         } else if let Some(note) = self.inventory.node.notes.first() {
-            format!("no device matches; {}", note.problem)
+            format!("no device matches; {}", note.message)
         } else if devices.is_empty() {
             "this node has no devices".to_owned()
         } else {

@@ -7,7 +7,7 @@ use crate::model::family::Grouping;
 use crate::model::pci::PciAddress;
 use crate::place::attempt::{Attempt, Index, is_integrated};
 use crate::place::rule;
-use crate::place::search::{Cost, Item, Problem};
+use crate::place::search::{Cost, Item, SearchSpace};
 use crate::place::shortage::Shortage;
 use crate::select::request::{Count, Term};
 use crate::topology::Distance;
@@ -81,12 +81,12 @@ impl Attempt<'_, '_> {
         // The search gives a tie to the member that comes first.
         free.sort_by_key(|&index| self.offers[index].recency);
         let members = [&earlier[..], &free[..]].concat();
-        let problem = self.problem(&members, pool, count, nic_terms);
+        let space = self.space(&members, pool, count, nic_terms);
         let is_included = |item: &usize| self.wish.include.contains(&self.device(members[*item]).id);
         let (included, optional): (Vec<usize>, Vec<usize>) = (earlier.len()..members.len()).partition(is_included);
         let mut required = (0..earlier.len()).chain(included).collect_vec();
         let size = earlier.len() + count;
-        let run = self.best_run(&problem, &members, &required, size);
+        let run = self.best_run(&space, &members, &required, size);
         let is_unaligned = run.is_none();
         let set = match (run, grouping) {
             (Some(run), _) => run,
@@ -104,11 +104,11 @@ impl Attempt<'_, '_> {
                 let limit = optional.iter().map(load).sorted_unstable().nth(missing.saturating_sub(1)).unwrap_or(0);
                 required.extend(optional.iter().filter(|item| load(item) < limit));
                 let tied = optional.into_iter().filter(|item| load(item) == limit).collect_vec();
-                let added = problem.best(&required, &tied, size.saturating_sub(required.len()));
+                let added = space.best(&required, &tied, size.saturating_sub(required.len()));
                 [required, added].concat()
             }
         };
-        let cost = problem.cost(&set);
+        let cost = space.cost(&set);
         let set =
             set.into_iter().filter(|&item| item >= earlier.len()).map(|item| members[item]).sorted().collect_vec();
         let load = set.iter().map(|&index| self.offers[index].load).sum();
@@ -116,7 +116,7 @@ impl Attempt<'_, '_> {
     }
 
     /// The cheapest set that is a run in the family's order. Among equals, the lowest.
-    fn best_run(&self, problem: &Problem, members: &[Index], required: &[usize], size: usize) -> Option<Vec<usize>> {
+    fn best_run(&self, space: &SearchSpace, members: &[Index], required: &[usize], size: usize) -> Option<Vec<usize>> {
         let grouping = self.device(members[0]).grouping();
         if grouping == Grouping::Any || size == 1 {
             return None;
@@ -128,10 +128,10 @@ impl Attempt<'_, '_> {
             rule::is_run(grouping, positions) && required.iter().all(|item| items.contains(item))
         });
         runs.map(|(_, items)| items.to_vec())
-            .min_by_key(|items| (problem.cost(items), items.iter().sorted().copied().collect_vec()))
+            .min_by_key(|items| (space.cost(items), items.iter().sorted().copied().collect_vec()))
     }
 
-    fn problem(&self, members: &[Index], pool: &[Index], count: usize, nic_terms: &[&Term]) -> Problem {
+    fn space(&self, members: &[Index], pool: &[Index], count: usize, nic_terms: &[&Term]) -> SearchSpace {
         let mut distances = vec![vec![0; members.len()]; members.len()];
         // A lone device has no pairs.
         if count > 1 || !self.taken.is_empty() {
@@ -156,7 +156,7 @@ impl Attempt<'_, '_> {
                 .positions(|group| group.contains(&index))
                 .fold(0, |bits, group| bits | 1 << group),
         };
-        Problem { items: members.iter().map(item).collect(), distances }
+        SearchSpace { items: members.iter().map(item).collect(), distances }
     }
 
     /// Counts the device's own warnings, and those of the nearest of the NICs that it would get.

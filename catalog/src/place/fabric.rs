@@ -8,7 +8,7 @@ use crate::model::device::{Device, DeviceId};
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, Nic, Port};
 use crate::model::nic_rank::{NicRanking, SLOWER_BY, is_ethernet};
-use crate::model::vitals::WarningCode;
+use crate::model::problem::ProblemCode;
 use crate::text;
 
 /// A port's rate for each lane and GT/s of its card's PCIe link. 16 lanes at 32 GT/s are made for 400 Gb/s.
@@ -26,7 +26,7 @@ fn is_out(device: &Device) -> bool {
 }
 
 fn has_slowed(device: &Device) -> bool {
-    device.warnings.iter().any(|warning| warning.code == WarningCode::LinkRate)
+    device.warnings.iter().any(|warning| warning.code == ProblemCode::LinkRate)
 }
 
 /// The fabric for a job that needs `count` of `candidates`. `None` if no fault bears on the choice.

@@ -27,7 +27,7 @@ pub(super) struct Item {
 }
 
 #[derive(Debug)]
-pub(super) struct Problem {
+pub(super) struct SearchSpace {
     pub items: Vec<Item>,
     /// Symmetric, with 0 on the diagonal.
     pub distances: Vec<Vec<u32>>,
@@ -61,7 +61,7 @@ impl Partial {
     }
 }
 
-impl Problem {
+impl SearchSpace {
     pub fn cost(&self, set: &[usize]) -> Cost {
         self.partial(set).cost
     }
@@ -151,28 +151,28 @@ struct Exact {
 }
 
 impl Exact {
-    fn solve(problem: &Problem, required: &[usize], candidates: &[usize], count: usize) -> Vec<usize> {
+    fn solve(space: &SearchSpace, required: &[usize], candidates: &[usize], count: usize) -> Vec<usize> {
         let row = |value: &dyn Fn(usize, usize) -> u32| -> Row {
             std::array::from_fn(|position| candidates.get(position).map_or(0, |&item| value(position, item)))
         };
-        let items = candidates.iter().map(|&item| problem.items[item]).collect_vec();
+        let items = candidates.iter().map(|&item| space.items[item]).collect_vec();
         let everyone = || candidates.iter().chain(required);
         let pairs =
-            candidates.iter().flat_map(|a| everyone().filter(move |b| *b != a).map(|&b| problem.distances[*a][b]));
+            candidates.iter().flat_map(|a| everyone().filter(move |b| *b != a).map(|&b| space.distances[*a][b]));
         // Each item's nearest neighbours bound its share of the pairs.
         let nearest = candidates
             .iter()
-            .map(|&a| candidates.iter().map(|&b| problem.distances[a][b]).sorted_unstable().collect_vec())
+            .map(|&a| candidates.iter().map(|&b| space.distances[a][b]).sorted_unstable().collect_vec())
             .collect_vec();
         let least_share = |n: usize| {
             nearest.iter().map(|row| row.iter().take(n).sum::<u32>()).sorted_unstable().take(n).sum::<u32>() / 2
         };
         let mut search = Self {
             distances: std::array::from_fn(|a| {
-                candidates.get(a).map_or([0; EXACT_LIMIT], |&a| row(&|_, b| problem.distances[a][b]))
+                candidates.get(a).map_or([0; EXACT_LIMIT], |&a| row(&|_, b| space.distances[a][b]))
             }),
             twin: row(&|position, item| {
-                candidates[..position].iter().rposition(|&other| problem.are_twins(other, item)).map_or(0, |at| 1 << at)
+                candidates[..position].iter().rposition(|&other| space.are_twins(other, item)).map_or(0, |at| 1 << at)
             }),
             least_pairs: std::array::from_fn(|n| if n < count { least_share(n) } else { 0 }),
             least: Item {
@@ -185,9 +185,9 @@ impl Exact {
             items,
             best: None,
         };
-        let worst = row(&|_, item| problem.reach(item, required).0);
-        let sum = row(&|_, item| problem.reach(item, required).1);
-        search.extend(problem.partial(required), 0, 0, count, &worst, &sum);
+        let worst = row(&|_, item| space.reach(item, required).0);
+        let sum = row(&|_, item| space.reach(item, required).1);
+        search.extend(space.partial(required), 0, 0, count, &worst, &sum);
         let chosen = search.best.map_or(0, |(_, chosen)| chosen);
         candidates
             .iter()
@@ -240,14 +240,14 @@ mod tests {
     use super::*;
 
     /// Few distinct values, so that ties and twins are common.
-    fn problem() -> impl Strategy<Value = Problem> {
+    fn space() -> impl Strategy<Value = SearchSpace> {
         (2..=EXACT_LIMIT, 1..5_u32, 1..3_u32).prop_flat_map(|(size, spread, own)| {
             let item = (0..own, 0..own, 0..own, 0..u128::from(own.pow(3)))
                 .prop_map(|(cpus, nics, degraded, groups)| Item { degraded, cpus, nics, groups });
             (prop::collection::vec(item, size), prop::collection::vec(1..=spread, size * size)).prop_map(
                 move |(items, values)| {
                     let distance = |a: usize, b: usize| if a == b { 0 } else { values[a.min(b) * size + a.max(b)] };
-                    Problem {
+                    SearchSpace {
                         items,
                         distances: (0..size).map(|a| (0..size).map(|b| distance(a, b)).collect()).collect(),
                     }
@@ -260,12 +260,12 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn the_exact_search_agrees_with_brute_force(problem in problem(), required in 0..3_usize, count in 1..EXACT_LIMIT) {
-            let all = (0..problem.items.len()).collect_vec();
+        fn the_exact_search_agrees_with_brute_force(space in space(), required in 0..3_usize, count in 1..EXACT_LIMIT) {
+            let all = (0..space.items.len()).collect_vec();
             let (required, candidates) = all.split_at(required.min(all.len() - 1));
             let count = 1 + count % candidates.len();
-            let brute = candidates.iter().copied().combinations(count).min_by_key(|set| problem.cost(&[required, set].concat()));
-            prop_assert_eq!(Some(problem.best(required, candidates, count)), brute);
+            let brute = candidates.iter().copied().combinations(count).min_by_key(|set| space.cost(&[required, set].concat()));
+            prop_assert_eq!(Some(space.best(required, candidates, count)), brute);
         }
     }
 }

@@ -10,6 +10,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, retry_on_intr};
 
+use crate::root::barrier::Barrier;
 use crate::root::shape::{Access, Shape};
 
 #[derive(Debug)]
@@ -82,11 +83,8 @@ impl Folder {
         Ok(bytes)
     }
 
-    /// `access` never enters a driver, and a device cgroup answers it with `EPERM`.
     pub fn is_denied(&self, path: &str) -> bool {
-        let wanted = fs::Access::READ_OK | fs::Access::WRITE_OK;
-        let result = fs::accessat(&self.directory, path.trim_start_matches('/'), wanted, fs::AtFlags::empty());
-        matches!(result, Err(Errno::PERM | Errno::ACCESS))
+        matches!(Barrier::under(&self.path, path), Some(Barrier::Cgroup | Barrier::Permission))
     }
 
     pub fn list(&self, path: &str) -> Vec<String> {

@@ -4,6 +4,7 @@
 //! in memory.
 
 pub(crate) mod archive;
+pub(crate) mod barrier;
 mod folder;
 pub(crate) mod pulse;
 mod read_log;

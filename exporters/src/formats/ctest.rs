@@ -23,7 +23,7 @@ pub(crate) fn render(context: &mut RenderContext<'_>) -> String {
             .filter(|device| !device.is_nic() && (device.role() == DeviceRole::Gpu) == is_gpu);
         let slots = |device: &Device| match device.tenancy() {
             Tenancy::Single(_) => 1,
-            _ => context.options.slots.map(NonZeroU32::get).into_iter().chain(device.slots).min().unwrap_or(1),
+            _ => context.options.slots.map(NonZeroU32::get).into_iter().chain(device.policy.slots).min().unwrap_or(1),
         };
         let numbered = devices.enumerate().filter(|(_, device)| offered.iter().any(|other| other.id == device.id));
         let resources =

@@ -22,7 +22,7 @@ pub(crate) fn render(context: &mut RenderContext<'_>) -> String {
     let all = context.subject.held.iter().map(|held| held.device).collect_vec();
     let is_sick = |device: &&Device| {
         !device.usable()
-            && matches!(device.owner, Owner::Local | Owner::Slurm)
+            && matches!(device.policy.owner, Owner::Local | Owner::Slurm)
             && !device.is_passed_over(all.iter().copied())
     };
     let mut lines = Vec::new();

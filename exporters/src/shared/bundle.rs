@@ -64,7 +64,7 @@ impl Bundle {
                 }
             }
         }
-        bundle.mounts.extend(devices().flat_map(|device| device.extras.mounts.iter().cloned()));
+        bundle.mounts.extend(devices().flat_map(|device| device.policy.extras.mounts.iter().cloned()));
         // An engine refuses two mounts at one place. The last is the config's, which wins.
         bundle.mounts = bundle.mounts.into_iter().rev().unique_by(|mount| mount.container.clone()).collect();
         bundle.mounts.reverse();
@@ -85,7 +85,7 @@ pub(crate) fn nodes<'a>(devices: impl Iterator<Item = &'a Device>) -> Vec<String
     let files = devices.flat_map(|device| {
         let order = |is_shared: bool| FileOrder { is_accelerator: !device.is_nic(), is_shared };
         let own = device.nodes.iter().map(move |file| (order(false), file));
-        own.chain(device.shared_nodes.iter().chain(&device.extras.nodes).map(move |file| (order(true), file)))
+        own.chain(device.shared_nodes.iter().chain(&device.policy.extras.nodes).map(move |file| (order(true), file)))
     });
     let sorted = files.sorted_by(|(a_order, a), (b_order, b)| a_order.cmp(b_order).then_with(|| text::natural(a, b)));
     sorted.map(|(_, file)| file.clone()).unique().collect()

@@ -73,7 +73,7 @@ pub(crate) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<Stri
                     Some(device.driver_version.as_ref()?.split('.').next()?.parse::<u32>().ok()?.to_string())
                 }),
             ),
-            ("slots", common(|device| device.slots.map(|slots| slots.to_string()))),
+            ("slots", common(|device| device.policy.slots.map(|slots| slots.to_string()))),
             ("cores", common(|device| device.units.map(|units| units.to_string()))),
             ("rate-gbps", common(|device| device.nic.as_ref()?.rate_gbps().map(|rate| rate.to_string()))),
             ("largest-free-group", grouping::sizes(&devices).last().map(u32::to_string)),

@@ -89,8 +89,8 @@ impl KubernetesSettings {
             Tenancy::Single(_) => 1,
             // Pods expect an EFA to themselves, as under the vendor's plugin.
             Tenancy::Shared if is_efa => 1,
-            Tenancy::Shared => device.slots.unwrap_or(NIC_SLOTS),
-            Tenancy::Shareable => device.slots.unwrap_or(1),
+            Tenancy::Shared => device.policy.slots.unwrap_or(NIC_SLOTS),
+            Tenancy::Shareable => device.policy.slots.unwrap_or(1),
         };
         Division::Slots(slots)
     }

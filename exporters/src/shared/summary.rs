@@ -11,7 +11,7 @@
 use std::sync::Arc;
 
 use devagent_catalog::fleet::{DeviceReport, Facts, Machine, Report};
-use devagent_catalog::{HealthState, UnmetExpectation, Warning, WarningCode};
+use devagent_catalog::{HealthState, Problem, ProblemCode, UnmetExpectation};
 use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use strum::IntoEnumIterator;
@@ -160,8 +160,8 @@ pub fn decode(text: &str) -> Result<Report, SummaryError> {
                 odd.reason = known(reason);
                 odd.facts.extend(read_facts(facts));
                 let warning = |code: &str| {
-                    Warning::new(
-                        code.parse().unwrap_or(WarningCode::Unrecognised),
+                    Problem::warning(
+                        code.parse().unwrap_or(ProblemCode::Unrecognised),
                         format!("it has the warning {}", unescape(code)),
                     )
                 };

@@ -56,7 +56,7 @@ impl Alloc {
             binds_cores: false,
         };
         let request = LeaseRequest {
-            request: self.request.clone(),
+            terms: self.request.clone(),
             dry_run: self.dry_run,
             ttl_seconds: self.ttl.map(|ttl| ttl.as_secs_f64()),
             pid: self.pid,

@@ -71,6 +71,7 @@ impl Target {
                     let reason =
                         device.health().reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
                     let holders = device
+                        .occupancy
                         .holders
                         .iter()
                         .filter(|_| !device.usable())

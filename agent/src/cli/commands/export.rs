@@ -16,7 +16,6 @@ use crate::base::runtime;
 use crate::caller::container::apptainer::ExportSupplement;
 use crate::caller::container::vendor_runtime;
 use crate::caller::scope::{Leased, Scope};
-use crate::caller::slurm::tools::Tools;
 use crate::cli::terminal;
 use crate::cli::values::{parse_count, parse_format, user_of};
 use crate::client::backend::Backend;
@@ -26,6 +25,7 @@ use crate::leases::export;
 use crate::machine::scanner::Purpose;
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::leases::{BatchJob, LEASE_VARIABLE, container_mark};
+use crate::slurm::tools::Tools;
 
 #[derive(Debug, Args)]
 pub struct Export {
@@ -141,7 +141,7 @@ impl Export {
         query.preferences = (preferences != Preferences::default()).then(|| serde_json::json!(preferences).to_string());
         if let Some(lease) = &self.lease {
             if format == Format::Enroot {
-                let is_its = |device: &&Device| device.holders.iter().any(|holder| holder.id == *lease);
+                let is_its = |device: &&Device| device.occupancy.holders.iter().any(|holder| holder.id == *lease);
                 let exported = inventory.devices.iter().filter(is_its).collect_vec();
                 vendor_runtime::check_for_enroot(inventory, &exported, &scope.hidden, &variables)?;
             }
@@ -149,7 +149,7 @@ impl Export {
         }
         if let Some(lease) = variables.get(LEASE_VARIABLE) {
             let is_held = |device: &Device| {
-                device.holders.iter().any(|holder| holder.kind == HolderKind::Lease && holder.id == *lease)
+                device.occupancy.holders.iter().any(|holder| holder.kind == HolderKind::Lease && holder.id == *lease)
             };
             if inventory.devices.iter().any(is_held) {
                 scope.keep(&format!("not in lease {lease}"), |id| inventory.device(id).is_some_and(is_held));
@@ -200,7 +200,7 @@ fn leave_out_held(scope: &mut Scope, inventory: &Inventory, format: Format, vari
 
     let mut devices = scope.within.iter().filter_map(|one| inventory.device(&one.device)).collect_vec();
     // What Slurm has given to the caller's job is the caller's, whether or not the job is listed yet.
-    devices.retain(|device| device.owner != Owner::Slurm || !scope.job.as_ref().is_some_and(BatchJob::is_slurm));
+    devices.retain(|device| device.policy.owner != Owner::Slurm || !scope.job.as_ref().is_some_and(BatchJob::is_slurm));
     if devices.iter().all(|device| device.is_nic()) {
         return Ok(());
     }

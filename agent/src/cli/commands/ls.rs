@@ -51,12 +51,13 @@ impl Ls {
     }
 
     fn table(&self, devices: &[Device]) -> String {
-        let holders = |device: &Device| match &device.holders[..] {
+        let holders = |device: &Device| match &device.occupancy.holders[..] {
             [] => None,
             several @ [_, _, ..] if !self.wide => Some(format!("{} holders", several.len())),
             all => Some(all.iter().map(words::holder).join(",")),
         };
-        let owner = Column::new("OWNER", Fit::Left, devices, |device| device.dedicated.then_some(device.owner));
+        let owner =
+            Column::new("OWNER", Fit::Left, devices, |device| device.policy.dedicated.then_some(device.policy.owner));
         let mut columns = vec![
             Column::new("NAME", Fit::Left, devices, |device| Some(device.name.clone())),
             Column::new("MODEL", Fit::Cut, devices, words::model),
@@ -91,7 +92,7 @@ impl Ls {
 /// Where a newer agent uses words that this release does not know, its own answer is printed, so that they are kept.
 fn print_json(backend: &Backend, inventory: &Inventory) -> Result<()> {
     let has_new_words = |device: &Device| {
-        !device.is_recognised() || device.holders.iter().any(|holder| holder.kind == HolderKind::Unrecognised)
+        !device.is_recognised() || device.occupancy.holders.iter().any(|holder| holder.kind == HolderKind::Unrecognised)
     };
     match backend {
         Backend::Agent(agent) if inventory.devices.iter().any(has_new_words) => {
@@ -114,7 +115,7 @@ fn summary(inventory: &Inventory) -> String {
     let set_aside = devices.iter().filter(|device| device.is_set_aside()).count();
     let unusable = devices.iter().filter(|device| !device.usable() && !device.is_set_aside()).count();
     let degraded = devices.iter().filter(|device| !device.warnings.is_empty()).count();
-    let held = devices.iter().filter(|device| !device.holders.is_empty()).count();
+    let held = devices.iter().filter(|device| !device.occupancy.holders.is_empty()).count();
     let counts = [
         (unusable + set_aside == 0).then(|| "all usable".to_owned()),
         (unusable > 0).then(|| format!("{unusable} unusable")),
@@ -136,13 +137,13 @@ fn summary(inventory: &Inventory) -> String {
     let remarks = |device: &Device| {
         let health = device.health();
         let reason = health.reason.as_ref().map(|reason| format!("{}: {reason}", health.state));
-        let withheld = device.withheld.clone();
+        let withheld = device.occupancy.withheld.clone();
         let lesser = device.form_noun().filter(|_| device.grade() == Some(Grade::Lesser));
         reason
             .into_iter()
             .chain(withheld)
             .chain(device.warnings.iter().map(|warning| format!("warning: {}", warning.message)))
-            .chain(device.holders.iter().filter_map(trespass))
+            .chain(device.occupancy.holders.iter().filter_map(trespass))
             .chain(lesser)
             .chain((!device.is_recognised()).then(|| "only a newer release of this command can use it".to_owned()))
             .chain(owner_remark(device))
@@ -157,15 +158,15 @@ fn summary(inventory: &Inventory) -> String {
 }
 
 fn owner_remark(device: &Device) -> Option<String> {
-    let owner = device.owner;
-    match device.next_owner {
+    let owner = device.policy.owner;
+    match device.policy.next_owner {
         Some(next) => Some(format!("owner: {owner}, and {next} once it is free")),
-        None => (device.dedicated && owner != Owner::Local).then(|| format!("owner: {owner}")),
+        None => (device.policy.dedicated && owner != Owner::Local).then(|| format!("owner: {owner}")),
     }
 }
 
 fn node_notes(inventory: &Inventory) -> String {
-    let notes = inventory.node.notes.iter().map(|note| format!("{}; {}", note.problem, note.next_step));
+    let notes = inventory.node.notes.iter().map(|note| format!("{}; {}", note.message, note.next_step));
     let unmet = inventory.node.unmet.iter().map(|unmet| unmet.message.clone());
     unmet.chain(notes).map(|line| terminal::wrapped("  ", 4, &line)).collect()
 }

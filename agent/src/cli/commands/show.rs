@@ -11,7 +11,8 @@ use crate::cli::{terminal, words};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
-use crate::protocol::devices::{DeviceReport, Transition};
+use crate::protocol::devices::DeviceReport;
+use crate::protocol::events::HealthChange;
 
 #[derive(Debug, Args)]
 pub struct Show {
@@ -62,10 +63,17 @@ fn describe(DeviceReport { device, history }: &DeviceReport, inventory: &Invento
         ("health", Some(state)),
         ("since", health.since.map(moment)),
         ("clears when", health.clears.clone()),
-        ("owner", Some(if device.dedicated { device.owner.to_string() } else { "serves every consumer".to_owned() })),
-        ("next owner", device.next_owner.map(|owner| format!("{owner}, once it is free"))),
-        ("withheld", device.withheld.clone()),
-        ("slots", text(device.slots)),
+        (
+            "owner",
+            Some(if device.policy.dedicated {
+                device.policy.owner.to_string()
+            } else {
+                "serves every consumer".to_owned()
+            }),
+        ),
+        ("next owner", device.policy.next_owner.map(|owner| format!("{owner}, once it is free"))),
+        ("withheld", device.occupancy.withheld.clone()),
+        ("slots", text(device.policy.slots)),
         ("numbers", Some(numbers(device, inventory))),
         ("uuid", device.uuid.clone()),
         ("serial", device.serial.clone()),
@@ -89,16 +97,16 @@ fn describe(DeviceReport { device, history }: &DeviceReport, inventory: &Invento
         ("sysfs", device.sysfs.clone()),
         ("nodes", Some(device.nodes.iter().map(node).join(" "))),
         ("shared nodes", Some(device.shared_nodes.iter().map(node).join(" "))),
-        ("extra nodes", Some(device.extras.nodes.join(" "))),
-        ("extra mounts", Some(device.extras.mounts.iter().map(|mount| &mount.host).join(" "))),
+        ("extra nodes", Some(device.policy.extras.nodes.join(" "))),
+        ("extra mounts", Some(device.policy.extras.mounts.iter().map(|mount| &mount.host).join(" "))),
         ("rdma device", device.rdma_device.clone()),
     ];
     rows.extend(device.nic.iter().flat_map(|nic| &nic.ports).map(|one| ("ports", Some(port(one)))));
     rows.extend(links(device, inventory).into_iter().map(|link| ("links", Some(link))));
-    rows.extend(device.holders.iter().map(|one| ("holders", Some(holder(one)))));
-    rows.push(("holders", device.holders.is_empty().then(|| "none".to_owned())));
+    rows.extend(device.occupancy.holders.iter().map(|one| ("holders", Some(holder(one)))));
+    rows.push(("holders", device.occupancy.holders.is_empty().then(|| "none".to_owned())));
     rows.extend(device.warnings.iter().map(|warning| ("warnings", Some(warning.message.clone()))));
-    rows.extend(device.notes.iter().map(|note| ("notes", Some(format!("{}; {}", note.problem, note.next_step)))));
+    rows.extend(device.notes.iter().map(|note| ("notes", Some(format!("{}; {}", note.message, note.next_step)))));
     rows.extend(history.iter().map(|change| ("history", Some(transition(change)))));
     words::rows(rows)
 }
@@ -163,7 +171,7 @@ fn holder(holder: &Holder) -> String {
     facts.into_iter().flatten().join(", ")
 }
 
-fn transition(change: &Transition) -> String {
+fn transition(change: &HealthChange) -> String {
     format!(
         "{} {}",
         terminal::time(change.time),

@@ -7,9 +7,9 @@ use devagent_exporters::{kubernetes, slurm, summary};
 
 use crate::base::failure::{Code, Result};
 use crate::base::runtime;
-use crate::caller::slurm::extra;
-use crate::caller::slurm::tools::Tools;
 use crate::client::fleet::gathered::{Answer, Gathered};
+use crate::slurm::extra;
+use crate::slurm::tools::Tools;
 
 pub fn read_slurm(gathered: &mut Gathered) -> Result<()> {
     let nodes = extra::of_all_nodes(&Tools::default())?;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::header::{ACCEPT, CONTENT_TYPE};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
 use strum::IntoEnumIterator;
@@ -34,11 +34,11 @@ pub(super) async fn events(agent: State, Client(client): Client) -> Result<impl 
     if let Some(excess) = client.excess {
         return Err(excess.refusal());
     }
-    let devices = WatchStream::new(agent.device_changes.subscribe()).map(|()| ChangeKind::Devices);
-    let leases = WatchStream::from_changes(agent.lease_changes.subscribe()).map(|()| ChangeKind::Leases);
+    let devices = WatchStream::new(agent.events.device_changes()).map(|()| ChangeKind::Devices);
+    let leases = WatchStream::from_changes(agent.events.lease_changes()).map(|()| ChangeKind::Leases);
     let events = devices
         .merge(leases)
-        .map(move |kind| sse::Event::default().json_data(ChangeNotice { kind, generation: agent.generation() }));
+        .map(move |kind| sse::Event::default().json_data(ChangeNotice { kind, generation: agent.events.generation() }));
     Ok(Sse::new(events).keep_alive(KeepAlive::default()))
 }
 
@@ -84,7 +84,7 @@ pub(super) async fn resume(agent: State, _: Operator) -> Result<StatusCode> {
     get, path = "/metrics",
     responses((status = 200, description = "Done", body = String, content_type = "application/openmetrics-text"))
 )]
-pub(super) async fn metrics(agent: State, Client(client): Client, headers: HeaderMap) -> Result<impl IntoResponse> {
+pub(super) async fn metrics(agent: State, Client(client): Client) -> Result<impl IntoResponse> {
     let viewer = match client.peer {
         None if agent.config().metrics.name_holders => Viewer::Everything,
         peer => agent.viewer(peer).await,
@@ -92,14 +92,7 @@ pub(super) async fn metrics(agent: State, Client(client): Client, headers: Heade
     let _turn = client.account.turn().await?;
     let holdings = agent.fresh_holdings().await;
     let text = exposition::render(&agent, &holdings, viewer)?;
-    let reads_open_metrics = headers
-        .get(ACCEPT)
-        .and_then(|accept| accept.to_str().ok())
-        .is_some_and(|accept| accept.contains("openmetrics"));
-    Ok((
-        [(CONTENT_TYPE, exposition::CONTENT_TYPE)],
-        if reads_open_metrics { text } else { exposition::for_either_format(&text) },
-    ))
+    Ok(([(CONTENT_TYPE, exposition::CONTENT_TYPE)], text))
 }
 
 /// Answers while the agent is watching the devices and keeping leases, whatever the devices' health

@@ -11,7 +11,7 @@ use crate::daemon::api::extract::{Body, Client, Minimal, Operator, Parameters, S
 use crate::daemon::input::Input;
 use crate::daemon::state::Agent;
 use crate::health::tracker::OperatorAction;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::leases::export::{needs_holdings, render};
 use crate::protocol::devices::{CordonRequest, DeviceQuery, DeviceReport};
 use crate::protocol::exports::ExportQuery;
@@ -73,7 +73,7 @@ pub(super) async fn show(
 ) -> Result<Json<DeviceReport>> {
     let _turn = client.turn_unless_operator().await?;
     let mut device = find(&current(&agent).await, &term)?.clone();
-    viewer.hide_in_holders(&mut device.holders);
+    viewer.hide_in_holders(&mut device.occupancy.holders);
     Ok(Json(DeviceReport { history: agent.history(&device.id), device }))
 }
 

@@ -14,7 +14,7 @@ use crate::config::file::with_suggestion;
 use crate::daemon::account::{Connection, Turn};
 use crate::daemon::conversation::STALL;
 use crate::daemon::state::Agent;
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::protocol::privacy::Viewer;
 
 const BODY_LIMIT: usize = 256 << 10;

@@ -13,7 +13,7 @@ use crate::daemon::account::Excess;
 use crate::daemon::api::extract::{Client, CountedBody, Segment, State};
 use crate::daemon::state::Agent;
 use crate::daemon::{peer, waiting_room};
-use crate::leases::applicant::Credentials;
+use crate::leases::credentials::Credentials;
 use crate::leases::service::Granted;
 use crate::protocol::leases::{Grant, HandOver, LeaseList, LeaseRequest, RenewRequest, TakenOver};
 use crate::protocol::limits::seconds;
@@ -78,7 +78,7 @@ pub(super) async fn take(
     peer: Credentials,
     viewer: Viewer,
     Client(client): Client,
-    CountedBody(request, _memory): CountedBody<LeaseRequest>,
+    CountedBody(mut request, _memory): CountedBody<LeaseRequest>,
 ) -> Result<Json<Grant>> {
     let wait = seconds("wait_seconds", request.wait_seconds)?.unwrap_or_default();
     let deadline = Instant::now() + wait;
@@ -93,11 +93,11 @@ pub(super) async fn take(
     let mut pending = Pending { agent: &agent, ticket: ticket.clone(), answer: Some(answer) };
     agent.send_lease_job(move |service, room| {
         let _trying = trying;
-        match (peer::applicant(peer, request).map(|applicant| applicant.with_viewer(viewer)), ticket) {
+        match (peer::caller(peer, &mut request, viewer), ticket) {
             _ if reply.is_closed() => {}
-            (Ok(applicant), Some(ticket)) => room.enter(service, ticket, applicant, reply),
-            (applicant, _) => {
-                let result = applicant.and_then(|applicant| service.lease(&applicant, None));
+            (Ok(caller), Some(ticket)) => room.enter(service, ticket, request, caller, reply),
+            (caller, _) => {
+                let result = caller.and_then(|caller| service.lease(&request, &caller, None));
                 waiting_room::answer(service, reply, result);
             }
         }

@@ -13,7 +13,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router, middleware};
-use utoipa::openapi::{Info, OpenApi, Paths};
+use utoipa::openapi::{Info, Object, OpenApi, Paths, RefOr, Schema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -47,7 +47,23 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
 /// This description
 #[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "Done", body = Object)))]
 async fn openapi() -> Json<OpenApi> {
-    Json(routes().into_openapi())
+    let mut description = routes().into_openapi();
+    if let Some(components) = &mut description.components {
+        components.schemas.values_mut().for_each(merge_parts);
+    }
+    Json(description)
+}
+
+/// Describes a struct with flattened fields, such as a device, as the one object that its JSON is.
+fn merge_parts(schema: &mut RefOr<Schema>) {
+    let RefOr::T(Schema::AllOf(all)) = schema else { return };
+    let mut whole = Object::new();
+    for part in &all.items {
+        let RefOr::T(Schema::Object(part)) = part else { return };
+        whole.properties.extend(part.properties.clone());
+        whole.required.extend_from_slice(&part.required);
+    }
+    *schema = RefOr::T(Schema::Object(whole));
 }
 
 pub(super) fn router(agent: Arc<Agent>) -> Router {

@@ -79,13 +79,13 @@ fn search(
     is_flushed: bool,
     is_abandoned: &dyn Fn() -> bool,
 ) -> Result<Vec<u8>> {
-    let mut list = agent.recorder.reader.search(query, &agent.published().inventory, viewer, is_abandoned)?;
+    let mut list = agent.events.recorder.reader.search(query, &agent.published().inventory, viewer, is_abandoned)?;
     if agent.config().history.max_mib == 0 {
         // Files that could not be removed are not served either.
         let warnings = vec!["no history is kept, because history.max_mib is 0".to_owned()];
         list = HistoryList { schema: list.schema, events: Vec::new(), truncated: false, omitted_until: None, warnings };
     }
-    list.warnings.extend(agent.recorder.warnings());
+    list.warnings.extend(agent.events.recorder.warnings());
     if !is_flushed {
         list.warnings.push("this list may lack the newest events, because the agent is behind with them".to_owned());
     }

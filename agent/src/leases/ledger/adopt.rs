@@ -16,8 +16,10 @@ use crate::leases::ledger::cap::Cap;
 use crate::leases::ledger::change::{Change, Outcome};
 use crate::leases::ledger::decide::{LEASES_PER_USER, MOST_NESTING};
 use crate::leases::ledger::gang::{MOST_HOLDS, RESERVATION};
-use crate::leases::ledger::lease::{Audience, Gang, HeldDevices, Hold, Lease, Seat, SlurmJob, Waiter, is_slurms};
-use crate::leases::ledger::request::CheckedRequest;
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::job::TakenIn;
+use crate::leases::ledger::lease::{Gang, HeldDevices, Hold, Lease, Seat, Waiter, is_slurms};
+use crate::leases::ledger::request::{Caller, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::Key;
 use crate::leases::ledger::waiting::GRACE;
@@ -116,23 +118,27 @@ impl Adoption<'_> {
     }
 
     /// Asks `question` as if the lease were being asked for now.
-    fn as_request<T>(&self, lease: &Lease, question: impl FnOnce(&CheckedRequest<'_>) -> T) -> T {
+    fn as_request<T>(&self, lease: &Lease, question: impl FnOnce(&RequestContext<'_>) -> T) -> T {
         let body = LeaseRequest {
-            job: lease.taken_in.clone().or(lease.job.clone()),
+            job: lease.taken_in.job.name().cloned(),
             memory_bytes: lease.memory_bytes.and_then(NonZeroU64::new),
             ..LeaseRequest::default()
         };
-        question(&CheckedRequest {
+        let caller = Caller {
+            uid: self.uid,
+            pid: None,
+            process: lease.process,
+            command: None,
+            job: lease.taken_in.job.clone(),
+            viewer: Viewer::Everything,
+        };
+        question(&RequestContext {
             inventory: self.inventory,
             occupancy: self.occupancy,
             policy: self.policy,
-            body: &body,
-            uid: self.uid,
-            process: lease.process,
+            request: &body,
+            caller: &caller,
             newest_pid: None,
-            slurm_job: lease.slurm_job.clone(),
-            command: None,
-            viewer: Viewer::Everything,
             sharing: lease.sharing,
             ttl: None,
             ticket: None,
@@ -169,7 +175,7 @@ impl Ledger {
             if !self.has_room_for(adoption, &lease) {
                 return adopted;
             }
-            let taken = adoption.as_request(&lease, |checked| self.taken_from(checked, &lease));
+            let taken = adoption.as_request(&lease, |context| self.taken_from(context, &lease));
             adopted.lost =
                 Hold::resolve(&taken, adoption.inventory).iter().map(|held| held.device.name.clone()).collect();
             lease.holds.retain(|hold| !taken.contains(hold));
@@ -203,21 +209,21 @@ impl Ledger {
 
     /// What a job already has when the agent starts must stay its own, whatever the cap is.
     fn has_room_for(&self, adoption: &Adoption<'_>, lease: &Lease) -> bool {
-        let keeps_to_cap = |checked: &CheckedRequest<'_>| {
-            Cap::of(&self.leases, checked).is_none_or(|cap| cap.allows(lease.holds.iter()))
+        let keeps_to_cap = |context: &RequestContext<'_>| {
+            Cap::of(&self.leases, context).is_none_or(|cap| cap.allows(lease.holds.iter()))
         };
         self.leases.count(&Key::User(adoption.uid)) < LEASES_PER_USER
             && (adoption.occasion == Occasion::Start || adoption.as_request(lease, keeps_to_cap))
     }
 
     /// Those of a lease's holds that it would not be granted now, because of another holder.
-    fn taken_from(&self, checked: &CheckedRequest<'_>, lease: &Lease) -> Vec<Hold> {
+    fn taken_from(&self, context: &RequestContext<'_>, lease: &Lease) -> Vec<Hold> {
         let parent = lease.parent.as_ref().and_then(|id| self.live(id)).map(AsRef::as_ref);
-        let availability = Availability::new(self, checked, parent);
+        let availability = Availability::new(self, context, parent);
         let is_taken = |hold: &&Hold| {
-            let Some(device) = checked.inventory.device(&hold.device) else { return false };
+            let Some(device) = context.inventory.device(&hold.device) else { return false };
             if let Some(host) = parent.filter(|_| lease.role == LeaseState::Joined) {
-                return self.has_outer_rival(checked, host, hold);
+                return self.has_outer_rival(context, host, hold);
             }
             let is_held =
                 |obstacle: &Obstacle<'_>| matches!(obstacle, Obstacle::Holder(holder) if holder.pid.is_none());
@@ -243,9 +249,10 @@ impl Ledger {
     fn rewritten(&self, adoption: &Adoption<'_>, transfer: &Transfer, process: &ProcessFacts) -> Option<Lease> {
         let Transfer { lease, .. } = transfer;
         let uid = adoption.uid;
-        let own_job = lease.job.as_ref().filter(|_| lease.process.is_none()).map(|job| BatchJob(short(&job.0)));
-        let named_job = lease.slurm_job.as_ref().map(|own| BatchJob(short(&own.job.0)));
-        let job = process.job.clone().or(own_job.clone()).or(named_job);
+        let is_unbound = lease.only_blocks().is_some() && lease.process.is_none();
+        // Any other job that the record names would decide nothing, and is not taken on the user's word.
+        let named_job = if is_unbound || lease.taken_in.job.is_slurm() { lease.taken_in.job.name() } else { None };
+        let job = process.job.clone().or_else(|| named_job.map(|job| BatchJob(short(&job.0))));
         let holds = adoption.holds(lease, job.as_ref());
         let seat = self.seat_of(adoption, transfer);
         let is_reservation =
@@ -275,14 +282,12 @@ impl Ledger {
             process: lease.process,
             follows_container: lease.follows_container,
             parent,
-            job: own_job,
-            slurm_job: job.filter(|job| has_slurms && job.is_slurm()).map(|job| SlurmJob { uid, job }),
             seat,
             token: lease.token.as_deref().map(short),
             token_terms: None,
             token_limits: None,
             command: lease.command.as_deref().map(short),
-            taken_in: process.job.clone(),
+            taken_in: TakenIn { job: Job::new(job, uid, has_slurms), is_unbound },
             note: lease.note.as_deref().map(short),
             memory_bytes: lease.memory_bytes,
             contested: Vec::new(),
@@ -308,10 +313,10 @@ impl Ledger {
             deadline: Some(adoption.now.uptime + GRACE),
             parent: waiter.parent.as_deref().map(short),
             wanted: local.map(|device| device.id.clone()).filter(|id| waiter.wanted.contains(id)).collect(),
-            audience: Audience::Everyone,
+            audience: Job::None,
             job: None,
             gang: None,
-            likeness: String::new(),
+            request_digest: String::new(),
             is_capped: false,
         };
         self.record(Change::waiter(adopted), &mut outcome);

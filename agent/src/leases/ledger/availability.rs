@@ -7,17 +7,18 @@ use devagent_catalog::{Device, DeviceId, Holder, Obstacle, Owner, Request, Tenan
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Failure};
-use crate::leases::ledger::lease::{Audience, Hold, Lease, is_slurms};
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::lease::{Hold, Lease, is_slurms};
 use crate::leases::ledger::memory::Budget;
 use crate::leases::ledger::queue::Ahead;
-use crate::leases::ledger::request::{CheckedRequest, Decision, Refused};
+use crate::leases::ledger::request::{Decision, Refused, RequestContext};
 use crate::leases::ledger::rivals::{self, Competitor};
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::LeaseTable;
 
 /// A request, with the leases and waiters that it competes with.
 pub(super) struct Availability<'a> {
-    pub checked: &'a CheckedRequest<'a>,
+    pub context: &'a RequestContext<'a>,
     pub parent: Option<&'a Lease>,
     pub table: &'a LeaseTable,
     competitors: HashMap<&'a DeviceId, Vec<Competitor<'a>>>,
@@ -32,31 +33,28 @@ pub(super) struct Availability<'a> {
 }
 
 impl<'a> Availability<'a> {
-    pub fn new(ledger: &'a Ledger, checked: &'a CheckedRequest<'a>, parent: Option<&'a Lease>) -> Self {
+    pub fn new(ledger: &'a Ledger, context: &'a RequestContext<'a>, parent: Option<&'a Lease>) -> Self {
         let level = parent.map(|parent| &parent.id);
-        let audiences = [
-            Some(Audience::Everyone),
-            checked.body.job.clone().map(Audience::Job),
-            checked.slurm_job.clone().map(Audience::SlurmJob),
-        ];
+        let job = &context.caller.job;
+        let audiences = [Job::None, job.as_named(), job.clone()];
         let mut availability = Self {
             has_some_accelerators: false,
-            checked,
+            context,
             parent,
             table: &ledger.leases,
-            competitors: rivals::of(&ledger.leases, checked, parent, true),
-            budget: Budget::new(&ledger.leases, checked, parent),
+            competitors: rivals::of(&ledger.leases, context, parent, true),
+            budget: Budget::new(&ledger.leases, context, parent),
             allowed: None,
-            ahead: ledger.queue.ahead_of(checked.ticket, level, audiences.into_iter().flatten()),
-            turns: if checked.sharing.is_shared() { &ledger.turns } else { &[] },
+            ahead: ledger.queue.ahead_of(context.ticket, level, audiences.into_iter().dedup()),
+            turns: if context.sharing.is_shared() { &ledger.turns } else { &[] },
         };
-        let mut accelerators = checked.inventory.devices.iter().filter(|device| !device.is_nic());
+        let mut accelerators = context.inventory.devices.iter().filter(|device| !device.is_nic());
         availability.has_some_accelerators = accelerators.any(|device| !availability.is_callers(device));
         availability
     }
 
     pub fn offers(&self) -> Vec<Offer> {
-        self.checked.inventory.devices.iter().map(|device| self.offer(device)).collect()
+        self.context.inventory.devices.iter().map(|device| self.offer(device)).collect()
     }
 
     /// The offers once every holder has gone. A sick device stays sick.
@@ -66,7 +64,7 @@ impl<'a> Availability<'a> {
             offer.free = if device.usable() && self.is_allowed(device) { offer.scope } else { Units::NONE };
             offer
         };
-        self.checked.inventory.devices.iter().map(idle).collect()
+        self.context.inventory.devices.iter().map(idle).collect()
     }
 
     fn is_allowed(&self, device: &Device) -> bool {
@@ -74,12 +72,12 @@ impl<'a> Availability<'a> {
     }
 
     fn is_within(&self, device: &Device) -> bool {
-        self.checked.body.within.as_ref().is_none_or(|within| within.contains(&device.id))
+        self.context.request.within.as_ref().is_none_or(|within| within.contains(&device.id))
     }
 
     pub(super) fn is_leasable(&self, device: &Device) -> bool {
         // The caller says by `within` which devices its job has.
-        let is_jobs = self.checked.source_of(device) == Owner::Slurm && self.checked.body.within.is_some();
+        let is_jobs = self.context.source_of(device) == Owner::Slurm && self.context.request.within.is_some();
         device.serves(Owner::Local) || is_jobs
     }
 
@@ -89,10 +87,10 @@ impl<'a> Availability<'a> {
             None if self.is_leasable(device) => Units::all(device),
             None => Units::NONE,
         };
-        let own = Units::of(device, self.checked.body.within_units.get(&device.id).map(Vec::as_slice));
+        let own = Units::of(device, self.context.request.within_units.get(&device.id).map(Vec::as_slice));
         let mut offer = Offer::idle(if self.is_within(device) { granted & own } else { Units::NONE });
-        let own_cap = if device.tenancy() == Tenancy::Shared { u32::MAX } else { self.checked.sharing.cap() };
-        offer.capacity = own_cap.min(device.slots.unwrap_or(u32::MAX));
+        let own_cap = if device.tenancy() == Tenancy::Shared { u32::MAX } else { self.context.sharing.cap() };
+        offer.capacity = own_cap.min(device.policy.slots.unwrap_or(u32::MAX));
         offer.capacity = offer.capacity.min(self.room_in_memory(device, self.memory_of(device).unwrap_or(0)));
         offer.ideal_capacity = offer.capacity;
         offer.is_callers = self.has_some_accelerators && self.is_callers(device);
@@ -112,7 +110,7 @@ impl<'a> Availability<'a> {
 
     /// How many holders of the caller's size fit into so much of a device's memory.
     fn room_in_memory(&self, device: &Device, bytes: u64) -> u32 {
-        let Some(size) = self.checked.body.memory_bytes.filter(|_| !device.is_nic()) else { return u32::MAX };
+        let Some(size) = self.context.request.memory_bytes.filter(|_| !device.is_nic()) else { return u32::MAX };
         u32::try_from(bytes / size).unwrap_or(u32::MAX)
     }
 
@@ -131,7 +129,7 @@ impl<'a> Availability<'a> {
             let count = u32::try_from(leases.len()).unwrap_or(u32::MAX);
             match device.tenancy() {
                 Tenancy::Shared => offer.load += count,
-                _ if self.checked.sharing.is_shared() && claim.sharing.is_shared() => {
+                _ if self.context.sharing.is_shared() && claim.sharing.is_shared() => {
                     offer.load += count;
                     offer.capacity = offer.capacity.min(claim.sharing.cap());
                 }
@@ -147,12 +145,12 @@ impl<'a> Availability<'a> {
     pub(super) fn offer(&self, device: &Device) -> Offer {
         let mut offer = self.beside_leases(device, self.idle_offer(device));
         let has_process = self.processes_on(device).next().is_some();
-        if has_process && self.checked.sharing.is_shared() {
+        if has_process && self.context.sharing.is_shared() {
             // A process without a lease is load, but takes no slot.
             offer.load += 1;
             offer.capacity = offer.capacity.saturating_add(1);
         }
-        let is_taken = (has_process && !self.checked.sharing.is_shared()) || !self.obstacles_on(device).is_empty();
+        let is_taken = (has_process && !self.context.sharing.is_shared()) || !self.obstacles_on(device).is_empty();
         if is_taken || !device.usable() || self.ahead.wants(&device.id) || !self.is_allowed(device) {
             offer.free = Units::NONE;
         }
@@ -164,13 +162,16 @@ impl<'a> Availability<'a> {
     }
 
     /// From whom a waiter keeps these devices. What only its own job's leases block is free for other jobs.
-    fn audience(&self, wanted: &[DeviceId]) -> Audience {
-        let mut devices = wanted.iter().filter_map(|id| self.checked.inventory.device(id));
-        if let Some(job) = self.checked.slurm_job.clone().filter(|_| devices.clone().any(is_slurms)) {
-            return Audience::SlurmJob(job);
+    fn audience(&self, wanted: &[DeviceId]) -> Job {
+        let mut devices = wanted.iter().filter_map(|id| self.context.inventory.device(id));
+        let job = &self.context.caller.job;
+        if job.is_slurm() && devices.clone().any(is_slurms) {
+            return job.clone();
         }
-        let own_job = devices.find_map(|device| self.competitors_on(device).find_map(|(claim, _)| claim.job.clone()));
-        own_job.map_or(Audience::Everyone, Audience::Job)
+        let own_job = devices.find_map(|device| {
+            self.competitors_on(device).find_map(|(claim, _)| claim.taken_in.only_blocks().cloned())
+        });
+        own_job.map_or(Job::None, Job::Named)
     }
 
     /// The other owners' holders of a device, and the doubts. A lease that is in force has dealt with those for its children.
@@ -178,9 +179,9 @@ impl<'a> Availability<'a> {
         if self.table.lineage(self.parent.map(|parent| parent.id.as_str())).any(|lease| lease.owner().is_some()) {
             return Vec::new();
         }
-        let mut obstacles = self.checked.occupancy.obstacles(device, self.checked.source_of(device));
+        let mut obstacles = self.context.occupancy.obstacles(device, self.context.source_of(device));
         obstacles.retain(|obstacle| match obstacle {
-            Obstacle::Holder(holder) => holder.pid.is_none_or(self.checked.is_running),
+            Obstacle::Holder(holder) => holder.pid.is_none_or(self.context.is_running),
             Obstacle::Doubt(_) => true,
         });
         obstacles
@@ -189,8 +190,8 @@ impl<'a> Availability<'a> {
     /// The processes on a device that nobody has leased.
     pub(super) fn processes_on(&self, device: &Device) -> impl Iterator<Item = &'a Holder> {
         let is_unleased = self.parent.is_none() && self.competitors_on(device).next().is_none();
-        let processes = self.checked.occupancy.processes(&device.id);
-        processes.filter(move |process| is_unleased && process.pid.is_none_or(self.checked.is_running))
+        let processes = self.context.occupancy.processes(&device.id);
+        processes.filter(move |process| is_unleased && process.pid.is_none_or(self.context.is_running))
     }
 
     /// All but leases that keeps the caller from a device.
@@ -205,7 +206,7 @@ impl<'a> Availability<'a> {
     }
 
     pub fn decision(&self, request: &Request, placement: Placement<'_>) -> Decision {
-        let lease = self.checked.lease(
+        let lease = self.context.lease(
             request.to_string(),
             self.parent,
             placement.held.iter().map(Hold::of).collect(),
@@ -248,7 +249,7 @@ impl<'a> Availability<'a> {
 
     pub fn alone(&self, request: &Request) -> Result<Decision, Refused> {
         let placement =
-            self.attempt(request, |offers| place::place(self.checked.inventory, offers, request, self.checked.wish()))?;
+            self.attempt(request, |offers| place::place(self.context.inventory, offers, request, self.context.wish()))?;
         Ok(self.decision(request, placement))
     }
 }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use crate::base::failure::Code;
 use crate::leases::ledger::availability::Availability;
 use crate::leases::ledger::lease::Hold;
-use crate::leases::ledger::request::{CheckedRequest, Decision, Refused};
+use crate::leases::ledger::request::{Decision, Refused, RequestContext};
 use crate::leases::ledger::table::{Key, LeaseTable};
 
 /// A user's standing under the cap.
@@ -21,15 +21,15 @@ pub(super) struct Cap<'a> {
 }
 
 fn counts(device: &Device) -> bool {
-    !device.is_nic() && device.owner == Owner::Local
+    !device.is_nic() && device.policy.owner == Owner::Local
 }
 
 impl<'a> Cap<'a> {
     /// `None` if there is no cap. What another batch job has left behind keeps nobody from a device, and does not count.
-    pub fn of(table: &LeaseTable, checked: &CheckedRequest<'a>) -> Option<Self> {
-        let most = checked.policy.max_devices_per_user?.get() as usize;
-        let mut cap = Self { inventory: checked.inventory, uid: checked.uid, most, held: HashSet::new() };
-        let own = table.with(&Key::User(checked.uid)).filter(|lease| !checked.is_other_job(lease.job.as_ref()));
+    pub fn of(table: &LeaseTable, context: &RequestContext<'a>) -> Option<Self> {
+        let most = context.policy.max_devices_per_user?.get() as usize;
+        let mut cap = Self { inventory: context.inventory, uid: context.caller.uid, most, held: HashSet::new() };
+        let own = table.with(&Key::User(context.caller.uid)).filter(|lease| !context.is_other_job(lease.only_blocks()));
         cap.held = cap.counted(own.flat_map(|lease| lease.holds.iter().chain(&lease.contested))).into_iter().collect();
         Some(cap)
     }
@@ -109,10 +109,10 @@ impl<'a> Cap<'a> {
 
     /// How many devices a request takes on an idle node, or the refusal of one that can never keep to the cap.
     fn least_needed(&self, availability: &mut Availability<'a>, request: &Request) -> Result<usize, Refused> {
-        let checked = availability.checked;
-        let ranks = checked.gang().map_or(1, |(gang, _)| gang.local_size.get());
+        let context = availability.context;
+        let ranks = context.gang().map_or(1, |(gang, _)| gang.local_size.get());
         let place = |offers: &[Offer]| {
-            let placements = place::place_gang(checked.inventory, offers, request, checked.wish(), ranks).ok()?;
+            let placements = place::place_gang(context.inventory, offers, request, context.wish(), ranks).ok()?;
             let holds = placements.iter().flat_map(|placement| &placement.held).map(Hold::of).collect_vec();
             Some(self.counted(holds.iter()))
         };

@@ -36,4 +36,6 @@ impl Change {
 pub struct Outcome {
     pub changes: Vec<Change>,
     pub events: Vec<Event>,
+    /// A new request has joined the end of the queue. That frees no device, so the other waiters need not be tried again.
+    pub only_queues: bool,
 }

@@ -8,7 +8,7 @@ use crate::leases::ledger::availability::Availability;
 use crate::leases::ledger::cap::Cap;
 use crate::leases::ledger::change::Change;
 use crate::leases::ledger::lease::{Hold, Lease};
-use crate::leases::ledger::request::{CheckedRequest, Decision, Refused};
+use crate::leases::ledger::request::{Decision, Refused, RequestContext};
 use crate::leases::ledger::rivals;
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::Key;
@@ -20,39 +20,39 @@ pub const LEASES_PER_USER: usize = 2048;
 pub const MOST_NESTING: usize = 32;
 
 impl Ledger {
-    pub fn decide(&self, checked: &CheckedRequest<'_>) -> Result<Decision, Refused> {
-        if let Some(repeat) = self.repeat(checked)? {
+    pub fn decide(&self, context: &RequestContext<'_>) -> Result<Decision, Refused> {
+        if let Some(repeat) = self.repeat(context)? {
             return Ok(repeat);
         }
-        let mut decision = match &checked.body.join {
-            Some(id) => self.join(checked, id)?,
-            None => self.place(checked)?,
+        let mut decision = match &context.request.join {
+            Some(id) => self.join(context, id)?,
+            None => self.place(context)?,
         };
-        let user = Key::User(checked.uid);
+        let user = Key::User(context.caller.uid);
         let added = decision.reservations.len() + usize::from(decision.replaces.is_none());
         let surplus = (self.leases.count(&user) + added).saturating_sub(LEASES_PER_USER);
         // Nothing ends the leases that finished batch jobs have left, so the oldest of other jobs' make room.
-        let left_over = self
-            .leases
-            .with(&user)
-            .filter(|lease| lease.is_live() && lease.job.is_some() && lease.job != checked.body.job);
+        let left_over =
+            self.leases.with(&user).filter(|lease| lease.is_live() && context.is_other_job(lease.only_blocks()));
         decision.evicts = left_over.take(surplus).map(|lease| lease.id.clone()).collect();
         if decision.evicts.len() < surplus {
-            let why = format!("a user may have {LEASES_PER_USER} leases, and uid {} would have more", checked.uid);
+            let why =
+                format!("a user may have {LEASES_PER_USER} leases, and uid {} would have more", context.caller.uid);
             return Err(Code::Limit.because(why).into());
         }
         Ok(decision)
     }
 
     /// The lease that an earlier try with the same token was given.
-    fn repeat(&self, checked: &CheckedRequest<'_>) -> Result<Option<Decision>, Failure> {
-        let Some(token) = &checked.body.token else { return Ok(None) };
-        let Some(lease) = self.leases.with(&Key::Token(checked.uid, token.clone())).find(|lease| lease.is_live())
+    fn repeat(&self, context: &RequestContext<'_>) -> Result<Option<Decision>, Failure> {
+        let Some(token) = &context.request.token else { return Ok(None) };
+        let Some(lease) =
+            self.leases.with(&Key::Token(context.caller.uid, token.clone())).find(|lease| lease.is_live())
         else {
             return Ok(None);
         };
         let differs = |kept: &Option<String>, asked: Option<String>| kept.is_some() && *kept != asked;
-        if differs(&lease.token_terms, checked.token_terms()) || differs(&lease.token_limits, checked.token_limits()) {
+        if differs(&lease.token_terms, context.token_terms()) || differs(&lease.token_limits, context.token_limits()) {
             let why =
                 format!("this token belongs to lease {}, which is for another request ({})", lease.id, lease.request);
             return Err(Code::Usage.because(why));
@@ -61,8 +61,8 @@ impl Ledger {
     }
 
     /// Refuses to put another lease inside `parent`, unless it is the caller's and not too deep.
-    fn check_parent(&self, checked: &CheckedRequest<'_>, parent: &Lease) -> Result<(), Failure> {
-        checked.may_use(parent)?;
+    fn check_parent(&self, context: &RequestContext<'_>, parent: &Lease) -> Result<(), Failure> {
+        context.may_use(parent)?;
         match self.leases.lineage(Some(&parent.id)).nth(MOST_NESTING - 1) {
             Some(_) => Err(Code::Limit
                 .because(format!("leases may be nested {MOST_NESTING} deep, and lease {} is that deep", parent.id))),
@@ -70,42 +70,42 @@ impl Ledger {
         }
     }
 
-    fn join(&self, checked: &CheckedRequest<'_>, id: &str) -> Result<Decision, Failure> {
+    fn join(&self, context: &RequestContext<'_>, id: &str) -> Result<Decision, Failure> {
         let host = self.live(id).ok_or_else(|| Code::Unknown.because(format!("there is no lease {id:?} to join")))?;
-        self.check_parent(checked, host)?;
-        if let Some(hold) = host.holds.iter().find(|hold| self.has_outer_rival(checked, host, hold)) {
+        self.check_parent(context, host)?;
+        if let Some(hold) = host.holds.iter().find(|hold| self.has_outer_rival(context, host, hold)) {
             let why = format!("lease {id} was left by a batch job, and {} has gone to another holder", hold.device);
             return Err(Code::Busy.because(why));
         }
-        let lease = checked.lease(host.request.clone(), Some(host), host.holds.clone(), format!("joined lease {id}"));
+        let lease = context.lease(host.request.clone(), Some(host), host.holds.clone(), format!("joined lease {id}"));
         Ok(Decision::of(Lease { role: LeaseState::Joined, sharing: host.sharing, memory_bytes: None, ..lease }))
     }
 
     /// Whether a device that a job's unbound lease has is in use outside that lease.
-    pub(super) fn has_outer_rival(&self, checked: &CheckedRequest<'_>, host: &Lease, hold: &Hold) -> bool {
-        let Some(device) = checked.inventory.device(&hold.device).filter(|device| device.dedicated) else {
+    pub(super) fn has_outer_rival(&self, context: &RequestContext<'_>, host: &Lease, hold: &Hold) -> bool {
+        let Some(device) = context.inventory.device(&hold.device).filter(|device| device.policy.dedicated) else {
             return false;
         };
-        host.job.is_some()
-            && (rivals::of(&self.leases, checked, Some(host), false).contains_key(&device.id)
-                || !Availability::new(self, checked, Some(host)).obstacles_on(device).is_empty())
+        host.only_blocks().is_some()
+            && (rivals::of(&self.leases, context, Some(host), false).contains_key(&device.id)
+                || !Availability::new(self, context, Some(host)).obstacles_on(device).is_empty())
     }
 
-    fn place(&self, checked: &CheckedRequest<'_>) -> Result<Decision, Refused> {
-        let request = Request::parse(&checked.body.request, checked.inventory)?;
+    fn place(&self, context: &RequestContext<'_>) -> Result<Decision, Refused> {
+        let request = Request::parse(&context.request.terms, context.inventory)?;
         // A parent that this ledger does not know is on another node, or is over.
-        let parent = checked
-            .body
+        let parent = context
+            .request
             .parent
             .as_ref()
             .and_then(|id| self.leases.get(id))
             .filter(|lease| lease.role != LeaseState::Reserved);
         if let Some(parent) = parent {
-            self.check_parent(checked, parent)?;
+            self.check_parent(context, parent)?;
         }
         let mut availability =
-            Availability::new(self, checked, parent.filter(|parent| parent.is_live()).map(AsRef::as_ref));
-        let cap = Cap::of(&self.leases, checked);
+            Availability::new(self, context, parent.filter(|parent| parent.is_live()).map(AsRef::as_ref));
+        let cap = Cap::of(&self.leases, context);
         // A rank may trade its reservation for a nearer device, but not for one more.
         availability.allowed = cap.as_ref().and_then(Cap::own_if_reached);
         if let Some(claim) = self.claim(&availability, &request) {
@@ -120,10 +120,10 @@ impl Ledger {
             Some(cap) => cap.keep_to(&mut availability, &request, place)?,
             None => place(&availability)?,
         };
-        if checked.body.count_fits {
+        if context.request.count_fits {
             availability.allowed = cap.map(|cap| cap.room_for_more(&availability, &request, &decision));
             let offers = availability.offers();
-            decision.fits = Some(count_fits(checked.inventory, &offers, &request, checked.wish(), MOST_RANKS as usize));
+            decision.fits = Some(count_fits(context.inventory, &offers, &request, context.wish(), MOST_RANKS as usize));
         }
         Ok(decision)
     }

@@ -10,6 +10,7 @@ use devagent_catalog::{Grouping, Request};
 use crate::base::digest;
 use crate::base::failure::{Code, Failure};
 use crate::leases::ledger::availability::Availability;
+use crate::leases::ledger::job::TakenIn;
 use crate::leases::ledger::lease::{Gang, Hold, Lease, Seat};
 use crate::leases::ledger::request::{Decision, Refused};
 use crate::leases::ledger::state::Ledger;
@@ -25,14 +26,14 @@ pub(super) const MOST_HOLDS: usize = 16_384;
 impl<'a> Availability<'a> {
     /// The gang's key and this rank's terms.
     fn membership(&self, request: &Request) -> Option<(&GangRequest, String, String)> {
-        let checked = self.checked;
-        let body = self.checked.body;
-        let (gang, key) = checked.gang()?;
+        let context = self.context;
+        let body = self.context.request;
+        let (gang, key) = context.gang()?;
         let scope = serde_json::json!([
             body.within,
             body.within_units,
             self.parent.map(|parent| &parent.id),
-            checked.sharing,
+            context.sharing,
             gang.local_size
         ]);
         let memory = body.memory_bytes.map(|bytes| format!(" {bytes}")).unwrap_or_default();
@@ -41,8 +42,8 @@ impl<'a> Availability<'a> {
 
     /// One placement for each rank, in the order of their seats.
     fn place_gang(&self, request: &Request, rank: &GangRequest) -> Result<Vec<Placement<'a>>, Refused> {
-        let inventory = self.checked.inventory;
-        let wish = self.checked.wish();
+        let inventory = self.context.inventory;
+        let wish = self.context.wish();
         self.attempt(request, |offers| match rank.rank_cpus[..] {
             [] => place::place_gang(inventory, offers, request, wish, rank.local_size.get()),
             _ => place::place_bound_gang(inventory, offers, request, wish, &rank.rank_cpus),
@@ -71,7 +72,7 @@ impl Ledger {
         let (rank, key, terms) = availability.membership(request)?;
         let is_served = self.served.get(&key).is_some_and(|served| served.contains(&rank.identity()));
         let gang = self.gangs.get(&key).filter(|gang| gang.terms == terms && !is_served)?;
-        let inventory = availability.checked.inventory;
+        let inventory = availability.context.inventory;
         let is_whole = |lease: &Lease| {
             Hold::resolve(&lease.holds, inventory).iter().filter(|held| held.device.usable()).count()
                 == lease.holds.len()
@@ -89,13 +90,13 @@ impl Ledger {
         let may_trade = rank.rank_cpus.is_empty()
             && held.iter().all(|held| held.device.grouping() == Grouping::Any)
             && Visible::resolve(rank.visible, &held) == Visible::Rank;
-        let traded = (may_trade && availability.checked.body.near_cpus.is_some())
+        let traded = (may_trade && availability.context.request.near_cpus.is_some())
             .then(|| availability.alone(request).ok())
             .flatten();
         let mut decision = traded
             .filter(|traded| availability.remoteness(&traded.lease.holds) < availability.remoteness(&reservation.holds))
             .unwrap_or_else(|| {
-                Decision::of(availability.checked.lease(
+                Decision::of(availability.context.lease(
                     request.to_string(),
                     availability.parent,
                     reservation.holds.clone(),
@@ -119,7 +120,7 @@ impl Ledger {
         request: &Request,
     ) -> Option<Result<Decision, Refused>> {
         let (rank, key, terms) = availability.membership(request)?;
-        let checked = availability.checked;
+        let context = availability.context;
         let earlier = self.gangs.get(&key);
         let seat = |number: u32| Some(Seat { gang: key.clone(), number });
         if let Some(earlier) = earlier {
@@ -151,9 +152,9 @@ impl Ledger {
         let own = decisions.remove(availability.best_seat(rank, &shares, 0..rank.local_size.get())? as usize);
         let reserve = |decision: Decision| Lease {
             role: LeaseState::Reserved,
-            deadline: Some(checked.now.uptime + RESERVATION),
+            deadline: Some(context.now.uptime + RESERVATION),
             process: None,
-            job: None,
+            taken_in: TakenIn { is_unbound: false, ..decision.lease.taken_in },
             token: None,
             token_terms: None,
             token_limits: None,
@@ -178,24 +179,24 @@ impl Ledger {
         key: &str,
         gang: &Gang,
     ) -> Option<Result<Decision, Refused>> {
-        let checked = availability.checked;
+        let context = availability.context;
         let seated = |mut decision: Decision| {
             decision.lease.seat = Some(Seat { gang: key.to_owned(), number: rank.local_rank });
             Decision { shares: gang.shares.clone(), rank: Some(rank.identity()), ..decision }
         };
         if let Some(share) = gang.shares.get(rank.local_rank as usize) {
             // Where ranks count on the order of the job's devices, only its own share will do.
-            let is_ordered = Visible::resolve(rank.visible, &Hold::resolve(share, checked.inventory)) == Visible::Job;
+            let is_ordered = Visible::resolve(rank.visible, &Hold::resolve(share, context.inventory)) == Visible::Job;
             let ids = share
                 .iter()
                 .map(|hold| hold.units.is_none().then(|| hold.device.to_string()))
                 .collect::<Option<Vec<_>>>();
-            let named = Request::parse(&ids.filter(|_| is_ordered)?, checked.inventory).ok()?;
+            let named = Request::parse(&ids.filter(|_| is_ordered)?, context.inventory).ok()?;
             return Some(availability.alone(&named).map(seated));
         }
         // The first rank had a scope of its own, it seemed. Now more have the same one, which may be too small for them.
         let ranks = u32::try_from(self.served_with(key, rank.identity()).len()).ok()?;
-        let place = |offers: &[Offer]| place::place_gang(checked.inventory, offers, request, checked.wish(), ranks);
+        let place = |offers: &[Offer]| place::place_gang(context.inventory, offers, request, context.wish(), ranks);
         Some(match availability.attempt(request, place) {
             Err(refused) if refused.failure.code == Code::Never => Err(refused),
             _ => availability.alone(request).map(seated),
@@ -206,9 +207,9 @@ impl Ledger {
 /// A rank that can use none of its gang's devices takes the share that it would have had as the first to ask, so that
 /// the order in which ranks ask makes no difference. `None` for any other rank.
 fn apart_from(availability: &Availability<'_>, request: &Request, rank: &GangRequest, gang: &Gang) -> Option<Decision> {
-    let checked = availability.checked;
-    let within = checked.body.within.as_ref()?;
-    let theirs = Hold::resolve(gang.shares.first()?, checked.inventory);
+    let context = availability.context;
+    let within = context.request.within.as_ref()?;
+    let theirs = Hold::resolve(gang.shares.first()?, context.inventory);
     let mut accelerators = theirs.iter().filter(|held| !held.device.is_nic()).peekable();
     let is_apart = accelerators.peek().is_some() && accelerators.all(|held| !within.contains(&held.device.id));
     check_size(availability, request, rank).ok().filter(|()| is_apart)?;
@@ -218,12 +219,12 @@ fn apart_from(availability: &Availability<'_>, request: &Request, rank: &GangReq
 
 /// Refuses a gang that would be slow to place and to save, before any of that work is done.
 fn check_size(availability: &Availability<'_>, request: &Request, gang: &GangRequest) -> Result<(), Failure> {
-    let checked = availability.checked;
+    let context = availability.context;
     let ranks = gang.local_size.get() as usize;
-    if ranks * checked.inventory.devices.len() <= MOST_HOLDS {
+    if ranks * context.inventory.devices.len() <= MOST_HOLDS {
         return Ok(());
     }
-    match place::place(checked.inventory, &availability.offers_when_idle(), request, checked.wish()) {
+    match place::place(context.inventory, &availability.offers_when_idle(), request, context.wish()) {
         Ok(one) if ranks * one.held.len() > MOST_HOLDS => Err(Code::Limit.because(format!(
             "a gang's ranks times the devices of each may come to {MOST_HOLDS}, and {ranks} ranks ask for {} each",
             one.held.len()
@@ -235,7 +236,7 @@ fn check_size(availability: &Availability<'_>, request: &Request, gang: &GangReq
 /// Whether the caller's own limits seem to be for this rank alone: they leave it exactly the accelerators that it asks
 /// for, or so few that the node has as many for each rank.
 fn has_own_scope(availability: &Availability<'_>, request: &Request, rank: &GangRequest) -> bool {
-    let inventory = availability.checked.inventory;
+    let inventory = availability.context.inventory;
     let offers = availability.offers_when_idle();
     let matching = inventory
         .devices
@@ -243,14 +244,14 @@ fn has_own_scope(availability: &Availability<'_>, request: &Request, rank: &Gang
         .zip(&offers)
         .filter(|(device, _)| !device.is_nic() && request.terms().iter().any(|term| term.selector.matches(device)));
     let (inside, outside): (Vec<_>, Vec<_>) = matching.partition(|(_, offer)| !offer.scope.is_empty());
-    let placement = place::place(inventory, &offers, request, availability.checked.wish());
+    let placement = place::place(inventory, &offers, request, availability.context.wish());
     let is_one_part = inside.len() * rank.local_size.get() as usize <= inside.len() + outside.len();
     let takes_all =
         |placement: Placement<'_>| placement.held.iter().filter(|held| !held.device.is_nic()).count() == inside.len();
     placement.is_ok_and(|placement| is_one_part || takes_all(placement))
         && availability
-            .checked
-            .body
+            .context
+            .request
             .within
             .as_ref()
             .is_some_and(|within| outside.iter().any(|(device, _)| !within.contains(&device.id)))

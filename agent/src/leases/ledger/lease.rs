@@ -10,6 +10,7 @@ use devagent_catalog::{Device, DeviceId, Held, Holder, HolderKind, Inventory, Ow
 use serde::{Deserialize, Serialize};
 
 use crate::base::process::Process;
+use crate::leases::ledger::job::{Job, TakenIn};
 use crate::protocol::events::LeaseFacts;
 use crate::protocol::leases::{BatchJob, LeaseRequest, LeaseState, Shared};
 
@@ -33,11 +34,8 @@ pub struct Lease {
     /// When `process` ends, the lease passes to a container that has its mark.
     pub follows_container: bool,
     pub parent: Option<String>,
-    /// It excludes only callers in this batch job.
-    pub job: Option<BatchJob>,
-    /// On Slurm's devices it excludes only callers in this job.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) slurm_job: Option<SlurmJob>,
+    #[serde(flatten)]
+    pub taken_in: TakenIn,
     pub seat: Option<Seat>,
     /// The client's name for its request, by which a retry finds the lease again.
     pub(super) token: Option<String>,
@@ -47,9 +45,6 @@ pub struct Lease {
     /// The program of its process.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) command: Option<String>,
-    /// The batch job that it was taken in.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) taken_in: Option<BatchJob>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
     /// How much of each accelerator's memory it has set aside.
@@ -76,14 +71,6 @@ pub struct Heir {
     pub process: Process,
     /// The uptime by which it must have opened a device, if it has yet to.
     pub open_by: Option<Duration>,
-}
-
-/// One user's Slurm job. Slurm keeps jobs apart, so the ledger need only divide a job's devices within it. A caller who
-/// lies about its devices therefore keeps nothing from another job.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct SlurmJob {
-    pub uid: u32,
-    pub job: BatchJob,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -131,27 +118,18 @@ pub struct Waiter {
     pub parent: Option<String>,
     /// No later request of its audience may take these.
     pub wanted: Vec<DeviceId>,
+    /// The job from whose later requests it keeps those devices.
     #[serde(default)]
-    pub audience: Audience,
+    pub audience: Job,
     pub job: Option<BatchJob>,
     /// The key of its gang.
     pub gang: Option<String>,
     /// A digest of its request and its limits. Of two that are alike, the later is never served first.
-    #[serde(default)]
-    pub likeness: String,
+    #[serde(default, rename = "likeness")]
+    pub request_digest: String,
     /// It waits for its own user to hold fewer devices.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_capped: bool,
-}
-
-/// The later requests from which a waiter keeps the devices that it wants.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Audience {
-    #[default]
-    Everyone,
-    Job(BatchJob),
-    SlurmJob(SlurmJob),
 }
 
 /// Finds the devices that holds are on.
@@ -230,17 +208,24 @@ impl Lease {
         holder.shared = self.sharing.is_shared();
         holder.command.clone_from(&self.command);
         holder.note.clone_from(&self.note);
-        holder.job = self.taken_in.as_ref().or(self.job.as_ref()).map(|job| job.id().to_owned());
+        holder.job = self.taken_in.job.name().map(|job| job.id().to_owned());
         holder
     }
 
     /// The owner from whom it has its devices. One that a batch job may have left behind keeps them from nobody else.
     pub fn owner(&self) -> Option<Owner> {
-        match &self.slurm_job {
-            _ if self.job.is_some() => None,
-            Some(SlurmJob { job, .. }) if job.is_slurm() => Some(Owner::Slurm),
-            _ => Some(Owner::Local),
+        if self.only_blocks().is_some() {
+            None
+        } else if self.taken_in.job.is_slurm() {
+            Some(Owner::Slurm)
+        } else {
+            Some(Owner::Local)
         }
+    }
+
+    /// The only job whose callers it blocks. `None` if it blocks everyone.
+    pub fn only_blocks(&self) -> Option<&BatchJob> {
+        self.taken_in.only_blocks()
     }
 
     /// The uptime at which it ends, or is looked at again.
@@ -250,7 +235,7 @@ impl Lease {
 
     /// What other users may read of it. `None` if it blocks only its own job, and so none of them.
     pub fn public_part(self) -> Option<Self> {
-        if self.job.is_some() {
+        if self.only_blocks().is_some() {
             return None;
         }
         Some(Self {
@@ -258,8 +243,7 @@ impl Lease {
             token_terms: None,
             token_limits: None,
             command: None,
-            taken_in: None,
-            slurm_job: None,
+            taken_in: TakenIn::default(),
             note: None,
             ..self
         })
@@ -299,5 +283,5 @@ pub struct Gang {
 
 /// Whether only a caller inside a Slurm job may lease this device.
 pub fn is_slurms(device: &Device) -> bool {
-    device.dedicated && device.owner == Owner::Slurm
+    device.policy.dedicated && device.policy.owner == Owner::Slurm
 }

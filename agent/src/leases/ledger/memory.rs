@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use devagent_catalog::{Device, DeviceId};
 
 use crate::leases::ledger::lease::{HeldDevices, Lease};
-use crate::leases::ledger::request::CheckedRequest;
+use crate::leases::ledger::request::RequestContext;
 use crate::leases::ledger::table::LeaseTable;
 
 /// What a request's size counts against.
@@ -22,22 +22,24 @@ fn nearest_sized<'a>(table: &'a LeaseTable, parent: Option<&str>) -> Option<&'a 
 }
 
 impl<'a> Budget<'a> {
-    pub fn new(table: &LeaseTable, checked: &CheckedRequest<'a>, parent: Option<&Lease>) -> Self {
-        if checked.body.memory_bytes.is_none() {
+    pub fn new(table: &LeaseTable, context: &RequestContext<'a>, parent: Option<&Lease>) -> Self {
+        if context.request.memory_bytes.is_none() {
             return Self::default();
         }
         let own = nearest_sized(table, parent.map(|parent| parent.id.as_str()));
         let mut budget = Self { of_lease: own.and_then(|lease| lease.memory_bytes), set_aside: HashMap::new() };
 
-        let devices = HeldDevices::new(checked.inventory);
+        let devices = HeldDevices::new(context.inventory);
         for (above, claims) in table.claims_by_parent() {
             let mut counting =
-                table.lineage(above.as_deref()).filter(|lease| !checked.is_other_job(lease.job.as_ref()));
+                table.lineage(above.as_deref()).filter(|lease| !context.is_other_job(lease.only_blocks()));
             let around = counting.find(|lease| lease.memory_bytes.is_some());
             if around.map(|lease| &lease.id) != own.map(|lease| &lease.id) {
                 continue;
             }
-            for (claim, leases) in claims.iter().filter(|(claim, _)| !checked.is_other_job(claim.job.as_ref())) {
+            for (claim, leases) in
+                claims.iter().filter(|(claim, _)| !context.is_other_job(claim.taken_in.only_blocks()))
+            {
                 let Some(size) = claim.memory_bytes else { continue };
                 for device in devices.of(&claim.hold) {
                     let sum = budget.set_aside.entry(&device.id).or_default();

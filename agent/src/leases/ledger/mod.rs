@@ -8,6 +8,7 @@ mod cap;
 pub mod change;
 pub mod decide;
 mod gang;
+pub mod job;
 pub mod lease;
 mod memory;
 mod obstacles;

@@ -36,7 +36,7 @@ impl<'a> Availability<'a> {
             let holders = leases.chain(outsiders).unique().collect_vec();
             if holders.is_empty() { vec!["kept for an earlier request that is waiting".to_owned()] } else { holders }
         };
-        let devices = wanted.iter().filter_map(|id| self.checked.inventory.device(id));
+        let devices = wanted.iter().filter_map(|id| self.context.inventory.device(id));
         let pairs = devices
             .flat_map(|device| of_device(device).into_iter().map(move |obstacle| (obstacle, device.name.as_str())));
         let obstacles = by_remark(pairs);
@@ -46,7 +46,7 @@ impl<'a> Availability<'a> {
 
     /// Logs why each device that a request matches cannot be chosen.
     pub(super) fn log_passed_over(&self, request: &Request) {
-        for device in &self.checked.inventory.devices {
+        for device in &self.context.inventory.devices {
             let matches = request.terms().iter().any(|term| term.selector.matches(device));
             if matches && let Some(why) = self.why_passed_over(device) {
                 tracing::debug!("passed over {}", text::printable(&why));
@@ -58,7 +58,7 @@ impl<'a> Availability<'a> {
         let name = &device.name;
         let offer = self.offer(device);
         if !self.is_leasable(device) && self.parent.is_none() {
-            return Some(format!("{name}, whose owner is {}", device.owner));
+            return Some(format!("{name}, whose owner is {}", device.policy.owner));
         }
         if offer.scope.is_empty() {
             return Some(format!("{name}, which is outside the caller's scope"));
@@ -74,7 +74,7 @@ impl<'a> Availability<'a> {
         if offer.available().is_empty() {
             return Some(self.obstacles(std::slice::from_ref(&device.id)).join("; "));
         }
-        if device.is_passed_over(self.checked.inventory.devices.iter()) {
+        if device.is_passed_over(self.context.inventory.devices.iter()) {
             return Some(format!("{name} unless the request names it, since it is a lesser device"));
         }
         None
@@ -83,7 +83,7 @@ impl<'a> Availability<'a> {
     fn describe_outsider(&self, outsider: Obstacle<'_>) -> String {
         match outsider {
             Obstacle::Holder(holder)
-                if holder.kind != HolderKind::Pod && !self.checked.viewer.sees_identity_of(holder.uid) =>
+                if holder.kind != HolderKind::Pod && !self.context.caller.viewer.sees_identity_of(holder.uid) =>
             {
                 format!("held by another user's {}", holder.kind)
             }
@@ -96,7 +96,7 @@ impl<'a> Availability<'a> {
         let Lease { id, uid, .. } = lease;
         let since = humantime::format_rfc3339_seconds(lease.since.max(SystemTime::UNIX_EPOCH));
         let memory = lease.memory_bytes.map(|bytes| format!(", with {}", ByteSize(bytes))).unwrap_or_default();
-        if !self.checked.viewer.sees_identity_of(Some(*uid)) {
+        if !self.context.caller.viewer.sees_identity_of(Some(*uid)) {
             return text::printable(&format!("held by lease {id} of another user since {since}{memory}"));
         }
 
@@ -106,8 +106,8 @@ impl<'a> Availability<'a> {
             LeaseState::Reserved => format!("reserved for a rank by lease {id} (uid {uid})"),
             _ => format!("held by lease {id} (uid {uid}{pid})"),
         };
-        let user = (self.checked.user_name)(*uid).map(|user| format!(" of {user}")).unwrap_or_default();
-        let is_private = !self.checked.viewer.sees_commands_of(Some(*uid));
+        let user = (self.context.user_name)(*uid).map(|user| format!(" of {user}")).unwrap_or_default();
+        let is_private = !self.context.caller.viewer.sees_commands_of(Some(*uid));
         let note =
             lease.note.as_ref().filter(|_| !is_private).map(|note| format!(", for {note:?}")).unwrap_or_default();
         text::printable(&format!("{holder}{user} since {since}{memory}{note}"))
@@ -115,7 +115,7 @@ impl<'a> Availability<'a> {
 
     /// Why a request's size is too large for devices that it matches.
     pub fn too_small(&self, matches: impl Fn(&Device) -> bool) -> Vec<String> {
-        let Some(size) = self.checked.body.memory_bytes else { return Vec::new() };
+        let Some(size) = self.context.request.memory_bytes else { return Vec::new() };
         let is_parents = self.budget.of_lease.is_some();
         let what = if is_parents { "set aside by the caller's lease" } else { "of memory" };
         let remark = |device: &Device| match self.memory_of(device) {
@@ -125,14 +125,14 @@ impl<'a> Availability<'a> {
             }
         };
         let is_offered = |device: &&Device| !device.is_nic() && !self.idle_offer(device).scope.is_empty();
-        let matching = self.checked.inventory.devices.iter().filter(is_offered).filter(|device| matches(device));
+        let matching = self.context.inventory.devices.iter().filter(is_offered).filter(|device| matches(device));
         let remarks = by_remark(matching.filter_map(|device| Some((remark(device)?, device.name.as_str()))));
         remarks.iter().map(|(names, remark)| format!("{names}: {remark}")).collect()
     }
 
     /// Why devices that a request matches are not the caller's to ask for, where the ledger knows.
     pub fn exclusions(&self, matches: impl Fn(&Device) -> bool) -> Vec<String> {
-        let matching = self.checked.inventory.devices.iter().filter(|device| matches(device));
+        let matching = self.context.inventory.devices.iter().filter(|device| matches(device));
         if let Some(parent) = self.parent {
             let is_narrower = matching.into_iter().any(|device| parent.units_of(device) != Units::all(device));
             return Vec::from_iter(
@@ -142,11 +142,11 @@ impl<'a> Availability<'a> {
         }
         let foreign = matching.filter(|device| !self.is_leasable(device)).collect_vec();
         let line = |owner: Owner| {
-            let names = foreign.iter().filter(|device| device.owner == owner).map(|device| device.name.as_str());
+            let names = foreign.iter().filter(|device| device.policy.owner == owner).map(|device| device.name.as_str());
             let rule = match owner {
                 Owner::Slurm
-                    if self.checked.slurm_job.is_none()
-                        && self.checked.body.job.as_ref().is_some_and(BatchJob::is_slurm) =>
+                    if !self.context.caller.job.is_slurm()
+                        && self.context.request.job.as_ref().is_some_and(BatchJob::is_slurm) =>
                 {
                     "leased only inside a job that holds them, and the agent finds no slurmstepd above the caller"
                 }
@@ -155,6 +155,6 @@ impl<'a> Availability<'a> {
             };
             text::printable(&format!("the owner of {} is {owner}, whose devices are {rule}", text::folded(names)))
         };
-        foreign.iter().map(|device| device.owner).dedup().map(line).unique().collect()
+        foreign.iter().map(|device| device.policy.owner).dedup().map(line).unique().collect()
     }
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use devagent_catalog::DeviceId;
 use itertools::Itertools;
 
-use crate::leases::ledger::lease::{Audience, Waiter};
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::lease::Waiter;
 
 /// The places of the waiters that want each device.
 type Wants = HashMap<DeviceId, BTreeSet<u64>>;
@@ -17,7 +18,7 @@ pub struct Queue {
     waiters: BTreeMap<u64, Arc<Waiter>>,
     places: HashMap<String, u64>,
     /// By the waiters' parent lease and audience.
-    wants: HashMap<(Option<String>, Audience), Wants>,
+    wants: HashMap<(Option<String>, Job), Wants>,
     deadlines: BTreeSet<(Duration, u64)>,
 }
 
@@ -72,7 +73,7 @@ impl Queue {
         &self,
         ticket: Option<&str>,
         parent: Option<&String>,
-        audiences: impl IntoIterator<Item = Audience>,
+        audiences: impl IntoIterator<Item = Job>,
     ) -> Ahead<'_> {
         let wants = audiences.into_iter().filter_map(|audience| self.wants.get(&(parent.cloned(), audience)));
         Ahead {
@@ -82,7 +83,7 @@ impl Queue {
     }
 
     fn ahead_of_waiter(&self, waiter: &Waiter) -> Ahead<'_> {
-        self.ahead_of(Some(&waiter.ticket), waiter.parent.as_ref(), [Audience::Everyone, waiter.audience.clone()])
+        self.ahead_of(Some(&waiter.ticket), waiter.parent.as_ref(), [Job::None, waiter.audience.clone()])
     }
 
     /// Whether the end of a lease can give a waiter nothing, because earlier ones want all that it does.
@@ -97,7 +98,7 @@ impl Queue {
             .range(..waiter.number)
             .rev()
             .map(|(_, other)| other)
-            .find(|other| other.likeness == waiter.likeness)
+            .find(|other| other.request_digest == waiter.request_digest)
     }
 
     /// For each device that a waiter wants, the nearest earlier one that wants it too.

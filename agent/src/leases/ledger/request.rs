@@ -12,27 +12,36 @@ use crate::base::failure::{Code, Failure};
 use crate::base::process::Process;
 use crate::base::time::Moment;
 use crate::config::leases::LeasePolicy;
-use crate::leases::ledger::lease::{Audience, Gang, Hold, Lease, Sharing, SlurmJob, is_slurms};
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::job::{SlurmJob, TakenIn};
+use crate::leases::ledger::lease::{Gang, Hold, Lease, Sharing, is_slurms};
 use crate::protocol::leases::{GangRequest, LeaseRequest, LeaseState};
 use crate::protocol::limits::TEXT_LIMIT;
 use crate::protocol::privacy::Viewer;
 
-/// A request that has been checked, and who makes it.
-pub struct CheckedRequest<'a> {
+/// Who makes a request.
+pub struct Caller {
+    pub uid: u32,
+    /// The process that asks, where that is known.
+    pub pid: Option<u32>,
+    /// The process that the lease is to end with, and its program.
+    pub process: Option<Process>,
+    pub command: Option<String>,
+    pub job: Job,
+    /// What a refusal may tell of other users.
+    pub viewer: Viewer,
+}
+
+/// One try of a request: the request as it was sent, and all that the ledger must be handed to decide on it.
+pub struct RequestContext<'a> {
+    pub request: &'a LeaseRequest,
+    pub caller: &'a Caller,
     pub inventory: &'a Inventory,
     /// Who uses the devices, apart from the leases.
     pub occupancy: &'a Occupancy,
     pub policy: &'a LeasePolicy,
-    pub body: &'a LeaseRequest,
-    pub uid: u32,
-    pub process: Option<Process>,
     /// The node's newest process.
     pub newest_pid: Option<u32>,
-    /// The Slurm job that the caller is known to be in.
-    pub slurm_job: Option<SlurmJob>,
-    pub command: Option<&'a str>,
-    /// What a refusal may tell of other users.
-    pub viewer: Viewer,
     pub sharing: Sharing,
     pub ttl: Option<Duration>,
     /// Its place in the queue, if it has one.
@@ -68,57 +77,56 @@ pub struct Refused {
     pub failure: Failure,
     /// What to keep from later requests while this one waits.
     pub wanted: Vec<DeviceId>,
-    pub audience: Audience,
+    pub audience: Job,
     /// The devices are there, but its user has as many as are allowed.
     pub is_capped: bool,
 }
 
 impl<E: Into<Failure>> From<E> for Refused {
     fn from(error: E) -> Self {
-        Self { failure: error.into(), wanted: Vec::new(), audience: Audience::Everyone, is_capped: false }
+        Self { failure: error.into(), wanted: Vec::new(), audience: Job::None, is_capped: false }
     }
 }
 
-impl CheckedRequest<'_> {
+impl RequestContext<'_> {
     pub(super) fn wish(&self) -> Wish<'_> {
-        Wish { shared: self.sharing.is_shared(), near_cpus: self.body.near_cpus.as_ref(), include: &[] }
+        Wish { shared: self.sharing.is_shared(), near_cpus: self.request.near_cpus.as_ref(), include: &[] }
     }
 
     /// The owner from whom the caller would have a device. A job keeps what Slurm gave it, whatever the config has said since.
     pub(super) fn source_of(&self, device: &Device) -> Owner {
-        let Some(SlurmJob { job, .. }) = &self.slurm_job else { return Owner::Local };
+        let Job::Slurm(SlurmJob { job, .. }) = &self.caller.job else { return Owner::Local };
         let holders = self.occupancy.holders(&device.id);
         let is_jobs = holders.iter().any(|holder| holder.kind == HolderKind::Job && holder.id == job.id());
-        if is_slurms(device) || (device.dedicated && is_jobs) { Owner::Slurm } else { Owner::Local }
+        if is_slurms(device) || (device.policy.dedicated && is_jobs) { Owner::Slurm } else { Owner::Local }
     }
 
     pub(super) fn lease(&self, request: String, parent: Option<&Lease>, holds: Vec<Hold>, reason: String) -> Lease {
-        let has_slurms =
-            || Hold::resolve(&holds, self.inventory).iter().any(|held| self.source_of(held.device) == Owner::Slurm);
+        let caller = self.caller;
+        let has_slurms = caller.job.is_slurm()
+            && Hold::resolve(&holds, self.inventory).iter().any(|held| self.source_of(held.device) == Owner::Slurm);
+        let job = if has_slurms { caller.job.clone() } else { caller.job.as_named() };
         Lease {
             id: (self.new_id)(),
             number: 0,
-            slurm_job: self.slurm_job.clone().filter(|_| has_slurms()),
             role: LeaseState::Held,
-            uid: self.uid,
+            uid: self.caller.uid,
             request: request.chars().take(TEXT_LIMIT).collect(),
             holds,
             sharing: self.sharing,
             reason,
             since: self.now.time,
             deadline: self.ttl.map(|ttl| self.now.uptime.saturating_add(ttl)),
-            process: self.process,
-            follows_container: self.body.container,
+            process: self.caller.process,
+            follows_container: self.request.container,
             parent: parent.map(|parent| parent.id.clone()),
-            // A lease with no process outlives its batch job. Record the job, so that the lease blocks only callers in that job.
-            job: self.body.job.clone().filter(|_| self.process.is_none()),
             seat: None,
-            command: self.command.map(str::to_owned),
-            taken_in: self.body.job.clone(),
-            token: self.body.token.clone(),
+            command: caller.command.clone(),
+            taken_in: TakenIn { is_unbound: caller.process.is_none() && job != Job::None, job },
+            token: self.request.token.clone(),
             token_terms: self.token_terms(),
-            note: self.body.note.clone().filter(|note| !note.is_empty()),
-            memory_bytes: self.body.memory_bytes.map(u64::from),
+            note: self.request.note.clone().filter(|note| !note.is_empty()),
+            memory_bytes: self.request.memory_bytes.map(u64::from),
             token_limits: self.token_limits(),
             contested: Vec::new(),
             newest_pid: self.newest_pid,
@@ -127,12 +135,12 @@ impl CheckedRequest<'_> {
     }
 
     pub(super) fn token_terms(&self) -> Option<String> {
-        let terms = || serde_json::json!([self.body.request, self.sharing, self.body.join]).to_string();
-        self.body.token.as_ref().map(|_| digest::of(&terms()))
+        let terms = || serde_json::json!([self.request.terms, self.sharing, self.request.join]).to_string();
+        self.request.token.as_ref().map(|_| digest::of(&terms()))
     }
 
     pub(super) fn token_limits(&self) -> Option<String> {
-        let body = self.body;
+        let body = self.request;
         body.token.as_ref()?;
         let within = body.within.as_ref().map(|within| within.iter().sorted().collect_vec());
         let rank = body.gang.as_ref().map(|gang| (&gang.key, gang.identity()));
@@ -142,14 +150,14 @@ impl CheckedRequest<'_> {
 
     /// The caller's gang and its key, if it has peers.
     pub(super) fn gang(&self) -> Option<(&GangRequest, String)> {
-        let gang = self.body.gang.as_ref().filter(|gang| gang.local_size.get() > 1)?;
-        Some((gang, format!("{} {}", self.uid, gang.key)))
+        let gang = self.request.gang.as_ref().filter(|gang| gang.local_size.get() > 1)?;
+        Some((gang, format!("{} {}", self.caller.uid, gang.key)))
     }
 
     pub(super) fn may_use(&self, lease: &Lease) -> Result<(), Failure> {
-        if self.uid == lease.uid || self.uid == 0 {
+        if self.caller.uid == lease.uid || self.caller.uid == 0 {
             Ok(())
-        } else if !self.viewer.sees_identity_of(Some(lease.uid)) {
+        } else if !self.caller.viewer.sees_identity_of(Some(lease.uid)) {
             Err(Code::Forbidden.because(format!("lease {} is another user's", lease.id)))
         } else {
             Err(Code::Forbidden.because(format!("lease {} belongs to uid {}", lease.id, lease.uid)))

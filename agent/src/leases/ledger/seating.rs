@@ -10,11 +10,11 @@ use crate::protocol::leases::{GangRequest, Visible};
 impl Availability<'_> {
     /// How far these devices are from the caller's CPUs.
     pub(super) fn remoteness(&self, holds: &[Hold]) -> u32 {
-        let Some(cpus) = &self.checked.body.near_cpus else { return 0 };
-        let held = Hold::resolve(holds, self.checked.inventory);
+        let Some(cpus) = &self.context.request.near_cpus else { return 0 };
+        let held = Hold::resolve(holds, self.context.inventory);
         held.iter()
             .filter(|held| !held.device.is_nic())
-            .map(|held| Distance::to_cpus(&self.checked.inventory.node, held.device, cpus).cost())
+            .map(|held| Distance::to_cpus(&self.context.inventory.node, held.device, cpus).cost())
             .sum()
     }
 
@@ -25,13 +25,13 @@ impl Availability<'_> {
         shares: &[Vec<Hold>],
         open: impl Iterator<Item = u32>,
     ) -> Option<u32> {
-        let inventory = self.checked.inventory;
+        let inventory = self.context.inventory;
         let own = gang.local_rank;
         let held = Hold::resolve(shares.first()?, inventory);
         let is_ordered = Visible::resolve(gang.visible, &held) == Visible::Job
             && held.iter().any(|held| held.device.ranks_see_job());
         let open = open.filter(|&seat| seat == own || !is_ordered);
-        if self.checked.body.near_cpus.is_none() || !gang.rank_cpus.is_empty() {
+        if self.context.request.near_cpus.is_none() || !gang.rank_cpus.is_empty() {
             return open.min_by_key(|&seat| seat != own);
         }
         let distances = shares.iter().map(|share| self.remoteness(share)).collect_vec();

@@ -7,8 +7,9 @@ use std::time::Duration;
 use devagent_catalog::DeviceId;
 
 use crate::base::process::Process;
-use crate::leases::ledger::lease::{Hold, Lease, Sharing, SlurmJob};
-use crate::protocol::leases::{BatchJob, LeaseState};
+use crate::leases::ledger::job::TakenIn;
+use crate::leases::ledger::lease::{Hold, Lease, Sharing};
+use crate::protocol::leases::LeaseState;
 
 /// Something by which leases are looked up.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,15 +31,7 @@ pub(super) struct Claim {
     pub sharing: Sharing,
     pub memory_bytes: Option<u64>,
     pub is_joined: bool,
-    pub job: Option<BatchJob>,
-    pub slurm_job: Option<SlurmJob>,
-}
-
-impl Claim {
-    /// Whether Slurm keeps its holder apart from other jobs.
-    pub fn is_in_slurm_job(&self) -> bool {
-        self.slurm_job.as_ref().is_some_and(|own| own.job.is_slurm())
-    }
+    pub taken_in: TakenIn,
 }
 
 /// Leases, by their numbers.
@@ -72,8 +65,7 @@ fn claims(lease: &Lease) -> impl Iterator<Item = Claim> {
         sharing: lease.sharing,
         memory_bytes: lease.memory_bytes,
         is_joined: lease.role == LeaseState::Joined,
-        job: lease.job.clone(),
-        slurm_job: lease.slurm_job.clone(),
+        taken_in: lease.taken_in.for_claim(),
     })
 }
 

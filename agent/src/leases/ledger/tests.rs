@@ -18,13 +18,14 @@ use crate::config::leases::LeasePolicy;
 use crate::leases::ledger::adopt::{Adopted, Adoption, Occasion, ProcessFacts};
 use crate::leases::ledger::change::Change;
 use crate::leases::ledger::decide::{LEASES_PER_USER, MOST_NESTING};
-use crate::leases::ledger::lease::{Heir, Hold, Lease, Sharing, SlurmJob};
-use crate::leases::ledger::request::{CheckedRequest, Decision};
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::lease::{Heir, Hold, Lease, Sharing};
+use crate::leases::ledger::request::{Caller, Decision, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::occupancy::sightings::Sightings;
 use crate::protocol::events::Event;
 use crate::protocol::history::EndCause;
-use crate::protocol::leases::{BatchJob, LeaseRequest};
+use crate::protocol::leases::LeaseRequest;
 use crate::protocol::limits::FOREVER;
 
 /// A ledger for the eight GPUs of a demo machine.
@@ -69,16 +70,16 @@ impl Bench {
 
     /// `body` is as for `POST /v1/leases`. Leases are called 1, 2 and so on.
     fn decide(&self, body: Value) -> Result<Decision, Code> {
-        self.ask(body, None, |checked| self.ledger.decide(checked)).map_err(|refused| refused.failure.code)
+        self.ask(body, None, |context| self.ledger.decide(context)).map_err(|refused| refused.failure.code)
     }
 
     /// Queues a request that is busy.
     fn wait(&mut self, ticket: &str, body: Value) {
         let mut ledger = std::mem::take(&mut self.ledger);
-        self.ask(body, Some(ticket), |checked| {
-            let refused = ledger.decide(checked).err().unwrap();
+        self.ask(body, Some(ticket), |context| {
+            let refused = ledger.decide(context).err().unwrap();
             assert_eq!(refused.failure.code, Code::Busy);
-            drop(ledger.enqueue(checked, ticket, None, &refused));
+            drop(ledger.enqueue(context, ticket, None, &refused));
         });
         self.ledger = ledger;
     }
@@ -91,23 +92,27 @@ impl Bench {
         causes(std::mem::take(&mut self.ledger).end_by_reboot())
     }
 
-    fn ask<T>(&self, body: Value, ticket: Option<&str>, work: impl FnOnce(&CheckedRequest<'_>) -> T) -> T {
+    fn ask<T>(&self, body: Value, ticket: Option<&str>, work: impl FnOnce(&RequestContext<'_>) -> T) -> T {
         let body: LeaseRequest = serde_json::from_value(body).unwrap();
         let new_id = || {
             self.ids.set(self.ids.get() + 1);
             self.ids.get().to_string()
         };
-        let checked = CheckedRequest {
+        let caller = Caller {
+            uid: self.uid,
+            pid: None,
+            process: body.pid.map(Process::made_up),
+            command: None,
+            job: Job::new(body.job.clone(), self.uid, true),
+            viewer: crate::protocol::privacy::Viewer::Everything,
+        };
+        let context = RequestContext {
             inventory: &self.inventory,
             occupancy: &self.sightings.occupancy(&self.inventory, None),
             policy: &self.policy,
-            body: &body,
-            uid: self.uid,
+            request: &body,
+            caller: &caller,
             newest_pid: None,
-            process: body.pid.map(Process::made_up),
-            slurm_job: body.job.clone().filter(BatchJob::is_slurm).map(|job| SlurmJob { uid: self.uid, job }),
-            command: None,
-            viewer: crate::protocol::privacy::Viewer::Everything,
             sharing: Sharing::of(&body),
             ttl: body.ttl_seconds.map(Duration::from_secs_f64),
             ticket,
@@ -116,7 +121,7 @@ impl Bench {
             is_running: &|_| true,
             user_name: &|_| None,
         };
-        work(&checked)
+        work(&context)
     }
 
     /// The names of the devices that are granted.
@@ -163,8 +168,11 @@ impl Bench {
         }
     }
 
-    fn keepers(&self) -> Vec<Vec<u32>> {
-        crate::leases::keepers::of(&self.ledger, &self.inventory).into_values().map(Vec::from_iter).collect()
+    fn allowed_users(&self) -> Vec<Vec<u32>> {
+        crate::leases::enforcement::allowed_users(&self.ledger, &self.inventory)
+            .into_values()
+            .map(Vec::from_iter)
+            .collect()
     }
 }
 
@@ -333,7 +341,7 @@ fn a_waiter_behind_its_own_jobs_lease_holds_up_only_that_job() {
 #[test]
 fn what_one_slurm_job_claims_keeps_nothing_from_another() {
     let mut bench = Bench::new();
-    bench.inventory.devices.iter_mut().for_each(|device| device.owner = Owner::Slurm);
+    bench.inventory.devices.iter_mut().for_each(|device| device.policy.owner = Owner::Slurm);
     let all = bench.inventory.devices.iter().map(|device| device.id.clone()).collect_vec();
     let of = |job: &str| json!({"request": ["gpu:8"], "job": job, "within": all, "pid": 7});
     bench.take(of("slurm:1")).unwrap();
@@ -363,7 +371,7 @@ fn a_users_own_record_is_taken_over_once_and_within_bounds() {
     let mut own = Bench::of_other_user();
     own.take(json!({"request": ["gpu0-1"], "ttl_seconds": 1e18})).unwrap();
     let mut bench = Bench::new();
-    bench.inventory.devices[1].owner = Owner::Kubernetes;
+    bench.inventory.devices[1].policy.owner = Owner::Kubernetes;
     bench.adopt(&own, Occasion::Start);
     let adopted = bench.ledger.live("101").unwrap();
     assert_eq!((adopted.uid, adopted.holds.len(), adopted.deadline), (5, 1, Some(FOREVER)));
@@ -380,7 +388,7 @@ fn a_hand_over_makes_no_second_holder_and_opens_nothing() {
     let mut bench = Bench::new();
     bench.take(json!({"request": ["gpu0-1"]})).unwrap();
     assert_eq!(bench.adopt(&other, Occasion::HandOver), "gpu0 gpu1");
-    assert_eq!(bench.keepers(), [[1000], [1000], [5]]);
+    assert_eq!(bench.allowed_users(), [[1000], [1000], [5]]);
     assert!(bench.ledger.knows("102") && bench.ledger.live("102").is_none());
 
     // The process that was given gpu0 may still be using it.
@@ -407,11 +415,11 @@ fn a_hand_over_keeps_a_gangs_reservations() {
 fn what_a_batch_job_has_left_behind_gives_no_way_onto_anothers_device() {
     let mut bench = Bench::new();
     bench.take(json!({"request": ["gpu0-1"], "job": "pbs:1"})).unwrap();
-    assert_eq!(bench.keepers(), [[0; 0]; 0]);
+    assert_eq!(bench.allowed_users(), [[0; 0]; 0]);
     bench.uid = 5;
     bench.take(json!({"request": ["gpu0"]})).unwrap();
     bench.uid = 1000;
-    assert_eq!(bench.keepers(), [[5]]);
+    assert_eq!(bench.allowed_users(), [[5]]);
     assert_eq!(bench.take(json!({"join": "1", "job": "pbs:1", "pid": 7})), Err(Code::Busy));
     let child = json!({"request": ["gpu"], "parent": "1", "job": "pbs:1", "pid": 7});
     assert_eq!([bench.take(child.clone()), bench.take(child)], [Ok("gpu1".to_owned()), Err(Code::Busy)]);

@@ -9,7 +9,7 @@ use crate::base::process::Process;
 use crate::base::time::Moment;
 use crate::leases::ledger::change::{Change, Outcome};
 use crate::leases::ledger::lease::Waiter;
-use crate::leases::ledger::request::{CheckedRequest, Refused};
+use crate::leases::ledger::request::{Refused, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::protocol::limits::TEXT_LIMIT;
 
@@ -20,16 +20,16 @@ impl Ledger {
     /// Takes a place in the queue, or brings it up to date. `process` is the one that asks.
     pub fn enqueue(
         &mut self,
-        checked: &CheckedRequest<'_>,
+        context: &RequestContext<'_>,
         ticket: &str,
         process: Option<Process>,
         refused: &Refused,
     ) -> Outcome {
-        let body = checked.body;
+        let body = context.request;
         let earlier = self.queue.get(ticket);
-        let gang = checked.gang().map(|(_, key)| key);
-        let likeness = serde_json::json!([
-            body.request,
+        let gang = context.gang().map(|(_, key)| key);
+        let request_digest = serde_json::json!([
+            body.terms,
             body.shared,
             body.within,
             body.within_units,
@@ -41,9 +41,9 @@ impl Ledger {
         let waiter = Waiter {
             ticket: ticket.to_owned(),
             number: earlier.map_or(self.queue.next_place(), |earlier| earlier.number),
-            uid: checked.uid,
-            request: body.request.join(" ").chars().take(TEXT_LIMIT).collect(),
-            since: earlier.map_or(checked.now.time, |earlier| earlier.since),
+            uid: context.caller.uid,
+            request: body.terms.join(" ").chars().take(TEXT_LIMIT).collect(),
+            since: earlier.map_or(context.now.time, |earlier| earlier.since),
             process,
             deadline: None,
             parent: body.parent.clone().filter(|id| self.live(id).is_some()),
@@ -51,10 +51,10 @@ impl Ledger {
             audience: refused.audience.clone(),
             job: body.job.clone(),
             gang,
-            likeness: digest::of(&likeness.to_string()),
+            request_digest: digest::of(&request_digest.to_string()),
             is_capped: refused.is_capped,
         };
-        let mut outcome = Outcome::default();
+        let mut outcome = Outcome { only_queues: earlier.is_none(), ..Outcome::default() };
         if earlier.is_none_or(|earlier| **earlier != waiter) {
             self.record(Change::waiter(waiter), &mut outcome);
         }

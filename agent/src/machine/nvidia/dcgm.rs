@@ -24,7 +24,7 @@ pub struct Metric {
 /// A device that several pods or jobs hold has a series for each.
 fn label_sets(inventory: &Inventory, device: &Device, facts: &CardFacts) -> Vec<Labels> {
     let Some(own) = dcgm_labels(inventory, device, &|pci| facts.uuids.get(&pci).cloned()) else { return Vec::new() };
-    let of_holders = device.holders.iter().filter_map(|holder| match holder.kind {
+    let of_holders = device.occupancy.holders.iter().filter_map(|holder| match holder.kind {
         HolderKind::Pod => {
             let (namespace, pod) = holder.id.split_once('/')?;
             let container = holder.command.clone().map(|name| ("container", name));

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
-use devagent_catalog::{Inventory, PciAddress, nvidia};
+use devagent_catalog::{Fault, FaultCode, Inventory, PciAddress, Problem, nvidia};
 
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::device_files;
-use crate::machine::probe_process::message::{Deliver, Message, News};
+use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::parent::{self, Follower, FollowerSettings};
 use crate::machine::probe_process::sample_line::SampleLine;
-use crate::protocol::agent::Problem;
 
 /// What a scan is told of NVML before it has been asked. `None` leaves the answer to a recording.
 pub fn first_report(machine: &Machine, config: &Config) -> Option<NvmlReport> {
@@ -49,10 +48,8 @@ pub fn keep_links(machine: &Machine, config: &Config, inventory: &Inventory) -> 
         return None;
     }
     let error = device_files::link(&machine.root, inventory).err()?;
-    Some(Problem {
-        message: format!("cannot keep NVIDIA's links in /dev/char: {error}"),
-        next_step: "let the agent write there, or set nvidia.char_links = false".to_owned(),
-    })
+    let message = format!("cannot keep NVIDIA's links in /dev/char: {error}");
+    Some(Problem::of_agent(message, "let the agent write there, or set nvidia.char_links = false"))
 }
 
 /// The agent's hold on the driver.
@@ -120,17 +117,17 @@ impl DriverWatch {
             && self.report.as_ref().is_some_and(|report| nvidia::has_unopened_card(&inventory.devices, report))
     }
 
-    pub fn handle_message(&mut self, message: Message, config: &Config) -> News {
-        match message {
-            Message::Xid(event) => {
-                self.last_xids.insert(event.pci, event.xid);
-                event.fault(&config.health.xid).map_or_else(|| News::Notice(event.as_report()), News::Fault)
-            }
-            Message::Samples(..) => News::Nothing,
-            Message::Report(report) => {
-                let is_new = self.follower.is_some() && self.update(report);
-                if is_new { News::Facts } else { News::Nothing }
-            }
+    /// Returns whether a scan would now find something else than before.
+    pub fn take_report(&mut self, report: NvmlReport) -> bool {
+        self.follower.is_some() && self.update(report)
+    }
+
+    /// Notes the card's last XID, and gives the fault the remedy of the site's own class for it.
+    pub fn classify(&mut self, fault: &mut Fault, config: &Config) {
+        let FaultCode::Xid(xid) = fault.code;
+        self.last_xids.insert(fault.pci, xid);
+        if let Some(class) = config.health.xid.get(&xid) {
+            fault.remedy = class.remedy();
         }
     }
 

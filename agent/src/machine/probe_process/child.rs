@@ -40,8 +40,8 @@ pub fn run(library: Option<&Path>, interval: Option<Duration>, write: fn(&str) -
         send(Message::Report(nvml.report()))?;
         let due = Instant::now() + interval;
         while let Some(left) = due.checked_duration_since(Instant::now()) {
-            if let Some(event) = nvml.next_event(left.max(Duration::from_millis(1))) {
-                send(Message::Xid(event))?;
+            if let Some(fault) = nvml.next_event(left.max(Duration::from_millis(1))) {
+                send(Message::Fault(fault))?;
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use devagent_catalog::nvidia::{NvmlReport, XidEvent};
-use devagent_catalog::{Effort, PciAddress, ProbedSample, ReportedFault};
+use devagent_catalog::nvidia::NvmlReport;
+use devagent_catalog::{Effort, Fault, PciAddress, ProbedSample};
 use serde::{Deserialize, Serialize};
 
 /// One line of the child's output.
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub enum Message {
     Report(NvmlReport),
-    Xid(XidEvent),
+    Fault(Fault),
     /// The answer to the request with this number.
     Samples(u64, Vec<ProbedSample>),
 }
@@ -25,16 +25,6 @@ pub struct SampleRequest {
 
 /// Takes messages on the thread that reads them.
 pub type Deliver = Arc<dyn Fn(Message) + Send + Sync>;
-
-/// What a message means to the agent, in no vendor's terms.
-pub enum News {
-    Nothing,
-    /// A scan would find something else than before.
-    Facts,
-    Fault(ReportedFault),
-    /// An error that harms no later job.
-    Notice(ReportedFault),
-}
 
 /// A message as it is sent. Only a map whose keys are not text could fail, and no message has one.
 pub(super) fn line_of(message: &impl Serialize) -> String {

@@ -11,11 +11,12 @@ use self::kfd::{Agent, Topology};
 use crate::family::environment::{Environment, Inherited, Site, View, Visibility, pick};
 use crate::family::rules::{Labelling, Labels, Rules, Sampling, Scan, process_holder};
 use crate::kernel::{drm, pci};
-use crate::model::device::{Device, DeviceId, Link, LinkKind, Note, Numbering, Partition, Peer};
+use crate::model::device::{Device, DeviceId, Link, LinkKind, Numbering, Partition, Peer};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy, Vendor};
 use crate::model::form::DeviceForm;
 use crate::model::health::Health;
 use crate::model::pci::PciAddress;
+use crate::model::problem::Problem;
 use crate::model::sample::Sample;
 use crate::root::{Entry, Root};
 
@@ -90,7 +91,7 @@ impl Rules for Amd {
         let users = if gpus.peek().is_some() { kfd::users(root) } else { Vec::new() };
         for gpu in gpus {
             let own = users.iter().filter(|&&(_, gpu_id)| Some(gpu_id) == gpu.number(Numbering::KfdGpuId));
-            gpu.holders = own.map(|&(pid, _)| process_holder(root, pid)).collect();
+            gpu.processes = own.map(|&(pid, _)| process_holder(root, pid)).collect();
         }
     }
 
@@ -217,7 +218,7 @@ fn describe(scan: &Scan<'_>, topology: &Topology<'_>, function: &pci::Function<'
     let Some(first) = agents.first() else {
         drm::attach(scan.root, &mut card, &directory.join("drm"));
         if topology.has_hidden {
-            card.notes.push(Note::new(
+            card.notes.push(Problem::note(
                 "this process's device cgroup hides its KFD facts",
                 "ask an agent, or run outside the job",
             ));

@@ -9,11 +9,12 @@ use itertools::Itertools;
 use crate::family::environment::{Environment, Inherited, Site, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan, unreadable};
 use crate::kernel::pci;
-use crate::model::device::{Device, Note, Numbering};
+use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy, Vendor};
 use crate::model::health::Health;
 use crate::model::mount::Mount;
 use crate::model::pci::PciAddress;
+use crate::model::problem::Problem;
 use crate::model::sample::Sample;
 use crate::root::Entry;
 
@@ -65,7 +66,7 @@ impl Rules for Habana {
             device.architecture = device.pci_id.and_then(|id| generation(id.device)).map(str::to_owned);
             if let Some(card) = cards.iter().find(|card| card.address == function.address) {
                 card.describe(scan, function, &mut device);
-                device.extras.mounts.clone_from(&network_files);
+                device.policy.extras.mounts.clone_from(&network_files);
             } else {
                 device.name = function.address.to_string();
                 device.set_health(pci::unclaimed(&device, &[DRIVER]));
@@ -211,7 +212,7 @@ impl<'r> Card<'r> {
                 device.memory_bytes = facts.memory_bytes;
                 device.module_id = device.module_id.or(facts.module_id);
             }
-            Err(why) => device.notes.push(Note::new(
+            Err(why) => device.notes.push(Problem::note(
                 format!("product name and memory are unknown: {why}"),
                 "run as a user who may read the card's control node, or set `model` in the config",
             )),
@@ -224,7 +225,7 @@ impl<'r> Card<'r> {
                 function.directory.join("infiniband").list().first().map(|entry| entry.name().to_owned());
         } else if matches!(device.architecture.as_deref(), Some("gaudi2" | "gaudi3")) {
             // Old software stacks have no such device and need none, so the card stays usable.
-            device.notes.push(Note::new(
+            device.notes.push(Problem::note(
                 "it has no RDMA device, without which current frameworks cannot set it up",
                 "load the habanalabs_ib and ib_uverbs modules",
             ));

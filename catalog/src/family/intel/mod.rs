@@ -138,7 +138,11 @@ fn describe(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
     // oneCCL opens every link in this folder, so a container must have only those of its own GPUs.
     let links =
         ["card", "render"].map(|file| scan.root.dev(format_args!("dri/by-path/pci-{}-{file}", function.address)));
-    device.extras.mounts.extend(links.iter().filter(|link| link.exists()).map(|link| Mount::in_place(link.path())));
+    device
+        .policy
+        .extras
+        .mounts
+        .extend(links.iter().filter(|link| link.exists()).map(|link| Mount::in_place(link.path())));
     // A card gives its memory to its virtual functions. A CPU's graphics goes on serving the host.
     if !is_integrated(&device) && function.has_virtual_functions() {
         device.set_aside(DeviceForm::VirtualHost, "it is divided into virtual functions");

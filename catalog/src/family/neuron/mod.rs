@@ -16,9 +16,10 @@ use self::variables::{LOGICAL_CORES, pairs_cores};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Rules, SampleSource, Sampling, Scan};
 use crate::kernel::pci;
-use crate::model::device::{Device, Link, LinkKind, Note, Numbering, Peer};
+use crate::model::device::{Device, Link, LinkKind, Numbering, Peer};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy, Vendor};
 use crate::model::health::Health;
+use crate::model::problem::Problem;
 use crate::model::sample::Sample;
 use crate::root::{Entry, Root};
 use crate::text;
@@ -188,7 +189,7 @@ fn driven(
     match (address, only_function) {
         (Ok(facts), _) => scan.pci.locate(&mut device, &scan.pci.function(facts.pci)),
         (Err(_), Some(function)) => scan.pci.locate(&mut device, function),
-        (Err(why), None) => device.notes.push(Note::new(
+        (Err(why), None) => device.notes.push(Problem::note(
             format!("PCI address and NUMA node are unknown: {why}"),
             "run as a user who may write to /dev/neuron*, or ask an agent that does",
         )),

@@ -6,9 +6,10 @@ use crate::family::nvidia::labels;
 use crate::family::nvidia::report::{NvmlGpu, NvmlReport, Query};
 use crate::family::rules::Scan;
 use crate::kernel::pci;
-use crate::model::device::{Device, LinkKind, Note, Numbering};
+use crate::model::device::{Device, LinkKind, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
 use crate::model::health::Health;
+use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::text;
 
@@ -33,7 +34,7 @@ pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Devi
     let information = file.read().unwrap_or_else(|error| {
         // A card that the driver has not started yet has no such file, which its health tells.
         if error.kind() != std::io::ErrorKind::NotFound {
-            card.notes.push(Note::new(format!("cannot read {}: {error}", file.path()), "read `dmesg`"));
+            card.notes.push(Problem::note(format!("cannot read {}: {error}", file.path()), "read `dmesg`"));
         }
         String::new()
     });

@@ -2,8 +2,9 @@
 
 use crate::family::nvidia::card::is_driven;
 use crate::family::nvidia::report::{FabricFault, NvmlGpu, NvmlReport, NvmlStatus, RecoveryAction};
-use crate::model::device::{Device, Note, Numbering};
+use crate::model::device::{Device, Numbering};
 use crate::model::health::{Check, Counts, Health};
+use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::text;
 
@@ -107,7 +108,7 @@ fn without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Hea
             None if !is_denied(root, card, report) => {
                 return Health::unhealthy("the driver has it, but NVML does not count it", "NVML reaches it");
             }
-            _ => Note::new(
+            _ => Problem::note(
                 "this process may not open it, so NVML's facts are unknown",
                 "ask an agent, or run outside the job",
             ),
@@ -123,7 +124,7 @@ fn without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Hea
         }
         NvmlStatus::NoLibrary(why) => {
             let problem = format!("memory, links and XID errors are unknown without NVML: {why}");
-            Note::new(problem, "install the driver's libnvidia-ml.so.1, or name it with --nvml-library")
+            Problem::note(problem, "install the driver's libnvidia-ml.so.1, or name it with --nvml-library")
         }
     };
     card.notes.push(note);
@@ -146,13 +147,13 @@ fn answered(gpu: &NvmlGpu) -> Health {
 }
 
 /// What stops only some jobs.
-fn recovery_note(gpu: &NvmlGpu) -> Option<Note> {
+fn recovery_note(gpu: &NvmlGpu) -> Option<Problem> {
     match gpu.recovery_action? {
         RecoveryAction::DrainPeerTraffic => {
-            Some(Note::new("the driver asks for its peer-to-peer traffic to stop", "end the jobs on it"))
+            Some(Problem::note("the driver asks for its peer-to-peer traffic to stop", "end the jobs on it"))
         }
         RecoveryAction::RecoverImexDomain => {
-            Some(Note::new("the driver asks for its IMEX domain to be recovered", "restart nvidia-imex"))
+            Some(Problem::note("the driver asks for its IMEX domain to be recovered", "restart nvidia-imex"))
         }
         _ => None,
     }

@@ -42,7 +42,7 @@ fn family(capability: &str) -> Option<&'static str> {
 /// The labels of one resource, which `stem` names.
 fn of_resource(stem: &str, devices: &[&Device]) -> Labels {
     let first = devices[0];
-    let slots = first.slots.unwrap_or(1);
+    let slots = first.policy.slots.unwrap_or(1);
     let ends = [profile(first).map(|profile| format!("MIG-{profile}")), (slots > 1).then(|| "SHARED".to_owned())];
     // `1c.3g.40gb` has one compute slice of three.
     let slices = |unit: char| {

@@ -24,14 +24,15 @@ pub use self::health::has_unopened_card;
 use self::libraries::Libraries;
 pub use self::library::NvmlLibrary;
 pub use self::library::sampler::NvmlSampler;
-pub use self::report::{NvmlReport, NvmlStatus, XidEvent};
+pub use self::report::{NvmlReport, NvmlStatus};
 pub use self::xid::XidClass;
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan, process_holder};
-use crate::model::device::{Device, Note, Numbering};
+use crate::model::device::{Device, Numbering};
 use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::form::DeviceForm;
 use crate::model::mount::Mount;
+use crate::model::problem::Problem;
 use crate::model::sample::Sample;
 use crate::root::{Entry, Root};
 
@@ -69,7 +70,7 @@ impl Rules for Nvidia {
                 card.shared_nodes.clone_from(&shared_nodes);
                 let evidence = Evidence { report: report.as_ref(), gpu, other_libraries: other_libraries.as_deref() };
                 health::judge(scan.root, &mut card, &evidence);
-                card.extras = extras.clone();
+                card.policy.extras = extras.clone();
             }
             if gpu.is_some_and(|gpu| gpu.hosts_vgpus) {
                 card.set_aside(DeviceForm::VirtualHost, "it hosts vGPUs for virtual machines, and runs no job itself");
@@ -80,7 +81,7 @@ impl Rules for Nvidia {
                 let processes = gpu.iter().flat_map(|gpu| &gpu.processes);
                 let own = processes
                     .filter(|p| device.partition.is_none() || [p.gpu_instance, p.compute_instance] == instance);
-                device.holders =
+                device.processes =
                     own.map(|process| process.pid).unique().map(|pid| process_holder(scan.root, pid)).collect();
                 devices.push(device);
             }
@@ -89,11 +90,11 @@ impl Rules for Nvidia {
     }
 
     /// Up to Orin, a Jetson's GPU is a platform device with a driver of its own.
-    fn unlisted(&self, root: &Root, found: &[Device]) -> Option<Note> {
+    fn unlisted(&self, root: &Root, found: &[Device]) -> Option<Problem> {
         let has_card = found.iter().any(|device| device.family == Family::Nvidia);
         let is_jetson = root.sys("module/nvgpu").exists() || (!has_card && root.exists("/etc/nv_tegra_release"));
         is_jetson.then(|| {
-            Note::new(
+            Problem::note(
                 "this Jetson's GPU is not listed, because it is no PCI device and its driver, nvgpu, is not supported",
                 "start programs without devagent, and containers with NVIDIA's runtime",
             )

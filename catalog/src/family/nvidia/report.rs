@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::family::nvidia::xid::XidClass;
-use crate::model::device::{Link, Numbering};
+use crate::model::device::Link;
 use crate::model::pci::PciAddress;
-use crate::model::reported_fault::ReportedFault;
 
 /// Its section of `probes.json`.
 pub(crate) const SECTION: &str = "nvml";
@@ -146,35 +144,6 @@ pub(crate) struct GpuProcess {
     pub pid: u32,
     pub gpu_instance: Option<u32>,
     pub compute_instance: Option<u32>,
-}
-
-/// An error that the driver reported. A double-bit ECC event counts as its XID, 48.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct XidEvent {
-    pub pci: PciAddress,
-    pub xid: u32,
-    /// Set where only one MIG instance is affected.
-    pub gpu_instance: Option<u32>,
-}
-
-impl XidEvent {
-    /// The fault that this event is, if any. `classes` are a site's own, by XID.
-    pub fn fault(self, classes: &BTreeMap<u32, XidClass>) -> Option<ReportedFault> {
-        let class = classes.get(&self.xid).copied().unwrap_or(XidClass::of(self.xid).0);
-        (class != XidClass::Ignore)
-            .then(|| ReportedFault { is_latched: class == XidClass::Latched, ..self.as_report() })
-    }
-
-    /// Where it happened and what it means, be it a fault or not.
-    pub fn as_report(self) -> ReportedFault {
-        let meaning = XidClass::of(self.xid).1.map(|meaning| format!(": {meaning}")).unwrap_or_default();
-        ReportedFault {
-            pci: self.pci,
-            partition: self.gpu_instance.map(|instance| (Numbering::GpuInstance, instance)),
-            reason: format!("XID {}{meaning}", self.xid),
-            is_latched: false,
-        }
-    }
 }
 
 impl Query {

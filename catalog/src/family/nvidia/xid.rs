@@ -3,6 +3,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::device::Numbering;
+use crate::model::fault::{Fault, FaultCode, Remedy};
+use crate::model::pci::PciAddress;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum XidClass {
@@ -14,7 +18,31 @@ pub enum XidClass {
     Latched,
 }
 
+/// The fault that an XID stands for. `gpu_instance` is set where only one MIG instance is affected.
+pub(super) fn fault(xid: u32, pci: PciAddress, gpu_instance: Option<u32>) -> Fault {
+    let (class, meaning) = XidClass::of(xid);
+    let reason = match meaning {
+        Some(meaning) => format!("XID {xid}: {meaning}"),
+        None => format!("XID {xid}"),
+    };
+    Fault {
+        code: FaultCode::Xid(xid),
+        pci,
+        partition: gpu_instance.map(|instance| (Numbering::GpuInstance, instance)),
+        reason,
+        remedy: class.remedy(),
+    }
+}
+
 impl XidClass {
+    pub fn remedy(self) -> Option<Remedy> {
+        match self {
+            Self::Ignore => None,
+            Self::Transient => Some(Remedy::Wait),
+            Self::Latched => Some(Remedy::Reboot),
+        }
+    }
+
     /// The class of an XID, and a few words on it where it is a common one.
     pub fn of(xid: u32) -> (Self, Option<&'static str>) {
         let (class, meaning) = match xid {

@@ -31,7 +31,7 @@ mod tests {
         let mut inventory = inventory_of("trn1.32xlarge");
         let before = rendered(&inventory, "all", |context| render(context));
         assert!(before.contains("largest-free-group=16\n"));
-        inventory.devices[1].holders.push(Holder::new(HolderKind::Pod, "a/b".to_owned()));
+        inventory.devices[1].occupancy.holders.push(Holder::new(HolderKind::Pod, "a/b".to_owned()));
         assert_eq!(rendered(&inventory, "all", |context| render(context)), before);
     }
 }

@@ -33,7 +33,7 @@ pub(crate) fn render(context: &mut RenderContext<'_>) -> Result<String, RenderEr
 
     let mut devices = context.usable_by_count().into_iter().map(|held| held.device).collect_vec();
     // Without an agent that serves Kubernetes, devices are local.
-    let owner = if devices.iter().any(|device| device.dedicated && device.owner == Owner::Kubernetes) {
+    let owner = if devices.iter().any(|device| device.policy.dedicated && device.policy.owner == Owner::Kubernetes) {
         Owner::Kubernetes
     } else {
         Owner::Local

@@ -63,7 +63,7 @@ impl<'a> Model<'a> {
             let gres_type = configured(device, |entry| &entry.gres_type)
                 .or_else(|| types::detect(device, &inventory.devices))
                 .ok_or_else(|| {
-                    let why = device.notes.first().map(|note| format!(" ({})", note.problem)).unwrap_or_default();
+                    let why = device.notes.first().map(|note| format!(" ({})", note.message)).unwrap_or_default();
                     RenderError(format!(
                         "the model of {} could not be read{why}; set `model` or `gres_type` for it in the config",
                         device.name
@@ -246,7 +246,7 @@ impl<'a> Model<'a> {
     fn shards(&self) -> impl Iterator<Item = (&Entry<'a>, u32)> {
         let gpus =
             self.entries.iter().filter(|entry| entry.name == GPU && entry.device.tenancy() == Tenancy::Shareable);
-        gpus.filter_map(|entry| Some((entry, entry.device.slots.filter(|&slots| slots > 1)?)))
+        gpus.filter_map(|entry| Some((entry, entry.device.policy.slots.filter(|&slots| slots > 1)?)))
     }
 
     pub fn shard_lines(&self) -> Vec<String> {
@@ -301,8 +301,8 @@ impl<'a> Model<'a> {
 
 /// Slurm's devices or, if it has none, the local ones.
 fn owned<'a>(context: &mut RenderContext<'_>, devices: Vec<&'a Device>) -> Result<Vec<&'a Device>, RenderError> {
-    let has = |owner: Owner| devices.iter().any(|device| device.dedicated && device.owner == owner);
-    let owner = match devices.iter().find(|device| device.dedicated) {
+    let has = |owner: Owner| devices.iter().any(|device| device.policy.dedicated && device.policy.owner == owner);
+    let owner = match devices.iter().find(|device| device.policy.dedicated) {
         _ if has(Owner::Slurm) => Owner::Slurm,
         _ if has(Owner::Local) => {
             context.warnings.push("no device's owner is slurm, so the local ones are listed; installing /etc/slurm/gres.conf makes them Slurm's".to_owned());
@@ -311,7 +311,7 @@ fn owned<'a>(context: &mut RenderContext<'_>, devices: Vec<&'a Device>) -> Resul
         Some(device) => {
             return Err(RenderError(format!(
                 "no device is Slurm's to use: the owner of {} is {}",
-                device.name, device.owner
+                device.name, device.policy.owner
             )));
         }
         None if devices.is_empty() => {

@@ -60,7 +60,7 @@ impl Offering<'_> {
     /// Whether one entry serves any number of claims.
     fn is_open_to_all(&self, device: &Device) -> bool {
         self.gates.multiple_allocations
-            && device.slots.is_none()
+            && device.policy.slots.is_none()
             && matches!(self.settings.division(device), Division::Slots(2..))
     }
 
@@ -147,8 +147,8 @@ mod tests {
         let mut inventory = inventory_of("h100");
         inventory.devices.truncate(2);
         for gpu in &mut inventory.devices {
-            gpu.owner = Owner::Kubernetes;
-            gpu.slots = Some(2);
+            gpu.policy.owner = Owner::Kubernetes;
+            gpu.policy.slots = Some(2);
         }
         let names = |held: &[&str]| {
             let claim = |id: &&str| PodAllocation {

@@ -81,7 +81,7 @@ fn check_free(allotments: &[Allotment], pods: &[String], view: &View) -> Result<
             continue;
         }
         if !device.serves(Owner::Kubernetes) {
-            return Err(ClaimError::OtherOwner { device: device.name.clone(), owner: device.owner });
+            return Err(ClaimError::OtherOwner { device: device.name.clone(), owner: device.policy.owner });
         }
         if let Some(obstacle) = view.occupancy.obstacles(device, Owner::Kubernetes).first() {
             return Err(ClaimError::Occupied { device: device.name.clone(), obstacle: obstacle.to_string() });

@@ -3,10 +3,10 @@
 //! The kubelet's own list of what pods hold comes later, and leaves out init containers.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::atomic_file::{self, Durability};
 use crate::kubernetes::blocking;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::shared::domain::DOMAIN;
@@ -14,22 +14,19 @@ use crate::shared::domain::DOMAIN;
 /// Container engines read only `.json` and `.yaml`.
 const HELD: &str = "held";
 
-fn replace(path: &Path, text: &str) -> io::Result<()> {
+fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
     if fs::read_to_string(path).is_ok_and(|old| old == text) {
         return Ok(());
     }
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
-    let mut file =
-        tempfile::Builder::new().suffix(".tmp").permissions(fs::Permissions::from_mode(0o644)).tempfile_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path).map(drop).map_err(Into::into)
+    atomic_file::replace(path, text.as_bytes(), 0o644, Durability::Process)
 }
 
 pub(super) async fn write(spec_path: PathBuf, spec: String, held: Vec<PodAllocation>) -> io::Result<()> {
     blocking::run(move || {
-        replace(&spec_path.with_extension(HELD), &serde_json::to_string(&held)?)
-            .and_then(|()| replace(&spec_path, &spec))
+        write_if_changed(&spec_path.with_extension(HELD), &serde_json::to_string(&held)?)
+            .and_then(|()| write_if_changed(&spec_path, &spec))
     })
     .await
 }

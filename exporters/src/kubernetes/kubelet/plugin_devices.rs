@@ -302,8 +302,8 @@ mod tests {
     fn offered(machine: &str, slots: Option<u32>, claims: &[(&str, &str)]) -> PluginDevices {
         let mut inventory = inventory_of(machine);
         for device in &mut inventory.devices {
-            device.owner = Owner::Kubernetes;
-            device.slots = slots;
+            device.policy.owner = Owner::Kubernetes;
+            device.policy.slots = slots;
         }
         let claim = |&(resource, id): &(&str, &str)| PodAllocation {
             pod: "ns/pod".to_owned(),

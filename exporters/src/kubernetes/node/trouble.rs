@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use devagent_catalog::{Device, DeviceForm, DeviceId, HealthState, HolderKind, Inventory, Owner, Selector, text};
+use devagent_catalog::{Device, DeviceId, FaultPolicy, HealthState, HolderKind, Inventory, Owner, Selector, text};
 use itertools::Itertools;
 
 use crate::shared::domain::CORDON_ANNOTATION;
@@ -38,6 +38,7 @@ impl Trouble {
 
 fn pods(device: &Device) -> impl Iterator<Item = &String> {
     device
+        .occupancy
         .holders
         .iter()
         .filter(|holder| holder.kind == HolderKind::Pod && holder.id.contains('/'))
@@ -45,20 +46,11 @@ fn pods(device: &Device) -> impl Iterator<Item = &String> {
 }
 
 /// Many a port has no cable on purpose, so a NIC that is down counts only if it has worked, or a pod has it.
-fn is_faulty(device: &Device, inventory: &Inventory, has_worked: &HashSet<DeviceId>) -> bool {
-    let health = device.health();
-    let is_needed = match health.state {
-        HealthState::Missing => true,
-        HealthState::Unhealthy | HealthState::Incomplete if device.is_nic() => {
-            has_worked.contains(&device.id) || pods(device).next().is_some()
-        }
-        HealthState::Unhealthy => true,
-        HealthState::Incomplete => {
-            !health.awaits_first_answer && !device.is_passed_through() && device.form != Some(DeviceForm::Partitioned)
-        }
-        _ => false,
-    };
-    is_needed && device.serves(Owner::Kubernetes) && !device.is_passed_over(&inventory.devices)
+fn needs_repair(device: &Device, inventory: &Inventory, has_worked: &HashSet<DeviceId>) -> bool {
+    let is_needed = has_worked.contains(&device.id) || pods(device).next().is_some();
+    device.is_faulty(FaultPolicy::for_repair(is_needed))
+        && device.serves(Owner::Kubernetes)
+        && !device.is_passed_over(&inventory.devices)
 }
 
 fn state_of(device: &Device) -> String {
@@ -74,7 +66,7 @@ pub(super) fn all(inventory: &Inventory, has_worked: &HashSet<DeviceId>, cordons
         );
         remarks.into_iter().map(|(names, remark)| Trouble::new(reason, &format!("{names} {remark}"))).collect_vec()
     };
-    let fault = |device: &Device| is_faulty(device, inventory, has_worked).then(|| state_of(device));
+    let fault = |device: &Device| needs_repair(device, inventory, has_worked).then(|| state_of(device));
     let mut troubles = folded(Reason::DeviceFault, &fault);
     for pod in inventory.devices.iter().filter(|device| fault(device).is_some()).flat_map(pods).unique() {
         let own = folded(Reason::DeviceFault, &|device| fault(device).filter(|_| pods(device).contains(pod)));
@@ -89,7 +81,7 @@ pub(super) fn all(inventory: &Inventory, has_worked: &HashSet<DeviceId>, cordons
         troubles.push(trouble);
     }
     troubles.extend(folded(Reason::ResourceWithheld, &|device| {
-        device.withheld.as_ref().map(|why| format!("cannot be offered: {why}"))
+        device.occupancy.withheld.as_ref().map(|why| format!("cannot be offered: {why}"))
     }));
     troubles.extend(folded(Reason::DeviceCordoned, &|device| {
         (device.health().state == HealthState::Cordoned).then(|| state_of(device))
@@ -115,10 +107,10 @@ mod tests {
     #[test]
     fn a_fault_trips_the_condition_and_a_cordon_or_an_unused_port_does_not() {
         let mut inventory = inventory_of("h100");
-        inventory.devices.iter_mut().for_each(|device| device.owner = Owner::Kubernetes);
+        inventory.devices.iter_mut().for_each(|device| device.policy.owner = Owner::Kubernetes);
         inventory.devices[0].set_health(Health::new(HealthState::Cordoned, "fan", ""));
         [1, 8, 9].into_iter().for_each(|at| inventory.devices[at].set_health(Health::unhealthy("dead", "")));
-        inventory.devices[1].holders.push(Holder::new(HolderKind::Pod, "a/b".to_owned()));
+        inventory.devices[1].occupancy.holders.push(Holder::new(HolderKind::Pod, "a/b".to_owned()));
         let troubles =
             all(&inventory, &[inventory.devices[9].id.clone()].into(), &["gpu0".to_owned(), "neuron".to_owned()]);
         assert_eq!(

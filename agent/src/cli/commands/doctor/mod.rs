@@ -66,10 +66,7 @@ impl Doctor {
 
         let mut findings: Vec<Finding> = Vec::new();
         for finding in all.into_iter().sorted_by_key(|finding| finding.level) {
-            match findings
-                .iter_mut()
-                .find(|other| (&other.problem, &other.next_step) == (&finding.problem, &finding.next_step))
-            {
+            match findings.iter_mut().find(|other| other.problem == finding.problem) {
                 Some(same) => same.devices.extend(finding.devices),
                 None => findings.push(finding),
             }

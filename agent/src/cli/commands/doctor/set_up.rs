@@ -26,12 +26,7 @@ pub(super) fn agent(global: &Global) -> Vec<Finding> {
                     "restart the agent",
                 )
             });
-            status
-                .problems
-                .iter()
-                .map(|problem| Level::Error.finding(&problem.message, &problem.next_step))
-                .chain(other)
-                .collect()
+            status.problems.iter().map(|problem| Level::Error.of(problem.clone())).chain(other).collect()
         }
     }
 }

@@ -5,17 +5,17 @@ use devagent_exporters::Format;
 use itertools::Itertools;
 
 use crate::base::process;
-use crate::caller::slurm::faults;
-use crate::caller::slurm::node::{Gres, SlurmNode};
-use crate::caller::slurm::share::in_runtime_order;
 use crate::cli::commands::doctor::finding::{Finding, Level};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::protocol::exports::ExportQuery;
+use crate::slurm::faults;
+use crate::slurm::node::{Gres, SlurmNode};
+use crate::slurm::share::in_runtime_order;
 
 pub(super) fn check(global: &Global, root: &Root, backend: &Backend, inventory: &Inventory) -> Vec<Finding> {
     let has_slurms =
-        inventory.devices.iter().any(|device| device.dedicated && device.configured_owner() == Owner::Slurm);
+        inventory.devices.iter().any(|device| device.policy.dedicated && device.configured_owner() == Owner::Slurm);
     if !has_slurms && !root.is_live() && !backend.config(global, |_| ()).has_slurm(root) {
         return Vec::new();
     }
@@ -37,7 +37,7 @@ pub(super) fn check(global: &Global, root: &Root, backend: &Backend, inventory: 
     }));
     let is_unlisted = |device: &&Device| {
         !device.is_nic()
-            && device.owner == Owner::Slurm
+            && device.policy.owner == Owner::Slurm
             && device.usable()
             && !device.is_passed_over(&inventory.devices)
             && gres.iter().all(|gres| gres.device.is_none_or(|other| other.id != device.id))

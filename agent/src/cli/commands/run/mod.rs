@@ -129,7 +129,7 @@ impl Run {
         }
 
         let request = LeaseRequest {
-            request: self.request.clone(),
+            terms: self.request.clone(),
             join: self.join.clone(),
             pid: Some(std::process::id()),
             container: containers.has_engine() && !matches!(runtime, Some(Runtime::Hpc(_))),
@@ -196,7 +196,7 @@ impl Run {
 
     fn serve_jobs(&self, backend: &mut Backend, setting: &Setting<'_>, style: Option<Style>) -> Result<ExitCode> {
         let request =
-            LeaseRequest { request: self.request.clone(), dry_run: true, count_fits: true, ..LeaseRequest::default() };
+            LeaseRequest { terms: self.request.clone(), dry_run: true, count_fits: true, ..LeaseRequest::default() };
         let jobs = match self.terms.take(backend, setting, request) {
             Ok(taken) => taken.grant.fits.unwrap_or(1).max(1),
             Err(busy) if busy.code == Code::Busy => {

@@ -2,14 +2,14 @@
 
 use crate::base::failure::Result;
 use crate::base::process::Variables;
-use crate::caller::slurm::drain::{self, NodeState, Step};
-use crate::caller::slurm::faults;
-use crate::caller::slurm::node::SlurmNode;
-use crate::cli::commands::slurm::quiet_memo::QuietMemo;
 use crate::cli::terminal;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
+use crate::slurm::drain::{self, NodeState, Step};
+use crate::slurm::faults;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::quiet_memo::QuietMemo;
 
 const WELL: &str = "nothing to do: the devices are well";
 

@@ -1,7 +1,6 @@
 //! `slurm`: the TaskProlog, the HealthCheckProgram, and a wait before slurmd starts.
 
 mod health_check;
-mod quiet_memo;
 mod task_prolog;
 mod wait;
 

@@ -8,12 +8,12 @@ use itertools::Itertools;
 use crate::base::failure::Result;
 use crate::base::process::Variables;
 use crate::caller::scope::{Leased, Scope, User};
-use crate::caller::slurm::node::SlurmNode;
-use crate::caller::slurm::share::{SET_BY_HOOK, SlurmCaller};
 use crate::cli::terminal;
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::share::{SET_BY_HOOK, SlurmCaller};
 
 /// How long the controller may hold up a task.
 const TIMEOUT: Duration = Duration::from_secs(3);

@@ -7,13 +7,13 @@ use devagent_catalog::{Device, Grade, HealthState, Inventory, Owner, text};
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
-use crate::caller::slurm::node::SlurmNode;
 use crate::cli::terminal;
 use crate::cli::values::open_machine;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
 use crate::machine::host::Machine;
 use crate::machine::scanner::{Purpose, scan_once};
+use crate::slurm::node::SlurmNode;
 
 const WAIT_POLL: Duration = Duration::from_millis(250);
 
@@ -31,7 +31,7 @@ fn lacking(machine: &Machine, node: &SlurmNode, inventory: &Inventory) -> String
             && !device.is_set_aside()
             && !device.is_passed_through()
             && device.grade() != Some(Grade::Lesser)
-            && matches!(device.owner, Owner::Slurm | Owner::Local)
+            && matches!(device.policy.owner, Owner::Slurm | Owner::Local)
     };
     let awaits_files = |device: &&Device| {
         device.health().state == HealthState::Incomplete

@@ -8,7 +8,8 @@ use nvml_wrapper::{EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
 
 use crate::family::nvidia::library::call::address;
-use crate::family::nvidia::report::XidEvent;
+use crate::family::nvidia::xid;
+use crate::model::fault::Fault;
 use crate::model::pci::PciAddress;
 
 /// The instance id of an event that concerns the whole GPU.
@@ -51,7 +52,7 @@ impl Events {
         }
     }
 
-    pub fn next(&self, timeout: Duration) -> Option<XidEvent> {
+    pub fn next(&self, timeout: Duration) -> Option<Fault> {
         let wait = |events: &EventSet<'_>| {
             let wait = nvml_sym(self.nvml.lib().nvmlEventSetWait_v2.as_ref())?;
             let mut data = nvmlEventData_t {
@@ -77,9 +78,9 @@ impl Events {
         match EventTypes::from_bits_truncate(data.eventType) {
             EventTypes::CRITICAL_XID_ERROR => {
                 let gpu_instance = Some(data.gpuInstanceId).filter(|&id| id != NO_INSTANCE);
-                Some(XidEvent { pci, xid: data.eventData.try_into().ok()?, gpu_instance })
+                Some(xid::fault(data.eventData.try_into().ok()?, pci, gpu_instance))
             }
-            EventTypes::DOUBLE_BIT_ECC_ERROR => Some(XidEvent { pci, xid: XID_DOUBLE_BIT_ECC, gpu_instance: None }),
+            EventTypes::DOUBLE_BIT_ECC_ERROR => Some(xid::fault(XID_DOUBLE_BIT_ECC, pci, None)),
             _ => None,
         }
     }

@@ -21,7 +21,8 @@ use self::call::{address, ask};
 use self::events::Events;
 use self::links::LinkCache;
 use self::sampler::NvmlSampler;
-use crate::family::nvidia::report::{NvmlGpu, NvmlReport, NvmlStatus, Query, XidEvent};
+use crate::family::nvidia::report::{NvmlGpu, NvmlReport, NvmlStatus, Query};
+use crate::model::fault::Fault;
 use crate::model::pci::PciAddress;
 
 /// The loaded library. It holds the driver open until the process ends.
@@ -118,7 +119,7 @@ impl NvmlLibrary {
     }
 
     /// Waits up to `timeout` for an error of a watched GPU.
-    pub fn next_event(&self, timeout: Duration) -> Option<XidEvent> {
+    pub fn next_event(&self, timeout: Duration) -> Option<Fault> {
         self.events.next(timeout)
     }
 }

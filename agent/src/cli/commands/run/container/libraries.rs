@@ -22,7 +22,7 @@ const VENDOR_TOOL: &str = "nvidia-container-cli";
 pub fn are_missing(inventory: &Inventory, device: &Device, setting: DriverFiles, runtime: Runtime) -> bool {
     let is_left_to_vendor =
         runtime == Runtime::Engine && setting != DriverFiles::Mounts && device.vendor_id().is_some();
-    let is_configured = device.extras.mounts.iter().any(|mount| mount.container.contains(MAIN_LIBRARY));
+    let is_configured = device.policy.extras.mounts.iter().any(|mount| mount.container.contains(MAIN_LIBRARY));
     !is_left_to_vendor && !is_configured && inventory.node.driver_files.get(&device.family).is_some_and(Vec::is_empty)
 }
 

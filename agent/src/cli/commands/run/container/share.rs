@@ -36,7 +36,7 @@ impl<'a> Share<'a> {
     /// A NIC that has no owner serves everybody, so it counts only if the request has chosen among the NICs.
     pub fn others(&self) -> impl Iterator<Item = &'a Device> {
         let has_nic = self.possible.iter().any(|device| device.is_nic());
-        let guarded = self.inventory.devices.iter().filter(move |device| device.dedicated || has_nic);
+        let guarded = self.inventory.devices.iter().filter(move |device| device.policy.dedicated || has_nic);
         guarded.filter(|device| !device.nodes.is_empty() && self.own.iter().all(|own| own.id != device.id))
     }
 

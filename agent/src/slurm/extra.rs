@@ -3,7 +3,7 @@
 use devagent_exporters::slurm;
 
 use crate::base::failure::{Code, Result};
-use crate::caller::slurm::tools::{DEADLINE, Tools};
+use crate::slurm::tools::{DEADLINE, Tools};
 
 /// Ends the field, since the text may have any other character in it.
 const END: char = '\x1f';

@@ -1,4 +1,4 @@
-//! A request for a lease, with what is known of who makes it.
+//! What the kernel says of who asks for a lease.
 
 use itertools::Itertools;
 
@@ -7,8 +7,9 @@ use crate::base::failure::{Code, Result};
 use crate::base::id::new_id;
 use crate::base::process::{self, Process};
 use crate::leases::check::check;
-use crate::leases::ledger::lease::SlurmJob;
-use crate::protocol::leases::{BatchJob, LeaseRequest};
+use crate::leases::ledger::job::Job;
+use crate::leases::ledger::request::Caller;
+use crate::protocol::leases::LeaseRequest;
 use crate::protocol::privacy::Viewer;
 
 /// Who asks, as the kernel says.
@@ -17,17 +18,6 @@ pub struct Credentials {
     pub uid: u32,
     /// `None` for a peer in a PID namespace that this process cannot see into.
     pub pid: Option<u32>,
-}
-
-pub struct Applicant {
-    pub(super) credentials: Credentials,
-    pub(super) request: LeaseRequest,
-    /// The process that the lease is to end with.
-    pub(super) bound_to: Option<Process>,
-    pub(super) command: Option<String>,
-    pub(super) slurm_job: Option<SlurmJob>,
-    /// What a refusal may tell of other users.
-    pub(super) viewer: Viewer,
 }
 
 impl Credentials {
@@ -60,30 +50,19 @@ impl Credentials {
         Err(Code::Forbidden
             .because(format!("process {pid} is another user's, so uid {} cannot bind a lease to it", self.uid)))
     }
-}
 
-impl Applicant {
-    pub fn uid(&self) -> u32 {
-        self.credentials.uid
-    }
-
-    /// `is_under_slurm` says that the caller is known to run under Slurm, if its job is one of Slurm's.
-    pub fn new(credentials: Credentials, request: LeaseRequest, is_under_slurm: bool) -> Result<Self> {
-        check(&request)?;
-        let bound_to = request.pid.map(|pid| credentials.process(pid)).transpose()?;
-        let job = request.job.clone().filter(BatchJob::is_slurm).filter(|_| is_under_slurm);
-        let command = bound_to.and_then(|process| process::program(process.pid));
-        Ok(Self {
-            credentials,
-            request,
-            bound_to,
-            command,
-            slurm_job: job.map(|job| SlurmJob { uid: credentials.uid, job }),
-            viewer: Viewer::Everything,
+    /// Checks a request, and finds the process that it names. `is_under_slurm` says that the caller is known to run under
+    /// Slurm, if its job is one of Slurm's.
+    pub fn caller(self, request: &LeaseRequest, is_under_slurm: bool, viewer: Viewer) -> Result<Caller> {
+        check(request)?;
+        let process = request.pid.map(|pid| self.process(pid)).transpose()?;
+        Ok(Caller {
+            uid: self.uid,
+            pid: self.pid,
+            process,
+            command: process.and_then(|process| process::program(process.pid)),
+            job: Job::new(request.job.clone(), self.uid, is_under_slurm),
+            viewer,
         })
-    }
-
-    pub fn with_viewer(self, viewer: Viewer) -> Self {
-        Self { viewer, ..self }
     }
 }

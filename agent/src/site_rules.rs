@@ -11,11 +11,11 @@ use devagent_catalog::{Inventory, Root};
 use devagent_exporters::slurm;
 
 use crate::base::process;
-use crate::caller::slurm::jobs::has_slurm;
-use crate::caller::slurm::node::SlurmNode;
 use crate::config::gres_conf::{RARE_PATHS, USUAL_PATHS};
 use crate::config::keys::Config;
 use crate::protocol::privacy::Viewer;
+use crate::slurm::jobs::has_slurm;
+use crate::slurm::node::SlurmNode;
 
 /// The first process's mounts are the site's. A service can have a `/proc` of its own, with other options.
 const MOUNT_TABLES: [&str; 2] = ["/proc/1/mounts", "/proc/mounts"];

@@ -8,8 +8,8 @@ use devagent_exporters::slurm::{self, GresConf};
 use itertools::Itertools;
 
 use crate::base::process::{self, Variables};
-use crate::caller::slurm::tools::Tools;
 use crate::config::gres_conf::{RARE_PATHS, USUAL_PATHS};
+use crate::slurm::tools::Tools;
 
 pub const GPU: &str = "gpu";
 
@@ -166,8 +166,8 @@ impl SlurmNode {
                     .any(|other| other.family == device.family && !other.is_passed_over(&inventory.devices))
             };
             let is_slurms = |device: &Device| match has_autodetect {
-                true => is_gpu(device) && device.owner != Owner::None && is_of_main_family(device),
-                false => device.owner == Owner::Slurm,
+                true => is_gpu(device) && device.policy.owner != Owner::None && is_of_main_family(device),
+                false => device.policy.owner == Owner::Slurm,
             };
             let unlisted =
                 |device: &&Device| all.iter().all(|gres| gres.device.is_none_or(|other| other.id != device.id));

@@ -6,20 +6,18 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::time::Duration;
 
-use devagent_catalog::{Device, DeviceId, Environment, Held, Inventory, Owner, Preferences, Site};
+use devagent_catalog::{Barrier, Device, DeviceId, Environment, Held, Inventory, Owner, Preferences, Site};
 use devagent_exporters::slurm::confines_every_name;
 use itertools::Itertools;
-use rustix::fs::{Access, access};
-use rustix::io::Errno;
 
 use crate::base::failure::Result;
 use crate::base::process::Variables;
-use crate::caller::job::{self, SLURM_JOB_ID};
-use crate::caller::slurm::node::{GPU, Gres, SlurmNode, has_gpu_variables};
-use crate::caller::slurm::report::{self, JobReport};
 use crate::config::global::Global;
 use crate::config::launcher::FIRST_RESERVED_STEP;
 use crate::protocol::leases::LEASE_VARIABLE;
+use crate::slurm::node::{GPU, Gres, SlurmNode, has_gpu_variables};
+use crate::slurm::report::{self, JobReport};
+use crate::slurm::step::{self, SLURM_JOB_ID};
 
 /// The variables that the task prolog has set, so that they can be told from Slurm's.
 pub const SET_BY_HOOK: &str = "DEVAGENT_SLURM_VARIABLES";
@@ -87,20 +85,18 @@ impl<'a> SlurmCaller<'a> {
         Some(Self { global, node: node(), variables, job, timeout, report: OnceCell::new() })
     }
 
-    /// `access` never enters the driver, and a device cgroup answers it with `EPERM`.
     fn is_denied(&self, file: &str) -> bool {
-        let probe = |path: &Path| access(path, Access::READ_OK | Access::WRITE_OK).err();
-        let error = match (probe(Path::new(file)), &self.global.root) {
-            (Some(Errno::NOENT), Some(root)) => probe(&root.join(file.trim_start_matches('/'))),
-            (error, _) => error,
+        let barrier = match (Barrier::of(Path::new(file)), &self.global.root) {
+            (Some(Barrier::Absent), Some(root)) => Barrier::under(root, file),
+            (barrier, _) => barrier,
         };
-        error == Some(Errno::PERM)
+        barrier == Some(Barrier::Cgroup)
     }
 
     /// Whether a cgroup would deny the caller any device of this name that is not its own.
     fn is_confined(&self, name: &str) -> bool {
         self.node.constrains_devices()
-            && job::slurm_step(std::process::id()).is_some()
+            && step::slurm_step(std::process::id()).is_some()
             && (name == GPU
                 || self.node.tools.version(self.timeout).and_then(|version| confines_every_name(&version))
                     == Some(true))
@@ -207,7 +203,7 @@ impl<'a> SlurmCaller<'a> {
         let slurms = inventory
             .devices
             .iter()
-            .filter(|device| is_listed(device) || (device.dedicated && device.owner == Owner::Slurm));
+            .filter(|device| is_listed(device) || (device.policy.dedicated && device.policy.owner == Owner::Slurm));
         share.foreign = slurms
             .filter(|device| own.iter().all(|other| other.id != device.id))
             .map(|device| device.id.clone())

@@ -13,7 +13,7 @@ use crate::base::{digest, private_folder};
 /// A memo holds for this long and up to as long again, so that nodes which started together do not ask together.
 const LIFE: Duration = Duration::from_secs(1800);
 
-pub(super) struct QuietMemo {
+pub struct QuietMemo {
     path: PathBuf,
     /// A new slurmd may find the node as the controller had saved it.
     slurmd: Option<Process>,

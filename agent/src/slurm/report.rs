@@ -11,8 +11,8 @@ use crate::base::failure::{Code, Result};
 use crate::base::files::{self, Durability};
 use crate::base::private_folder;
 use crate::base::process::{self, Process};
-use crate::caller::job;
-use crate::caller::slurm::node::SlurmNode;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::step;
 
 /// How long a failure stands, so that a node's tasks do not each wait for a controller that is away.
 const FAILURE_LIFE: Duration = Duration::from_secs(15);
@@ -66,7 +66,7 @@ pub fn ask(node: &SlurmNode, job: u64, timeout: Duration) -> Result<JobReport> {
 
 /// `named` is the id in the caller's variables.
 pub(super) fn job_indices(node: &SlurmNode, named: &str, timeout: Duration) -> Result<JobReport> {
-    let step = job::slurm_step(std::process::id());
+    let step = step::slurm_step(std::process::id());
     let job = step
         .and_then(|step| step.job)
         .or(named.parse().ok())

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 use devagent_catalog::{Inventory, Owner, Root};
 
 use crate::base::process::Process;
-use crate::caller::slurm::jobs::{JobWatch, has_slurm};
-use crate::caller::slurm::node::SlurmNode;
 use crate::config::keys::Config;
 use crate::occupancy::owners::Owners;
 use crate::occupancy::slurm_report::SlurmReport;
+use crate::slurm::jobs::{JobWatch, has_slurm};
+use crate::slurm::node::SlurmNode;
 
 /// How often Slurm's files are read though gres.conf itself has not changed. It may include others.
 const REREAD: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ fn modified(node: &SlurmNode) -> Option<SystemTime> {
 fn as_slurms(inventory: &Inventory, owners: &Owners) -> Inventory {
     let mut inventory = inventory.clone();
     for device in inventory.devices.iter_mut().filter(|device| owners.was_owner(&device.id, Owner::Slurm)) {
-        device.owner = Owner::Slurm;
+        device.policy.owner = Owner::Slurm;
     }
     inventory
 }

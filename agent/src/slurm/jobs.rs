@@ -10,11 +10,11 @@ use itertools::Itertools;
 use crate::base::failure::Result;
 use crate::base::process::{self, Process, Variables};
 use crate::base::users;
-use crate::caller::job::{self, SLURM_JOB_ID};
-use crate::caller::slurm::node::{GPU, SlurmNode, is_slurmd};
-use crate::caller::slurm::report::{Indices, JobReport};
-use crate::caller::slurm::share::{in_runtime_order, numbers};
 use crate::occupancy::slurm_report::JobHold;
+use crate::slurm::node::{GPU, SlurmNode, is_slurmd};
+use crate::slurm::report::{Indices, JobReport};
+use crate::slurm::share::{in_runtime_order, numbers};
+use crate::slurm::step::{self, SLURM_JOB_ID};
 
 /// A new process may yet turn into a slurmstepd, and a new step may yet start its tasks.
 const YOUTH: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ const RETRIES: [Duration; 3] = [Duration::from_secs(20), Duration::from_secs(120
 
 /// Whether any device is Slurm's to give out.
 pub fn has_slurm(inventory: &Inventory) -> bool {
-    inventory.devices.iter().any(|device| device.dedicated && device.owner == Owner::Slurm)
+    inventory.devices.iter().any(|device| device.policy.dedicated && device.policy.owner == Owner::Slurm)
 }
 
 #[derive(Default)]
@@ -192,7 +192,7 @@ impl JobWatch {
                 Some("slurmd") if is_slurmd(pid) && !process::parent(pid).is_some_and(is_slurmd) => {
                     self.slurmd = Process::of(pid);
                 }
-                Some("slurmstepd") if job::is_stepd(pid) && !process::parent(pid).is_some_and(job::is_stepd) => {
+                Some("slurmstepd") if step::is_stepd(pid) && !process::parent(pid).is_some_and(step::is_stepd) => {
                     self.add_step(pid);
                 }
                 _ => {}
@@ -201,7 +201,7 @@ impl JobWatch {
     }
 
     fn add_step(&mut self, pid: u32) {
-        let (Some(stepd), Some((id, name))) = (Process::of(pid), job::step_of(pid)) else { return };
+        let (Some(stepd), Some((id, name))) = (Process::of(pid), step::step_of(pid)) else { return };
         let job = self.jobs.entry(id).or_insert_with(|| Job::new(stepd.started()));
         job.since = job.since.min(stepd.started() + Duration::from_secs(1));
         let is_read = name == "extern" || job.question == Question::Settled;

@@ -3,8 +3,8 @@
 use devagent_catalog::text;
 
 use crate::base::failure::{Code, Result};
-use crate::caller::slurm::node::SlurmNode;
-use crate::caller::slurm::tools::DEADLINE;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::tools::DEADLINE;
 
 /// Starts the reason of every drain that devagent makes, and so of those that it may undo.
 const MARK: &str = "devagent: ";

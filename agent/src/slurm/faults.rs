@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use devagent_catalog::text::{self, by_remark};
-use devagent_catalog::{Device, HealthState, Inventory, Obstacle, Occupancy, Owner};
+use devagent_catalog::{Device, FaultPolicy, HealthState, Inventory, Obstacle, Occupancy, Owner};
 
 use crate::base::process::Variables;
-use crate::caller::slurm::node::{Gres, SlurmNode};
 use crate::config::keys::Pattern;
 use crate::protocol::agent::{Requirement, SlurmPolicy};
+use crate::slurm::node::{Gres, SlurmNode};
 
 /// `inventory` is as users see it, with its holders.
 pub fn all(inventory: &Inventory, node: &SlurmNode, policy: &SlurmPolicy, variables: &Variables) -> Vec<String> {
@@ -63,7 +63,8 @@ fn of_devices(inventory: &Inventory, gres: &[Gres<'_>], policy: &SlurmPolicy) ->
     };
     let is_listed = |device: &Device| gres.iter().any(|gres| gres.device.is_some_and(|other| other.id == device.id));
     let sick = inventory.devices.iter().filter(|device| {
-        !device.usable() && (is_listed(device) || (is_required(device) == Some(true) && !device.is_set_aside()))
+        let is_needed = is_listed(device) || (is_required(device) == Some(true) && !device.is_set_aside());
+        is_needed && device.is_faulty(FaultPolicy::MUST_BE_USABLE)
     });
     let fault = |device: &Device| {
         format!("{}: {}", device.health().state, device.health().reason.as_deref().unwrap_or_default())
@@ -71,7 +72,7 @@ fn of_devices(inventory: &Inventory, gres: &[Gres<'_>], policy: &SlurmPolicy) ->
     let sick = by_remark(sick.map(|device| (fault(device), device.name.as_str()))).into_iter();
     // A gres may be anything. One without a device is lost if its files are gone, or if others of its name are devices.
     let has_nameless = inventory.devices.iter().any(|device| {
-        !device.is_nic() && !device.is_set_aside() && device.nodes.is_empty() && device.owner == Owner::Slurm
+        !device.is_nic() && !device.is_set_aside() && device.nodes.is_empty() && device.policy.owner == Owner::Slurm
     });
     let is_ours = |name: &String| {
         gres.iter().any(|other| other.name == *name && other.device.is_some())

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-/// What git prints. `None` if there is no git, or it fails, as it does outside a checkout.
+/// What git prints. `None` if there is no git, or if git fails, as it does outside a checkout.
 fn git(arguments: &[&str]) -> Option<String> {
     let output = Command::new("git").args(arguments).output().ok()?;
     if !output.status.success() {
@@ -14,8 +14,11 @@ fn git(arguments: &[&str]) -> Option<String> {
 fn commit() -> Option<String> {
     // A copy of the source may lie inside another project's checkout.
     git(&["ls-files", "--error-unmatch", "build.rs"])?;
-    let moves_of_head = git(&["rev-parse", "--git-path", "logs/HEAD"])?;
-    println!("cargo::rerun-if-changed={moves_of_head}");
+
+    // The reflog changes whenever HEAD moves.
+    let reflog = git(&["rev-parse", "--git-path", "logs/HEAD"])?;
+    println!("cargo::rerun-if-changed={reflog}");
+
     git(&["rev-parse", "--short=12", "HEAD"])
 }
 

@@ -5,7 +5,8 @@
 //! 3. `config`
 //! 4. `occupancy`
 //! 5. `slurm`
-//! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and `export_files`
+//! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and
+//!    `export_files`
 //! 7. `daemon` and `client`
 //! 8. `cli`
 

@@ -1,5 +1,6 @@
-//! Tells that an agent is running even when its socket has been deleted. A command that took it for absent would keep
-//! leases by itself, and grant the agent's devices again. The beacon is an abstract socket, which has no file to delete.
+//! Shows that an agent is running even when its socket has been deleted. A command that took the
+//! agent for absent would keep leases by itself, and grant the agent's devices again. The beacon is
+//! an abstract socket, which has no file to delete.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -10,31 +11,34 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 
 use crate::base::{digest, process};
 
-fn name(socket: &Path) -> io::Result<String> {
-    Ok(format!("devagent {}", digest::of(&path::absolute(socket)?.to_string_lossy())))
+/// Binds the beacon of the agent at `socket`. A connection to the beacon means that some command
+/// has not found the socket.
+pub fn light(socket: &Path) -> io::Result<UnixListener> {
+    let address = SocketAddr::from_abstract_name(abstract_name(socket)?)?;
+    UnixListener::bind_addr(&address)
 }
 
-/// A connection to it means that some command has missed the socket.
-pub fn light(socket: &Path) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name(socket)?)?)
+/// Whether commands must go through an agent at this socket. A socket in a folder that cannot be
+/// read counts as present.
+pub fn has_agent(socket: &Path) -> bool {
+    socket.try_exists().unwrap_or(true) || has_trusted_beacon(socket)
 }
 
 /// Anyone can take an abstract name, so only root's beacon and this user's own count.
-fn is_lit(socket: &Path) -> bool {
-    let owner = || -> io::Result<u32> {
-        let probe = net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )?;
-        net::connect(&probe, &SocketAddrUnix::new_abstract_name(name(socket)?.as_bytes())?)?;
-        Ok(sockopt::socket_peercred(&probe)?.uid.as_raw())
-    };
-    owner().is_ok_and(|uid| uid == 0 || uid == process::own_uid())
+fn has_trusted_beacon(socket: &Path) -> bool {
+    beacon_owner(socket).is_ok_and(|uid| uid == 0 || uid == process::own_uid())
 }
 
-/// Whether commands must go through an agent at this socket. One behind a closed folder may well be there.
-pub fn has_agent(socket: &Path) -> bool {
-    socket.try_exists().unwrap_or(true) || is_lit(socket)
+/// The uid that has bound the beacon. It fails if there is no beacon.
+fn beacon_owner(socket: &Path) -> io::Result<u32> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let probe = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    let address = SocketAddrUnix::new_abstract_name(abstract_name(socket)?.as_bytes())?;
+    net::connect(&probe, &address)?;
+    Ok(sockopt::socket_peercred(&probe)?.uid.as_raw())
+}
+
+fn abstract_name(socket: &Path) -> io::Result<String> {
+    let path = path::absolute(socket)?;
+    Ok(format!("devagent {}", digest::of(&path.to_string_lossy())))
 }

@@ -2,18 +2,26 @@
 
 use std::fmt;
 
-/// FNV-1a, which is shown in hex. Folders and ledgers hold these, so every release must derive the same.
+const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
+const FNV_PRIME: u64 = 0x100_0000_01b3;
+
+/// An FNV-1a hash, which is shown in hex. Folders' names and ledgers contain digests, so every
+/// release must compute the same ones.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Digest(u64);
 
 impl Digest {
     pub fn new(bytes: &[u8]) -> Self {
-        Self(0xcbf2_9ce4_8422_2325).with(bytes)
+        Self(FNV_OFFSET_BASIS).with(bytes)
     }
 
-    /// The digest of what it was made of, followed by these bytes.
+    /// The digest of the bytes so far, followed by these bytes.
     pub fn with(self, bytes: &[u8]) -> Self {
-        Self(bytes.iter().fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)))
+        let mut hash = self.0;
+        for &byte in bytes {
+            hash = (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME);
+        }
+        Self(hash)
     }
 }
 

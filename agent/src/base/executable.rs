@@ -17,6 +17,7 @@ pub fn find(program: &OsStr, path: Option<&OsStr>) -> io::Result<PathBuf> {
         check_file(Path::new(program))?;
         return Ok(program.into());
     }
+
     let mut failure = Errno::NOENT;
     for folder in std::env::split_paths(path.unwrap_or(DEFAULT_PATH.as_ref())) {
         let file = folder.join(program);
@@ -31,7 +32,10 @@ pub fn find(program: &OsStr, path: Option<&OsStr>) -> io::Result<PathBuf> {
 
 fn check_file(path: &Path) -> Result<(), Errno> {
     access(path, Access::EXEC_OK)?;
-    if path.is_file() { Ok(()) } else { Err(Errno::ACCESS) }
+    if !path.is_file() {
+        return Err(Errno::ACCESS);
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -40,20 +44,34 @@ mod tests {
 
     use super::*;
 
+    fn problem(program: &str, path: Option<&str>) -> Option<ErrorKind> {
+        let error = find(program.as_ref(), path.map(AsRef::as_ref)).err()?;
+        Some(error.kind())
+    }
+
     #[test]
     fn a_program_is_found_as_the_shell_finds_it() {
-        let problem = |program: &str, path: Option<&str>| {
-            find(program.as_ref(), path.map(AsRef::as_ref)).err().map(|error| error.kind())
-        };
-        assert_eq!(
-            [problem("sh", None), problem("sh", Some("/nowhere:/bin")), problem("/bin/sh", Some(""))],
-            [None; 3]
-        );
+        assert_eq!(problem("sh", None), None);
+        assert_eq!(problem("sh", Some("/nowhere:/bin")), None);
+        assert_eq!(problem("/bin/sh", Some("")), None);
+
         for missing in ["", "TOKEN=x", "TOKEN=a/b", "sh -c true"] {
-            assert_eq!(problem(missing, None), Some(ErrorKind::NotFound), "{missing}");
+            assert_eq!(
+                problem(missing, None),
+                Some(ErrorKind::NotFound),
+                "{missing}"
+            );
         }
-        for (program, path) in [("/etc/passwd", None), ("/etc", None), ("passwd", Some("/etc:/nowhere"))] {
-            assert_eq!(problem(program, path), Some(ErrorKind::PermissionDenied), "{program}");
+        for (program, path) in [
+            ("/etc/passwd", None),
+            ("/etc", None),
+            ("passwd", Some("/etc:/nowhere")),
+        ] {
+            assert_eq!(
+                problem(program, path),
+                Some(ErrorKind::PermissionDenied),
+                "{program}"
+            );
         }
     }
 }

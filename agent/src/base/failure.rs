@@ -36,7 +36,11 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 impl Code {
     pub fn because(self, message: impl Display) -> Failure {
-        Failure { code: self, message: message.to_string(), term_index: None }
+        Failure {
+            code: self,
+            message: message.to_string(),
+            term_index: None,
+        }
     }
 
     pub fn exit_status(self) -> u8 {
@@ -61,9 +65,13 @@ impl Code {
     }
 }
 
-/// For `map_err`: `cannot write /x: No space left on device`.
+/// Gives `map_err` a function that makes a failure such as `cannot write /x: No space left on
+/// device`.
 pub fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Failure {
-    move |cause| Code::Failed.because(format!("cannot {verb} {}: {}", path.display(), cause.into()))
+    move |cause| {
+        let cause: io::Error = cause.into();
+        Code::Failed.because(format!("cannot {verb} {}: {cause}", path.display()))
+    }
 }
 
 impl From<SelectError> for Failure {

@@ -1,6 +1,6 @@
 //! Reads, replaces and locks files, with errors that name them.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirEntry, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -11,12 +11,14 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::base::failure::{Result, cannot};
 
-/// Replaces a file atomically, keeping its mode and owner. A new file gets `mode`. A link is followed.
+/// Replaces a file atomically, keeping its mode and owner. A new file gets `mode`. A link is
+/// followed.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<()> {
     atomic_file::replace(path, content, mode, durability).map_err(cannot("write", path))
 }
 
-/// Replaces a file in a folder such as `/tmp`, where another user could have put a link or a file of that name.
+/// Replaces a file in a folder such as `/tmp`, where another user could have put a link or a file
+/// of that name.
 pub fn replace_in_shared_folder(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     atomic_file::replace_in_shared_folder(path, content, mode).map_err(cannot("write", path))
 }
@@ -24,30 +26,57 @@ pub fn replace_in_shared_folder(path: &Path, content: &[u8], mode: u32) -> Resul
 /// A file's content, or `None` if there is no such file.
 pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
+        Ok(bytes) => Ok(Some(bytes)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).map_err(cannot("read", path)),
+        Err(error) => Err(cannot("read", path)(error)),
     }
 }
 
-/// As [`read`], for a path that another user controls. It must be a plain file of that user, of at most `limit` bytes.
+/// Like [`read`], for a path that another user controls. The path must name a plain file of that
+/// user, of at most `limit` bytes.
 pub fn read_users_file(path: &Path, uid: u32, limit: u64) -> Result<Option<Vec<u8>>> {
-    let read = || -> io::Result<Vec<u8>> {
-        let file =
-            File::from(rustix::fs::open(path, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
-        let found = file.metadata()?;
-        if !found.is_file() || found.uid() != uid || found.len() > limit {
-            return Err(io::Error::other(format!(
-                "it is not a plain file of uid {uid} with at most {} MiB",
-                limit >> 20
-            )));
-        }
-        let mut bytes = Vec::new();
-        file.take(limit).read_to_end(&mut bytes).map(|_| bytes)
-    };
-    match read() {
+    match read_plain_file(path, uid, limit) {
+        Ok(bytes) => Ok(Some(bytes)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).map_err(cannot("read", path)),
+        Err(error) => Err(cannot("read", path)(error)),
     }
+}
+
+fn read_plain_file(path: &Path, uid: u32, limit: u64) -> io::Result<Vec<u8>> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.uid() != uid || metadata.len() > limit {
+        return Err(io::Error::other(format!(
+            "it is not a plain file of uid {uid} with at most {} MiB",
+            limit >> 20
+        )));
+    }
+
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A folder's entries, as far as they can be read. What cannot be read is logged.
+pub fn list_folder(folder: &Path) -> Vec<DirEntry> {
+    let listing = match fs::read_dir(folder) {
+        Ok(listing) => listing,
+        Err(error) => {
+            tracing::debug!("cannot list {folder:?}: {error}");
+            return Vec::new();
+        }
+    };
+
+    let mut entries = Vec::new();
+    for entry in listing {
+        match entry {
+            Ok(entry) => entries.push(entry),
+            Err(error) => tracing::debug!("cannot list all of {folder:?}: {error}"),
+        }
+    }
+    entries
 }
 
 /// Sets the mode of a file, if there is one.
@@ -66,11 +95,17 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Takes an exclusive lock that lasts as long as the file is open. `waiting` is called if another process has it.
-pub fn lock(path: &Path, waiting: impl FnOnce()) -> Result<File> {
-    let file = File::options().create(true).append(true).mode(0o600).open(path).map_err(cannot("open", path))?;
+/// Takes an exclusive lock that lasts as long as the file is open. `on_wait` is called first if
+/// another process has the lock.
+pub fn lock(path: &Path, on_wait: impl FnOnce()) -> Result<File> {
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(cannot("open", path))?;
     if file.try_lock().is_err() {
-        waiting();
+        on_wait();
         file.lock().map_err(cannot("lock", path))?;
     }
     Ok(file)

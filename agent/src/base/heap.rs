@@ -1,8 +1,8 @@
-//! Returns freed memory to the kernel, so that the agent shrinks again after a large answer. Each function does nothing
-//! where the allocator is not glibc's.
+//! Returns freed memory to the kernel, so that the agent shrinks again after a large answer. Each
+//! function does nothing where the allocator is not glibc's.
 
-/// Has large blocks go back to the kernel when they are freed. Otherwise glibc keeps twice the largest block that it has
-/// seen at the end of each heap, for good.
+/// Makes glibc return large blocks to the kernel when they are freed. Otherwise glibc keeps twice
+/// the largest block that it has seen at the end of each heap, for good.
 pub fn keep_no_large_blocks() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
@@ -17,7 +17,8 @@ pub fn keep_no_large_blocks() {
 pub fn release_unused() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
-    // SAFETY: The call takes a number, locks each heap in turn, and touches no block that is in use.
+    // SAFETY: The call takes a number, locks each heap in turn, and touches no block that is in
+    // use.
     unsafe {
         libc::malloc_trim(0);
     }

@@ -4,12 +4,18 @@ use devagent_catalog::{Fault, FaultCode, Inventory, Remedy};
 use proptest::test_runner::{Config, RngSeed};
 
 pub fn inventory_of(machine: &str) -> Inventory {
-    devagent_catalog::scan(&devagent_catalog::demo::tree(machine).unwrap().into(), None)
+    let root = devagent_catalog::demo::tree(machine).unwrap().into();
+    devagent_catalog::scan(&root, None)
 }
 
 /// Property tests try the same cases on every run.
 pub fn seeded() -> Config {
-    Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub fn xid_fault(xid: u32, remedy: Option<Remedy>) -> Fault {

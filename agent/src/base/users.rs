@@ -1,7 +1,7 @@
-//! Users' names. A directory service may take minutes to answer, so nobody waits for it for long.
+//! Users' names. A directory service may take minutes to answer, so no caller waits long for it.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -9,41 +9,77 @@ use std::{fs, thread};
 use crate::base::sync::lock;
 
 const TIMEOUT: Duration = Duration::from_millis(100);
-/// How long a uid that has no name is not asked about again.
-const RETRY: Duration = Duration::from_secs(300);
+/// The time after which a uid that has no name is looked up again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
-/// Each uid's name, or when it was last asked for.
-static NAMES: LazyLock<Mutex<HashMap<u32, Result<String, Instant>>>> = LazyLock::new(Mutex::default);
-static HOSTS_FILE: OnceLock<PathBuf> = OnceLock::new();
+static CACHE: LazyLock<Mutex<HashMap<u32, Lookup>>> = LazyLock::new(Mutex::default);
+static HOST_PASSWD: OnceLock<PathBuf> = OnceLock::new();
 
-/// For an agent in a container, whose own users are not the node's.
-pub fn read_only_from(passwd: PathBuf) {
-    HOSTS_FILE.get_or_init(|| passwd);
+enum Lookup {
+    Found(String),
+    /// A lookup began at this time. It has found no name, or has not ended yet.
+    Started(Instant),
 }
 
-fn look_up(uid: u32) -> Option<String> {
-    let Some(passwd) = HOSTS_FILE.get() else {
-        return uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into_owned());
-    };
-    let text = fs::read_to_string(passwd).ok()?;
-    let line = text.lines().find(|line| line.split(':').nth(2).and_then(|id| id.parse().ok()) == Some(uid))?;
-    line.split(':').next().map(str::to_owned)
+/// Takes all names from this file. An agent in a container needs that, because the container's own
+/// users are not the node's.
+pub fn read_only_from(passwd: PathBuf) {
+    HOST_PASSWD.get_or_init(|| passwd);
 }
 
 /// `None` for a uid that has no name, and until a slow answer has come.
 pub fn name(uid: u32) -> Option<String> {
-    match lock(&NAMES).get(&uid) {
-        Some(Ok(name)) => return Some(name.clone()),
-        Some(Err(asked)) if asked.elapsed() < RETRY => return None,
+    match lock(&CACHE).get(&uid) {
+        Some(Lookup::Found(name)) => return Some(name.clone()),
+        Some(Lookup::Started(time)) if time.elapsed() < RETRY_INTERVAL => return None,
         _ => {}
     }
-    lock(&NAMES).insert(uid, Err(Instant::now()));
-    let (sender, answer) = mpsc::channel();
-    let ask = move || {
-        let name = look_up(uid);
-        lock(&NAMES).extend(name.clone().map(|name| (uid, Ok(name))));
-        sender.send(name)
+    lock(&CACHE).insert(uid, Lookup::Started(Instant::now()));
+
+    let (sender, receiver) = mpsc::channel();
+    let spawned = thread::Builder::new().spawn(move || sender.send(look_up_and_cache(uid)));
+    if let Err(error) = spawned {
+        tracing::debug!("cannot start a thread to look up uid {uid}: {error}");
+        return None;
+    }
+
+    match receiver.recv_timeout(TIMEOUT) {
+        Ok(name) => name,
+        Err(error) => {
+            tracing::debug!("the lookup of uid {uid} has not answered: {error}");
+            None
+        }
+    }
+}
+
+fn look_up_and_cache(uid: u32) -> Option<String> {
+    let name = match HOST_PASSWD.get() {
+        Some(passwd) => name_in_passwd(passwd, uid)?,
+        None => uzers::get_user_by_uid(uid)?
+            .name()
+            .to_string_lossy()
+            .into_owned(),
     };
-    thread::Builder::new().spawn(ask).ok()?;
-    answer.recv_timeout(TIMEOUT).ok()?
+    lock(&CACHE).insert(uid, Lookup::Found(name.clone()));
+    Some(name)
+}
+
+fn name_in_passwd(passwd: &Path, uid: u32) -> Option<String> {
+    let text = match fs::read_to_string(passwd) {
+        Ok(text) => text,
+        Err(error) => {
+            tracing::debug!("cannot read {passwd:?}: {error}");
+            return None;
+        }
+    };
+
+    for line in text.lines() {
+        let fields: Vec<&str> = line.split(':').collect();
+        if let [name, _password, id, ..] = fields[..]
+            && id.parse() == Ok(uid)
+        {
+            return Some(name.to_owned());
+        }
+    }
+    None
 }

@@ -1,6 +1,7 @@
 //! State files: JSON objects with a `version`.
 //!
-//! A newer release may add fields and words without raising the version. This one writes those back as it found them.
+//! A newer release may add fields and words without raising the version. This release writes those
+//! back as it found them.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -8,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::base::failure::{Failure, cannot};
 
-/// Ends each message that tells of state which cannot be read.
+/// The end of each message about state that cannot be read.
 pub const RECOVERY: &str = "to go on without it, root can run `devagent recover`";
 
 #[derive(Debug, thiserror::Error)]
@@ -29,80 +30,126 @@ pub enum Unreadable {
 
 /// What a file holds that this release does not understand. The default is nothing.
 #[derive(Default)]
-pub struct Leftovers(Option<Readings>);
+pub struct Leftovers(Option<Original>);
 
-struct Readings {
+/// A file at the time when it was read.
+struct Original {
     as_written: Value,
+    /// What remains of it after this release has decoded it and encoded it again.
     as_understood: Value,
 }
 
+#[derive(Serialize)]
+struct File<'a, T> {
+    version: u32,
+    #[serde(flatten)]
+    content: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    version: u32,
+}
+
 pub fn encode(content: &impl Serialize, version: u32, leftovers: &Leftovers) -> Vec<u8> {
-    #[derive(Serialize)]
-    struct File<'a, T> {
-        version: u32,
-        #[serde(flatten)]
-        content: &'a T,
-    }
     let file = File { version, content };
-    // Serialising fails only for a map whose keys are not text, and the state has none.
-    let Some(readings) = &leftovers.0 else { return serde_json::to_vec(&file).unwrap_or_default() };
+    let Leftovers(Some(original)) = leftovers else {
+        // Serialising fails only for a map whose keys are not text, and the state has none.
+        return serde_json::to_vec(&file).unwrap_or_default();
+    };
+
     let mut file = json!(file);
-    restore(&mut file, &readings.as_written, &readings.as_understood);
+    restore(&mut file, &original.as_written, &original.as_understood);
     file.to_string().into_bytes()
 }
 
-/// The format version of a file that this release can read.
+/// A file's format version. A version above `known` is an error.
 pub fn version_of(bytes: &[u8], known: u32) -> Result<u32, Unreadable> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u32,
-    }
     let Header { version } = serde_json::from_slice(bytes)?;
-    if version > known { Err(Unreadable::Newer { found: version, known }) } else { Ok(version) }
+    if version > known {
+        return Err(Unreadable::Newer {
+            found: version,
+            known,
+        });
+    }
+    Ok(version)
 }
 
-pub fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8], known: u32) -> Result<(T, Leftovers), Unreadable> {
+pub fn decode<T: Serialize + DeserializeOwned>(
+    bytes: &[u8],
+    known: u32,
+) -> Result<(T, Leftovers), Unreadable> {
     let version = version_of(bytes, known)?;
     let content: T = serde_json::from_slice(bytes)?;
+
     let understood = encode(&content, version, &Leftovers::default());
     if understood == bytes {
         return Ok((content, Leftovers::default()));
     }
-    let readings =
-        Readings { as_written: serde_json::from_slice(bytes)?, as_understood: serde_json::from_slice(&understood)? };
-    Ok((content, Leftovers(Some(readings))))
+
+    let original = Original {
+        as_written: serde_json::from_slice(bytes)?,
+        as_understood: serde_json::from_slice(&understood)?,
+    };
+    Ok((content, Leftovers(Some(original))))
 }
 
-/// Puts back what was written, wherever this release has not changed what it understood of that.
+/// Puts back what was written, wherever the current value is still what this release understood.
 fn restore(current: &mut Value, written: &Value, understood: &Value) {
     match (current, written, understood) {
         (Value::Object(current), Value::Object(written), Value::Object(understood)) => {
-            for (key, as_written) in written {
-                match (current.get_mut(key), understood.get(key)) {
-                    (Some(value), Some(as_understood)) => restore(value, as_written, as_understood),
-                    (None, None) => drop(current.insert(key.clone(), as_written.clone())),
-                    _ => {}
-                }
-            }
+            restore_fields(current, written, understood);
         }
-        (Value::Array(current), Value::Array(written), Value::Array(understood))
-            if written.len() == understood.len() =>
-        {
-            for item in current {
-                let is_same = |other: &Value| other == item || (other["id"].is_string() && other["id"] == item["id"]);
-                if let Some(at) = understood.iter().position(is_same) {
-                    restore(item, &written[at], &understood[at]);
-                }
-            }
+        (Value::Array(current), Value::Array(written), Value::Array(understood)) => {
+            restore_items(current, written, understood);
         }
-        (current, Value::String(_), understood) if current == understood => *current = written.clone(),
+        // A word that this release does not know was understood as another word.
+        (current, Value::String(_), understood) if current == understood => {
+            *current = written.clone()
+        }
         _ => {}
     }
 }
 
+fn restore_fields(
+    current: &mut Map<String, Value>,
+    written: &Map<String, Value>,
+    understood: &Map<String, Value>,
+) {
+    for (key, as_written) in written {
+        match (current.get_mut(key), understood.get(key)) {
+            (Some(value), Some(as_understood)) => restore(value, as_written, as_understood),
+            // This release does not know the field.
+            (None, None) => {
+                current.insert(key.clone(), as_written.clone());
+            }
+            // This release has set or removed the field since.
+            (Some(_), None) | (None, Some(_)) => {}
+        }
+    }
+}
+
+fn restore_items(current: &mut [Value], written: &[Value], understood: &[Value]) {
+    if written.len() != understood.len() {
+        return;
+    }
+    for item in current {
+        if let Some(index) = understood
+            .iter()
+            .position(|other| is_same_item(other, item))
+        {
+            restore(item, &written[index], &understood[index]);
+        }
+    }
+}
+
+fn is_same_item(a: &Value, b: &Value) -> bool {
+    a == b || (a["id"].is_string() && a["id"] == b["id"])
+}
+
 /// Keeps a damaged file, if there is one, under another name. Returns that name.
 pub fn set_aside(path: &Path) -> Result<Option<PathBuf>, Failure> {
-    let kept = spare_name(path);
+    let kept = unused_name(path);
     match fs::rename(path, &kept) {
         Ok(()) => Ok(Some(kept)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -111,11 +158,15 @@ pub fn set_aside(path: &Path) -> Result<Option<PathBuf>, Failure> {
 }
 
 /// An unused name beside `path`, under which to keep a damaged file.
-fn spare_name(path: &Path) -> PathBuf {
-    (1_u32..)
-        .map(|number| path.with_added_extension(format!("damaged-{number}")))
-        .find(|name| !name.exists())
-        .unwrap_or_default()
+fn unused_name(path: &Path) -> PathBuf {
+    let mut number = 1_u32;
+    loop {
+        let name = path.with_added_extension(format!("damaged-{number}"));
+        if !name.exists() {
+            return name;
+        }
+        number += 1;
+    }
 }
 
 #[cfg(test)]
@@ -135,14 +186,21 @@ mod tests {
         vendor: Vendor,
     }
 
+    fn item(id: &str, vendor: &str) -> Value {
+        json!({"id": id, "vendor": vendor, "colour": id})
+    }
+
     #[test]
     fn what_is_not_understood_is_written_back_until_it_is_changed_or_removed() {
-        let item = |id: &str, vendor: &str| json!({"id": id, "vendor": vendor, "colour": id});
-        let file = json!({"version": 1, "new": [1], "items": [item("a", "x"), item("b", "y"), item("c", "z")]});
+        let items = [item("a", "x"), item("b", "y"), item("c", "z")];
+        let file = json!({"version": 1, "new": [1], "items": items});
         let (mut state, leftovers) = decode::<State>(file.to_string().as_bytes(), 1).unwrap();
+
         state.items.remove(0);
         state.items[1].vendor = Vendor::Amd;
+
         let written: Value = serde_json::from_slice(&encode(&state, 1, &leftovers)).unwrap();
-        assert_eq!(written, json!({"version": 1, "new": [1], "items": [item("b", "y"), item("c", "amd")]}));
+        let items = [item("b", "y"), item("c", "amd")];
+        assert_eq!(written, json!({"version": 1, "new": [1], "items": items}));
     }
 }

@@ -7,12 +7,18 @@ use clap::{Args, ValueEnum};
 use crate::config::file::ConfigFile;
 
 const DEFAULT_SOCKET: &str = "/run/devagent/agent.sock";
+pub const STATE_DIR: &str = "/var/lib/devagent";
 
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// Read the machine from this folder or snapshot
-    #[arg(long, global = true, env = "DEVAGENT_ROOT", value_name = "DIR|SNAPSHOT")]
+    #[arg(
+        long,
+        global = true,
+        env = "DEVAGENT_ROOT",
+        value_name = "DIR|SNAPSHOT"
+    )]
     pub root: Option<PathBuf>,
     /// Read a built-in machine; `devagent demo` lists them
     #[arg(long, global = true, env = "DEVAGENT_DEMO", value_name = "NAME")]
@@ -24,10 +30,22 @@ pub struct Global {
     #[arg(long, global = true, env = "DEVAGENT_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// Load this in place of the driver's libnvidia-ml.so.1
-    #[arg(long, global = true, env = "DEVAGENT_NVML_LIBRARY", value_name = "PATH")]
+    #[arg(
+        long,
+        global = true,
+        env = "DEVAGENT_NVML_LIBRARY",
+        value_name = "PATH"
+    )]
     pub nvml_library: Option<PathBuf>,
-    /// Log to stderr; `debug` tells what was read, run and decided [default: `info` for the agent, no log for other commands]
-    #[arg(long, global = true, env = "DEVAGENT_LOG", value_name = "LEVEL", ignore_case = true)]
+    /// Log to stderr; `debug` tells what was read, run and decided [default: `info` for the agent,
+    /// no log for other commands]
+    #[arg(
+        long,
+        global = true,
+        env = "DEVAGENT_LOG",
+        value_name = "LEVEL",
+        ignore_case = true
+    )]
     pub log_level: Option<LogLevel>,
     /// The demo was named on the command line, and the socket only in a variable.
     #[arg(skip)]
@@ -49,9 +67,14 @@ impl Global {
         ConfigFile::new(self.config.clone())
     }
 
-    /// The socket of the agent that a command is to use if there is one. With a root or a demo, it must be named.
+    /// The socket of the agent that a command is to use if there is one. With a root or a demo, the
+    /// default socket is not used.
     pub fn agent_socket(&self) -> Option<PathBuf> {
-        (self.socket.is_some() || (self.root.is_none() && self.demo.is_none())).then(|| self.socket_path())
+        let reads_another_machine = self.root.is_some() || self.demo.is_some();
+        if reads_another_machine && self.socket.is_none() {
+            return None;
+        }
+        Some(self.socket_path())
     }
 
     pub fn socket_path(&self) -> PathBuf {
@@ -59,9 +82,8 @@ impl Global {
     }
 }
 
-pub const STATE_DIR: &str = "/var/lib/devagent";
-
-/// The link beside an agent's socket that leads to its state folder, by which commands find that once it is gone.
+/// The link beside an agent's socket that leads to its state folder. Commands find the folder by
+/// this link once the agent is gone.
 pub fn state_link(socket: &Path) -> PathBuf {
     socket.with_added_extension("state")
 }

@@ -8,9 +8,13 @@ use devagent_exporters::Format;
 
 use crate::config::keys::Config;
 
-/// Where packages put it, and where a node without config files has it while slurmd runs.
-pub const USUAL_PATHS: [&str; 3] = ["/etc/slurm/gres.conf", "/run/slurm/conf/gres.conf", "/etc/slurm-llnl/gres.conf"];
-/// Where a build from source puts it, and where a node without config files caches it.
+/// Where packages put gres.conf, and where a node without config files has it while slurmd runs.
+pub const USUAL_PATHS: [&str; 3] = [
+    "/etc/slurm/gres.conf",
+    "/run/slurm/conf/gres.conf",
+    "/etc/slurm-llnl/gres.conf",
+];
+/// Where a build from source puts gres.conf, and where a node without config files caches it.
 pub const RARE_PATHS: [&str; 4] = [
     "/usr/local/etc/gres.conf",
     "/opt/slurm/etc/gres.conf",
@@ -19,25 +23,43 @@ pub const RARE_PATHS: [&str; 4] = [
 ];
 
 impl Config {
-    /// Whether the config speaks of a gres.conf, or the machine has one.
+    /// Whether the config mentions a gres.conf, or the machine has one.
     pub fn has_slurm(&self, root: &Root) -> bool {
-        self.slurm.gres_conf.is_some()
-            || self.export.iter().any(|export| export.format == Format::Gres)
-            || USUAL_PATHS.iter().chain(&RARE_PATHS).any(|path| root.exists(path))
-            || (!root.is_replay() && is_beside_slurm_conf())
-            || (root.is_host() && is_in_slurms_prefix())
+        let exports_gres = self
+            .export
+            .iter()
+            .any(|export| export.format == Format::Gres);
+        self.slurm.gres_conf.is_some() || exports_gres || has_gres_conf(root)
     }
 }
 
-fn is_beside_slurm_conf() -> bool {
-    env::var_os("SLURM_CONF").is_some_and(|conf| Path::new(&conf).with_file_name("gres.conf").exists())
+fn has_gres_conf(root: &Root) -> bool {
+    let mut known_paths = USUAL_PATHS.iter().chain(&RARE_PATHS);
+    known_paths.any(|path| root.exists(path))
+        || (!root.is_replay() && has_gres_conf_beside_slurm_conf())
+        || (root.is_host() && has_gres_conf_in_install_prefix())
 }
 
-fn is_in_slurms_prefix() -> bool {
-    let folders: Vec<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    let Some(scontrol) = folders.iter().find_map(|folder| folder.join("scontrol").canonicalize().ok()) else {
+fn has_gres_conf_beside_slurm_conf() -> bool {
+    let Some(slurm_conf) = env::var_os("SLURM_CONF") else {
         return false;
     };
-    let Some(prefix) = scontrol.ancestors().nth(2) else { return false };
-    ["etc/gres.conf", "etc/slurm/gres.conf"].iter().any(|path| prefix.join(path).exists())
+    Path::new(&slurm_conf).with_file_name("gres.conf").exists()
+}
+
+fn has_gres_conf_in_install_prefix() -> bool {
+    let Some(scontrol) = find_scontrol() else {
+        return false;
+    };
+    // The program is `PREFIX/bin/scontrol`.
+    let Some(prefix) = scontrol.ancestors().nth(2) else {
+        return false;
+    };
+    prefix.join("etc/gres.conf").exists() || prefix.join("etc/slurm/gres.conf").exists()
+}
+
+/// The real path of the first `scontrol` on the `PATH`.
+fn find_scontrol() -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).find_map(|folder| folder.join("scontrol").canonicalize().ok())
 }

@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use devagent_catalog::{Device, Expectation, Inventory, Owner, Selector};
 use devagent_exporters::kubernetes::{KubernetesSettings, MOST_TOKENS};
 use devagent_exporters::slurm::{GresOverride, GresWord, SlurmSettings};
 use devagent_exporters::{ContainerSettings, Format, Settings};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::base::failure::{Code, Failure};
@@ -35,7 +35,7 @@ pub struct Config {
     containers: ContainerSettings,
     pub kubernetes: KubernetesSettings,
     pub devices: Vec<DeviceRule>,
-    #[serde(deserialize_with = "expectations")]
+    #[serde(deserialize_with = "deserialize_expectations")]
     pub expect: Vec<Expectation>,
     pub export: Vec<ExportRule>,
     pub launchers: Vec<Launcher>,
@@ -75,20 +75,33 @@ pub struct TelemetryConfig {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HistoryConfig {
-    /// 0 keeps no history.
+    /// With 0, no history is kept.
     pub max_mib: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PrivacyConfig {
-    /// Without it, devagent hides what the site hides.
+    /// If this is not set, devagent hides what the site hides.
     pub hide_other_users: Option<bool>,
+}
+
+impl Default for HealthConfig {
+    fn default() -> Self {
+        Self {
+            poll: Period::from_secs(3),
+            rescan: Period::from_secs(60),
+            recovery: Period::from_secs(10),
+            xid: XidClasses::new(),
+        }
+    }
 }
 
 impl Default for TelemetryConfig {
     fn default() -> Self {
-        Self { interval: Period(Duration::from_secs(5)) }
+        Self {
+            interval: Period::from_secs(5),
+        }
     }
 }
 
@@ -104,12 +117,13 @@ pub struct DeviceRule {
     #[serde(rename = "match")]
     pub selector: Pattern,
     pub owner: Option<KnownOwner>,
-    #[serde(default, deserialize_with = "slots")]
+    #[serde(default, deserialize_with = "deserialize_slots")]
     pub slots: Option<u32>,
     pub model: Option<String>,
     gres_name: Option<GresWord>,
     gres_type: Option<GresWord>,
-    /// A fault of it drains a Slurm node even though it is not in gres.conf.
+    /// Whether a fault of the device drains a Slurm node even though the device is not in
+    /// gres.conf.
     pub required: Option<bool>,
     /// Whether a GPU is a display adapter or the like, where detection has it wrong.
     pub lesser: Option<bool>,
@@ -132,7 +146,8 @@ pub struct ExportRule {
     service: Option<String>,
 }
 
-/// [`Owner`] takes any word, as it must from a newer agent. In the config, an unknown word is a mistake.
+/// [`Owner`] takes any word, as it must from a newer agent. In the config, an unknown word is a
+/// mistake.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum KnownOwner {
@@ -158,58 +173,47 @@ impl From<KnownOwner> for Owner {
 #[serde(try_from = "String")]
 pub struct Pattern(pub String);
 
-impl Default for HealthConfig {
-    fn default() -> Self {
-        let seconds = |seconds: u64| Period(Duration::from_secs(seconds));
-        Self { poll: seconds(3), rescan: seconds(60), recovery: seconds(10), xid: XidClasses::new() }
-    }
-}
-
 impl Config {
     pub fn settings(&self) -> Settings {
-        let mut settings = Settings {
-            slurm: self.slurm.clone(),
+        let mut slurm = self.slurm.clone();
+        slurm.overrides = self.devices.iter().map(DeviceRule::gres_override).collect();
+        Settings {
+            slurm,
             containers: self.containers.clone(),
             kubernetes: self.kubernetes.clone(),
-        };
-        let gres = |rule: &DeviceRule| GresOverride {
-            selector: rule.selector.0.clone(),
-            name: rule.gres_name.clone(),
-            gres_type: rule.gres_type.clone(),
-        };
-        settings.slurm.overrides = self.devices.iter().map(gres).collect();
-        settings
+        }
     }
 
     pub fn lease_policy(&self) -> LeasePolicy {
         self.leases.clone()
     }
 
-    /// Turns off all by which a scan would change the machine.
+    /// Turns off every setting by which a scan would change the machine.
     pub fn leave_machine_alone(&mut self) {
         self.nvidia.modprobe = false;
     }
 
     pub fn slurm_policy(&self) -> SlurmPolicy {
-        let requirement =
-            |rule: &DeviceRule| Some(Requirement { selector: rule.selector.0.clone(), required: rule.required? });
         SlurmPolicy {
             gres_conf: self.slurm.gres_conf.clone(),
-            requirements: self.devices.iter().filter_map(requirement).collect(),
+            requirements: self
+                .devices
+                .iter()
+                .filter_map(DeviceRule::requirement)
+                .collect(),
         }
     }
 
-    /// The `[[export]]` entries. CDI entries that share a folder become one, since a kind has one file there.
+    /// The `[[export]]` entries. CDI entries that share a folder become one, since a kind has one
+    /// file there.
     pub fn exports(&self) -> Vec<ExportRule> {
         let mut merged: Vec<ExportRule> = Vec::new();
         for rule in &self.export {
-            let shares_folder =
-                |other: &&mut ExportRule| [rule.format, other.format] == [Format::Cdi; 2] && other.path == rule.path;
-            match merged.iter_mut().find(shares_folder) {
-                Some(other) => {
-                    let both = other.select.as_ref().zip(rule.select.as_ref());
-                    other.select = both.map(|(first, second)| Pattern(format!("{},{}", first.0, second.0)));
-                }
+            match merged
+                .iter_mut()
+                .find(|earlier| earlier.shares_cdi_folder_with(rule))
+            {
+                Some(earlier) => earlier.add_selection_of(rule),
                 None => merged.push(rule.clone()),
             }
         }
@@ -217,12 +221,28 @@ impl Config {
     }
 }
 
+impl DeviceRule {
+    fn gres_override(&self) -> GresOverride {
+        GresOverride {
+            selector: self.selector.0.clone(),
+            name: self.gres_name.clone(),
+            gres_type: self.gres_type.clone(),
+        }
+    }
+
+    fn requirement(&self) -> Option<Requirement> {
+        let required = self.required?;
+        Some(Requirement {
+            selector: self.selector.0.clone(),
+            required,
+        })
+    }
+}
+
 impl ExportRule {
     pub fn query(&self) -> ExportQuery {
-        // A file does not follow the holders, as an export for a launch would that has no selector.
-        let all = self.format.is_for_launch().then(|| "all".to_owned());
         ExportQuery {
-            select: self.select.clone().map(|pattern| pattern.0).or(all),
+            select: self.selectors(),
             node_name: self.node_name.clone(),
             prefix: self.prefix,
             slots: self.slots,
@@ -230,15 +250,44 @@ impl ExportRule {
             ..ExportQuery::default()
         }
     }
+
+    fn selectors(&self) -> Option<String> {
+        if let Some(Pattern(selectors)) = &self.select {
+            return Some(selectors.clone());
+        }
+        // With no selector, an export for a launch has only the free devices. A file must not
+        // change with the holders.
+        if self.format.is_for_launch() {
+            return Some("all".to_owned());
+        }
+        None
+    }
+
+    fn shares_cdi_folder_with(&self, other: &Self) -> bool {
+        self.format == Format::Cdi && other.format == Format::Cdi && self.path == other.path
+    }
+
+    fn add_selection_of(&mut self, other: &Self) {
+        self.select = match (&self.select, &other.select) {
+            (Some(Pattern(first)), Some(Pattern(second))) => {
+                Some(Pattern(format!("{first},{second}")))
+            }
+            // An entry with no selector has all devices.
+            _ => None,
+        };
+    }
 }
 
 impl Pattern {
     pub fn matches<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
-        let selector = Selector::parse(&self.0, inventory).ok();
+        // The form was checked with the config, so an error only means that no such device is here.
+        let Ok(selector) = Selector::parse(&self.0, inventory) else {
+            return Vec::new();
+        };
         inventory
             .devices
             .iter()
-            .filter(|device| selector.as_ref().is_some_and(|selector| selector.matches(device)))
+            .filter(|device| selector.matches(device))
             .collect()
     }
 }
@@ -248,29 +297,40 @@ impl TryFrom<String> for Pattern {
 
     fn try_from(text: String) -> Result<Self, Failure> {
         if text.contains([',', ' ']) {
-            return Err(Code::Usage.because(format!("{text:?} is more than one selector; give each its own entry")));
+            return Err(Code::Usage.because(format!(
+                "{text:?} is more than one selector; give each its own entry"
+            )));
         }
         Selector::check_form(&text)?;
         Ok(Self(text))
     }
 }
 
-fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
-    let slots = i64::deserialize(deserializer)?;
-    let allowed = u32::try_from(slots).ok().filter(|slots| (1..=MOST_TOKENS).contains(slots));
-    allowed
-        .map(Some)
-        .ok_or_else(|| serde::de::Error::custom(format!("slots must be from 1 to {MOST_TOKENS}, not {slots}")))
+fn deserialize_slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let number = i64::deserialize(deserializer)?;
+    match u32::try_from(number) {
+        Ok(slots) if (1..=MOST_TOKENS).contains(&slots) => Ok(Some(slots)),
+        _ => Err(D::Error::custom(format!(
+            "slots must be from 1 to {MOST_TOKENS}, not {number}"
+        ))),
+    }
 }
 
-fn expectations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Expectation>, D::Error> {
+fn deserialize_expectations<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Expectation>, D::Error> {
     let entries = Vec::<Expectation>::deserialize(deserializer)?;
     for entry in &entries {
-        Pattern::try_from(entry.selector.clone()).map_err(serde::de::Error::custom)?;
-        if entry.rate_gbps.is_some_and(|rate| !rate.is_finite() || rate < 0.0)
-            || entry.pcie_width.is_some_and(|width| !(1..=32).contains(&width))
-        {
-            return Err(serde::de::Error::custom(
+        Pattern::try_from(entry.selector.clone()).map_err(D::Error::custom)?;
+
+        let has_bad_rate = entry
+            .rate_gbps
+            .is_some_and(|rate| !rate.is_finite() || rate < 0.0);
+        let has_bad_width = entry
+            .pcie_width
+            .is_some_and(|width| !(1..=32).contains(&width));
+        if has_bad_rate || has_bad_width {
+            return Err(D::Error::custom(
                 "pcie_width must be from 1 to 32, and rate_gbps a number that is not negative",
             ));
         }

@@ -1,7 +1,6 @@
 //! The config's keys for NVIDIA's driver.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use devagent_catalog::nvidia::XidClass;
 use serde::Deserialize;
@@ -19,7 +18,12 @@ pub struct NvidiaConfig {
 
 impl Default for NvidiaConfig {
     fn default() -> Self {
-        Self { nvml: true, nvml_timeout: Period(Duration::from_secs(15)), modprobe: true, char_links: true }
+        Self {
+            nvml: true,
+            nvml_timeout: Period::from_secs(15),
+            modprobe: true,
+            char_links: true,
+        }
     }
 }
 

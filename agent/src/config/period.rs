@@ -1,34 +1,48 @@
 //! A time in the config.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::base::time::parse_time;
+
+const MIN_TIME: Duration = Duration::from_millis(10);
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// A time from 10 ms to a day.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Period(pub Duration);
 
-impl<'de> Deserialize<'de> for Period {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        within(deserializer, Duration::from_millis(10)..=Duration::from_secs(86_400)).map(Self)
+impl Period {
+    pub(super) fn from_secs(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
     }
 }
 
-pub(super) fn within<'de, D: Deserializer<'de>>(
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserialize_up_to(deserializer, DAY).map(Self)
+    }
+}
+
+/// Reads a time from 10 ms to `max`, which is written as text or as a number of seconds.
+pub(super) fn deserialize_up_to<'de, D: Deserializer<'de>>(
     deserializer: D,
-    allowed: RangeInclusive<Duration>,
+    max: Duration,
 ) -> Result<Duration, D::Error> {
     let text = match toml::Value::deserialize(deserializer)? {
         toml::Value::String(text) => text,
         number => number.to_string(),
     };
-    let time = parse_time(&text).map_err(serde::de::Error::custom)?;
-    if allowed.contains(&time) {
-        return Ok(time);
+
+    let time = parse_time(&text).map_err(D::Error::custom)?;
+    if !(MIN_TIME..=max).contains(&time) {
+        let min = humantime::format_duration(MIN_TIME);
+        let max_days = max.as_secs() / DAY.as_secs();
+        return Err(D::Error::custom(format!(
+            "{text:?} is not between {min} and {max_days}d"
+        )));
     }
-    let (least, days) = (humantime::format_duration(*allowed.start()), allowed.end().as_secs() / 86_400);
-    Err(serde::de::Error::custom(format!("{text:?} is not between {least} and {days}d")))
+    Ok(time)
 }

@@ -1,5 +1,7 @@
 //! The routes about the agent itself.
 
+use std::path::PathBuf;
+
 use devagent_catalog::{Problem, ProblemsAs};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -30,7 +32,8 @@ pub struct Status {
     /// What must yet happen before pods can get devices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub awaits: Vec<String>,
-    /// The agent's `DEVAGENT_INSTANCE`, by which a pod tells its own agent from another on the node.
+    /// The agent's `DEVAGENT_INSTANCE`, by which a pod tells its own agent from another on the
+    /// node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
     /// `None` from an agent of the first release.
@@ -50,7 +53,8 @@ pub enum Feature {
 impl Status {
     pub fn has(&self, feature: Feature) -> bool {
         if self.features.is_empty() {
-            // An agent before 0.3.0 has no list. If it takes readings, it has all that came with them.
+            // An agent before 0.3.0 sends no list. If it takes readings, it has all the features
+            // that came in the same release.
             return self.takes_readings && feature != Feature::Recover;
         }
         self.features.iter().any(|name| name == feature.as_ref())
@@ -62,7 +66,7 @@ impl Status {
 #[serde(default)]
 pub struct SlurmPolicy {
     #[schema(value_type = Option<String>)]
-    pub gres_conf: Option<std::path::PathBuf>,
+    pub gres_conf: Option<PathBuf>,
     /// Later entries win.
     pub requirements: Vec<Requirement>,
 }
@@ -83,7 +87,10 @@ struct ProblemJson {
 
 impl From<Problem> for ProblemJson {
     fn from(problem: Problem) -> Self {
-        Self { message: problem.message, next_step: problem.next_step }
+        Self {
+            message: problem.message,
+            next_step: problem.next_step,
+        }
     }
 }
 

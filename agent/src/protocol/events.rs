@@ -1,10 +1,10 @@
-//! What has happened. Every part of the agent tells of its changes in these terms, and the log, the history, the API's
-//! clients and the kubelet's side all follow them.
+//! What has happened. Every part of the agent reports its changes as these events, and the log, the
+//! history, the API's clients and the kubelet's side all follow them.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use devagent_catalog::{DeviceId, Fault, HealthState, Holder, Inventory, Problem, text};
+use devagent_catalog::{Device, DeviceId, Fault, HealthState, Holder, Inventory, Problem, text};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -77,39 +77,48 @@ pub struct LeaseFacts {
     pub holder: Holder,
     pub devices: Vec<DeviceId>,
     pub request: String,
-    /// It was only kept for a rank, so nobody has used it.
+    /// The lease was only kept for a rank, so nobody has used it.
     pub is_reservation: bool,
 }
 
-/// `alice`, or `uid 1000` for a user who has no name.
+/// A holder's user, as in `alice`, or as in `uid 1000` for a user who has no name.
 pub fn user_of(holder: &Holder) -> Option<String> {
-    holder.user.clone().or_else(|| holder.uid.map(|uid| format!("uid {uid}")))
+    if let Some(name) = &holder.user {
+        return Some(name.clone());
+    }
+    holder.uid.map(|uid| format!("uid {uid}"))
 }
 
-/// `pid 77 (python) of alice uses it, though lease 1f… of another user has it`
+/// Describes a process's use of a device that another user has leased. `None` if the process does
+/// not trespass.
 pub fn trespass(process: &Holder) -> Option<String> {
-    let command = process.command.as_ref().map(|command| format!(" ({command})")).unwrap_or_default();
     let lease = process.trespass_on.as_ref()?;
+    let subject = match &process.command {
+        Some(command) => format!("pid {} ({command})", process.id),
+        None => format!("pid {}", process.id),
+    };
+    let user = user_of(process).unwrap_or_else(|| "another user".to_owned());
     Some(format!(
-        "trespass: pid {}{command} of {} uses it, though another user's lease {lease} has it",
-        process.id,
-        user_of(process).unwrap_or_else(|| "another user".to_owned())
+        "trespass: {subject} of {user} uses it, though another user's lease {lease} has it"
     ))
 }
 
 impl Event {
+    /// An event for each warning that a device has `now` and did not have `before`.
     pub fn new_warnings(before: &Inventory, now: &Inventory) -> Vec<Self> {
-        let warnings =
-            now.devices.iter().flat_map(|device| device.warnings.iter().map(move |warning| (device, warning)));
-        let new = warnings.filter(|(device, warning)| {
-            before.device(&device.id).is_none_or(|old| old.warnings.iter().all(|other| other.code != warning.code))
-        });
-        new.map(|(device, warning)| Self::Degraded {
-            device: device.id.clone(),
-            name: device.name.clone(),
-            warning: warning.clone(),
-        })
-        .collect()
+        let mut events = Vec::new();
+        for device in &now.devices {
+            for warning in &device.warnings {
+                if !had_warning(before, device, warning) {
+                    events.push(Self::Degraded {
+                        device: device.id.clone(),
+                        name: device.name.clone(),
+                        warning: warning.clone(),
+                    });
+                }
+            }
+        }
+        events
     }
 
     pub fn log(&self) {
@@ -120,24 +129,43 @@ impl Event {
             | Self::Sampled(_)
             | Self::LeaseBegan(_)
             | Self::Reported { .. } => return,
-            Self::LeaseEnded(LeaseFacts { holder, request, .. }, cause) => {
-                format!(
-                    "lease {} of uid {} for {request} has ended: {cause}",
-                    holder.id,
-                    holder.uid.unwrap_or_default()
-                )
+            Self::LeaseEnded(
+                LeaseFacts {
+                    holder, request, ..
+                },
+                cause,
+            ) => {
+                let lease = &holder.id;
+                let uid = holder.uid.unwrap_or_default();
+                format!("lease {lease} of uid {uid} for {request} has ended: {cause}")
             }
             Self::HealthChanged { name, change, .. } => match &change.reason {
                 Some(reason) => format!("{name} is {}: {reason}", change.state),
                 None => format!("{name} is {}", change.state),
             },
-            Self::Degraded { name, warning, .. } => format!("{name} is degraded: {}", warning.message),
-            Self::OperatorActed { kind, name, by: None, .. } => format!("{name} was {kind} through its Node"),
-            Self::OperatorActed { kind, name, by: Some(by), .. } => format!("{name} was {kind} by uid {}", by.uid),
+            Self::Degraded { name, warning, .. } => {
+                format!("{name} is degraded: {}", warning.message)
+            }
+            Self::OperatorActed { kind, name, by, .. } => match by {
+                Some(actor) => format!("{name} was {kind} by uid {}", actor.uid),
+                None => format!("{name} was {kind} through its Node"),
+            },
             Self::Trespass { name, process, .. } => {
-                return tracing::warn!("{name}: {}", text::printable(&trespass(process).unwrap_or_default()));
+                let description = trespass(process).unwrap_or_default();
+                tracing::warn!("{name}: {}", text::printable(&description));
+                return;
             }
         };
         tracing::info!("{}", text::printable(&line));
     }
+}
+
+fn had_warning(before: &Inventory, device: &Device, warning: &Problem) -> bool {
+    let Some(earlier) = before.device(&device.id) else {
+        return false;
+    };
+    earlier
+        .warnings
+        .iter()
+        .any(|other| other.code == warning.code)
 }

@@ -13,8 +13,8 @@ pub struct ExportQuery {
     pub lease: Option<String>,
     /// Selectors, separated by commas.
     pub select: Option<String>,
-    /// The ids of the caller's devices, separated by commas, in the order in which its runtimes number them. `ID:0:1`
-    /// is some of a device's units.
+    /// The ids of the caller's devices, separated by commas, in the order in which its runtimes
+    /// number them. `ID:0:1` is some of a device's units.
     pub within: Option<String>,
     /// The ids of the devices that the caller cannot open.
     pub hidden: Option<String>,

@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use devagent_catalog::{DeviceId, Holder, text};
-use itertools::Itertools;
 use serde::{Deserialize, Serialize, Serializer};
 use strum::IntoEnumIterator;
 use utoipa::{IntoParams, ToSchema};
@@ -31,10 +30,20 @@ pub struct HistoryQuery {
 }
 
 impl HistoryQuery {
-    /// Empty if the query names no type.
+    /// The kinds that the query names, each once. The list is empty if it names none.
     pub fn kinds(&self) -> Result<Vec<RecordKind>> {
-        let Some(types) = &self.types else { return Ok(Vec::new()) };
-        types.split(',').map(RecordKind::parse).process_results(|kinds| kinds.unique().collect())
+        let Some(types) = &self.types else {
+            return Ok(Vec::new());
+        };
+
+        let mut kinds = Vec::new();
+        for word in types.split(',') {
+            let kind = RecordKind::parse(word)?;
+            if !kinds.contains(&kind) {
+                kinds.push(kind);
+            }
+        }
+        Ok(kinds)
     }
 }
 
@@ -45,7 +54,8 @@ pub struct HistoryList {
     pub events: Vec<Record>,
     /// Older events match too.
     pub truncated: bool,
-    /// The time of the newest event that matches and is left out. It is the `until` that reaches the rest.
+    /// The time of the newest event that matches and is left out. It is the `until` that reaches
+    /// the rest.
     #[schema(value_type = Option<String>, format = DateTime)]
     #[serde(default, with = "humantime_serde")]
     pub omitted_until: Option<SystemTime>,
@@ -54,7 +64,17 @@ pub struct HistoryList {
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumIter, ToSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumIter,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -79,13 +99,18 @@ pub enum RecordKind {
 impl RecordKind {
     pub fn parse(word: &str) -> Result<Self> {
         let word = word.trim().to_ascii_lowercase();
-        let known = Self::iter().filter(|&kind| kind != Self::Unrecognised);
-        if let Some(kind) = known.clone().find(|kind| kind.to_string() == word) {
-            return Ok(kind);
+        let mut names = Vec::new();
+        for kind in Self::iter().filter(|&kind| kind != Self::Unrecognised) {
+            let name = kind.to_string();
+            if name == word {
+                return Ok(kind);
+            }
+            names.push(name);
         }
-        let names = known.map(|kind| kind.to_string()).collect_vec();
+
         let problem = text::unknown("type", &word, names.iter().map(String::as_str));
-        Err(Code::Usage.because(format!("{problem} (the types are {})", names.join(", "))))
+        let names = names.join(", ");
+        Err(Code::Usage.because(format!("{problem} (the types are {names})")))
     }
 }
 
@@ -118,7 +143,10 @@ pub enum EndCause {
 pub struct Record {
     /// It comes first and has one width, so that a search need not parse a line to know its time.
     #[schema(value_type = String, format = DateTime)]
-    #[serde(serialize_with = "with_milliseconds", deserialize_with = "humantime_serde::deserialize")]
+    #[serde(
+        serialize_with = "with_milliseconds",
+        deserialize_with = "humantime_serde::deserialize"
+    )]
     pub time: SystemTime,
     #[serde(rename = "type")]
     pub kind: RecordKind,
@@ -151,6 +179,7 @@ pub struct Actor {
     pub login: Option<String>,
 }
 
+/// A time as a record has it: in RFC 3339, with milliseconds.
 pub fn stamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }

@@ -10,7 +10,7 @@ use devagent_exporters::{Format, HpcRuntime, Output};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The lease that a process runs under.
+/// The variable that names the lease which a process runs under.
 pub const LEASE_VARIABLE: &str = "DEVAGENT_LEASE";
 /// Where a container that holds a lease has a mount, by which its processes are found.
 pub const CONTAINER_MARK: &str = "/run/devagent-lease";
@@ -19,7 +19,8 @@ pub const AWAIT_CONTAINER: &str = "internal-await-container";
 
 /// The options of `docker run` by which a container is known to hold a lease.
 pub fn container_mark(lease: &str) -> [String; 2] {
-    ["--mount".to_owned(), format!("type=bind,source=/dev/null,target={CONTAINER_MARK}/{lease},readonly")]
+    let mount = format!("type=bind,source=/dev/null,target={CONTAINER_MARK}/{lease},readonly");
+    ["--mount".to_owned(), mount]
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, ToSchema)]
@@ -66,15 +67,18 @@ pub struct LeaseRequest {
     pub parent: Option<String>,
     pub join: Option<String>,
     pub gang: Option<GangRequest>,
-    /// The caller's batch job, as in `slurm:1234`. By default it is read from the caller's environment.
+    /// The caller's batch job, as in `slurm:1234`. By default it is read from the caller's
+    /// environment.
     pub job: Option<BatchJob>,
     /// A second request with the same token gets the first one's lease.
     pub token: Option<String>,
     /// Also renders the grant.
     pub format: Option<Format>,
-    /// Also gives the options for `docker run`, and lets the lease pass from `pid` to that container.
+    /// Also gives the options for `docker run`, and lets the lease pass from `pid` to that
+    /// container.
     pub container: bool,
-    /// Also gives the options for this runtime. The grant's variables are then those of the container.
+    /// Also gives the options for this runtime. The grant's variables are then those of the
+    /// container.
     pub runtime: Option<HpcRuntime>,
     pub preferences: Preferences,
     /// Shown to whoever lists the lease or is refused because of it.
@@ -120,17 +124,25 @@ impl BatchJob {
 
     /// The scheduler's own id.
     pub fn id(&self) -> &str {
-        self.0.split_once(':').map_or(&self.0, |(_, id)| id)
+        match self.0.split_once(':') {
+            Some((_scheduler, id)) => id,
+            None => &self.0,
+        }
     }
 
     pub fn is_slurm(&self) -> bool {
-        self.0.split_once(':').is_some_and(|(scheduler, _)| scheduler == Self::SLURM)
+        self.0
+            .split_once(':')
+            .is_some_and(|(scheduler, _)| scheduler == Self::SLURM)
     }
 }
 
 /// `true`, or the most holders that the caller will share a device with, itself included.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(untagged, expecting = "shared must be true, false or a number from 1 up")]
+#[serde(
+    untagged,
+    expecting = "shared must be true, false or a number from 1 up"
+)]
 pub enum Shared {
     Flag(bool),
     #[schema(value_type = u32)]
@@ -150,13 +162,14 @@ pub struct GangRequest {
     /// The CPUs that each local rank is bound to, where all are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rank_cpus: Vec<CpuList>,
-    /// The launcher's own local rank, where only some of its ranks ask and `local_rank` counts among those.
+    /// The launcher's own local rank, where only some of its ranks ask and `local_rank` counts
+    /// among those.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launcher_rank: Option<u32>,
 }
 
 impl GangRequest {
-    /// What tells this rank from every other of its launch.
+    /// The number that distinguishes this rank from every other rank of its launch.
     pub fn identity(&self) -> u32 {
         self.launcher_rank.unwrap_or(self.local_rank)
     }
@@ -172,8 +185,16 @@ pub enum Visible {
 }
 
 impl Visible {
+    /// The caller's choice, or else the default for the devices that are held.
     pub fn resolve(chosen: Option<Self>, held: &[Held<'_>]) -> Self {
-        chosen.unwrap_or(if held.iter().any(|held| held.device.ranks_see_job()) { Self::Job } else { Self::Rank })
+        if let Some(chosen) = chosen {
+            return chosen;
+        }
+        if held.iter().any(|held| held.device.ranks_see_job()) {
+            Self::Job
+        } else {
+            Self::Rank
+        }
     }
 }
 

@@ -11,7 +11,11 @@ pub const TEXT_LIMIT: usize = 256;
 /// The most ranks of one launch on a node, and the most times that a request is counted to fit.
 pub const MOST_RANKS: u32 = 1024;
 
+/// Converts the seconds in a request's field to a time of at most [`FOREVER`].
 pub fn seconds(field: &str, value: Option<f64>) -> Result<Option<Duration>> {
-    let convert = |value: f64| Duration::try_from_secs_f64(value.min(FOREVER.as_secs_f64()));
-    value.map(convert).transpose().map_err(|_| Code::Usage.because(format!("{field} must not be negative")))
+    let Some(value) = value else { return Ok(None) };
+    match Duration::try_from_secs_f64(value.min(FOREVER.as_secs_f64())) {
+        Ok(time) => Ok(Some(time)),
+        Err(_) => Err(Code::Usage.because(format!("{field} must not be negative"))),
+    }
 }

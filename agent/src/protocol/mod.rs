@@ -1,4 +1,5 @@
-//! What goes over the socket, a file for each resource. The same types serve a command that has no agent.
+//! What goes over the socket, with a file for each resource. The same types serve a command that
+//! has no agent.
 
 pub mod agent;
 pub mod devices;

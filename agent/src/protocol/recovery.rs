@@ -15,11 +15,17 @@ pub struct Recovery {
 }
 
 pub fn of_health(kept: &[PathBuf]) -> String {
-    format!("the cordons and faults are lost, so cordon again what must stay out; kept: {}", list(kept))
+    format!(
+        "the cordons and faults are lost, so cordon again what must stay out; kept: {}",
+        list(kept)
+    )
 }
 
 pub fn of_ledger(kept: &[PathBuf]) -> String {
-    format!("the leases have ended, though their programs may still run; kept: {}", list(kept))
+    format!(
+        "the leases have ended, though their programs may still run; kept: {}",
+        list(kept)
+    )
 }
 
 fn list(paths: &[PathBuf]) -> String {

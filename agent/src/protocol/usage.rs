@@ -62,7 +62,8 @@ pub struct DeviceUsage {
     /// Whether it is doing nothing now.
     #[serde(rename = "idle")]
     pub is_idle: Option<bool>,
-    /// For how long it has done nothing, as far back as it has been watched and, if it is held, been held.
+    /// For how long it has done nothing, as far back as it has been watched and, if it is held,
+    /// been held.
     pub idle_seconds: Option<u64>,
     pub holders: Vec<Holder>,
     pub processes: Vec<ProcessEntry>,

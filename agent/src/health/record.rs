@@ -8,34 +8,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
 
-/// A fault within this time of a recovery doubles the wait for the next one.
-const RELAPSE: Duration = Duration::from_secs(600);
+/// A fault within this time of a recovery doubles the wait for the next recovery.
+const RELAPSE_WINDOW: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
-    /// Stands until the device has been well for long enough.
+    /// A fault that stands until the device has been well for long enough.
     pub fault: Option<Health>,
-    /// Stands until it is acknowledged.
+    /// A fault that stands until it is acknowledged.
     pub latched: Option<Health>,
     /// The counters that an operator has acknowledged.
     #[serde(default, skip_serializing_if = "Counts::is_empty")]
     acknowledged_counts: Counts,
-    /// The reason that went with them. The first release saved only this.
-    acknowledged: Option<String>,
+    /// The reason that went with those counters. The first release saved only this.
+    #[serde(rename = "acknowledged")]
+    acknowledged_reason: Option<String>,
 }
 
 /// The uptimes that decide when a fault clears.
 #[derive(Clone, Default)]
-pub(super) struct Clock {
+pub(super) struct RecoveryTimer {
     well_since: Option<Duration>,
-    recovered: Option<Duration>,
+    last_recovery: Option<Duration>,
 }
 
-impl Clock {
+impl RecoveryTimer {
     /// How long the device must stay well.
-    pub fn wait(&self, recovery: Duration, now: Moment) -> Duration {
-        let is_relapse = self.recovered.is_some_and(|recovered| now.uptime.saturating_sub(recovered) < RELAPSE);
-        if is_relapse { recovery * 2 } else { recovery }
+    pub fn required_wait(&self, recovery: Duration, now: Moment) -> Duration {
+        match self.last_recovery {
+            Some(last) if now.uptime.saturating_sub(last) < RELAPSE_WINDOW => recovery * 2,
+            _ => recovery,
+        }
     }
 
     pub fn restart(&mut self) {
@@ -44,31 +47,55 @@ impl Clock {
 }
 
 impl Record {
-    /// Takes how a scan or a poll has found the device.
-    pub fn take(&mut self, reading: &Health, clock: &mut Clock, recovery: Duration, now: Moment) {
+    /// Follows what a scan or a poll has found.
+    pub fn update(
+        &mut self,
+        reading: &Health,
+        timer: &mut RecoveryTimer,
+        recovery: Duration,
+        now: Moment,
+    ) {
         if reading.disproves(&Health::healthy()) {
-            self.acknowledged = None;
+            self.acknowledged_reason = None;
             self.acknowledged_counts.clear();
         } else if self.is_acknowledged(reading) {
+            // This gives an acknowledgement of the first release its counters.
             self.acknowledged_counts.clone_from(&reading.counts);
         }
-        let reading = self.unacknowledged(reading);
-        self.recover(&reading, clock, recovery, now);
+
+        let mut reading = self.unacknowledged(reading);
+        self.advance_recovery(&reading, timer, recovery, now);
+
         if reading.state == HealthState::Unhealthy {
             let since = self.fault.as_ref().and_then(|fault| fault.since);
-            self.fault.insert(reading).since = since.or(Some(now.time));
+            reading.since = Some(since.unwrap_or(now.time));
+            self.fault = Some(reading);
         }
     }
 
-    /// Drops the fault once readings have disproved it for long enough. A failed or blind probe starts the wait again.
-    pub fn recover(&mut self, reading: &Health, clock: &mut Clock, recovery: Duration, now: Moment) {
-        if !self.fault.as_ref().is_some_and(|fault| reading.disproves(fault)) {
-            return clock.restart();
+    /// Drops the fault once readings have disproved it for long enough. A failed or blind probe
+    /// starts the wait again.
+    pub fn advance_recovery(
+        &mut self,
+        reading: &Health,
+        timer: &mut RecoveryTimer,
+        recovery: Duration,
+        now: Moment,
+    ) {
+        let is_disproved = self
+            .fault
+            .as_ref()
+            .is_some_and(|fault| reading.disproves(fault));
+        if !is_disproved {
+            timer.restart();
+            return;
         }
-        let well_since = *clock.well_since.get_or_insert(now.uptime);
-        if now.uptime.saturating_sub(well_since) >= clock.wait(recovery, now) {
+
+        let well_since = *timer.well_since.get_or_insert(now.uptime);
+        if now.uptime.saturating_sub(well_since) >= timer.required_wait(recovery, now) {
             self.fault = None;
-            *clock = Clock { well_since: None, recovered: Some(now.uptime) };
+            timer.well_since = None;
+            timer.last_recovery = Some(now.uptime);
         }
     }
 
@@ -79,36 +106,51 @@ impl Record {
         if !self.acknowledged_counts.is_empty() {
             return self.acknowledged_counts == reading.counts;
         }
-        // An acknowledgement of the first release is migrated by the numbers in it, whatever the words around them.
-        let Some(reason) = &self.acknowledged else { return false };
+
+        // An acknowledgement of the first release is matched by the numbers in its reason, whatever
+        // the words around them.
+        let Some(reason) = &self.acknowledged_reason else {
+            return false;
+        };
         let numbers = text::words(reason).filter_map(|word| word.parse::<u64>().ok());
-        numbers.sorted().eq(reading.counts.values().copied().sorted())
+        let counts = reading.counts.values().copied();
+        numbers.sorted().eq(counts.sorted())
     }
 
-    /// The reading, or health if an operator has acknowledged what it shows.
+    /// The reading, or a healthy one if an operator has acknowledged what the reading shows.
     pub fn unacknowledged(&self, reading: &Health) -> Health {
-        if self.is_acknowledged(reading) { Health::healthy() } else { reading.clone() }
+        if self.is_acknowledged(reading) {
+            Health::healthy()
+        } else {
+            reading.clone()
+        }
     }
 
     /// The fault as it is to be shown beside this reading.
     pub fn standing_fault(&self, reading: &Health, wait: Duration) -> Option<Health> {
         let mut fault = self.fault.clone()?;
         if reading.disproves(&fault) {
-            fault.clears = Some(format!("it has stayed well for {}", humantime::format_duration(wait)));
+            let wait = humantime::format_duration(wait);
+            fault.clears = Some(format!("it has stayed well for {wait}"));
         } else if reading.is_usable() {
-            fault.clears = Some("a probe finds it well, or `devagent forget` acknowledges it".to_owned());
+            fault.clears =
+                Some("a probe finds it well, or `devagent forget` acknowledges it".to_owned());
         }
         Some(fault)
     }
 
     /// Clears the faults, and accepts the latched one that the present reading shows.
     pub fn acknowledge(&mut self, reading: Option<&Health>) {
-        // While its probe is blind, the reading does not show the fault that the operator means.
         let remembered = self.fault.take();
-        if let Some(fault) = reading.into_iter().chain(&remembered).find(|fault| fault.latched) {
-            self.acknowledged_counts.clone_from(&fault.counts);
-            self.acknowledged.clone_from(&fault.reason);
-        }
         self.latched = None;
+
+        // While a probe is blind, the reading does not show the fault that the operator means.
+        let fault = match (reading, &remembered) {
+            (Some(reading), _) if reading.latched => reading,
+            (_, Some(remembered)) if remembered.latched => remembered,
+            _ => return,
+        };
+        self.acknowledged_counts.clone_from(&fault.counts);
+        self.acknowledged_reason.clone_from(&fault.reason);
     }
 }

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use devagent_catalog::{DeviceId, Health};
+use devagent_catalog::DeviceId;
 use serde::{Deserialize, Serialize};
 
+use crate::health::cordons::Cordons;
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
 use crate::health::record::Record;
 use crate::protocol::events::HealthChange;
 
-/// All that outlives the agent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedHealth {
     pub(super) boot: String,
@@ -18,11 +18,13 @@ pub struct SavedHealth {
     pub(super) known: KnownDevices,
     #[serde(default, skip_serializing_if = "KnownLinks::is_empty")]
     pub(super) links: KnownLinks,
-    pub(super) cordons: BTreeMap<DeviceId, Health>,
-    /// The selectors in the Node's annotation, as last seen. They hold until the API server answers again.
+    pub(super) cordons: Cordons,
+    /// The selectors in the Node's annotation, as last seen. They hold until the API server answers
+    /// again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) node_cordons: Vec<String>,
-    /// Of this boot only. A card's record is under the id that it has while it is whole, so it outlives its partitions.
+    /// The faults of this boot. A card's record is under the id that the card has while it is
+    /// whole, so that the record outlives the card's partitions.
     pub(super) records: BTreeMap<DeviceId, Record>,
     pub(super) history: History,
 }

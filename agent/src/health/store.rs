@@ -10,43 +10,37 @@ use crate::health::saved::SavedHealth;
 
 const VERSION: u32 = 1;
 
-type Content = (SavedHealth, Leftovers);
-/// A file's length, and when it was written.
-type Stamp = (u64, SystemTime);
-
 pub struct Store {
     path: PathBuf,
     copy: PathBuf,
     /// What both files hold. `None` if they are to be written again.
     saved: Option<SavedHealth>,
-    /// Those of the two files when they were last read or written.
+    /// The stamps of the two files when they were last read or written.
     stamps: [Option<Stamp>; 2],
     leftovers: Leftovers,
-    /// Those of the two that cannot be read.
+    /// Those of the two files that cannot be read.
     damaged: Vec<PathBuf>,
-    /// Why the cordons and faults are unknown. Nothing is written meanwhile, so that a restart finds the same.
+    /// Why the cordons and faults are unknown. Nothing is written meanwhile, so that a restart
+    /// finds the same damage.
     loss: Option<String>,
     write_error: Option<String>,
 }
 
-fn read(path: &Path) -> Result<Option<Content>, Unreadable> {
-    files::read(path)?.map(|bytes| versioned::decode(&bytes, VERSION)).transpose()
+#[derive(Default)]
+struct Content {
+    health: SavedHealth,
+    leftovers: Leftovers,
 }
 
-/// Two readable files differ after a kill, or if one was changed. Whatever either keeps out of service stays out.
-fn keep_both(health: &mut SavedHealth, copy: SavedHealth) {
-    for (device, cordon) in copy.cordons {
-        health.cordons.entry(device).or_insert(cordon);
-    }
-    if copy.boot == health.boot {
-        for (device, record) in copy.records {
-            health.records.entry(device).or_insert(record);
-        }
-    }
+/// What shows that a file has been written.
+#[derive(Clone, Copy, PartialEq)]
+struct Stamp {
+    length: u64,
+    modified: SystemTime,
 }
 
 impl Store {
-    /// It changes no file.
+    /// Reads the saved health. It changes no file.
     pub fn open(state_dir: &Path) -> Result<(Self, SavedHealth)> {
         let mut store = Self {
             path: state_dir.join("devices.json"),
@@ -59,30 +53,45 @@ impl Store {
             write_error: None,
         };
         store.stamps = store.current_stamps();
-        let [first, copy] = [&store.path, &store.copy].map(|path| read(path));
-        store.damaged.extend(first.is_err().then(|| store.path.clone()));
-        store.damaged.extend(copy.is_err().then(|| store.copy.clone()));
 
-        let path = store.path.display();
-        let (health, leftovers) = match (first, copy) {
+        let content = store.load()?;
+        store.leftovers = content.leftovers;
+        Ok((store, content.health))
+    }
+
+    /// Reads both files, and notes which of them are damaged, and whether their content is lost.
+    fn load(&mut self) -> Result<Content> {
+        let original = read(&self.path);
+        let copy = read(&self.copy);
+        if original.is_err() {
+            self.damaged.push(self.path.clone());
+        }
+        if copy.is_err() {
+            self.damaged.push(self.copy.clone());
+        }
+
+        let path = self.path.display();
+        match (original, copy) {
             (Err(problem @ Unreadable::Newer { .. }), _) => {
-                return Err(Code::Failed.because(format!("cannot use {path}: {problem}")));
+                Err(Code::Failed.because(format!("cannot use {path}: {problem}")))
             }
-            (Ok(Some((mut health, leftovers))), Ok(Some((copy, _)))) => {
-                store.saved = (health == copy).then(|| health.clone());
-                keep_both(&mut health, copy);
-                (health, leftovers)
+            (Ok(Some(mut original)), Ok(Some(copy))) => {
+                if original.health == copy.health {
+                    self.saved = Some(original.health.clone());
+                }
+                merge_copy(&mut original.health, copy.health);
+                Ok(original)
             }
-            (Ok(Some(content)), _) | (_, Ok(Some(content))) => content,
-            (Ok(None), Ok(None)) => Content::default(),
+            (Ok(Some(content)), _) | (_, Ok(Some(content))) => Ok(content),
+            (Ok(None), Ok(None)) => Ok(Content::default()),
             (Err(problem), _) | (_, Err(problem)) => {
-                let effect = "It has the cordons and faults, so no device is handed out";
-                store.loss = Some(format!("cannot use {path}: {problem}. {effect}; {RECOVERY}"));
-                Content::default()
+                self.loss = Some(format!(
+                    "cannot use {path}: {problem}. It has the cordons and faults, so no device is \
+                     handed out; {RECOVERY}"
+                ));
+                Ok(Content::default())
             }
-        };
-        store.leftovers = leftovers;
-        Ok((store, health))
+        }
     }
 
     /// Why no device may be handed out.
@@ -94,7 +103,9 @@ impl Store {
     pub fn recover(&mut self) -> Result<Vec<PathBuf>> {
         let mut kept = Vec::new();
         for path in &self.damaged {
-            kept.extend(versioned::set_aside(path)?);
+            if let Some(name) = versioned::set_aside(path)? {
+                kept.push(name);
+            }
         }
         self.damaged.clear();
         self.loss = None;
@@ -108,11 +119,16 @@ impl Store {
         if self.saved.as_ref() == Some(health) && !self.was_changed() {
             return Ok(());
         }
+
         for kept in self.recover()? {
-            tracing::warn!("a damaged file is kept as {}; nothing is lost, since it had a copy", kept.display());
+            tracing::warn!(
+                "a damaged file is kept as {}; nothing is lost, since it had a copy",
+                kept.display()
+            );
         }
 
         let content = versioned::encode(health, VERSION, &self.leftovers);
+        // If a write fails, the next save must write both files again.
         self.saved = None;
         for path in [&self.path, &self.copy] {
             files::replace(path, &content, 0o644, Durability::Power)?;
@@ -122,11 +138,16 @@ impl Store {
         Ok(())
     }
 
-    /// Health must be published even when it cannot be saved. The next call tries again.
+    /// Keeps a failure for [`Self::problem`], since health must be published even when it cannot be
+    /// saved. The next call tries again.
     pub fn save_or_note(&mut self, health: &SavedHealth) {
-        self.write_error = self.save(health).err().map(|failure| failure.message);
+        self.write_error = match self.save(health) {
+            Ok(()) => None,
+            Err(failure) => Some(failure.message),
+        };
     }
 
+    /// Whether the files have to be written again.
     pub fn is_behind(&self) -> bool {
         self.write_error.is_some() || self.was_changed()
     }
@@ -137,12 +158,10 @@ impl Store {
     }
 
     fn current_stamps(&self) -> [Option<Stamp>; 2] {
-        [&self.path, &self.copy].map(|path| {
-            let file = path.metadata().ok()?;
-            Some((file.len(), file.modified().ok()?))
-        })
+        [stamp(&self.path), stamp(&self.copy)]
     }
 
+    /// Why the last [`Self::save_or_note`] has failed.
     pub fn problem(&self) -> Option<&String> {
         self.write_error.as_ref()
     }
@@ -151,8 +170,37 @@ impl Store {
         health.boot == boot
     }
 
-    /// Whether an agent has saved `health` in a boot before this one, and none since.
+    /// Whether an agent has saved `health` in a boot before this one, and none has saved it since.
     pub fn is_of_earlier_boot(health: &SavedHealth, boot: &str) -> bool {
         !health.boot.is_empty() && health.boot != boot
+    }
+}
+
+/// `None` if there is no such file.
+fn read(path: &Path) -> Result<Option<Content>, Unreadable> {
+    let Some(bytes) = files::read(path)? else {
+        return Ok(None);
+    };
+    let (health, leftovers) = versioned::decode(&bytes, VERSION)?;
+    Ok(Some(Content { health, leftovers }))
+}
+
+/// `None` if there is no such file, or if it cannot be reached.
+fn stamp(path: &Path) -> Option<Stamp> {
+    let metadata = path.metadata().ok()?;
+    Some(Stamp {
+        length: metadata.len(),
+        modified: metadata.modified().ok()?,
+    })
+}
+
+/// Two readable files differ after a kill, or if one was changed. A device that either of them
+/// keeps out of service stays out.
+fn merge_copy(health: &mut SavedHealth, copy: SavedHealth) {
+    health.cordons.merge(copy.cordons);
+    if copy.boot == health.boot {
+        for (device, record) in copy.records {
+            health.records.entry(device).or_insert(record);
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use devagent_catalog::{Device, Fabric, Fault, FaultCode, Health, HealthState, Inventory, LostLink, Remedy};
+use devagent_catalog::{
+    Device, Fabric, Fault, FaultCode, Health, HealthState, Inventory, LostLink, Remedy,
+};
 use itertools::Itertools;
 use proptest::prelude::*;
 use serde_json::json;
@@ -40,13 +42,21 @@ fn errors(reason: &str, count: u64) -> Health {
 impl Bench {
     fn new(machine: &str) -> Self {
         let scan = inventory_of(machine);
-        Self { tracker: Tracker::new(SavedHealth::default(), "boot".to_owned()), published: scan.clone(), scan }
+        Self {
+            tracker: Tracker::new(SavedHealth::default(), "boot".to_owned()),
+            published: scan.clone(),
+            scan,
+        }
     }
 
     fn observe(&mut self, seconds: u64) -> Vec<Event> {
         self.published = self.scan.clone();
-        self.tracker
-            .observe(&mut self.published, Round { now: Moment::at(seconds), recovery: RECOVERY, is_settling: false })
+        let round = Round {
+            now: Moment::at(seconds),
+            recovery: RECOVERY,
+            is_settling: false,
+        };
+        self.tracker.observe(&mut self.published, round)
     }
 
     /// The state that is published for the first device, after this reading of it.
@@ -59,10 +69,11 @@ impl Bench {
     fn apply(&mut self, action: OperatorAction, index: usize) -> Result<()> {
         let device = &self.published.devices[index];
         let reading = self.scan.device(&device.id).map(Device::health);
-        self.tracker.apply(action, device, &self.published, reading, Moment::at(0))
+        self.tracker
+            .apply(action, device, &self.published, reading, Moment::at(0))
     }
 
-    /// Starts anew from the saved state, after `edit` has had its text.
+    /// Starts anew from the saved state, after `edit` has changed that state's JSON.
     fn restart(&mut self, boot: &str, edit: impl Fn(String) -> String) {
         let text = edit(json!(self.tracker.saved()).to_string());
         self.tracker = Tracker::new(serde_json::from_str(&text).unwrap(), boot.to_owned());
@@ -70,7 +81,12 @@ impl Bench {
 
     fn unusable(&mut self) -> String {
         self.observe(0);
-        self.published.devices.iter().filter(|device| !device.usable()).map(|device| &device.name).join(" ")
+        self.published
+            .devices
+            .iter()
+            .filter(|device| !device.usable())
+            .map(|device| &device.name)
+            .join(" ")
     }
 }
 
@@ -80,7 +96,10 @@ fn a_device_must_stay_well_and_twice_as_long_after_a_relapse() {
     for (fault, well, offered) in [(0, 1, 11), (20, 21, 41), (700, 701, 711)] {
         bench.read(fault, broken());
         bench.read(well, Health::healthy());
-        assert_eq!(bench.read(offered - 1, Health::healthy()), HealthState::Unhealthy);
+        assert_eq!(
+            bench.read(offered - 1, Health::healthy()),
+            HealthState::Unhealthy
+        );
         assert_eq!(bench.read(offered, Health::healthy()), HealthState::Healthy);
     }
 }
@@ -89,12 +108,29 @@ fn a_device_must_stay_well_and_twice_as_long_after_a_relapse() {
 fn each_change_is_one_event() {
     let mut bench = Bench::new("goya");
     assert_eq!(bench.observe(0), []);
+
     let device = bench.scan.devices.remove(0).id;
     let reason = Some("it was here, and is gone".to_owned());
-    let change = HealthChange { time: Moment::at(5).time, state: HealthState::Missing, reason };
-    assert_eq!(bench.observe(5), [Event::HealthChanged { device, name: "hl0".to_owned(), was: None, change }]);
+    let change = HealthChange {
+        time: Moment::at(5).time,
+        state: HealthState::Missing,
+        reason,
+    };
+    assert_eq!(
+        bench.observe(5),
+        [Event::HealthChanged {
+            device,
+            name: "hl0".to_owned(),
+            was: None,
+            change
+        }]
+    );
     assert_eq!(bench.observe(9), []);
-    assert_eq!(bench.published.devices[0].health().since, Some(Moment::at(5).time));
+    assert_eq!(
+        bench.published.devices[0].health().since,
+        Some(Moment::at(5).time)
+    );
+
     bench.apply(OperatorAction::Forget, 0).unwrap();
     assert_eq!(bench.unusable(), "");
 }
@@ -104,11 +140,17 @@ fn an_acknowledgement_follows_the_counters_and_not_the_words() {
     let mut bench = Bench::new("goya");
     bench.read(0, errors("3 errors", 3));
     bench.apply(OperatorAction::Forget, 0).unwrap();
-    assert_eq!(bench.read(1, errors("three faults", 3)), HealthState::Healthy);
+    assert_eq!(
+        bench.read(1, errors("three faults", 3)),
+        HealthState::Healthy
+    );
 
     // As the first release saved it.
     bench.restart("boot", |text| text.replace("acknowledged_counts", "other"));
-    assert_eq!(bench.read(2, errors("three faults", 3)), HealthState::Healthy);
+    assert_eq!(
+        bench.read(2, errors("three faults", 3)),
+        HealthState::Healthy
+    );
     assert_eq!(bench.read(3, errors("3 errors", 4)), HealthState::Unhealthy);
 }
 
@@ -116,7 +158,10 @@ fn an_acknowledgement_follows_the_counters_and_not_the_words() {
 fn a_fault_that_still_stands_cannot_be_forgotten() {
     let mut bench = Bench::new("goya");
     bench.read(0, broken());
-    assert_eq!(bench.apply(OperatorAction::Forget, 0).unwrap_err().code, Code::Busy);
+    assert_eq!(
+        bench.apply(OperatorAction::Forget, 0).unwrap_err().code,
+        Code::Busy
+    );
 }
 
 #[test]
@@ -131,6 +176,7 @@ fn a_reboot_ends_latched_faults_and_keeps_cordons() {
     };
     bench.tracker.note_fault(&fault, &bench.scan, Moment::at(0));
     bench.apply(OperatorAction::Cordon(None), 1).unwrap();
+
     bench.restart("boot", |text| text);
     assert_eq!(bench.unusable(), "hl0 hl1");
     bench.restart("next", |text| text);
@@ -145,7 +191,14 @@ fn a_link_is_remembered_after_a_reboot_unless_it_was_never_up() {
     bench.restart("next", |text| text);
     bench.scan.devices[8].nic.as_mut().unwrap().ports[0].active = Some(false);
     bench.observe(1);
-    let lost = [8, 9, 10].map(|index| bench.published.devices[index].nic.as_ref().unwrap().lost_link);
+
+    let lost = [8, 9, 10].map(|index| {
+        bench.published.devices[index]
+            .nic
+            .as_ref()
+            .unwrap()
+            .lost_link
+    });
     assert_eq!(lost, [Some(LostLink::new(Some(400.0))), None, None]);
 }
 
@@ -154,11 +207,16 @@ fn a_cards_ethernet_port_does_not_replace_its_infiniband_port_until_that_is_forg
     let mut bench = Bench::new("h100");
     bench.observe(0);
     bench.restart("next", |text| text);
+
     let nic = bench.scan.devices[8].nic.as_mut().unwrap();
     nic.fabric = Some(Fabric::Roce);
     nic.ports[0].number = 2;
     assert_eq!(bench.unusable(), "mlx5_0");
-    assert_eq!(bench.published.devices[8].nic.as_ref().unwrap().fabric, Some(Fabric::InfiniBand));
+    assert_eq!(
+        bench.published.devices[8].nic.as_ref().unwrap().fabric,
+        Some(Fabric::InfiniBand)
+    );
+
     bench.apply(OperatorAction::Forget, 8).unwrap();
     assert_eq!(bench.unusable(), "");
 }
@@ -166,8 +224,14 @@ fn a_cards_ethernet_port_does_not_replace_its_infiniband_port_until_that_is_forg
 #[test]
 fn a_card_is_cordoned_with_its_last_partition() {
     let mut bench = Bench::new("a100-mig");
-    (3..7).for_each(|index| bench.apply(OperatorAction::Cordon(None), index).unwrap());
-    assert_eq!(bench.tracker.saved().cordons.keys().join(" "), "gpu-0000-b4-00-0");
+    for index in 3..7 {
+        bench.apply(OperatorAction::Cordon(None), index).unwrap();
+    }
+    assert_eq!(
+        bench.tracker.saved().cordons.0.keys().join(" "),
+        "gpu-0000-b4-00-0"
+    );
+
     bench.apply(OperatorAction::Uncordon, 4).unwrap();
     assert_eq!(bench.unusable(), "gpu3 gpu5 gpu6");
 }
@@ -186,14 +250,23 @@ fn a_device_is_offered_only_after_an_unbroken_time_of_good_readings() {
                 1 => blind(),
                 _ => Health::healthy(),
             };
-            has_fault |= choice == 0;
-            well_since = (choice > 1).then(|| well_since.unwrap_or(seconds));
+            if reading.state == HealthState::Unhealthy {
+                has_fault = true;
+            }
+            if reading.state == HealthState::Healthy {
+                well_since.get_or_insert(seconds);
+            } else {
+                well_since = None;
+            }
+
             let is_offered = bench.read(seconds, reading) != HealthState::Unhealthy;
             let well_for = well_since.map_or(0, |since| seconds - since);
-            if has_fault {
-                prop_assert!(if is_offered { well_for >= 10 } else { well_for < 20 }, "after {} s", well_for);
+            if has_fault && is_offered {
+                prop_assert!(well_for >= 10, "offered after {} s", well_for);
+                has_fault = false;
+            } else if has_fault {
+                prop_assert!(well_for < 20, "not offered after {} s", well_for);
             }
-            has_fault &= !is_offered;
         }
     });
 }

@@ -1,4 +1,4 @@
-//! The machine that a command looks at.
+//! Opens and scans the machine that a command looks at.
 
 mod configure;
 pub mod host;

@@ -1,4 +1,5 @@
-//! Scans the machine, once or over time, together with the work that drivers need beyond reading their files.
+//! Scans the machine, once or over time, together with the work that drivers need beyond reading
+//! their files.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,24 +23,39 @@ const LINK_INTERVAL: Duration = Duration::from_millis(2500);
 pub enum Purpose {
     /// A list of the devices, which needs nothing of the CPUs.
     List,
+    /// A full inventory, for a command that only looks at it.
     Look,
     /// The start of a watch, which asks the vendor's library by itself.
     Watch,
-    /// Device files that a driver makes only on first use are made for this.
+    /// The devices are about to be used, so the files that a driver makes only on first use are
+    /// made.
     Use,
 }
 
 /// One scan, for a command that has no agent. The probe's answer comes with it, for a snapshot.
-pub fn scan_once(machine: &Machine, config: &Config, purpose: Purpose) -> Result<(Inventory, Option<NvmlReport>)> {
+pub fn scan_once(
+    machine: &Machine,
+    config: &Config,
+    purpose: Purpose,
+) -> Result<(Inventory, Option<NvmlReport>)> {
     let (mut inventory, report) = read_once(machine, config, purpose)?;
     machine.configure(&mut inventory, config, None);
     Ok((inventory, report))
 }
 
-/// The same, before the config has had its say.
-pub fn read_once(machine: &Machine, config: &Config, purpose: Purpose) -> Result<(Inventory, Option<NvmlReport>)> {
+/// Like [`scan_once`], but the config's rules are not applied to the inventory.
+pub fn read_once(
+    machine: &Machine,
+    config: &Config,
+    purpose: Purpose,
+) -> Result<(Inventory, Option<NvmlReport>)> {
     let failed_opens = machine.root.descriptor_shortages();
-    let scan = if purpose == Purpose::List { devagent_catalog::scan_devices } else { devagent_catalog::scan };
+    let scan = if purpose == Purpose::List {
+        devagent_catalog::scan_devices
+    } else {
+        devagent_catalog::scan
+    };
+
     let mut report = driver::first_report(machine, config);
     let mut inventory = scan(&machine.root, report.as_ref());
     if purpose != Purpose::Watch && driver::awaits_answer(report.as_ref(), &inventory) {
@@ -49,13 +65,15 @@ pub fn read_once(machine: &Machine, config: &Config, purpose: Purpose) -> Result
     if let Some(report) = &report {
         tracing::debug!("NVML's status is {:?}", report.status);
     }
+
     if purpose == Purpose::Use && driver::create_files(machine, config, &inventory) {
         inventory = scan(&machine.root, report.as_ref());
     }
+
     if machine.root.descriptor_shortages() != failed_opens {
-        return Err(
-            Code::Failed.because("the devices cannot be read, because no more files can be opened; see `ulimit -n`")
-        );
+        return Err(Code::Failed.because(
+            "the devices cannot be read, because no more files can be opened; see `ulimit -n`",
+        ));
     }
     Ok((inventory, report))
 }
@@ -64,33 +82,39 @@ pub fn read_once(machine: &Machine, config: &Config, purpose: Purpose) -> Result
 pub struct Scanner {
     pub machine: Machine,
     pub driver: DriverWatch,
+    /// When the PCIe links were last read.
     links_read: Instant,
 }
 
 impl Scanner {
     /// `deliver` is called from another thread with each message of the probe process.
     pub fn new(machine: Machine, config: &Config, deliver: Deliver) -> Self {
-        Self { driver: DriverWatch::new(&machine, config, deliver), machine, links_read: Instant::now() }
+        Self {
+            driver: DriverWatch::new(&machine, config, deliver),
+            machine,
+            links_read: Instant::now(),
+        }
     }
 
     pub fn scan(&mut self, config: &Config) -> Inventory {
         self.links_read = Instant::now();
         let inventory = devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
+
         let has_new_report = self.driver.adjust(&self.machine, config, &inventory);
         let has_new_files = self.driver.create_files(&self.machine, config, &inventory);
         if has_new_report || has_new_files {
-            devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref())
-        } else {
-            inventory
+            return devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
         }
+        inventory
     }
 
-    /// Reads only the health of the last scan's devices. `None` if that is not enough.
+    /// Reads only the health of the last scan's devices. `None` if a full scan is needed instead.
     pub fn poll(&mut self, config: &Config, last: &Inventory) -> Option<Inventory> {
         if self.driver.adjust(&self.machine, config, last) {
             return None;
         }
         let inventory = devagent_catalog::poll(&self.machine.root, last)?;
+
         if self.links_read.elapsed() < LINK_INTERVAL {
             return Some(inventory);
         }
@@ -98,21 +122,21 @@ impl Scanner {
         Some(devagent_catalog::poll_links(&self.machine.root, inventory))
     }
 
-    /// Keeps the links that udev does not make for some drivers.
+    /// Keeps the links in `/dev/char` that udev does not make for some drivers.
     pub fn keep_links(&self, config: &Config, inventory: &Inventory) -> Option<Problem> {
         driver::keep_links(&self.machine, config, inventory)
     }
 
-    /// Leads to the probe process, whenever one runs.
+    /// The channel by which the probe process is asked for samples, whenever one runs.
     pub fn sample_line(&self) -> Arc<SampleLine> {
-        self.driver.line.clone()
+        self.driver.sample_line.clone()
     }
 
     pub fn vendor_facts(&self) -> CardFacts {
         self.driver.card_facts()
     }
 
-    /// Lets go of the vendor's driver for this long. `None` takes it again.
+    /// Lets go of the vendor's driver for this long. `None` ends the pause.
     pub fn pause(&mut self, time: Option<Duration>) {
         self.driver.paused_until = time.map(|time| Instant::now() + time);
     }

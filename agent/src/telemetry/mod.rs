@@ -1,4 +1,5 @@
-//! What the devices are doing. Samples are taken on their own timer, and are never part of the inventory.
+//! What the devices are doing. Samples are taken on their own timer, and are never part of the
+//! inventory.
 
 pub mod readings;
 pub mod source;

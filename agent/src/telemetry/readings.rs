@@ -1,4 +1,5 @@
-//! The last samples, and what only their past can tell. It does no I/O, and is handed the time.
+//! The last samples, and what only the earlier ones can tell. This module does no I/O, and is
+//! handed the time.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
@@ -9,101 +10,86 @@ use crate::base::time::Moment;
 use crate::protocol::usage::{DeviceUsage, Interval, ProcessEntry, Usage, Work};
 
 /// How many rounds a graph can show.
-const RECENT: usize = 60;
+const RECENT_ROUNDS: usize = 60;
 
 #[derive(Clone, Default)]
 pub struct Readings {
     pub samples: Samples,
-    /// `None` before the first round.
+    /// When the samples were taken. `None` before the first round.
     pub taken: Option<Moment>,
-    pasts: BTreeMap<DeviceId, Past>,
+    activity: BTreeMap<DeviceId, Activity>,
 }
 
+/// What one device has done over the rounds so far.
 #[derive(Clone, Default)]
-struct Past {
-    recent: VecDeque<Option<f64>>,
-    /// The uptime since which no sample has found it at work.
+struct Activity {
+    /// The load in each of the last rounds, oldest first.
+    recent_loads: VecDeque<Option<f64>>,
+    /// The uptime since which no sample has found the device at work.
     idle_since: Option<Duration>,
-    /// The uptime of the first round that found each holder that does not tell since when it holds, as a pod does not.
-    arrivals: HashMap<(HolderKind, String), Duration>,
-}
-
-impl Past {
-    fn follow_holders(&mut self, holders: &[Holder], now: Moment) {
-        let before = std::mem::take(&mut self.arrivals);
-        for holder in holders.iter().filter(|holder| holder.since.is_none()) {
-            let key = (holder.kind, holder.id.clone());
-            let arrival = before.get(&key).copied().unwrap_or(now.uptime);
-            self.arrivals.insert(key, arrival);
-        }
-    }
-
-    fn time_held_by(&self, holder: &Holder, taken: Moment) -> Duration {
-        if let Some(since) = holder.since {
-            return taken.time.duration_since(since).unwrap_or_default();
-        }
-        let arrival = self.arrivals.get(&(holder.kind, holder.id.clone()));
-        arrival.map_or(Duration::ZERO, |&arrival| taken.uptime.saturating_sub(arrival))
-    }
-
-    /// The time from before its oldest hold began is no holder's doing, and does not count.
-    fn idle_time(&self, holders: &[Holder], taken: Moment) -> Duration {
-        let idle = self.idle_since.map_or(Duration::ZERO, |since| taken.uptime.saturating_sub(since));
-        let held = holders.iter().map(|holder| self.time_held_by(holder, taken)).max();
-        held.map_or(idle, |held| held.min(idle))
-    }
-}
-
-/// An accelerator's busy share, or the share of its rate that a NIC uses.
-fn load(device: &Device, sample: &Sample) -> Option<f64> {
-    let Some(nic) = &device.nic else { return sample.busy };
-    let bits = 8.0 * sample.sent_bytes_per_second?.max(sample.received_bytes_per_second?);
-    Some((bits / (nic.rate_gbps().filter(|&rate| rate > 0.0)? * 1e9)).min(1.0))
+    /// For each holder that has no start time of its own, such as a pod, the uptime of the first
+    /// round that found it.
+    first_seen: HashMap<(HolderKind, String), Duration>,
 }
 
 impl Readings {
-    /// Takes a round of samples.
+    /// Adds a round of samples, and returns what the accelerators did since the last round.
     pub fn add(&mut self, inventory: &Inventory, samples: Samples, now: Moment) -> Interval {
-        let seconds = self.taken.map_or(0.0, |taken| now.uptime.saturating_sub(taken.uptime).as_secs_f64());
-        self.pasts.retain(|id, _| inventory.device(id).is_some());
-        let mut devices = BTreeMap::new();
+        self.activity.retain(|id, _| inventory.device(id).is_some());
         for device in &inventory.devices {
-            let sample = samples.get(&device.id);
-            let past = self.pasts.entry(device.id.clone()).or_default();
-            past.recent
-                .push_back(sample.and_then(|sample| load(device, sample)).map(|load| (load * 100.0).round() / 100.0));
-            past.recent.drain(..past.recent.len().saturating_sub(RECENT));
-            past.follow_holders(&device.occupancy.holders, now);
-            // A reading that fails neither starts nor ends an idle time.
-            match sample.and_then(Sample::is_idle) {
-                Some(true) => drop(past.idle_since.get_or_insert(now.uptime)),
-                Some(false) => past.idle_since = None,
-                None if sample.is_some_and(|sample| sample.processes.as_ref().is_some_and(|all| !all.is_empty())) => {
-                    past.idle_since = None
-                }
-                None => {}
-            }
-            if let Some(sample) = sample.filter(|_| !device.is_nic()) {
-                let counted = || {
-                    Some(sample.energy_joules? - self.samples.get(&device.id)?.energy_joules?)
-                        .filter(|joules| *joules >= 0.0)
-                };
-                // A partition has no energy of its own.
-                let joules = counted()
-                    .or(sample.power_watts.map(|watts| watts * seconds))
-                    .filter(|_| device.partition.is_none());
-                devices.insert(
-                    device.id.clone(),
-                    Work { busy: sample.busy, memory_bytes: sample.memory_used_bytes, joules },
-                );
-            }
+            let activity = self.activity.entry(device.id.clone()).or_default();
+            activity.add(device, samples.get(&device.id), now);
         }
+
+        let interval = self.interval_until(inventory, &samples, now);
         self.samples = samples;
         self.taken = Some(now);
+        interval
+    }
+
+    /// What the accelerators did between the last round and this new one.
+    fn interval_until(&self, inventory: &Inventory, samples: &Samples, now: Moment) -> Interval {
+        let seconds = match self.taken {
+            Some(taken) => now.uptime.saturating_sub(taken.uptime).as_secs_f64(),
+            None => 0.0,
+        };
+
+        let mut devices = BTreeMap::new();
+        for device in inventory.devices.iter().filter(|device| !device.is_nic()) {
+            let Some(sample) = samples.get(&device.id) else {
+                continue;
+            };
+            let work = Work {
+                busy: sample.busy,
+                memory_bytes: sample.memory_used_bytes,
+                joules: self.joules_used(device, sample, seconds),
+            };
+            devices.insert(device.id.clone(), work);
+        }
         Interval { seconds, devices }
     }
 
-    /// `inventory` has its holders, and `processes` tells whose each of a device's processes is.
+    /// The energy since the last round, by the device's counter or else by its power.
+    fn joules_used(&self, device: &Device, sample: &Sample, seconds: f64) -> Option<f64> {
+        // A partition has no energy of its own.
+        if device.partition.is_some() {
+            return None;
+        }
+
+        let before = self
+            .samples
+            .get(&device.id)
+            .and_then(|last| last.energy_joules);
+        if let (Some(before), Some(after)) = (before, sample.energy_joules)
+            && after >= before
+        {
+            return Some(after - before);
+        }
+        sample.power_watts.map(|watts| watts * seconds)
+    }
+
+    /// `inventory` must have its holders. `processes` gives a device's processes, each with its
+    /// user and its holder.
     pub fn usage<'a>(
         &self,
         inventory: Inventory,
@@ -112,53 +98,182 @@ impl Readings {
         now: Moment,
     ) -> Usage {
         let taken = self.taken.unwrap_or(now);
-        let of_device = |device: Device| {
-            let sample = self.samples.get(&device.id).cloned().unwrap_or_default();
-            let past = self.pasts.get(&device.id).cloned().unwrap_or_default();
-            let with_memory = |process: &ProcessEntry| {
-                let sampled = sample.processes.iter().flatten().find(|other| other.pid == process.pid);
-                ProcessEntry { memory_bytes: sampled.and_then(|sampled| sampled.memory_bytes), ..process.clone() }
-            };
-            let idle_time = past.idle_time(&device.occupancy.holders, taken);
-            DeviceUsage {
-                state: device.health().state,
-                busy: sample.busy,
-                recent_busy: past.recent.into(),
-                memory_used_bytes: sample.memory_used_bytes,
-                memory_bytes: device.memory_bytes,
-                power_watts: sample.power_watts,
-                energy_joules: sample.energy_joules,
-                temperature_celsius: sample.temperature_celsius,
-                clock_mhz: sample.clock_mhz,
-                memory_clock_mhz: sample.memory_clock_mhz,
-                suspended: sample.is_suspended,
-                sent_bytes: sample.sent_bytes,
-                received_bytes: sample.received_bytes,
-                sent_bytes_per_second: sample.sent_bytes_per_second,
-                received_bytes_per_second: sample.received_bytes_per_second,
-                is_idle: sample.is_idle(),
-                idle_seconds: sample.is_idle().map(|_| idle_time.as_secs()),
-                processes: processes(&device.id).iter().map(with_memory).collect(),
-                throttled: sample.throttled,
-                errors: sample.errors,
-                id: device.id,
-                name: device.name,
-                kind: device.kind,
-                model: device.model,
-                holders: device.occupancy.holders,
+        let mut devices = Vec::new();
+        for device in inventory.devices {
+            if !device.is_set_aside() {
+                let processes = processes(&device.id);
+                devices.push(self.device_usage(device, processes, taken));
             }
-        };
-        let devices = inventory.devices.into_iter().filter(|device| !device.is_set_aside()).map(of_device).collect();
-        Usage { schema: 1, time: taken.time, hostname: inventory.node.hostname, demo: is_demo, devices }
+        }
+        Usage {
+            schema: 1,
+            time: taken.time,
+            hostname: inventory.node.hostname,
+            demo: is_demo,
+            devices,
+        }
     }
 
-    /// The pids that the samples have found on each device.
-    pub fn processes(&self) -> BTreeMap<DeviceId, Vec<u32>> {
-        let pids = |sample: &Sample| {
-            Some(sample.processes.iter().flatten().map(|process| process.pid).collect::<Vec<_>>())
-                .filter(|pids| !pids.is_empty())
+    fn device_usage(
+        &self,
+        device: Device,
+        processes: &[ProcessEntry],
+        taken: Moment,
+    ) -> DeviceUsage {
+        let sample = self.samples.get(&device.id).cloned().unwrap_or_default();
+        let activity = self.activity.get(&device.id).cloned().unwrap_or_default();
+
+        let is_idle = sample.is_idle();
+        let idle_seconds = if is_idle.is_some() {
+            Some(
+                activity
+                    .idle_time(&device.occupancy.holders, taken)
+                    .as_secs(),
+            )
+        } else {
+            None
         };
-        self.samples.iter().filter_map(|(id, sample)| Some((id.clone(), pids(sample)?))).collect()
+
+        DeviceUsage {
+            state: device.health().state,
+            busy: sample.busy,
+            recent_busy: activity.recent_loads.into(),
+            memory_used_bytes: sample.memory_used_bytes,
+            memory_bytes: device.memory_bytes,
+            power_watts: sample.power_watts,
+            energy_joules: sample.energy_joules,
+            temperature_celsius: sample.temperature_celsius,
+            clock_mhz: sample.clock_mhz,
+            memory_clock_mhz: sample.memory_clock_mhz,
+            suspended: sample.is_suspended,
+            sent_bytes: sample.sent_bytes,
+            received_bytes: sample.received_bytes,
+            sent_bytes_per_second: sample.sent_bytes_per_second,
+            received_bytes_per_second: sample.received_bytes_per_second,
+            is_idle,
+            idle_seconds,
+            processes: processes
+                .iter()
+                .map(|process| with_memory(process, &sample))
+                .collect(),
+            throttled: sample.throttled,
+            errors: sample.errors,
+            id: device.id,
+            name: device.name,
+            kind: device.kind,
+            model: device.model,
+            holders: device.occupancy.holders,
+        }
+    }
+
+    /// The pids that the samples have found, for each device that has any.
+    pub fn processes(&self) -> BTreeMap<DeviceId, Vec<u32>> {
+        let mut pids = BTreeMap::new();
+        for (id, sample) in &self.samples {
+            if let Some(processes) = &sample.processes
+                && !processes.is_empty()
+            {
+                pids.insert(
+                    id.clone(),
+                    processes.iter().map(|process| process.pid).collect(),
+                );
+            }
+        }
+        pids
+    }
+}
+
+impl Activity {
+    fn add(&mut self, device: &Device, sample: Option<&Sample>, now: Moment) {
+        self.add_load(sample.and_then(|sample| load(device, sample)));
+        self.follow_holders(&device.occupancy.holders, now);
+        if let Some(sample) = sample {
+            self.follow_idleness(sample, now);
+        }
+    }
+
+    fn add_load(&mut self, load: Option<f64>) {
+        let rounded = load.map(|load| (load * 100.0).round() / 100.0);
+        self.recent_loads.push_back(rounded);
+        if self.recent_loads.len() > RECENT_ROUNDS {
+            self.recent_loads.pop_front();
+        }
+    }
+
+    fn follow_holders(&mut self, holders: &[Holder], now: Moment) {
+        let before = std::mem::take(&mut self.first_seen);
+        for holder in holders.iter().filter(|holder| holder.since.is_none()) {
+            let key = (holder.kind, holder.id.clone());
+            let first_seen = before.get(&key).copied().unwrap_or(now.uptime);
+            self.first_seen.insert(key, first_seen);
+        }
+    }
+
+    fn follow_idleness(&mut self, sample: &Sample, now: Moment) {
+        let has_processes = sample
+            .processes
+            .as_ref()
+            .is_some_and(|processes| !processes.is_empty());
+        match sample.is_idle() {
+            Some(true) => {
+                self.idle_since.get_or_insert(now.uptime);
+            }
+            Some(false) => self.idle_since = None,
+            None if has_processes => self.idle_since = None,
+            // A reading that fails neither starts nor ends an idle time.
+            None => {}
+        }
+    }
+
+    /// The time before the device's oldest hold began is no holder's doing, and does not count.
+    fn idle_time(&self, holders: &[Holder], taken: Moment) -> Duration {
+        let Some(idle_since) = self.idle_since else {
+            return Duration::ZERO;
+        };
+        let idle = taken.uptime.saturating_sub(idle_since);
+
+        let longest_hold = holders
+            .iter()
+            .map(|holder| self.time_held_by(holder, taken))
+            .max();
+        match longest_hold {
+            Some(held) => held.min(idle),
+            None => idle,
+        }
+    }
+
+    fn time_held_by(&self, holder: &Holder, taken: Moment) -> Duration {
+        if let Some(since) = holder.since {
+            // A hold may have begun after the samples were taken.
+            return taken.time.duration_since(since).unwrap_or(Duration::ZERO);
+        }
+        match self.first_seen.get(&(holder.kind, holder.id.clone())) {
+            Some(&first_seen) => taken.uptime.saturating_sub(first_seen),
+            None => Duration::ZERO,
+        }
+    }
+}
+
+/// An accelerator's busy share, or the share of its rate that a NIC uses.
+fn load(device: &Device, sample: &Sample) -> Option<f64> {
+    let Some(nic) = &device.nic else {
+        return sample.busy;
+    };
+    let rate_gbps = nic.rate_gbps().filter(|&rate| rate > 0.0)?;
+    let sent = sample.sent_bytes_per_second?;
+    let received = sample.received_bytes_per_second?;
+
+    let bits_per_second = 8.0 * sent.max(received);
+    Some((bits_per_second / (rate_gbps * 1e9)).min(1.0))
+}
+
+/// The process, with the memory that the sample has found it to use.
+fn with_memory(process: &ProcessEntry, sample: &Sample) -> ProcessEntry {
+    let sampled = sample.processes.as_deref().unwrap_or_default();
+    let same = sampled.iter().find(|other| other.pid == process.pid);
+    ProcessEntry {
+        memory_bytes: same.and_then(|same| same.memory_bytes),
+        ..process.clone()
     }
 }
 
@@ -167,14 +282,24 @@ mod tests {
     use super::*;
     use crate::base::testing::inventory_of;
 
+    fn idle_seconds(readings: &Readings, inventory: Inventory, seconds: u64) -> Option<u64> {
+        let usage = readings.usage(inventory, |_| &[], false, Moment::at(seconds));
+        usage.devices[0].idle_seconds
+    }
+
     #[test]
     fn the_time_before_a_hold_is_not_idle_time() {
         let mut job = Holder::new(HolderKind::Job, "7".to_owned());
         job.since = Some(Moment::at(92).time);
         let pod = Holder::new(HolderKind::Pod, "ml/train".to_owned());
 
-        for (holders, expected) in [(vec![], 100), (vec![job.clone()], 8), (vec![pod.clone()], 5), (vec![job, pod], 8)]
-        {
+        let cases = [
+            (vec![], 100),
+            (vec![job.clone()], 8),
+            (vec![pod.clone()], 5),
+            (vec![job, pod], 8),
+        ];
+        for (holders, expected) in cases {
             let mut inventory = inventory_of("goya");
             let mut sample = Sample::default();
             sample.busy = Some(0.0);
@@ -186,10 +311,7 @@ mod tests {
             for seconds in [95, 100] {
                 readings.add(&inventory, samples.clone(), Moment::at(seconds));
             }
-            assert_eq!(
-                readings.usage(inventory, |_| &[], false, Moment::at(100)).devices[0].idle_seconds,
-                Some(expected)
-            );
+            assert_eq!(idle_seconds(&readings, inventory, 100), Some(expected));
         }
     }
 
@@ -198,17 +320,26 @@ mod tests {
         let inventory = inventory_of("goya");
         let id = &inventory.devices[0].id;
         let mut readings = Readings::default();
-        let mut round = |seconds: u64, busy: Option<f64>, joules: f64| {
+
+        let rounds = [
+            (0, Some(0.0), 100.0, Some(0), None),
+            (5, None, 150.0, None, Some(50.0)),
+            (10, Some(0.01), 20.0, Some(10), None),
+            (15, Some(0.5), 30.0, Some(0), Some(10.0)),
+        ];
+        for (seconds, busy, counter, expected_idle, expected_joules) in rounds {
             let mut sample = Sample::default();
             sample.busy = busy;
-            sample.energy_joules = Some(joules);
-            let interval = readings.add(&inventory, [(id.clone(), sample)].into(), Moment::at(seconds));
-            let usage = readings.usage(inventory.clone(), |_| &[], false, Moment::at(seconds));
-            (usage.devices[0].idle_seconds, interval.devices[id].joules)
-        };
-        assert_eq!(round(0, Some(0.0), 100.0), (Some(0), None));
-        assert_eq!(round(5, None, 150.0), (None, Some(50.0)));
-        assert_eq!(round(10, Some(0.01), 20.0), (Some(10), None));
-        assert_eq!(round(15, Some(0.5), 30.0), (Some(0), Some(10.0)));
+            sample.energy_joules = Some(counter);
+            let samples = Samples::from([(id.clone(), sample)]);
+
+            let interval = readings.add(&inventory, samples, Moment::at(seconds));
+            let idle = idle_seconds(&readings, inventory.clone(), seconds);
+            assert_eq!(idle, expected_idle, "at {seconds} s");
+            assert_eq!(
+                interval.devices[id].joules, expected_joules,
+                "at {seconds} s"
+            );
+        }
     }
 }

@@ -12,10 +12,20 @@ pub struct SampleSource {
 
 impl SampleSource {
     pub fn new(root: Root, is_demo: bool) -> Self {
-        Self { root, sampler: (!is_demo).then(Sampler::default) }
+        let sampler = if is_demo {
+            None
+        } else {
+            Some(Sampler::default())
+        };
+        Self { root, sampler }
     }
 
-    pub fn take(&mut self, inventory: &Inventory, effort: &dyn Fn(&Device) -> Effort, probe: Probe<'_>) -> Samples {
+    pub fn take(
+        &mut self,
+        inventory: &Inventory,
+        effort: &dyn Fn(&Device) -> Effort,
+        probe: Probe<'_>,
+    ) -> Samples {
         match &mut self.sampler {
             Some(sampler) => sampler.take(&self.root, inventory, effort, probe),
             None => demo::samples(inventory, SystemTime::now()),

@@ -1,4 +1,5 @@
-//! When NVML is asked and its device files are made, and what it last said.
+//! Decides when NVML is asked and when the driver's device files are made, and keeps NVML's last
+//! report.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,110 +17,166 @@ use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::parent::{self, Follower, FollowerSettings};
 use crate::machine::probe_process::sample_line::SampleLine;
 
-/// What a scan is told of NVML before it has been asked. `None` leaves the answer to a recording.
+/// The report that a scan is given before NVML has been asked. `None` leaves the answer to a
+/// recording.
 pub fn first_report(machine: &Machine, config: &Config) -> Option<NvmlReport> {
     if !config.nvidia.nvml {
         return Some(NvmlReport::empty(NvmlStatus::Off));
     }
-    (machine.root.is_live() || machine.library.is_some()).then(|| NvmlReport::empty(NvmlStatus::Pending))
+    if !machine.root.is_live() && machine.library.is_none() {
+        return None;
+    }
+    Some(NvmlReport::empty(NvmlStatus::Pending))
 }
 
+/// Whether the machine has an NVIDIA card that NVML has yet to describe.
 pub fn awaits_answer(report: Option<&NvmlReport>, inventory: &Inventory) -> bool {
-    report.is_some_and(|report| report.status == NvmlStatus::Pending) && nvidia::is_present(inventory)
+    let is_pending = report.is_some_and(|report| report.status == NvmlStatus::Pending);
+    is_pending && nvidia::is_present(inventory)
 }
 
 /// The library to load. `None` leaves the search to the loader.
 fn library(machine: &Machine, inventory: &Inventory) -> Option<PathBuf> {
-    let of_host = || machine.root.locate(nvidia::nvml_path(inventory).filter(|_| !machine.root.is_host())?);
-    machine.library.clone().or_else(of_host)
+    if let Some(library) = &machine.library {
+        return Some(library.clone());
+    }
+    if machine.root.is_host() {
+        return None;
+    }
+    machine.root.locate(nvidia::nvml_path(inventory)?)
 }
 
 pub fn ask_once(machine: &Machine, config: &Config, inventory: &Inventory) -> NvmlReport {
-    parent::ask_once(library(machine, inventory).as_deref(), config.nvidia.nvml_timeout.0)
+    let library = library(machine, inventory);
+    parent::ask_once(library.as_deref(), config.nvidia.nvml_timeout.0)
 }
 
-/// Returns whether any missing device file may have been made.
+/// Makes the missing device files. Returns whether any may have been made.
 pub fn create_files(machine: &Machine, config: &Config, inventory: &Inventory) -> bool {
-    config.nvidia.modprobe && device_files::create(&machine.root, &nvidia::modprobe_calls(inventory))
+    if !config.nvidia.modprobe {
+        return false;
+    }
+    device_files::create(&machine.root, &nvidia::modprobe_calls(inventory))
 }
 
 pub fn keep_links(machine: &Machine, config: &Config, inventory: &Inventory) -> Option<Problem> {
     if !config.nvidia.char_links {
         return None;
     }
-    let error = device_files::link(&machine.root, inventory).err()?;
+    let Err(error) = device_files::link(&machine.root, inventory) else {
+        return None;
+    };
     let message = format!("cannot keep NVIDIA's links in /dev/char: {error}");
-    Some(Problem::of_agent(message, "let the agent write there, or set nvidia.char_links = false"))
+    Some(Problem::of_agent(
+        message,
+        "let the agent write there, or set nvidia.char_links = false",
+    ))
 }
 
-/// The agent's hold on the driver.
+/// The agent's use of the driver over time: the probe process, and what that has reported.
 pub struct DriverWatch {
     /// `None` leaves the answer to a recording.
     pub report: Option<NvmlReport>,
     pub paused_until: Option<Instant>,
     follower: Option<Follower>,
-    /// When the follower was last started.
-    started: Instant,
+    follower_started: Instant,
     deliver: Deliver,
-    pub line: Arc<SampleLine>,
+    pub sample_line: Arc<SampleLine>,
     /// The last XID of each card.
     last_xids: BTreeMap<PciAddress, u32>,
-    /// The `nvidia-modprobe` calls that were tried, and when.
-    last_modprobe: Option<(Vec<Vec<String>>, Instant)>,
+    last_modprobe: Option<ModprobeAttempt>,
+}
+
+struct ModprobeAttempt {
+    /// The arguments of each call of `nvidia-modprobe`.
+    calls: Vec<Vec<String>>,
+    time: Instant,
 }
 
 impl DriverWatch {
     pub fn new(machine: &Machine, config: &Config, deliver: Deliver) -> Self {
-        let report = first_report(machine, config);
         Self {
-            report,
+            report: first_report(machine, config),
             paused_until: None,
             follower: None,
-            started: Instant::now(),
+            follower_started: Instant::now(),
             deliver,
-            line: Arc::default(),
+            sample_line: Arc::default(),
             last_xids: BTreeMap::new(),
             last_modprobe: None,
         }
     }
 
-    /// Starts or stops the child as the config, a pause and the devices require. Returns whether the report changed.
+    /// Starts or stops the child as the config, a pause and the devices require. Returns whether
+    /// the report changed.
     pub fn adjust(&mut self, machine: &Machine, config: &Config, inventory: &Inventory) -> bool {
-        self.paused_until.take_if(|until| *until <= Instant::now());
+        if self
+            .paused_until
+            .is_some_and(|until| until <= Instant::now())
+        {
+            self.paused_until = None;
+        }
+
         let Some(first) = first_report(machine, config) else {
             self.follower = None;
             return self.report.take().is_some();
         };
+
         let is_off = first.status == NvmlStatus::Off || self.paused_until.is_some();
-        let wanted = (!is_off && nvidia::is_present(inventory)).then(|| FollowerSettings {
+        if is_off {
+            self.follower = None;
+            return self.update(NvmlReport::empty(NvmlStatus::Off));
+        }
+
+        if !nvidia::is_present(inventory) {
+            self.follower = None;
+            // A driver that loads later starts afresh.
+            let has_changed = self.report.as_ref() != Some(&first);
+            self.report = Some(first);
+            return has_changed;
+        }
+
+        let settings = FollowerSettings {
             library: library(machine, inventory),
             interval: config.health.poll.0,
             timeout: config.nvidia.nvml_timeout.0,
-        });
-        if self.follower.as_ref().map(|follower| &follower.settings) != wanted.as_ref()
-            || self.should_look_again(config, inventory)
-        {
-            // The old child must have let go of the driver before a new one starts.
-            self.follower = None;
-            self.follower = wanted.map(|settings| Follower::start(settings, self.deliver.clone(), self.line.clone()));
-            self.started = Instant::now();
+        };
+        let is_running = self
+            .follower
+            .as_ref()
+            .is_some_and(|follower| follower.settings == settings);
+        if !is_running || self.should_look_again(config, inventory) {
+            self.restart_follower(settings);
         }
-        if is_off {
-            return self.update(NvmlReport::empty(NvmlStatus::Off));
-        }
-        // A driver that loads later starts afresh.
-        self.follower.is_none() && self.report.replace(first.clone()) != Some(first)
+        false
+    }
+
+    fn restart_follower(&mut self, settings: FollowerSettings) {
+        // The old child must have let go of the driver before a new one starts.
+        self.follower = None;
+        self.follower = Some(Follower::start(
+            settings,
+            self.deliver.clone(),
+            self.sample_line.clone(),
+        ));
+        self.follower_started = Instant::now();
     }
 
     /// A card that was bound or repaired after NVML started is found only by a new child.
     fn should_look_again(&self, config: &Config, inventory: &Inventory) -> bool {
-        self.started.elapsed() >= config.health.rescan.0
-            && self.report.as_ref().is_some_and(|report| nvidia::has_unopened_card(&inventory.devices, report))
+        let Some(report) = &self.report else {
+            return false;
+        };
+        self.follower_started.elapsed() >= config.health.rescan.0
+            && nvidia::has_unopened_card(&inventory.devices, report)
     }
 
-    /// Returns whether a scan would now find something else than before.
+    /// Takes a report of the probe process. Returns whether a scan would now find something new.
     pub fn take_report(&mut self, report: NvmlReport) -> bool {
-        self.follower.is_some() && self.update(report)
+        if self.follower.is_none() {
+            return false;
+        }
+        self.update(report)
     }
 
     /// Notes the card's last XID, and gives the fault the remedy of the site's own class for it.
@@ -133,7 +190,11 @@ impl DriverWatch {
 
     pub fn card_facts(&self) -> CardFacts {
         CardFacts {
-            uuids: self.report.as_ref().map(NvmlReport::card_uuids).unwrap_or_default(),
+            uuids: self
+                .report
+                .as_ref()
+                .map(NvmlReport::card_uuids)
+                .unwrap_or_default(),
             last_xids: self.last_xids.clone(),
         }
     }
@@ -145,18 +206,30 @@ impl DriverWatch {
         self.report != before
     }
 
-    /// As [`create_files`], but calls that did not help are not repeated at once. `nvidia-modprobe` loads modules too,
-    /// so it does not run during a pause.
-    pub fn create_files(&mut self, machine: &Machine, config: &Config, inventory: &Inventory) -> bool {
-        let calls = nvidia::modprobe_calls(inventory);
-        let is_repeat = self
-            .last_modprobe
-            .as_ref()
-            .is_some_and(|(last, at)| *last == calls && at.elapsed() < config.health.rescan.0);
-        if is_repeat || !config.nvidia.modprobe || self.paused_until.is_some() {
+    /// Like [`create_files`], but calls that did not help are not repeated at once.
+    /// `nvidia-modprobe` loads modules too, so it does not run during a pause.
+    pub fn create_files(
+        &mut self,
+        machine: &Machine,
+        config: &Config,
+        inventory: &Inventory,
+    ) -> bool {
+        if !config.nvidia.modprobe || self.paused_until.is_some() {
             return false;
         }
-        self.last_modprobe = Some((calls, Instant::now()));
+
+        let calls = nvidia::modprobe_calls(inventory);
+        if let Some(last) = &self.last_modprobe
+            && last.calls == calls
+            && last.time.elapsed() < config.health.rescan.0
+        {
+            return false;
+        }
+
+        self.last_modprobe = Some(ModprobeAttempt {
+            calls,
+            time: Instant::now(),
+        });
         create_files(machine, config, inventory)
     }
 }

@@ -1,48 +1,76 @@
 //! The process that loads NVML. It prints one JSON message a line.
 
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use devagent_catalog::nvidia::NvmlLibrary;
-use devagent_catalog::nvidia::NvmlReport;
+use devagent_catalog::nvidia::{NvmlLibrary, NvmlReport};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::base::failure::Result;
-use crate::machine::probe_process::message::{Message, SampleRequest, line_of};
+use crate::machine::probe_process::message::{Message, SampleRequest, to_line};
 
-/// Reports once or, with an `interval`, for ever, with the driver's errors in between and samples on request.
-pub fn run(library: Option<&Path>, interval: Option<Duration>, write: fn(&str) -> Result<()>) -> Result<()> {
-    let (sender, requests) = mpsc::sync_channel::<SampleRequest>(1);
+/// Prints text on the standard output.
+type Print = fn(&str) -> Result<()>;
+
+/// Reports once. With an `interval` it reports for ever, sends the driver's errors in between, and
+/// sends samples on request.
+pub fn run(library: Option<&Path>, interval: Option<Duration>, print: Print) -> Result<()> {
+    let (sender, requests) = mpsc::sync_channel(1);
     thread::spawn(move || {
-        // An error, like the end, means that the parent has gone.
-        for request in io::stdin().lines().map_while(io::Result::ok).filter_map(|line| serde_json::from_str(&line).ok())
-        {
-            let _ = sender.try_send(request); // The last request is stuck in the driver.
-        }
+        read_requests(&sender);
         // A plain exit would run the library's own exit handlers, which can hang as well.
         kill_process(getpid(), Signal::KILL)
     });
-    let send = move |message: Message| write(&format!("\n{}", line_of(&message)));
+
     let mut nvml = match NvmlLibrary::load(library) {
         Ok(nvml) => nvml,
-        Err(status) => return send(Message::Report(NvmlReport::empty(status))),
+        Err(status) => return send(print, &Message::Report(NvmlReport::empty(status))),
     };
-    let Some(interval) = interval else { return send(Message::Report(nvml.report())) };
-    let sampler = nvml.sampler();
-    thread::spawn(move || {
-        let mut sampler = sampler();
-        requests.iter().try_for_each(|request| send(Message::Samples(request.number, sampler.take(&request.cards))))
+    let Some(interval) = interval else {
+        return send(print, &Message::Report(nvml.report()));
+    };
+
+    let make_sampler = nvml.sampler();
+    thread::spawn(move || -> Result<()> {
+        let mut sampler = make_sampler();
+        for request in requests {
+            let samples = sampler.take(&request.cards);
+            send(print, &Message::Samples(request.number, samples))?;
+        }
+        Ok(())
     });
+
     loop {
         nvml.watch();
-        send(Message::Report(nvml.report()))?;
-        let due = Instant::now() + interval;
-        while let Some(left) = due.checked_duration_since(Instant::now()) {
-            if let Some(fault) = nvml.next_event(left.max(Duration::from_millis(1))) {
-                send(Message::Fault(fault))?;
-            }
+        send(print, &Message::Report(nvml.report()))?;
+        send_faults_until(Instant::now() + interval, &mut nvml, print)?;
+    }
+}
+
+/// Passes the parent's requests on, and returns once the parent has gone.
+fn read_requests(sender: &SyncSender<SampleRequest>) {
+    for line in io::stdin().lines() {
+        // An error, like the end of the input, means that the parent has gone.
+        let Ok(line) = line else { return };
+        if let Ok(request) = serde_json::from_str(&line) {
+            // The request is dropped while an earlier one is stuck in the driver.
+            let _ = sender.try_send(request);
         }
     }
+}
+
+fn send_faults_until(deadline: Instant, nvml: &mut NvmlLibrary, print: Print) -> Result<()> {
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        if let Some(fault) = nvml.next_event(left.max(Duration::from_millis(1))) {
+            send(print, &Message::Fault(fault))?;
+        }
+    }
+    Ok(())
+}
+
+fn send(print: Print, message: &Message) -> Result<()> {
+    // The first newline ends any line that the library has left unfinished.
+    print(&format!("\n{}", to_line(message)))
 }

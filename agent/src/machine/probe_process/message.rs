@@ -1,4 +1,4 @@
-//! What the probe process tells the agent.
+//! The messages between the agent and its probe process.
 
 use std::sync::Arc;
 
@@ -23,10 +23,11 @@ pub struct SampleRequest {
     pub cards: Vec<(PciAddress, Effort)>,
 }
 
-/// Takes messages on the thread that reads them.
+/// A callback for the child's messages. It runs on the thread that follows the child.
 pub type Deliver = Arc<dyn Fn(Message) + Send + Sync>;
 
-/// A message as it is sent. Only a map whose keys are not text could fail, and no message has one.
-pub(super) fn line_of(message: &impl Serialize) -> String {
+/// A message as it is sent. Serialising fails only for a map whose keys are not text, and no
+/// message has one.
+pub(super) fn to_line(message: &impl Serialize) -> String {
     serde_json::to_string(message).unwrap_or_default() + "\n"
 }

@@ -1,4 +1,5 @@
-//! A vendor's library runs in a child process with a deadline, so that a hang or a crash in it costs only its own facts.
+//! A vendor's library runs in a child process with a deadline, so that a hang or a crash in it
+//! costs only its own facts.
 
 pub mod child;
 pub mod message;

@@ -1,9 +1,11 @@
-//! The agent's side: starts the child, gives each answer a deadline, and replaces a child that fails.
+//! The agent's side: starts the child, gives each answer a deadline, and replaces a child that
+//! fails.
 
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
@@ -15,199 +17,277 @@ use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
 use crate::machine::probe_process::message::{Deliver, Message};
 use crate::machine::probe_process::sample_line::SampleLine;
 
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-const LAST_RETRY: Duration = Duration::from_secs(20);
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(20);
+/// A child that is still there this long after its kill is stuck in the driver.
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What wakes the thread that waits for a child.
 enum Input {
     Message(Message),
     /// The output of the child with this id has ended.
-    End(u32),
+    EndOfOutput(u32),
     Stop,
 }
 
-fn failed(why: impl Into<String>) -> NvmlReport {
-    let why = why.into();
-    tracing::debug!("NVML has failed: {why:?}");
-    NvmlReport::empty(NvmlStatus::Failed(why))
-}
-
-/// Starts a child whose messages go to `inputs`. It ends when its standard input closes, so it never outlives us.
-fn start(library: Option<&Path>, interval: Option<Duration>, inputs: Sender<Input>) -> Result<Child, NvmlReport> {
-    let mut command = Command::new("/proc/self/exe");
-    std::os::unix::process::CommandExt::arg0(&mut command, "devagent")
-        .arg("internal-nvml")
-        .env_remove("DEVAGENT_NVML_LIBRARY");
-    if let Some(library) = library {
-        command.arg("--nvml-library").arg(library);
-    }
-    command.args(interval.map(|interval| format!("--every={}", interval.as_secs_f64())));
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .map_err(|error| failed(format!("cannot start its process: {error}")))?;
-    let output = child.stdout.take();
-    let id = child.id();
-    tracing::debug!(?library, "started process {id} to ask NVML");
-    thread::spawn(move || {
-        // The library may print too.
-        let lines = output.into_iter().flat_map(|output| BufReader::new(output).split(b'\n')).map_while(Result::ok);
-        let messages = lines.filter_map(|line| serde_json::from_slice(&line).ok()).map(Input::Message);
-        messages.chain([Input::End(id)]).try_for_each(|input| inputs.send(input))
-    });
-    Ok(child)
-}
-
-/// The child's next message, or a report of why there is none. `None` once told to stop.
-fn next(child: &mut Child, inputs: &Receiver<Input>, timeout: Duration, since: Instant) -> Option<Message> {
-    loop {
-        return Some(match inputs.recv_timeout(timeout.saturating_sub(since.elapsed())) {
-            Ok(Input::Message(message)) => message,
-            Ok(Input::End(id)) if id != child.id() => continue,
-            Ok(Input::End(_)) => {
-                let status = end(child).map(|status| format!(" ({status})")).unwrap_or_default();
-                Message::Report(failed(format!("its process ended{status}")))
-            }
-            Err(RecvTimeoutError::Timeout) => {
-                Message::Report(failed(format!("no answer within {}", humantime::format_duration(timeout))))
-            }
-            Ok(Input::Stop) | Err(RecvTimeoutError::Disconnected) => return None,
-        });
-    }
-}
-
-/// Kills the child. `None` if it is stuck in the driver.
-fn end(child: &mut Child) -> Option<std::process::ExitStatus> {
-    let _ = child.kill(); // It may have ended by itself.
-    let deadline = Instant::now() + Duration::from_secs(1);
-    loop {
-        match child.try_wait() {
-            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(1)),
-            status => return status.ok().flatten(),
-        }
-    }
-}
-
+/// Starts a child for one report, and kills it afterwards.
 pub fn ask_once(library: Option<&Path>, timeout: Duration) -> NvmlReport {
     let (sender, inputs) = mpsc::channel();
-    let ask = |mut child: Child| {
-        let message = next(&mut child, &inputs, timeout, Instant::now());
-        end(&mut child);
-        if let Some(Message::Report(report)) = message { report } else { failed("it gave no report") }
+    let mut child = match start_child(library, None, sender) {
+        Ok(child) => child,
+        Err(report) => return report,
     };
-    start(library, None, sender).map_or_else(|report| report, ask)
+
+    let message = next_message(&mut child, &inputs, timeout, Instant::now());
+    kill(&mut child);
+    match message {
+        Some(Message::Report(report)) => report,
+        _ => failure_report("it gave no report"),
+    }
 }
 
 #[derive(Clone, PartialEq)]
 pub struct FollowerSettings {
     pub library: Option<PathBuf>,
-    /// Between two reports.
+    /// The time between two reports.
     pub interval: Duration,
     pub timeout: Duration,
 }
 
-/// Keeps a child running, and replaces one that fails. Dropping it lets go of the driver.
+/// Keeps a child running, and replaces one that fails. Dropping the follower lets go of the driver.
 pub struct Follower {
     pub settings: FollowerSettings,
-    stop: Sender<Input>,
+    sender: Sender<Input>,
     thread: Option<JoinHandle<ControlFlow<()>>>,
 }
 
-/// The follower's own thread. Its methods break once it is told to stop.
-struct Supervisor {
-    settings: FollowerSettings,
-    sender: Sender<Input>,
-    inputs: Receiver<Input>,
-    deliver: Deliver,
-    line: Arc<SampleLine>,
-    pauses: ExponentialBackoff,
-}
-
-fn pauses() -> ExponentialBackoff {
-    ExponentialBuilder::new().with_min_delay(FIRST_RETRY).with_max_delay(LAST_RETRY).without_max_times().build()
-}
-
 impl Follower {
-    pub fn start(settings: FollowerSettings, deliver: Deliver, line: Arc<SampleLine>) -> Self {
-        let (stop, inputs) = mpsc::channel();
-        let supervisor =
-            Supervisor { settings: settings.clone(), sender: stop.clone(), inputs, deliver, line, pauses: pauses() };
-        Self { settings, stop, thread: Some(thread::spawn(move || supervisor.run())) }
+    pub fn start(
+        settings: FollowerSettings,
+        deliver: Deliver,
+        sample_line: Arc<SampleLine>,
+    ) -> Self {
+        let (sender, inputs) = mpsc::channel();
+        let supervisor = Supervisor {
+            settings: settings.clone(),
+            sender: sender.clone(),
+            inputs,
+            deliver,
+            sample_line,
+            retry_delays: retry_delays(),
+        };
+        let thread = thread::spawn(move || supervisor.run());
+        Self {
+            settings,
+            sender,
+            thread: Some(thread),
+        }
     }
 }
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        if let (Ok(()), Some(thread)) = (self.stop.send(Input::Stop), self.thread.take()) {
-            let _ = thread.join(); // A panic there has been reported already.
+        if self.sender.send(Input::Stop).is_ok()
+            && let Some(thread) = self.thread.take()
+        {
+            // A panic of the thread has been reported already.
+            let _ = thread.join();
         }
     }
+}
+
+/// The state of the follower's own thread. Its methods return `Break` once it has to stop.
+struct Supervisor {
+    settings: FollowerSettings,
+    sender: Sender<Input>,
+    inputs: Receiver<Input>,
+    deliver: Deliver,
+    sample_line: Arc<SampleLine>,
+    retry_delays: ExponentialBackoff,
 }
 
 impl Supervisor {
     fn run(mut self) -> ControlFlow<()> {
         loop {
-            match start(self.settings.library.as_deref(), Some(self.settings.interval), self.sender.clone()) {
-                Ok(mut child) => {
-                    self.line.connect(child.stdin.take());
-                    self.follow(&mut child)?;
-                    let pause = self.next_pause();
-                    self.wait(pause)?;
-                    // A child that is stuck in the driver gets no successors to pile up behind it.
-                    while matches!(child.try_wait(), Ok(None)) {
-                        self.wait(pause)?;
-                    }
-                }
+            let library = self.settings.library.as_deref();
+            match start_child(library, Some(self.settings.interval), self.sender.clone()) {
+                Ok(child) => self.supervise(child)?,
                 Err(report) => {
                     (self.deliver)(Message::Report(report));
-                    let pause = self.next_pause();
-                    self.wait(pause)?;
+                    let delay = self.next_retry_delay();
+                    self.wait(delay)?;
                 }
             }
         }
+    }
+
+    /// Follows one child, and returns when the next may be started.
+    fn supervise(&mut self, mut child: Child) -> ControlFlow<()> {
+        self.sample_line.connect(child.stdin.take());
+        self.forward_messages(&mut child)?;
+
+        let delay = self.next_retry_delay();
+        self.wait(delay)?;
+        // While a child is stuck in the driver, more children would only pile up behind it.
+        while matches!(child.try_wait(), Ok(None)) {
+            self.wait(delay)?;
+        }
+        ControlFlow::Continue(())
     }
 
     /// Passes the child's messages on until it fails, and then kills it.
-    fn follow(&mut self, child: &mut Child) -> ControlFlow<()> {
+    fn forward_messages(&mut self, child: &mut Child) -> ControlFlow<()> {
         let mut timeout = self.settings.timeout;
-        let mut last_word = Instant::now();
+        let mut last_heard = Instant::now();
         loop {
-            let message = match next(child, &self.inputs, timeout, last_word) {
-                // Samples say nothing of whether the reports have stopped.
-                Some(Message::Samples(number, samples)) => {
-                    self.line.take_answer(number, samples);
-                    continue;
-                }
-                Some(message) => message,
-                None => {
-                    end(child);
-                    return ControlFlow::Break(());
-                }
+            let Some(message) = next_message(child, &self.inputs, timeout, last_heard) else {
+                kill(child);
+                return ControlFlow::Break(());
             };
-            last_word = Instant::now();
-            if matches!(&message, Message::Report(report) if report.status != NvmlStatus::Answered) {
-                end(child);
-                (self.deliver)(message);
-                return ControlFlow::Continue(());
+
+            match message {
+                // Samples do not restart the timeout, since the reports may have stopped even so.
+                Message::Samples(number, samples) => self.sample_line.set_answer(number, samples),
+                Message::Report(report) if report.status != NvmlStatus::Answered => {
+                    kill(child);
+                    (self.deliver)(Message::Report(report));
+                    return ControlFlow::Continue(());
+                }
+                message => {
+                    last_heard = Instant::now();
+                    (self.deliver)(message);
+                    self.retry_delays = retry_delays();
+                    timeout = self.settings.timeout + self.settings.interval;
+                }
             }
-            (self.deliver)(message);
-            self.pauses = pauses();
-            timeout = self.settings.timeout + self.settings.interval;
         }
     }
 
-    fn next_pause(&mut self) -> Duration {
-        self.pauses.next().unwrap_or(LAST_RETRY)
+    fn next_retry_delay(&mut self) -> Duration {
+        self.retry_delays.next().unwrap_or(MAX_RETRY_DELAY)
     }
 
-    /// Waits, and drops what a dead child had still to say.
-    fn wait(&self, pause: Duration) -> ControlFlow<()> {
-        let until = Instant::now() + pause;
-        while let Some(left) = until.checked_duration_since(Instant::now()) {
+    /// Waits, and meanwhile discards the last messages of a dead child.
+    fn wait(&self, delay: Duration) -> ControlFlow<()> {
+        let deadline = Instant::now() + delay;
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             if let Ok(Input::Stop) = self.inputs.recv_timeout(left) {
                 return ControlFlow::Break(());
             }
         }
         ControlFlow::Continue(())
+    }
+}
+
+fn retry_delays() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(MIN_RETRY_DELAY)
+        .with_max_delay(MAX_RETRY_DELAY)
+        .without_max_times()
+        .build()
+}
+
+fn failure_report(reason: impl Into<String>) -> NvmlReport {
+    let reason = reason.into();
+    tracing::debug!("NVML has failed: {reason:?}");
+    NvmlReport::empty(NvmlStatus::Failed(reason))
+}
+
+/// Starts a child whose messages go to `inputs`. The child ends when its standard input closes, so
+/// it never outlives this process.
+fn start_child(
+    library: Option<&Path>,
+    interval: Option<Duration>,
+    inputs: Sender<Input>,
+) -> Result<Child, NvmlReport> {
+    let mut child = match child_command(library, interval).spawn() {
+        Ok(child) => child,
+        Err(error) => return Err(failure_report(format!("cannot start its process: {error}"))),
+    };
+    let id = child.id();
+    tracing::debug!(?library, "started process {id} to ask NVML");
+
+    let output = child.stdout.take();
+    thread::spawn(move || {
+        if let Some(output) = output {
+            read_messages(output, &inputs);
+        }
+        inputs.send(Input::EndOfOutput(id))
+    });
+    Ok(child)
+}
+
+fn child_command(library: Option<&Path>, interval: Option<Duration>) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .arg0("devagent")
+        .arg("internal-nvml")
+        .env_remove("DEVAGENT_NVML_LIBRARY");
+    if let Some(library) = library {
+        command.arg("--nvml-library").arg(library);
+    }
+    if let Some(interval) = interval {
+        command.arg(format!("--every={}", interval.as_secs_f64()));
+    }
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+}
+
+/// Passes a child's messages on until its output ends, or until nobody receives them.
+fn read_messages(output: ChildStdout, inputs: &Sender<Input>) {
+    for line in BufReader::new(output).split(b'\n') {
+        let Ok(line) = line else { return };
+        // The library may print lines of its own.
+        let Ok(message) = serde_json::from_slice(&line) else {
+            continue;
+        };
+        if inputs.send(Input::Message(message)).is_err() {
+            return;
+        }
+    }
+}
+
+/// The child's next message, or a report of why there is none. The timeout counts from `since`.
+/// `None` means that the thread has to stop.
+fn next_message(
+    child: &mut Child,
+    inputs: &Receiver<Input>,
+    timeout: Duration,
+    since: Instant,
+) -> Option<Message> {
+    let reason = loop {
+        match inputs.recv_timeout(timeout.saturating_sub(since.elapsed())) {
+            Ok(Input::Message(message)) => return Some(message),
+            Ok(Input::Stop) | Err(RecvTimeoutError::Disconnected) => return None,
+            // The end of an earlier child says nothing about this one.
+            Ok(Input::EndOfOutput(id)) if id != child.id() => {}
+            Ok(Input::EndOfOutput(_)) => match kill(child) {
+                Some(status) => break format!("its process ended ({status})"),
+                None => break "its process ended".to_owned(),
+            },
+            Err(RecvTimeoutError::Timeout) => {
+                break format!("no answer within {}", humantime::format_duration(timeout));
+            }
+        }
+    };
+    Some(Message::Report(failure_report(reason)))
+}
+
+/// Kills the child, and returns how it ended. `None` if it is stuck in the driver.
+fn kill(child: &mut Child) -> Option<ExitStatus> {
+    // The child may have ended by itself.
+    let _ = child.kill();
+
+    let deadline = Instant::now() + KILL_TIMEOUT;
+    loop {
+        match child.try_wait() {
+            Ok(Some(status)) => return Some(status),
+            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(1)),
+            Ok(None) => return None,
+            Err(error) => {
+                tracing::debug!("cannot wait for process {}: {error}", child.id());
+                return None;
+            }
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Asks whichever probe process is running for samples, apart from its reports and with a deadline of its own.
+//! Asks whichever probe process is running for samples, apart from its reports and with a timeout
+//! of its own.
 
 use std::io::Write;
 use std::process::ChildStdin;
@@ -8,9 +9,9 @@ use std::time::Duration;
 use devagent_catalog::{Effort, PciAddress, ProbedSample};
 
 use crate::base::sync::lock;
-use crate::machine::probe_process::message::{SampleRequest, line_of};
+use crate::machine::probe_process::message::{SampleRequest, to_line};
 
-const DEADLINE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct SampleLine {
@@ -21,18 +22,18 @@ pub struct SampleLine {
 #[derive(Default)]
 struct State {
     input: Option<ChildStdin>,
-    /// The number of the last request, and its answer once that has come.
+    /// The number of the last request.
     number: u64,
+    /// The answer to the last request, once it has come.
     answer: Option<Vec<ProbedSample>>,
 }
 
 impl SampleLine {
     pub(super) fn connect(&self, input: Option<ChildStdin>) {
-        // A child that has been stopped must not block whoever writes to it.
-        lock(&self.state).input = input.filter(|input| rustix::io::ioctl_fionbio(input, true).is_ok());
+        lock(&self.state).input = input.and_then(non_blocking);
     }
 
-    pub(super) fn take_answer(&self, number: u64, samples: Vec<ProbedSample>) {
+    pub(super) fn set_answer(&self, number: u64, samples: Vec<ProbedSample>) {
         let mut state = lock(&self.state);
         if state.number == number {
             state.answer = Some(samples);
@@ -40,16 +41,39 @@ impl SampleLine {
         }
     }
 
-    /// Gives nothing while no child runs, and if it does not answer in time.
+    /// Returns no samples while no child runs, and if the child does not answer in time.
     pub fn ask(&self, cards: &[(PciAddress, Effort)]) -> Vec<ProbedSample> {
         let mut state = lock(&self.state);
         state.number += 1;
         state.answer = None;
-        let line = line_of(&SampleRequest { number: state.number, cards: cards.to_vec() });
-        if state.input.as_mut().is_none_or(|input| input.write_all(line.as_bytes()).is_err()) {
+
+        let line = to_line(&SampleRequest {
+            number: state.number,
+            cards: cards.to_vec(),
+        });
+        let Some(input) = &mut state.input else {
+            return Vec::new();
+        };
+        // A write fails if the child has ended or hangs, which its supervisor reports.
+        if input.write_all(line.as_bytes()).is_err() {
             return Vec::new();
         }
-        let waited = self.answered.wait_timeout_while(state, DEADLINE, |state| state.answer.is_none());
-        waited.ok().and_then(|(mut state, _)| state.answer.take()).unwrap_or_default()
+
+        let waited = self
+            .answered
+            .wait_timeout_while(state, TIMEOUT, |state| state.answer.is_none());
+        let Ok((mut state, _timeout)) = waited else {
+            return Vec::new();
+        };
+        state.answer.take().unwrap_or_default()
     }
+}
+
+/// A child that has been stopped must not block whoever writes to it.
+fn non_blocking(input: ChildStdin) -> Option<ChildStdin> {
+    if let Err(error) = rustix::io::ioctl_fionbio(&input, true) {
+        tracing::debug!("cannot make the input of NVML's process non-blocking: {error}");
+        return None;
+    }
+    Some(input)
 }

@@ -1,10 +1,11 @@
-//! The three `bpf` calls that put a device program on a cgroup. The structs are the heads of `union bpf_attr`.
+//! The three `bpf` calls that put a device program on a cgroup. Each struct has the leading fields
+//! of one member of `union bpf_attr`.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use crate::confine::rules::Instruction;
+use crate::confine::program::Instruction;
 
 const PROG_LOAD: libc::c_int = 5;
 const LINK_CREATE: libc::c_int = 28;
@@ -13,50 +14,84 @@ const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_CGROUP_DEVICE: u32 = 6;
 
 #[repr(C)]
-struct Load {
+struct ProgramLoad {
     program_type: u32,
-    length: u32,
+    instruction_count: u32,
     instructions: u64,
     licence: u64,
-    no_log: [u32; 6],
+    /// The verifier's log, the kernel's version and the flags, which all stay zero.
+    unused: [u32; 6],
     name: [u8; 16],
 }
 
-/// For the two calls on links, which both take two descriptors and then one number.
 #[repr(C)]
-struct Pair(RawFd, RawFd, u32);
+struct LinkCreate {
+    program: RawFd,
+    cgroup: RawFd,
+    attach_type: u32,
+}
+
+#[repr(C)]
+struct LinkUpdate {
+    link: RawFd,
+    new_program: RawFd,
+    flags: u32,
+}
 
 /// # Safety
 ///
-/// `attributes` must be what `command` expects, with no padding, and any pointer in it must be valid.
+/// `attributes` must be what `command` expects, with no padding, and any pointer in it must be
+/// valid.
 unsafe fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<RawFd> {
     // SAFETY: The kernel reads `size_of::<T>()` bytes, and the caller vouches for what they say.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>()) };
-    RawFd::try_from(result).ok().filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command,
+            std::ptr::from_ref(attributes),
+            size_of::<T>(),
+        )
+    };
+    match RawFd::try_from(result) {
+        Ok(result) if result >= 0 => Ok(result),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 pub(super) fn load(program: &[Instruction]) -> io::Result<OwnedFd> {
-    let attributes = Load {
+    let attributes = ProgramLoad {
         program_type: PROG_TYPE_CGROUP_DEVICE,
-        length: program.len().try_into().map_err(io::Error::other)?,
+        instruction_count: program.len().try_into().map_err(io::Error::other)?,
         instructions: program.as_ptr().expose_provenance() as u64,
         licence: c"Apache-2.0".as_ptr().expose_provenance() as u64,
-        no_log: [0; 6],
+        unused: [0; 6],
         name: *b"devagent_leases\0",
     };
-    // SAFETY: Both pointers outlive the call, which returns a new descriptor that nothing else owns.
+    // SAFETY: Both pointers outlive the call, which returns a new descriptor that nothing else
+    // owns.
     unsafe { bpf(PROG_LOAD, &attributes).map(|program| OwnedFd::from_raw_fd(program)) }
 }
 
-/// The program is in force until the last copy of the link is closed.
+/// Returns a link. The program is in force until the last copy of the link is closed.
 pub(super) fn attach(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>) -> io::Result<OwnedFd> {
-    let attributes = Pair(program.as_raw_fd(), cgroup.as_raw_fd(), ATTACH_CGROUP_DEVICE);
-    // SAFETY: The attributes hold no pointer, and the call returns a new descriptor that nothing else owns.
+    let attributes = LinkCreate {
+        program: program.as_raw_fd(),
+        cgroup: cgroup.as_raw_fd(),
+        attach_type: ATTACH_CGROUP_DEVICE,
+    };
+    // SAFETY: The attributes hold no pointer, and the call returns a new descriptor that nothing
+    // else owns.
     unsafe { bpf(LINK_CREATE, &attributes).map(|link| OwnedFd::from_raw_fd(link)) }
 }
 
 /// Swaps a link's program in one step.
 pub(super) fn replace(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    let attributes = LinkUpdate {
+        link: link.as_raw_fd(),
+        new_program: program.as_raw_fd(),
+        flags: 0,
+    };
     // SAFETY: The attributes hold no pointer.
-    unsafe { bpf(LINK_UPDATE, &Pair(link.as_raw_fd(), program.as_raw_fd(), 0)) }.map(drop)
+    unsafe { bpf(LINK_UPDATE, &attributes) }?;
+    Ok(())
 }

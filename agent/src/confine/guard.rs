@@ -1,22 +1,24 @@
 //! Keeps one device program on the root cgroup.
 //!
-//! systemd holds a copy of its link while the service restarts, and closes that when the service stops.
+//! systemd holds a copy of the program's link while the service restarts, and closes the copy when
+//! the service stops.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use devagent_catalog::{DeviceId, Inventory, Root};
 use sd_notify::NotifyState;
 
-use crate::confine::bpf;
-use crate::confine::rules::{self, FileNumber, Rules};
+use crate::confine::rules::{self, DeviceNumber, Rules};
+use crate::confine::{bpf, program};
 
-const STORED_AS: &str = "device-program";
-/// The second is where a system that has both versions of cgroups mounts the newer.
+/// The name under which systemd stores the link.
+const LINK_NAME: &str = "device-program";
+/// The second is where a system that has both versions of cgroups mounts v2.
 const CGROUP_MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 
 #[derive(Debug, thiserror::Error)]
@@ -34,67 +36,89 @@ pub enum GuardError {
 impl GuardError {
     pub fn next_step(&self) -> &'static str {
         match self {
-            Self::NoUnifiedCgroups => "boot with systemd.unified_cgroup_hierarchy=1, or turn leases.enforce off",
+            Self::NoUnifiedCgroups => {
+                "boot with systemd.unified_cgroup_hierarchy=1, or turn leases.enforce off"
+            }
             Self::NotAtRoot => "run the agent on the host, or turn leases.enforce off",
             Self::Denied(_) => {
-                "run `systemctl daemon-reload` and `systemctl restart devagent`, which gives it CAP_BPF and CAP_NET_ADMIN"
+                "run `systemctl daemon-reload` and `systemctl restart devagent`, which gives it \
+                 CAP_BPF and CAP_NET_ADMIN"
             }
-            Self::Unsupported(_) => "use Linux 5.8 or newer with CONFIG_CGROUP_BPF, or turn leases.enforce off",
+            Self::Unsupported(_) => {
+                "use Linux 5.8 or newer with CONFIG_CGROUP_BPF, or turn leases.enforce off"
+            }
         }
     }
 }
 
 impl From<io::Error> for GuardError {
     fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::PermissionDenied { Self::Denied(error) } else { Self::Unsupported(error) }
+        if error.kind() == io::ErrorKind::PermissionDenied {
+            Self::Denied(error)
+        } else {
+            Self::Unsupported(error)
+        }
     }
 }
 
 pub struct Guard {
     root: Root,
     link: Option<OwnedFd>,
-    /// What the link's program says. An inherited one's is unknown.
+    /// The rules of the link's program. Those of an inherited link are unknown.
     in_force: Option<Rules>,
 }
 
 impl Guard {
-    /// Takes over the link of the agent that ran before, if systemd has kept it. It is to be called once.
+    /// Takes over the link of the agent that ran before, if systemd has kept it. Call this only
+    /// once.
     pub fn inherit(root: &Root) -> Self {
-        let stored = sd_notify::listen_fds_with_names().into_iter().flatten().find(|(_, name)| name == STORED_AS);
-        #[allow(unsafe_code)]
-        // SAFETY: systemd has passed this descriptor to this very process, and nothing else here takes it.
-        let link = stored.map(|(link, _)| unsafe { OwnedFd::from_raw_fd(link) });
-        Self { root: root.clone(), link, in_force: None }
+        Self {
+            root: root.clone(),
+            link: take_stored_link(),
+            in_force: None,
+        }
     }
 
-    /// It is safe to repeat. After an error no device is closed, since old rules could shut out a new holder.
+    /// Closes each leased device to all but its allowed users. A repeated call does no harm.
+    ///
+    /// After an error no device is closed, since the old rules could shut out a new holder.
     pub fn apply(
         &mut self,
         inventory: &Inventory,
         allowed_users: &BTreeMap<DeviceId, BTreeSet<u32>>,
         exempt: &[u32],
     ) -> Result<(), GuardError> {
-        let rules = rules::wanted(inventory, allowed_users, exempt, |file| number_of(&self.root.locate(file)?));
-        if self.in_force.as_ref() != Some(&rules) {
-            self.install(&rules).inspect_err(|_| self.lift())?;
-            self.in_force = Some(rules);
+        let rules = rules::wanted(inventory, allowed_users, exempt, |file| {
+            device_number(&self.root.locate(file)?)
+        });
+        if self.in_force.as_ref() == Some(&rules) {
+            return Ok(());
         }
+
+        if let Err(error) = self.install(&rules) {
+            self.lift();
+            return Err(error);
+        }
+        self.in_force = Some(rules);
         Ok(())
     }
 
     fn install(&mut self, rules: &Rules) -> Result<(), GuardError> {
-        let load =
-            || bpf::load(&rules::program(rules).ok_or_else(|| io::Error::other("one device has too many users"))?);
         if let Some(link) = &self.link {
-            return Ok(bpf::replace(link.as_fd(), load()?.as_fd())?);
+            let program = load_program(rules)?;
+            bpf::replace(link.as_fd(), program.as_fd())?;
+            return Ok(());
         }
-        let cgroup = self.root_cgroup()?;
-        let link = self.link.insert(bpf::attach(load()?.as_fd(), cgroup.as_fd())?);
-        if let Err(error) =
-            sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(STORED_AS)], &[link.as_fd()])
-        {
+
+        let cgroup = self.open_root_cgroup()?;
+        let program = load_program(rules)?;
+        let link = bpf::attach(program.as_fd(), cgroup.as_fd())?;
+
+        let store = [NotifyState::FdStore, NotifyState::FdName(LINK_NAME)];
+        if let Err(error) = sd_notify::notify_with_fds(&store, &[link.as_fd()]) {
             tracing::warn!("leased devices will be open to all while the agent restarts: {error}");
         }
+        self.link = Some(link);
         tracing::info!("leases are enforced");
         Ok(())
     }
@@ -102,25 +126,78 @@ impl Guard {
     /// Opens every device again.
     pub fn lift(&mut self) {
         self.in_force = None;
-        if self.link.take().is_some() {
-            if let Err(error) = sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(STORED_AS)]) {
-                tracing::warn!("devices stay closed until the service is stopped: {error}");
-            }
-            tracing::info!("leases are no longer enforced");
+        if self.link.take().is_none() {
+            return;
         }
+
+        let remove = [NotifyState::FdStoreRemove, NotifyState::FdName(LINK_NAME)];
+        if let Err(error) = sd_notify::notify(&remove) {
+            tracing::warn!("devices stay closed until the service is stopped: {error}");
+        }
+        tracing::info!("leases are no longer enforced");
     }
 
-    fn root_cgroup(&self) -> Result<File, GuardError> {
-        let locate =
-            |mount: &str| self.root.locate(mount).filter(|_| self.root.is_live()).unwrap_or_else(|| mount.into());
-        let folder = CGROUP_MOUNTS.into_iter().map(locate).find(|folder| folder.join("cgroup.controllers").exists());
-        let folder = folder.ok_or(GuardError::NoUnifiedCgroups)?;
-        // Every cgroup but the root has a type.
-        if folder.join("cgroup.type").exists() { Err(GuardError::NotAtRoot) } else { Ok(File::open(folder)?) }
+    fn open_root_cgroup(&self) -> Result<File, GuardError> {
+        for mount in CGROUP_MOUNTS {
+            // A recording has no cgroups of its own, so the host's are used.
+            let folder = match self.root.locate(mount) {
+                Some(folder) if self.root.is_live() => folder,
+                _ => PathBuf::from(mount),
+            };
+            if !folder.join("cgroup.controllers").exists() {
+                continue;
+            }
+            // Every cgroup but the root has a type.
+            if folder.join("cgroup.type").exists() {
+                return Err(GuardError::NotAtRoot);
+            }
+            return Ok(File::open(folder)?);
+        }
+        Err(GuardError::NoUnifiedCgroups)
     }
 }
 
-fn number_of(file: &Path) -> Option<FileNumber> {
-    let number = file.metadata().ok().filter(|found| found.file_type().is_char_device())?.rdev();
-    Some((rustix::fs::major(number), rustix::fs::minor(number)))
+/// The link that systemd has passed to this process, if any.
+fn take_stored_link() -> Option<OwnedFd> {
+    let mut descriptors = match sd_notify::listen_fds_with_names() {
+        Ok(descriptors) => descriptors,
+        Err(error) => {
+            tracing::debug!("cannot take the descriptors that systemd has kept: {error}");
+            return None;
+        }
+    };
+    let (link, _) = descriptors.find(|(_, name)| name == LINK_NAME)?;
+
+    #[allow(unsafe_code)]
+    // SAFETY: systemd has passed this descriptor to this very process, and nothing else here takes
+    // it.
+    let link = unsafe { OwnedFd::from_raw_fd(link) };
+    Some(link)
+}
+
+fn load_program(rules: &Rules) -> io::Result<OwnedFd> {
+    let Some(instructions) = program::compile(rules) else {
+        return Err(io::Error::other("one device has too many users"));
+    };
+    bpf::load(&instructions)
+}
+
+/// `None` if the file is not a character device, or cannot be examined.
+fn device_number(file: &Path) -> Option<DeviceNumber> {
+    let metadata = match file.metadata() {
+        Ok(metadata) => metadata,
+        Err(error) => {
+            tracing::debug!("{file:?} stays open to all, since it cannot be examined: {error}");
+            return None;
+        }
+    };
+    if !metadata.file_type().is_char_device() {
+        return None;
+    }
+
+    let number = metadata.rdev();
+    Some(DeviceNumber {
+        major: rustix::fs::major(number),
+        minor: rustix::fs::minor(number),
+    })
 }

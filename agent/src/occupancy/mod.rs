@@ -1,4 +1,5 @@
-//! Who uses each device. `sightings.rs` builds the one [`devagent_catalog::Occupancy`] that every consumer asks.
+//! Who uses each device. `sightings.rs` builds the one [`devagent_catalog::Occupancy`] that every
+//! consumer asks.
 
 pub mod owners;
 pub mod sightings;

@@ -1,11 +1,12 @@
-//! Each device's owner, and the earlier ones that have yet to let go of it.
+//! Each device's owner, and the former owners that have yet to let go of the device.
 //!
-//! An owner may hand a device out until it has heard of a change. So changes are counted in generations, and each owner's
-//! report says of which generation it knew. Only a report from after the change shows all of its holders.
+//! An owner may hand a device out until it has learnt of a change. Changes are therefore counted in
+//! generations, and each owner's report says which generation it knew. Only a report from after the
+//! change shows all of that owner's holders.
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{DeviceId, Inventory, Occupancy, Owner};
+use devagent_catalog::{Device, DeviceId, Inventory, Occupancy, Owner};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -22,21 +23,26 @@ pub struct Owners {
 pub struct FormerOwner {
     pub device: DeviceId,
     pub owner: Owner,
-    /// The first generation in which it was no longer the owner.
+    /// The first generation in which `owner` was no longer the owner.
     #[serde(skip, default = "first_generation")]
     pub generation: u64,
-    /// The processes that were on the device then.
+    /// The processes that were on the device when its owner changed.
     pub pids: Vec<u32>,
 }
 
-/// A report that an earlier agent has saved is of generation 0, and so proves nothing.
+/// Generations start at 1. A report that an earlier agent has saved is read as generation 0, and so
+/// proves nothing.
 fn first_generation() -> u64 {
     1
 }
 
 impl Default for Owners {
     fn default() -> Self {
-        Self { generation: first_generation(), current: BTreeMap::new(), former: Vec::new() }
+        Self {
+            generation: first_generation(),
+            current: BTreeMap::new(),
+            former: Vec::new(),
+        }
     }
 }
 
@@ -50,7 +56,9 @@ impl Owners {
     }
 
     pub fn was_owner(&self, device: &DeviceId, owner: Owner) -> bool {
-        self.former.iter().any(|former| former.device == *device && former.owner == owner)
+        self.former
+            .iter()
+            .any(|former| former.device == *device && former.owner == owner)
     }
 
     /// Whether `owner` has yet to let go of some device.
@@ -63,34 +71,55 @@ impl Owners {
         self.awaits(owner) || self.current.values().contains(&owner)
     }
 
-    /// Takes the owners that the config now gives. `suspects` may have had a device that is seen for the first time.
+    /// Updates the owners to those that the config now gives. If a device is seen for the first
+    /// time, any of the `suspects` may have had it.
     pub fn follow(&mut self, inventory: &Inventory, suspects: &[Owner]) {
-        let generation = self.generation + 1;
-        for device in inventory.devices.iter().filter(|device| device.policy.dedicated) {
-            let (earlier, pids) = match self.current.insert(device.id.clone(), device.policy.owner) {
-                Some(owner) if owner == device.policy.owner => continue,
-                Some(owner) => {
-                    let processes = device.processes.iter();
-                    (vec![owner], processes.filter_map(|process| process.pid).collect())
-                }
-                None => (suspects.to_vec(), Vec::new()),
-            };
-            self.generation = generation;
-            self.former.retain(|former| former.device != device.id || former.owner != device.policy.owner);
-            for owner in earlier {
-                if owner != device.policy.owner && owner != Owner::None {
-                    self.former.push(FormerOwner { device: device.id.clone(), owner, generation, pids: pids.clone() });
+        let next_generation = self.generation + 1;
+        for device in inventory
+            .devices
+            .iter()
+            .filter(|device| device.policy.dedicated)
+        {
+            let previous = self.current.insert(device.id.clone(), device.policy.owner);
+            if previous == Some(device.policy.owner) {
+                continue;
+            }
+
+            self.generation = next_generation;
+            self.former
+                .retain(|former| former.device != device.id || former.owner != device.policy.owner);
+            if let Some(previous) = previous {
+                let pids = device.processes.iter().filter_map(|process| process.pid);
+                self.add_former(device, previous, pids.collect());
+            } else {
+                for &suspect in suspects {
+                    self.add_former(device, suspect, Vec::new());
                 }
             }
         }
     }
 
-    /// Forgets the earlier owners that have no holder left. `occupancy` must have the leases, and be of this generation.
-    pub fn settle(&mut self, occupancy: &Occupancy) {
-        self.former.retain(|former| occupancy.is_in_use_under(&former.device, former.owner));
+    /// Records that `owner` has yet to let go of a device, unless there is nobody to wait for.
+    fn add_former(&mut self, device: &Device, owner: Owner, pids: Vec<u32>) {
+        if owner == device.policy.owner || owner == Owner::None {
+            return;
+        }
+        self.former.push(FormerOwner {
+            device: device.id.clone(),
+            owner,
+            generation: self.generation,
+            pids,
+        });
     }
 
-    /// Takes root's word that `owner` has no holder left.
+    /// Forgets the former owners that have no holder left. `occupancy` must include the leases, and
+    /// be of this generation.
+    pub fn settle(&mut self, occupancy: &Occupancy) {
+        self.former
+            .retain(|former| occupancy.is_in_use_under(&former.device, former.owner));
+    }
+
+    /// Forgets `owner` as a former owner, on root's word that it has no holder left.
     pub fn dismiss(&mut self, owner: Owner) {
         self.former.retain(|former| former.owner != owner);
     }

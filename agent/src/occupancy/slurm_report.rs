@@ -8,14 +8,14 @@ use crate::base::process::Process;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SlurmReport {
-    /// The generation of owners that it was made for.
+    /// The generation of owners that the report was made for.
     #[serde(skip)]
     pub generation: u64,
     /// A gres.conf was found by way of the running slurmd.
     pub has_gres_conf: bool,
     /// The accelerators that Slurm hands out, whichever owner the config gives them.
     pub listed: Vec<DeviceId>,
-    /// Why Slurm may still start jobs on those of them that have another owner.
+    /// Why Slurm may still start jobs on the `listed` devices that have another owner.
     #[serde(skip)]
     pub undrained: Option<String>,
     /// The agent has drained the node, and has yet to undo that.
@@ -23,12 +23,13 @@ pub struct SlurmReport {
     pub jobs: Vec<JobHold>,
 }
 
+/// A Slurm job, and the devices that it holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobHold {
     pub holder: Holder,
     pub devices: Vec<DeviceId>,
-    /// Its oldest slurmstepd, by which the next agent knows it again.
+    /// The job's oldest slurmstepd, by which the next agent recognises the job.
     pub stepd: Option<Process>,
-    /// It is known to have no other device.
+    /// The job is known to have no other device.
     pub is_complete: bool,
 }

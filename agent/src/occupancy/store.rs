@@ -1,6 +1,7 @@
-//! `holders.json` in the state folder: the last [`Sightings`], for the next agent and for commands that have none.
+//! `holders.json` in the state folder: the last [`Sightings`], for the next agent and for commands
+//! that run without an agent.
 //!
-//! It is not synced to the disk, because no holder outlives the boot.
+//! The file is not synced to the disk, because no holder outlives the boot.
 
 use std::path::{Path, PathBuf};
 
@@ -23,13 +24,22 @@ pub struct Saved {
 
 pub struct Store {
     path: PathBuf,
-    /// The content and the mode of the file.
-    written: Option<(Vec<u8>, u32)>,
+    /// What the last save wrote. `None` if that failed, or if there has been none.
+    written: Option<FileState>,
+}
+
+#[derive(PartialEq)]
+struct FileState {
+    content: Vec<u8>,
+    mode: u32,
 }
 
 impl Store {
     pub fn new(state_dir: &Path) -> Self {
-        Self { path: state_dir.join("holders.json"), written: None }
+        Self {
+            path: state_dir.join("holders.json"),
+            written: None,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -37,24 +47,31 @@ impl Store {
     }
 
     pub fn load(&self) -> Result<Option<Saved>, Unreadable> {
-        let Some(bytes) = files::read(&self.path)? else { return Ok(None) };
+        let Some(bytes) = files::read(&self.path)? else {
+            return Ok(None);
+        };
         let (saved, _) = versioned::decode(&bytes, VERSION)?;
         Ok(Some(saved))
     }
 
-    /// Whether the last save has failed, or its file is gone.
+    /// Whether the last save has failed, or the file is gone.
     pub fn is_behind(&self) -> bool {
         self.written.is_none() || !self.path.exists()
     }
 
+    /// Writes the file, unless it already has this content and this mode.
     pub fn save(&mut self, saved: &Saved, mode: u32) -> Result<()> {
-        let wanted = (versioned::encode(saved, VERSION, &Leftovers::default()), mode);
+        let wanted = FileState {
+            content: versioned::encode(saved, VERSION, &Leftovers::default()),
+            mode,
+        };
         if self.written.as_ref() == Some(&wanted) && !self.is_behind() {
             return Ok(());
         }
+
         self.written = None;
         files::set_mode(&self.path, mode)?;
-        files::replace(&self.path, &wanted.0, mode, Durability::Process)?;
+        files::replace(&self.path, &wanted.content, mode, Durability::Process)?;
         self.written = Some(wanted);
         Ok(())
     }

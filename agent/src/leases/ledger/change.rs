@@ -1,4 +1,5 @@
-//! The steps in which the ledger changes. Only these are saved, so a grant costs the same however many leases there are.
+//! The steps in which the ledger changes. Only these steps are saved, so a grant costs the same
+//! however many leases there are.
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ pub enum Change {
     Gang(String, Option<Gang>),
     /// The local ranks of a gang that have had their share.
     Served(String, Option<Vec<u32>>),
+    /// The devices that shared leases were given, the latest last.
     Turns(Vec<DeviceId>),
     /// This lease or ticket was taken over from a user's own ledger.
     Adopted(String),
@@ -30,12 +32,13 @@ impl Change {
     }
 }
 
-/// What a step has done to the ledger: the changes to save, and the events to tell.
+/// What a step has done to the ledger: the changes to save, and the events to publish.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Outcome {
     pub changes: Vec<Change>,
     pub events: Vec<Event>,
-    /// A new request has joined the end of the queue. That frees no device, so the other waiters need not be tried again.
+    /// A new request has joined the end of the queue. That frees no device, so the other waiters
+    /// need not be tried again.
     pub only_queues: bool,
 }

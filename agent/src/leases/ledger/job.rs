@@ -13,8 +13,9 @@ pub enum Job {
     /// A job of any scheduler, by the name that the caller gives.
     #[serde(rename = "job")]
     Named(BatchJob),
-    /// One user's Slurm job, which the caller is known to run in. Slurm keeps jobs apart, so the ledger need only divide
-    /// a job's devices within it. A caller who lies about its devices therefore keeps nothing from another job.
+    /// One user's Slurm job, which the caller is known to run in. Slurm keeps jobs apart, so the
+    /// ledger need only divide a job's devices within it. A caller who lies about its devices
+    /// therefore keeps nothing from another job.
     #[serde(rename = "slurm_job")]
     Slurm(SlurmJob),
 }
@@ -25,12 +26,14 @@ pub struct SlurmJob {
     pub job: BatchJob,
 }
 
-/// The job that a lease was taken in. It is [`Job::Slurm`] only if Slurm has given that job some of the lease's devices.
+/// The job that a lease was taken in.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "SavedJob", into = "SavedJob")]
 pub struct TakenIn {
+    /// This is [`Job::Slurm`] only if Slurm has given the job some of the lease's devices.
     pub job: Job,
-    /// The lease has no process, so the job may end and leave it behind. It therefore blocks only callers in that job.
+    /// The lease has no process, so the job may end and leave it behind. The lease therefore blocks
+    /// only callers in that job.
     pub is_unbound: bool,
 }
 
@@ -55,19 +58,27 @@ impl Job {
         matches!(self, Self::Slurm(_))
     }
 
-    /// The same job by its name alone.
+    /// The same job, known only by its name.
     pub fn as_named(&self) -> Self {
-        self.name().cloned().map_or(Self::None, Self::Named)
+        match self.name() {
+            Some(job) => Self::Named(job.clone()),
+            None => Self::None,
+        }
     }
 }
 
 impl TakenIn {
     /// The only job whose callers the lease blocks. `None` if it blocks everyone.
     pub fn only_blocks(&self) -> Option<&BatchJob> {
-        if self.is_unbound { self.job.name() } else { None }
+        if self.is_unbound {
+            self.job.name()
+        } else {
+            None
+        }
     }
 
-    /// Only what matters to other requests, so that the like leases of many jobs can be counted together.
+    /// Keeps only what matters to other requests, so that similar leases of many jobs can be
+    /// counted together.
     pub fn for_claim(&self) -> Self {
         match self.job {
             Job::Slurm(_) => self.clone(),
@@ -80,6 +91,7 @@ impl TakenIn {
 /// The keys under which the ledger's files have a lease's job.
 #[derive(Serialize, Deserialize)]
 struct SavedJob {
+    /// The only job that the lease blocks, if the lease is unbound.
     job: Option<BatchJob>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     slurm_job: Option<SlurmJob>,
@@ -90,20 +102,23 @@ struct SavedJob {
 impl From<SavedJob> for TakenIn {
     fn from(saved: SavedJob) -> Self {
         let is_unbound = saved.job.is_some();
-        let job = match saved.slurm_job {
-            Some(SlurmJob { uid, job }) => Job::new(Some(job), uid, true),
-            None => saved.job.or(saved.taken_in).map_or(Job::None, Job::Named),
+        let job = if let Some(SlurmJob { uid, job }) = saved.slurm_job {
+            Job::new(Some(job), uid, true)
+        } else if let Some(job) = saved.job.or(saved.taken_in) {
+            Job::Named(job)
+        } else {
+            Job::None
         };
         Self { job, is_unbound }
     }
 }
 
 impl From<TakenIn> for SavedJob {
-    fn from(lease: TakenIn) -> Self {
+    fn from(taken_in: TakenIn) -> Self {
         Self {
-            job: lease.only_blocks().cloned(),
-            taken_in: lease.job.name().cloned(),
-            slurm_job: match lease.job {
+            job: taken_in.only_blocks().cloned(),
+            taken_in: taken_in.job.name().cloned(),
+            slurm_job: match taken_in.job {
                 Job::Slurm(job) => Some(job),
                 Job::Named(_) | Job::None => None,
             },
@@ -120,17 +135,20 @@ mod tests {
     #[test]
     fn a_leases_job_is_saved_under_the_released_keys() {
         let slurm_job = json!({"uid": 7, "job": "slurm:1"});
+        let unbound_in_slurm =
+            json!({"job": "slurm:1", "slurm_job": slurm_job, "taken_in": "slurm:1"});
+        let bound_in_slurm = json!({"job": null, "slurm_job": slurm_job, "taken_in": "slurm:1"});
         for (saved, blocks_everyone, is_slurm) in [
             (json!({"job": null}), true, false),
             (json!({"job": null, "taken_in": "pbs:1"}), true, false),
             (json!({"job": "pbs:1", "taken_in": "pbs:1"}), false, false),
-            (json!({"job": null, "slurm_job": slurm_job, "taken_in": "slurm:1"}), true, true),
-            (json!({"job": "slurm:1", "slurm_job": slurm_job, "taken_in": "slurm:1"}), false, true),
+            (bound_in_slurm, true, true),
+            (unbound_in_slurm, false, true),
         ] {
-            let lease: TakenIn = serde_json::from_value(saved.clone()).unwrap();
-            assert_eq!(lease.only_blocks().is_none(), blocks_everyone, "{saved}");
-            assert_eq!(lease.job.is_slurm(), is_slurm, "{saved}");
-            assert_eq!(json!(lease), saved);
+            let taken_in: TakenIn = serde_json::from_value(saved.clone()).unwrap();
+            assert_eq!(taken_in.only_blocks().is_none(), blocks_everyone, "{saved}");
+            assert_eq!(taken_in.job.is_slurm(), is_slurm, "{saved}");
+            assert_eq!(json!(taken_in), saved);
         }
     }
 }

@@ -13,11 +13,12 @@ use crate::base::process::Process;
 use crate::leases::ledger::job::{Job, TakenIn};
 use crate::protocol::events::LeaseFacts;
 use crate::protocol::leases::{BatchJob, LeaseRequest, LeaseState, Shared};
+use crate::protocol::limits::TEXT_LIMIT;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
     pub id: String,
-    /// Its place among the leases, oldest first.
+    /// The lease's position in the ledger. An older lease has a lower number.
     #[serde(default)]
     pub(super) number: u64,
     pub role: LeaseState,
@@ -28,7 +29,7 @@ pub struct Lease {
     pub reason: String,
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
-    /// The uptime at which it ends.
+    /// The uptime at which the lease ends.
     pub deadline: Option<Duration>,
     pub process: Option<Process>,
     /// When `process` ends, the lease passes to a container that has its mark.
@@ -42,25 +43,27 @@ pub struct Lease {
     /// A digest of what was asked under that token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) token_terms: Option<String>,
-    /// The program of its process.
+    /// The program that `process` runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) command: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
-    /// How much of each accelerator's memory it has set aside.
+    /// How much of each accelerator's memory the lease has set aside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_bytes: Option<u64>,
-    /// A digest of the size and the limits that were asked for under its token.
+    /// A digest of the size and the limits that were asked for under `token`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) token_limits: Option<String>,
-    /// What its process was given without an agent, though another holder had it. It is not this lease's, but nobody
-    /// else gets it either.
+    /// The devices that the process was given without an agent, although another holder had them.
+    /// They do not belong to this lease, but nobody else is granted them either.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub contested: Vec<Hold>,
-    /// The node's newest process when it was granted. Whatever its process starts has a later id.
+    /// The node's newest process when the lease was granted. Whatever `process` starts has a later
+    /// id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_pid: Option<u32>,
-    /// It has passed to a program that was left in the background, which must open a device by this uptime.
+    /// Set once the lease has passed to a program that was left in the background, which must open
+    /// a device by this uptime.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) open_by: Option<Duration>,
 }
@@ -69,15 +72,18 @@ pub struct Lease {
 #[derive(Clone, Copy, Debug)]
 pub struct Heir {
     pub process: Process,
-    /// The uptime by which it must have opened a device, if it has yet to.
+    /// The uptime by which the process must open a device. `None` if it need not.
     pub open_by: Option<Duration>,
 }
 
+/// One device of a lease.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Hold {
     pub device: DeviceId,
+    /// `None` for the whole device.
     pub units: Option<Vec<u32>>,
-    /// With `node`, what tells the same hardware once it has another id, as it does after a repartition.
+    /// `pci` and `node` identify the hardware once it has another id, as it does after a
+    /// repartition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pci: Option<PciAddress>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,9 +94,9 @@ pub struct Hold {
 #[serde(rename_all = "lowercase")]
 pub enum Sharing {
     Exclusive,
-    /// With at most this many holders, itself included.
+    /// Shared among at most this many holders, the lease itself included.
     Shared(Option<NonZeroU32>),
-    /// A way that only a newer release knows, which counts as exclusive.
+    /// A kind of sharing that only a newer release knows. It counts as exclusive.
     #[serde(other)]
     Unrecognised,
 }
@@ -102,10 +108,21 @@ pub struct Seat {
     pub number: u32,
 }
 
+/// The ranks of one job on this node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gang {
+    /// A digest of the request and the scope that a rank must have to belong to the gang.
+    pub(super) terms: String,
+    /// The devices of each seat.
+    pub(super) shares: Arc<Vec<Vec<Hold>>>,
+    pub(super) warnings: Vec<String>,
+}
+
+/// A request in the queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiter {
     pub ticket: String,
-    /// Its place in the queue.
+    /// The waiter's place in the queue.
     #[serde(default)]
     pub number: u64,
     pub uid: u32,
@@ -113,21 +130,22 @@ pub struct Waiter {
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
     pub process: Option<Process>,
-    /// Set after a restart of the agent: the uptime by which it must have asked again.
+    /// Set after a restart of the agent: the uptime by which the waiter must ask again.
     pub deadline: Option<Duration>,
     pub parent: Option<String>,
-    /// No later request of its audience may take these.
+    /// No later request of `audience` may take these devices.
     pub wanted: Vec<DeviceId>,
-    /// The job from whose later requests it keeps those devices.
+    /// The job from whose later requests the `wanted` devices are kept.
     #[serde(default)]
     pub audience: Job,
     pub job: Option<BatchJob>,
-    /// The key of its gang.
+    /// The key of the waiter's gang.
     pub gang: Option<String>,
-    /// A digest of its request and its limits. Of two that are alike, the later is never served first.
+    /// A digest of the request and its limits. Of two waiters with the same digest, the later is
+    /// never served first.
     #[serde(default, rename = "likeness")]
     pub request_digest: String,
-    /// It waits for its own user to hold fewer devices.
+    /// The request waits for its own user to hold fewer devices.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_capped: bool,
 }
@@ -137,19 +155,25 @@ pub struct HeldDevices<'a>(HashMap<&'a DeviceId, &'a Device>);
 
 impl<'a> HeldDevices<'a> {
     pub fn new(inventory: &'a Inventory) -> Self {
-        Self(inventory.devices.iter().map(|device| (&device.id, device)).collect())
+        Self(
+            inventory
+                .devices
+                .iter()
+                .map(|device| (&device.id, device))
+                .collect(),
+        )
     }
 
-    /// The hold's own device. If that id is no longer listed, the accelerators that its hardware has become.
+    /// The hold's own device or, if that id is no longer listed, the accelerators that its hardware
+    /// has become.
     pub fn of(&self, hold: &Hold) -> Vec<&'a Device> {
         if let Some(device) = self.0.get(&hold.device) {
             return vec![device];
         }
-        let is_same_hardware = |device: &&Device| {
-            (hold.pci.is_some() && hold.pci == device.pci)
-                || hold.node.as_ref().is_some_and(|node| device.nodes.contains(node))
-        };
-        self.0.values().copied().filter(|device| !device.is_nic()).filter(is_same_hardware).collect()
+        let devices = self.0.values().copied();
+        devices
+            .filter(|device| !device.is_nic() && hold.is_same_hardware(device))
+            .collect()
     }
 }
 
@@ -164,12 +188,28 @@ impl Hold {
         }
     }
 
-    /// Those that are still in the inventory.
+    /// Looks up the devices of these holds, and leaves out those that are no longer in the
+    /// inventory.
     pub fn resolve<'a>(holds: &[Self], inventory: &'a Inventory) -> Vec<Held<'a>> {
-        holds
-            .iter()
-            .filter_map(|hold| Some(Held { device: inventory.device(&hold.device)?, units: hold.units.clone() }))
-            .collect()
+        let mut held = Vec::new();
+        for hold in holds {
+            if let Some(device) = inventory.device(&hold.device) {
+                held.push(Held {
+                    device,
+                    units: hold.units.clone(),
+                });
+            }
+        }
+        held
+    }
+
+    fn is_same_hardware(&self, device: &Device) -> bool {
+        let has_same_address = self.pci.is_some() && self.pci == device.pci;
+        has_same_address
+            || self
+                .node
+                .as_ref()
+                .is_some_and(|node| device.nodes.contains(node))
     }
 }
 
@@ -179,7 +219,7 @@ impl Sharing {
             None if request.memory_bytes.is_some() => Self::Shared(None),
             None | Some(Shared::Flag(false)) => Self::Exclusive,
             Some(Shared::Flag(true)) => Self::Shared(None),
-            Some(Shared::Cap(cap)) => Self::Shared(Some(cap)),
+            Some(Shared::Cap(max_holders)) => Self::Shared(Some(max_holders)),
         }
     }
 
@@ -187,18 +227,28 @@ impl Sharing {
         matches!(self, Self::Shared(_))
     }
 
-    pub(super) fn cap(self) -> u32 {
-        if let Self::Shared(Some(cap)) = self { cap.get() } else { u32::MAX }
+    /// The limit that a shared lease puts on the holders of its devices, or else `u32::MAX`.
+    pub(super) fn max_holders(self) -> u32 {
+        match self {
+            Self::Shared(Some(max_holders)) => max_holders.get(),
+            Self::Shared(None) | Self::Exclusive | Self::Unrecognised => u32::MAX,
+        }
     }
 }
 
 impl Lease {
-    /// The units that it has of each device that it does not have whole.
+    /// The lease's units on each device that it does not hold whole.
     pub fn units(&self) -> BTreeMap<DeviceId, Vec<u32>> {
-        self.holds.iter().filter_map(|hold| Some((hold.device.clone(), hold.units.clone()?))).collect()
+        let mut by_device = BTreeMap::new();
+        for hold in &self.holds {
+            if let Some(units) = &hold.units {
+                by_device.insert(hold.device.clone(), units.clone());
+            }
+        }
+        by_device
     }
 
-    /// Without the user's name, which takes a look-up.
+    /// The lease as a holder. The user's name is left out, because it takes a look-up.
     pub fn holder(&self) -> Holder {
         let mut holder = Holder::new(HolderKind::Lease, self.id.clone());
         holder.owner = self.owner();
@@ -212,7 +262,8 @@ impl Lease {
         holder
     }
 
-    /// The owner from whom it has its devices. One that a batch job may have left behind keeps them from nobody else.
+    /// The owner from whom the lease has its devices. A lease that a batch job may have left behind
+    /// has none, because it keeps its devices from nobody outside that job.
     pub fn owner(&self) -> Option<Owner> {
         if self.only_blocks().is_some() {
             None
@@ -223,17 +274,18 @@ impl Lease {
         }
     }
 
-    /// The only job whose callers it blocks. `None` if it blocks everyone.
+    /// The only job whose callers the lease blocks. `None` if it blocks everyone.
     pub fn only_blocks(&self) -> Option<&BatchJob> {
         self.taken_in.only_blocks()
     }
 
-    /// The uptime at which it ends, or is looked at again.
+    /// The uptime at which the lease ends, or its heir is checked again.
     pub(super) fn next_deadline(&self) -> Option<Duration> {
-        self.deadline.into_iter().chain(self.open_by).min()
+        earliest(self.deadline, self.open_by)
     }
 
-    /// What other users may read of it. `None` if it blocks only its own job, and so none of them.
+    /// What other users may read of the lease. `None` if it blocks only its own job, and so does
+    /// not concern them.
     pub fn public_part(self) -> Option<Self> {
         if self.only_blocks().is_some() {
             return None;
@@ -266,22 +318,33 @@ impl Lease {
         self.holds.iter().find(|hold| hold.device == *device)
     }
 
+    /// Every hold that the lease keeps from others, the contested ones included.
+    pub(super) fn claimed_holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.iter().chain(&self.contested)
+    }
+
     pub(super) fn units_of(&self, device: &Device) -> Units {
-        self.hold_on(&device.id).map_or(Units::NONE, |hold| Units::of(device, hold.units.as_deref()))
+        match self.hold_on(&device.id) {
+            Some(hold) => Units::of(device, hold.units.as_deref()),
+            None => Units::NONE,
+        }
     }
 }
 
-/// The ranks of one job on this node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gang {
-    /// A digest of the request and scope that a rank must have to belong.
-    pub(super) terms: String,
-    /// By seat.
-    pub(super) shares: Arc<Vec<Vec<Hold>>>,
-    pub(super) warnings: Vec<String>,
+/// Whether only a caller inside a Slurm job may lease this device.
+pub(super) fn is_owned_by_slurm(device: &Device) -> bool {
+    device.policy.dedicated && device.policy.owner == Owner::Slurm
 }
 
-/// Whether only a caller inside a Slurm job may lease this device.
-pub fn is_slurms(device: &Device) -> bool {
-    device.policy.dedicated && device.policy.owner == Owner::Slurm
+/// The earlier of two deadlines, where `None` means never.
+pub(super) fn earliest(first: Option<Duration>, second: Option<Duration>) -> Option<Duration> {
+    match (first, second) {
+        (Some(first), Some(second)) => Some(first.min(second)),
+        _ => first.or(second),
+    }
+}
+
+/// Cuts a user's text to the length that a record may hold.
+pub(super) fn truncate(text: &str) -> String {
+    text.chars().take(TEXT_LIMIT).collect()
 }

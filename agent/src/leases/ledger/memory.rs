@@ -1,5 +1,7 @@
-//! The memory that leases set aside. A size counts against the nearest lease around it that has one, or else against the
-//! device, however many leases without a size lie between.
+//! The memory that leases set aside.
+//!
+//! A lease's size counts against the nearest enclosing lease that has a size, however many leases
+//! without one lie between. If there is no such lease, the size counts against the device.
 
 use std::collections::HashMap;
 
@@ -9,52 +11,71 @@ use crate::leases::ledger::lease::{HeldDevices, Lease};
 use crate::leases::ledger::request::RequestContext;
 use crate::leases::ledger::table::LeaseTable;
 
-/// What a request's size counts against.
+/// The memory that a request's size counts against.
 #[derive(Default)]
-pub(super) struct Budget<'a> {
+pub(super) struct MemoryBudget<'a> {
     /// The size of the nearest lease around the request that has one.
-    pub of_lease: Option<u64>,
+    pub enclosing_size: Option<u64>,
+    /// What other leases have already taken from the same budget, on each device.
     set_aside: HashMap<&'a DeviceId, u64>,
 }
 
-fn nearest_sized<'a>(table: &'a LeaseTable, parent: Option<&str>) -> Option<&'a Lease> {
-    table.lineage(parent).find(|lease| lease.memory_bytes.is_some()).map(AsRef::as_ref)
-}
-
-impl<'a> Budget<'a> {
+impl<'a> MemoryBudget<'a> {
     pub fn new(table: &LeaseTable, context: &RequestContext<'a>, parent: Option<&Lease>) -> Self {
         if context.request.memory_bytes.is_none() {
             return Self::default();
         }
-        let own = nearest_sized(table, parent.map(|parent| parent.id.as_str()));
-        let mut budget = Self { of_lease: own.and_then(|lease| lease.memory_bytes), set_aside: HashMap::new() };
 
-        let devices = HeldDevices::new(context.inventory);
-        for (above, claims) in table.claims_by_parent() {
-            let mut counting =
-                table.lineage(above.as_deref()).filter(|lease| !context.is_other_job(lease.only_blocks()));
-            let around = counting.find(|lease| lease.memory_bytes.is_some());
-            if around.map(|lease| &lease.id) != own.map(|lease| &lease.id) {
+        let mut ancestors = table.lineage(parent.map(|parent| parent.id.as_str()));
+        let enclosing = ancestors.find(|lease| lease.memory_bytes.is_some());
+        Self {
+            enclosing_size: enclosing.and_then(|lease| lease.memory_bytes),
+            set_aside: set_aside_within(table, context, enclosing),
+        }
+    }
+
+    /// The memory that the caller and its competitors may set aside on a device, if that is known.
+    pub fn total(&self, device: &Device) -> Option<u64> {
+        self.enclosing_size.or(device.memory_bytes)
+    }
+
+    pub fn remaining(&self, device: &Device) -> u64 {
+        let set_aside = self.set_aside.get(&device.id).copied().unwrap_or(0);
+        self.total(device).unwrap_or(0).saturating_sub(set_aside)
+    }
+}
+
+/// Adds up, for each device, the sizes that count against the lease `enclosing`. With `None`, it
+/// adds up those that count against the device itself. Leases that block only another job than the
+/// caller's are left out.
+fn set_aside_within<'a>(
+    table: &LeaseTable,
+    context: &RequestContext<'a>,
+    enclosing: Option<&Lease>,
+) -> HashMap<&'a DeviceId, u64> {
+    let devices = HeldDevices::new(context.inventory);
+    let mut set_aside: HashMap<&DeviceId, u64> = HashMap::new();
+    for (parent, claims) in table.claims_by_parent() {
+        let counts_against = table.lineage(parent.as_deref()).find(|lease| {
+            lease.memory_bytes.is_some() && !context.is_other_job(lease.only_blocks())
+        });
+        if counts_against.map(|lease| &lease.id) != enclosing.map(|lease| &lease.id) {
+            continue;
+        }
+
+        for (claim, leases) in claims {
+            if context.is_other_job(claim.taken_in.only_blocks()) {
                 continue;
             }
-            for (claim, leases) in
-                claims.iter().filter(|(claim, _)| !context.is_other_job(claim.taken_in.only_blocks()))
-            {
-                let Some(size) = claim.memory_bytes else { continue };
-                for device in devices.of(&claim.hold) {
-                    let sum = budget.set_aside.entry(&device.id).or_default();
-                    *sum = sum.saturating_add(size.saturating_mul(leases.len() as u64));
-                }
+            let Some(size) = claim.memory_bytes else {
+                continue;
+            };
+            let bytes = size.saturating_mul(leases.len() as u64);
+            for device in devices.of(&claim.hold) {
+                let sum = set_aside.entry(&device.id).or_default();
+                *sum = sum.saturating_add(bytes);
             }
         }
-        budget
     }
-
-    pub fn total(&self, device: &Device) -> Option<u64> {
-        self.of_lease.or(device.memory_bytes)
-    }
-
-    pub fn left(&self, device: &Device) -> u64 {
-        self.total(device).unwrap_or(0).saturating_sub(self.set_aside.get(&device.id).copied().unwrap_or(0))
-    }
+    set_aside
 }

@@ -13,36 +13,64 @@ use crate::leases::ledger::lease::Waiter;
 /// The places of the waiters that want each device.
 type Wants = HashMap<DeviceId, BTreeSet<u64>>;
 
+/// The waiters that keep devices from the same later requests.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Group {
+    /// The lease inside which they wait.
+    parent: Option<String>,
+    audience: Job,
+}
+
 #[derive(Debug, Default)]
 pub struct Queue {
+    /// The waiter at each place.
     waiters: BTreeMap<u64, Arc<Waiter>>,
+    /// The place of each ticket.
     places: HashMap<String, u64>,
-    /// By the waiters' parent lease and audience.
-    wants: HashMap<(Option<String>, Job), Wants>,
+    wants: HashMap<Group, Wants>,
+    /// The deadline of each waiter that has one, with the waiter's place.
     deadlines: BTreeSet<(Duration, u64)>,
 }
 
 /// The waiters that one request must let go first.
 pub(super) struct Ahead<'a> {
-    wants: Vec<&'a Wants>,
+    /// The wants of each group that the request must respect.
+    groups: Vec<&'a Wants>,
+    /// The request's own place.
     place: u64,
 }
 
+impl Group {
+    fn of(waiter: &Waiter) -> Self {
+        Self {
+            parent: waiter.parent.clone(),
+            audience: waiter.audience.clone(),
+        }
+    }
+}
+
 impl Ahead<'_> {
-    /// The place of the last of them that wants this device.
-    fn last_to_want(&self, device: &DeviceId) -> Option<u64> {
-        self.wants.iter().filter_map(|wants| wants.get(device)?.range(..self.place).next_back().copied()).max()
+    /// Whether any of these waiters wants the device.
+    pub fn wants(&self, device: &DeviceId) -> bool {
+        let mut first_places = self
+            .groups
+            .iter()
+            .filter_map(|wants| wants.get(device)?.first());
+        first_places.any(|first| *first < self.place)
     }
 
-    pub fn wants(&self, device: &DeviceId) -> bool {
-        self.wants
-            .iter()
-            .any(|wants| wants.get(device).and_then(BTreeSet::first).is_some_and(|first| *first < self.place))
+    /// The place of the last of these waiters that wants the device.
+    fn last_to_want(&self, device: &DeviceId) -> Option<u64> {
+        let places = self.groups.iter().filter_map(|wants| wants.get(device));
+        places
+            .filter_map(|places| places.range(..self.place).next_back())
+            .max()
+            .copied()
     }
 }
 
 impl Queue {
-    /// In their order, from this place on.
+    /// The waiters in their order, from this place on.
     pub fn from(&self, place: u64) -> impl Iterator<Item = &Arc<Waiter>> {
         self.waiters.range(place..).map(|(_, waiter)| waiter)
     }
@@ -60,57 +88,89 @@ impl Queue {
     }
 
     pub(super) fn next_place(&self) -> u64 {
-        self.waiters.last_key_value().map_or(0, |(place, _)| place + 1)
+        self.waiters
+            .last_key_value()
+            .map_or(0, |(place, _)| place + 1)
     }
 
-    pub(super) fn first_deadline(&self) -> Option<(Duration, &Arc<Waiter>)> {
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// The waiter with the earliest deadline, if that deadline has come.
+    pub(super) fn first_due(&self, uptime: Duration) -> Option<&Arc<Waiter>> {
         let (deadline, place) = self.deadlines.first()?;
-        Some((*deadline, self.waiters.get(place)?))
+        if *deadline > uptime {
+            return None;
+        }
+        self.waiters.get(place)
     }
 
-    /// For a request that has this parent and belongs to these audiences. Without a ticket, it comes last.
+    /// The waiters ahead of a request that has this parent and belongs to these audiences. A
+    /// request that is not in the queue comes last.
     pub(super) fn ahead_of(
         &self,
         ticket: Option<&str>,
         parent: Option<&String>,
         audiences: impl IntoIterator<Item = Job>,
     ) -> Ahead<'_> {
-        let wants = audiences.into_iter().filter_map(|audience| self.wants.get(&(parent.cloned(), audience)));
+        let mut groups = Vec::new();
+        for audience in audiences {
+            let group = Group {
+                parent: parent.cloned(),
+                audience,
+            };
+            if let Some(wants) = self.wants.get(&group) {
+                groups.push(wants);
+            }
+        }
+
+        let place = ticket.and_then(|ticket| self.places.get(ticket));
         Ahead {
-            wants: wants.collect(),
-            place: ticket.and_then(|ticket| self.places.get(ticket).copied()).unwrap_or(u64::MAX),
+            groups,
+            place: place.copied().unwrap_or(u64::MAX),
         }
     }
 
     fn ahead_of_waiter(&self, waiter: &Waiter) -> Ahead<'_> {
-        self.ahead_of(Some(&waiter.ticket), waiter.parent.as_ref(), [Job::None, waiter.audience.clone()])
+        let audiences = [Job::None, waiter.audience.clone()];
+        self.ahead_of(Some(&waiter.ticket), waiter.parent.as_ref(), audiences)
     }
 
-    /// Whether the end of a lease can give a waiter nothing, because earlier ones want all that it does.
-    pub fn is_held_back(&self, waiter: &Waiter) -> bool {
+    /// Whether earlier waiters want every device that this one does, so that the end of a lease can
+    /// give it nothing.
+    pub(super) fn is_held_back(&self, waiter: &Waiter) -> bool {
         let ahead = self.ahead_of_waiter(waiter);
         waiter.wanted.iter().all(|device| ahead.wants(device))
     }
 
     /// The nearest earlier waiter with the same request and limits.
     pub fn twin_of(&self, waiter: &Waiter) -> Option<&Arc<Waiter>> {
-        self.waiters
-            .range(..waiter.number)
-            .rev()
-            .map(|(_, other)| other)
-            .find(|other| other.request_digest == waiter.request_digest)
+        let mut earlier = self.waiters.range(..waiter.number).map(|(_, other)| other);
+        earlier.rfind(|other| other.request_digest == waiter.request_digest)
     }
 
-    /// For each device that a waiter wants, the nearest earlier one that wants it too.
+    /// For each device that a waiter wants, the nearest earlier waiter that wants it too.
     pub fn predecessors(&self, waiter: &Waiter) -> Vec<&Arc<Waiter>> {
         let ahead = self.ahead_of_waiter(waiter);
-        let places = waiter.wanted.iter().filter_map(|device| ahead.last_to_want(device)).unique();
-        places.filter_map(|place| self.waiters.get(&place)).collect()
+        let places = waiter
+            .wanted
+            .iter()
+            .filter_map(|device| ahead.last_to_want(device))
+            .unique();
+        places
+            .filter_map(|place| self.waiters.get(&place))
+            .collect()
     }
 
     /// The waiters that are the first to want some device.
     pub fn leaders(&self) -> Vec<&Arc<Waiter>> {
-        let places = self.wants.values().flat_map(Wants::values).filter_map(BTreeSet::first).unique();
+        let places = self
+            .wants
+            .values()
+            .flat_map(Wants::values)
+            .filter_map(BTreeSet::first)
+            .unique();
         places.filter_map(|place| self.waiters.get(place)).collect()
     }
 
@@ -118,31 +178,48 @@ impl Queue {
         if self.waiters.contains_key(&waiter.number) {
             Arc::make_mut(&mut waiter).number = self.next_place();
         }
+
         if !waiter.wanted.is_empty() {
-            let wants = self.wants.entry((waiter.parent.clone(), waiter.audience.clone())).or_default();
+            let wants = self.wants.entry(Group::of(&waiter)).or_default();
             for device in &waiter.wanted {
-                wants.entry(device.clone()).or_default().insert(waiter.number);
+                wants
+                    .entry(device.clone())
+                    .or_default()
+                    .insert(waiter.number);
             }
         }
-        self.deadlines.extend(waiter.deadline.map(|deadline| (deadline, waiter.number)));
+        if let Some(deadline) = waiter.deadline {
+            self.deadlines.insert((deadline, waiter.number));
+        }
         self.places.insert(waiter.ticket.clone(), waiter.number);
         self.waiters.insert(waiter.number, waiter);
     }
 
     pub(super) fn remove(&mut self, ticket: &str) {
-        let Some(waiter) = self.places.remove(ticket).and_then(|place| self.waiters.remove(&place)) else { return };
-        let key = (waiter.parent.clone(), waiter.audience.clone());
-        if let Some(wants) = self.wants.get_mut(&key) {
-            wants.retain(|_, places| {
-                places.remove(&waiter.number);
-                !places.is_empty()
-            });
-            if wants.is_empty() {
-                self.wants.remove(&key);
-            }
-        }
+        let Some(place) = self.places.remove(ticket) else {
+            return;
+        };
+        let Some(waiter) = self.waiters.remove(&place) else {
+            return;
+        };
+
+        self.remove_wants(&waiter);
         if let Some(deadline) = waiter.deadline {
             self.deadlines.remove(&(deadline, waiter.number));
+        }
+    }
+
+    fn remove_wants(&mut self, waiter: &Waiter) {
+        let group = Group::of(waiter);
+        let Some(wants) = self.wants.get_mut(&group) else {
+            return;
+        };
+        wants.retain(|_, places| {
+            places.remove(&waiter.number);
+            !places.is_empty()
+        });
+        if wants.is_empty() {
+            self.wants.remove(&group);
         }
     }
 }

@@ -4,19 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use devagent_catalog::place::Wish;
-use devagent_catalog::{Device, DeviceId, HolderKind, Inventory, Occupancy, Owner};
+use devagent_catalog::{Device, DeviceId, HolderKind, Inventory, Occupancy, Owner, Request};
 use itertools::Itertools;
+use serde_json::json;
 
 use crate::base::digest;
 use crate::base::failure::{Code, Failure};
 use crate::base::process::Process;
 use crate::base::time::Moment;
 use crate::config::leases::LeasePolicy;
-use crate::leases::ledger::job::Job;
-use crate::leases::ledger::job::{SlurmJob, TakenIn};
-use crate::leases::ledger::lease::{Gang, Hold, Lease, Sharing, is_slurms};
-use crate::protocol::leases::{GangRequest, LeaseRequest, LeaseState};
-use crate::protocol::limits::TEXT_LIMIT;
+use crate::leases::ledger::job::{Job, SlurmJob, TakenIn};
+use crate::leases::ledger::lease::{Gang, Hold, Lease, Sharing, is_owned_by_slurm, truncate};
+use crate::protocol::leases::{BatchJob, GangRequest, LeaseRequest, LeaseState};
 use crate::protocol::privacy::Viewer;
 
 /// Who makes a request.
@@ -24,15 +23,17 @@ pub struct Caller {
     pub uid: u32,
     /// The process that asks, where that is known.
     pub pid: Option<u32>,
-    /// The process that the lease is to end with, and its program.
+    /// The process that the lease is to end with.
     pub process: Option<Process>,
+    /// The program that `process` runs.
     pub command: Option<String>,
     pub job: Job,
-    /// What a refusal may tell of other users.
+    /// What a refusal may reveal about other users.
     pub viewer: Viewer,
 }
 
-/// One try of a request: the request as it was sent, and all that the ledger must be handed to decide on it.
+/// One try of a request: the request as it was sent, and all that the ledger must be handed to
+/// decide on it.
 pub struct RequestContext<'a> {
     pub request: &'a LeaseRequest,
     pub caller: &'a Caller,
@@ -44,7 +45,7 @@ pub struct RequestContext<'a> {
     pub newest_pid: Option<u32>,
     pub sharing: Sharing,
     pub ttl: Option<Duration>,
-    /// Its place in the queue, if it has one.
+    /// Names the request's place in the queue, if it has one.
     pub ticket: Option<&'a str>,
     pub now: Moment,
     pub new_id: &'a dyn Fn() -> String,
@@ -53,6 +54,7 @@ pub struct RequestContext<'a> {
     pub user_name: &'a dyn Fn(u32) -> Option<String>,
 }
 
+/// A grant that has yet to be recorded.
 pub struct Decision {
     pub lease: Lease,
     pub warnings: Vec<String>,
@@ -62,56 +64,87 @@ pub struct Decision {
     pub is_repeat: bool,
     /// The answer to `count_fits`.
     pub fits: Option<usize>,
+    /// The leases that keep devices for the gang's other ranks.
     pub(super) reservations: Vec<Lease>,
-    /// The gang that it founds.
-    pub(super) gang: Option<Gang>,
-    /// The local rank that it serves.
+    /// The gang that begins with this lease.
+    pub(super) new_gang: Option<Gang>,
+    /// The local rank that the lease is for.
     pub(super) rank: Option<u32>,
-    /// The reservation that it replaces.
+    /// The reservation that the lease replaces.
     pub(super) replaces: Option<String>,
+    /// The leases that must end to keep the user within the limit on leases.
     pub evicts: Vec<String>,
 }
 
 #[derive(Debug)]
 pub struct Refused {
     pub failure: Failure,
-    /// What to keep from later requests while this one waits.
+    /// The devices to keep from later requests while this one waits.
     pub wanted: Vec<DeviceId>,
+    /// The job from whose later requests the `wanted` devices are kept.
     pub audience: Job,
-    /// The devices are there, but its user has as many as are allowed.
+    /// The devices are there, but the user already has as many as are allowed.
     pub is_capped: bool,
 }
 
 impl<E: Into<Failure>> From<E> for Refused {
     fn from(error: E) -> Self {
-        Self { failure: error.into(), wanted: Vec::new(), audience: Job::None, is_capped: false }
+        Self {
+            failure: error.into(),
+            wanted: Vec::new(),
+            audience: Job::None,
+            is_capped: false,
+        }
     }
 }
 
 impl RequestContext<'_> {
     pub(super) fn wish(&self) -> Wish<'_> {
-        Wish { shared: self.sharing.is_shared(), near_cpus: self.request.near_cpus.as_ref(), include: &[] }
+        Wish {
+            shared: self.sharing.is_shared(),
+            near_cpus: self.request.near_cpus.as_ref(),
+            include: &[],
+        }
     }
 
-    /// The owner from whom the caller would have a device. A job keeps what Slurm gave it, whatever the config has said since.
+    /// The owner from whom the caller would have a device. A job keeps what Slurm gave it, whatever
+    /// the config has said since.
     pub(super) fn source_of(&self, device: &Device) -> Owner {
-        let Job::Slurm(SlurmJob { job, .. }) = &self.caller.job else { return Owner::Local };
+        let Job::Slurm(SlurmJob { job, .. }) = &self.caller.job else {
+            return Owner::Local;
+        };
         let holders = self.occupancy.holders(&device.id);
-        let is_jobs = holders.iter().any(|holder| holder.kind == HolderKind::Job && holder.id == job.id());
-        if is_slurms(device) || (device.policy.dedicated && is_jobs) { Owner::Slurm } else { Owner::Local }
+        let is_held_by_job = holders
+            .iter()
+            .any(|holder| holder.kind == HolderKind::Job && holder.id == job.id());
+        if is_owned_by_slurm(device) || (device.policy.dedicated && is_held_by_job) {
+            Owner::Slurm
+        } else {
+            Owner::Local
+        }
     }
 
-    pub(super) fn lease(&self, request: String, parent: Option<&Lease>, holds: Vec<Hold>, reason: String) -> Lease {
-        let caller = self.caller;
-        let has_slurms = caller.job.is_slurm()
-            && Hold::resolve(&holds, self.inventory).iter().any(|held| self.source_of(held.device) == Owner::Slurm);
-        let job = if has_slurms { caller.job.clone() } else { caller.job.as_named() };
+    /// Whether a lease or a claim blocks only another job than the caller's, and so does not stand
+    /// in the caller's way. `only_blocks` is what [`TakenIn::only_blocks`] says of it.
+    pub(super) fn is_other_job(&self, only_blocks: Option<&BatchJob>) -> bool {
+        only_blocks.is_some() && only_blocks != self.caller.job.name()
+    }
+
+    /// Makes the caller's lease on these holds. The lease gets its number when it is recorded.
+    pub(super) fn new_lease(
+        &self,
+        request: &str,
+        parent: Option<&Lease>,
+        holds: Vec<Hold>,
+        reason: String,
+    ) -> Lease {
+        let taken_in = self.taken_in(&holds);
         Lease {
             id: (self.new_id)(),
             number: 0,
             role: LeaseState::Held,
             uid: self.caller.uid,
-            request: request.chars().take(TEXT_LIMIT).collect(),
+            request: truncate(request),
             holds,
             sharing: self.sharing,
             reason,
@@ -121,8 +154,8 @@ impl RequestContext<'_> {
             follows_container: self.request.container,
             parent: parent.map(|parent| parent.id.clone()),
             seat: None,
-            command: caller.command.clone(),
-            taken_in: TakenIn { is_unbound: caller.process.is_none() && job != Job::None, job },
+            command: self.caller.command.clone(),
+            taken_in,
             token: self.request.token.clone(),
             token_terms: self.token_terms(),
             note: self.request.note.clone().filter(|note| !note.is_empty()),
@@ -134,51 +167,84 @@ impl RequestContext<'_> {
         }
     }
 
-    pub(super) fn token_terms(&self) -> Option<String> {
-        let terms = || serde_json::json!([self.request.terms, self.sharing, self.request.join]).to_string();
-        self.request.token.as_ref().map(|_| digest::of(&terms()))
+    /// The job to record in a lease on these holds.
+    fn taken_in(&self, holds: &[Hold]) -> TakenIn {
+        let job = &self.caller.job;
+        let is_from_slurm = job.is_slurm()
+            && Hold::resolve(holds, self.inventory)
+                .iter()
+                .any(|held| self.source_of(held.device) == Owner::Slurm);
+        TakenIn {
+            job: if is_from_slurm {
+                job.clone()
+            } else {
+                job.as_named()
+            },
+            is_unbound: self.caller.process.is_none() && *job != Job::None,
+        }
     }
 
+    /// A digest of what the request asks for. `None` if the request has no token.
+    pub(super) fn token_terms(&self) -> Option<String> {
+        let request = self.request;
+        request.token.as_ref()?;
+
+        let terms = json!([request.terms, self.sharing, request.join]);
+        Some(digest::of(&terms.to_string()))
+    }
+
+    /// A digest of the request's size and limits. `None` if the request has no token.
     pub(super) fn token_limits(&self) -> Option<String> {
-        let body = self.request;
-        body.token.as_ref()?;
-        let within = body.within.as_ref().map(|within| within.iter().sorted().collect_vec());
-        let rank = body.gang.as_ref().map(|gang| (&gang.key, gang.identity()));
-        let limits = serde_json::json!([body.memory_bytes, within, body.within_units, body.parent, rank, body.pid]);
+        let request = self.request;
+        request.token.as_ref()?;
+
+        let within = request
+            .within
+            .as_ref()
+            .map(|within| within.iter().sorted().collect_vec());
+        let rank = request
+            .gang
+            .as_ref()
+            .map(|gang| (&gang.key, gang.identity()));
+        let limits = json!([
+            request.memory_bytes,
+            within,
+            request.within_units,
+            request.parent,
+            rank,
+            request.pid
+        ]);
         Some(digest::of(&limits.to_string()))
     }
 
-    /// The caller's gang and its key, if it has peers.
-    pub(super) fn gang(&self) -> Option<(&GangRequest, String)> {
-        let gang = self.request.gang.as_ref().filter(|gang| gang.local_size.get() > 1)?;
-        Some((gang, format!("{} {}", self.caller.uid, gang.key)))
+    /// The caller's gang, if the caller has peers on this node.
+    pub(super) fn gang(&self) -> Option<&GangRequest> {
+        self.request
+            .gang
+            .as_ref()
+            .filter(|gang| gang.local_size.get() > 1)
     }
 
-    pub(super) fn may_use(&self, lease: &Lease) -> Result<(), Failure> {
+    /// The key under which the ledger keeps one of the caller's gangs.
+    pub(super) fn gang_key(&self, gang: &GangRequest) -> String {
+        format!("{} {}", self.caller.uid, gang.key)
+    }
+
+    /// Refuses a lease of another user, unless the caller is root.
+    pub(super) fn check_access(&self, lease: &Lease) -> Result<(), Failure> {
         if self.caller.uid == lease.uid || self.caller.uid == 0 {
-            Ok(())
-        } else if !self.caller.viewer.sees_identity_of(Some(lease.uid)) {
-            Err(Code::Forbidden.because(format!("lease {} is another user's", lease.id)))
-        } else {
-            Err(Code::Forbidden.because(format!("lease {} belongs to uid {}", lease.id, lease.uid)))
+            return Ok(());
         }
+        let why = if self.caller.viewer.sees_identity_of(Some(lease.uid)) {
+            format!("lease {} belongs to uid {}", lease.id, lease.uid)
+        } else {
+            format!("lease {} is another user's", lease.id)
+        };
+        Err(Code::Forbidden.because(why))
     }
 }
 
 impl Decision {
-    /// The holds of its lease and of its reservations.
-    pub(super) fn all_holds(&self) -> impl Iterator<Item = &Hold> {
-        [&self.lease].into_iter().chain(&self.reservations).flat_map(|lease| &lease.holds)
-    }
-
-    /// The devices that recording it takes.
-    pub fn new_devices(&self) -> Vec<DeviceId> {
-        if self.is_repeat {
-            return Vec::new();
-        }
-        self.all_holds().map(|hold| hold.device.clone()).unique().collect()
-    }
-
     pub(super) fn of(lease: Lease) -> Self {
         Self {
             lease,
@@ -188,9 +254,37 @@ impl Decision {
             fits: None,
             rank: None,
             reservations: Vec::new(),
-            gang: None,
+            new_gang: None,
             replaces: None,
             evicts: Vec::new(),
         }
     }
+
+    /// The holds of the lease, and then those of the reservations.
+    pub(super) fn all_holds(&self) -> impl Iterator<Item = &Hold> {
+        let reserved = self
+            .reservations
+            .iter()
+            .flat_map(|reservation| &reservation.holds);
+        self.lease.holds.iter().chain(reserved)
+    }
+
+    /// The devices that become held when the decision is recorded.
+    pub fn new_devices(&self) -> Vec<DeviceId> {
+        if self.is_repeat {
+            return Vec::new();
+        }
+        self.all_holds()
+            .map(|hold| hold.device.clone())
+            .unique()
+            .collect()
+    }
+}
+
+/// Whether some term of a request selects this device.
+pub(super) fn selects(request: &Request, device: &Device) -> bool {
+    request
+        .terms()
+        .iter()
+        .any(|term| term.selector.matches(device))
 }

@@ -24,7 +24,8 @@ pub enum Key {
     Shared,
 }
 
-/// All that another request needs to know of one hold. A thousand like leases have one claim on each of their devices.
+/// All that another request needs to know about one hold. Leases that agree in all of this share a
+/// claim, so a thousand of them make only one on each of their devices.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Claim {
     pub hold: Hold,
@@ -34,48 +35,21 @@ pub(super) struct Claim {
     pub taken_in: TakenIn,
 }
 
-/// Leases, by their numbers.
-pub(super) type Numbers = BTreeSet<u64>;
+/// A set of leases, each given by its number.
+pub(super) type LeaseNumbers = BTreeSet<u64>;
 
 #[derive(Debug, Default)]
 pub struct LeaseTable {
     leases: BTreeMap<u64, Arc<Lease>>,
-    index: HashMap<Key, Numbers>,
-    /// By the parent of the leases that make them.
-    claims: HashMap<Option<String>, BTreeMap<Claim, Numbers>>,
+    index: HashMap<Key, LeaseNumbers>,
+    /// The claims, grouped by the parent of the leases that make them.
+    claims: HashMap<Option<String>, BTreeMap<Claim, LeaseNumbers>>,
+    /// The next deadline of each lease that has one, with the lease's number.
     deadlines: BTreeSet<(Duration, u64)>,
 }
 
-fn keys(lease: &Lease) -> Vec<Key> {
-    let mut keys = vec![Key::Id(lease.id.clone()), Key::User(lease.uid)];
-    keys.extend(lease.parent.clone().map(Key::Parent));
-    keys.extend(lease.sharing.is_shared().then_some(Key::Shared));
-    if lease.role != LeaseState::Ended {
-        keys.extend(lease.token.clone().map(|token| Key::Token(lease.uid, token)));
-        keys.extend(lease.seat.as_ref().map(|seat| Key::Gang(seat.gang.clone())));
-        keys.extend(lease.process.map(Key::Process));
-        keys.extend(lease.holds.iter().map(|hold| Key::Device(hold.device.clone())));
-    }
-    keys
-}
-
-fn claims(lease: &Lease) -> impl Iterator<Item = Claim> {
-    lease.holds.iter().chain(&lease.contested).map(|hold| Claim {
-        hold: hold.clone(),
-        sharing: lease.sharing,
-        memory_bytes: lease.memory_bytes,
-        is_joined: lease.role == LeaseState::Joined,
-        taken_in: lease.taken_in.for_claim(),
-    })
-}
-
-/// Returns whether no number is left.
-fn take_out(numbers: Option<&mut Numbers>, number: u64) -> bool {
-    numbers.is_some_and(|numbers| numbers.remove(&number) && numbers.is_empty())
-}
-
 impl LeaseTable {
-    /// Oldest first.
+    /// All leases, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Lease>> {
         self.leases.values()
     }
@@ -84,38 +58,76 @@ impl LeaseTable {
         self.with(&Key::Id(id.to_owned())).next()
     }
 
-    /// Oldest first.
-    pub fn with<'a>(&'a self, key: &Key) -> impl DoubleEndedIterator<Item = &'a Arc<Lease>> + use<'a> {
-        self.index.get(key).into_iter().flat_map(|numbers| self.numbered(numbers))
+    /// The leases that have this key, oldest first.
+    pub fn with<'a>(
+        &'a self,
+        key: &Key,
+    ) -> impl DoubleEndedIterator<Item = &'a Arc<Lease>> + use<'a> {
+        static NONE: LeaseNumbers = LeaseNumbers::new();
+        self.by_numbers(self.index.get(key).unwrap_or(&NONE))
     }
 
     pub fn count(&self, key: &Key) -> usize {
-        self.index.get(key).map_or(0, Numbers::len)
+        self.index.get(key).map_or(0, LeaseNumbers::len)
     }
 
-    pub(super) fn numbered<'a>(&'a self, numbers: &'a Numbers) -> impl DoubleEndedIterator<Item = &'a Arc<Lease>> {
+    pub(super) fn by_numbers<'a>(
+        &'a self,
+        numbers: &'a LeaseNumbers,
+    ) -> impl DoubleEndedIterator<Item = &'a Arc<Lease>> {
         numbers.iter().filter_map(|number| self.leases.get(number))
     }
 
-    /// A lease, its parent, and so on. A child is always younger than its parent.
-    pub(super) fn lineage<'a>(&'a self, id: Option<&str>) -> impl Iterator<Item = &'a Arc<Lease>> + use<'a> {
-        std::iter::successors(id.and_then(|id| self.get(id)), |lease| {
-            self.get(lease.parent.as_ref()?).filter(|parent| parent.number < lease.number)
-        })
+    /// The lease that has this id, then its parent, and so on.
+    pub(super) fn lineage<'a>(
+        &'a self,
+        id: Option<&str>,
+    ) -> impl Iterator<Item = &'a Lease> + use<'a> {
+        let first = id.and_then(|id| self.get(id)).map(Arc::as_ref);
+        std::iter::successors(first, |lease| self.parent_of(lease))
     }
 
-    pub(super) fn claims_by_parent(&self) -> &HashMap<Option<String>, BTreeMap<Claim, Numbers>> {
+    /// A child is always younger than its parent, so a lineage cannot run in a circle.
+    fn parent_of(&self, lease: &Lease) -> Option<&Lease> {
+        let parent = self.get(lease.parent.as_ref()?)?;
+        if parent.number < lease.number {
+            Some(parent)
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn claims_by_parent(
+        &self,
+    ) -> &HashMap<Option<String>, BTreeMap<Claim, LeaseNumbers>> {
         &self.claims
     }
 
-    pub(super) fn next_number(&self) -> u64 {
-        self.leases.last_key_value().map_or(0, |(number, _)| number + 1)
+    /// Whether some child of the lease `parent` claims this device.
+    pub(super) fn has_child_on(&self, parent: &str, device: &DeviceId) -> bool {
+        let Some(claims) = self.claims.get(&Some(parent.to_owned())) else {
+            return false;
+        };
+        claims.keys().any(|claim| claim.hold.device == *device)
     }
 
-    /// The lease whose time is up first, with that uptime.
-    pub(super) fn first_deadline(&self) -> Option<(Duration, &Arc<Lease>)> {
+    pub(super) fn next_number(&self) -> u64 {
+        self.leases
+            .last_key_value()
+            .map_or(0, |(number, _)| number + 1)
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// The lease with the earliest deadline, if that deadline has come.
+    pub(super) fn first_due(&self, uptime: Duration) -> Option<&Arc<Lease>> {
         let (deadline, number) = self.deadlines.first()?;
-        Some((*deadline, self.leases.get(number)?))
+        if *deadline > uptime {
+            return None;
+        }
+        self.leases.get(number)
     }
 
     pub(super) fn insert(&mut self, mut lease: Arc<Lease>) {
@@ -123,43 +135,108 @@ impl LeaseTable {
         if self.leases.contains_key(&lease.number) {
             Arc::make_mut(&mut lease).number = self.next_number();
         }
-        for key in keys(&lease) {
+
+        for key in keys_of(&lease) {
             self.index.entry(key).or_default().insert(lease.number);
         }
-        for claim in claims(&lease) {
-            self.claims.entry(lease.parent.clone()).or_default().entry(claim).or_default().insert(lease.number);
+        for claim in claims_of(&lease) {
+            let siblings = self.claims.entry(lease.parent.clone()).or_default();
+            siblings.entry(claim).or_default().insert(lease.number);
         }
-        if let Some(deadline) = lease.next_deadline().filter(|_| lease.role != LeaseState::Ended) {
+        if lease.role != LeaseState::Ended
+            && let Some(deadline) = lease.next_deadline()
+        {
             self.deadlines.insert((deadline, lease.number));
         }
         self.leases.insert(lease.number, lease);
     }
 
     pub(super) fn remove(&mut self, id: &str) {
-        let Some(lease) = self.get(id).cloned() else { return };
-        for key in keys(&lease) {
-            if take_out(self.index.get_mut(&key), lease.number) {
-                self.index.remove(&key);
-            }
-        }
-        if let Some(siblings) = self.claims.get_mut(&lease.parent) {
-            for claim in claims(&lease) {
-                if take_out(siblings.get_mut(&claim), lease.number) {
-                    siblings.remove(&claim);
-                }
-            }
-            if siblings.is_empty() {
-                self.claims.remove(&lease.parent);
-            }
-        }
+        let Some(lease) = self.get(id).cloned() else {
+            return;
+        };
+
+        self.remove_keys(&lease);
+        self.remove_claims(&lease);
         if let Some(deadline) = lease.next_deadline() {
             self.deadlines.remove(&(deadline, lease.number));
         }
         self.leases.remove(&lease.number);
     }
 
-    #[cfg(test)]
-    pub(super) fn is_bare(&self) -> bool {
-        self.leases.is_empty() && self.index.is_empty() && self.claims.is_empty() && self.deadlines.is_empty()
+    fn remove_keys(&mut self, lease: &Lease) {
+        for key in keys_of(lease) {
+            let Some(numbers) = self.index.get_mut(&key) else {
+                continue;
+            };
+            numbers.remove(&lease.number);
+            if numbers.is_empty() {
+                self.index.remove(&key);
+            }
+        }
     }
+
+    fn remove_claims(&mut self, lease: &Lease) {
+        let Some(siblings) = self.claims.get_mut(&lease.parent) else {
+            return;
+        };
+        for claim in claims_of(lease) {
+            let Some(numbers) = siblings.get_mut(&claim) else {
+                continue;
+            };
+            numbers.remove(&lease.number);
+            if numbers.is_empty() {
+                siblings.remove(&claim);
+            }
+        }
+        if siblings.is_empty() {
+            self.claims.remove(&lease.parent);
+        }
+    }
+
+    /// Whether the table has no lease, and nothing is left in any index.
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.leases.is_empty()
+            && self.index.is_empty()
+            && self.claims.is_empty()
+            && self.deadlines.is_empty()
+    }
+}
+
+fn keys_of(lease: &Lease) -> Vec<Key> {
+    let mut keys = vec![Key::Id(lease.id.clone()), Key::User(lease.uid)];
+    if let Some(parent) = &lease.parent {
+        keys.push(Key::Parent(parent.clone()));
+    }
+    if lease.sharing.is_shared() {
+        keys.push(Key::Shared);
+    }
+    if lease.role == LeaseState::Ended {
+        return keys;
+    }
+
+    if let Some(token) = &lease.token {
+        keys.push(Key::Token(lease.uid, token.clone()));
+    }
+    if let Some(seat) = &lease.seat {
+        keys.push(Key::Gang(seat.gang.clone()));
+    }
+    if let Some(process) = lease.process {
+        keys.push(Key::Process(process));
+    }
+    for hold in &lease.holds {
+        keys.push(Key::Device(hold.device.clone()));
+    }
+    keys
+}
+
+fn claims_of(lease: &Lease) -> impl Iterator<Item = Claim> {
+    lease.claimed_holds().map(|hold| Claim {
+        hold: hold.clone(),
+        sharing: lease.sharing,
+        memory_bytes: lease.memory_bytes,
+        is_joined: lease.role == LeaseState::Joined,
+        taken_in: lease.taken_in.for_claim(),
+    })
 }

@@ -3,21 +3,23 @@
 use std::time::Duration;
 
 use itertools::Itertools;
+use serde_json::json;
 
 use crate::base::digest;
 use crate::base::process::Process;
 use crate::base::time::Moment;
 use crate::leases::ledger::change::{Change, Outcome};
-use crate::leases::ledger::lease::Waiter;
+use crate::leases::ledger::lease::{Waiter, truncate};
 use crate::leases::ledger::request::{Refused, RequestContext};
 use crate::leases::ledger::state::Ledger;
-use crate::protocol::limits::TEXT_LIMIT;
+use crate::protocol::leases::LeaseRequest;
 
 /// How long a new agent keeps the place of a waiter that has not asked again.
-pub(super) const GRACE: Duration = Duration::from_secs(10);
+pub(super) const RECONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Ledger {
-    /// Takes a place in the queue, or brings it up to date. `process` is the one that asks.
+    /// Gives a request a place in the queue, or updates the record at the place that it has.
+    /// `process` is the process that asks.
     pub fn enqueue(
         &mut self,
         context: &RequestContext<'_>,
@@ -25,37 +27,35 @@ impl Ledger {
         process: Option<Process>,
         refused: &Refused,
     ) -> Outcome {
-        let body = context.request;
-        let earlier = self.queue.get(ticket);
-        let gang = context.gang().map(|(_, key)| key);
-        let request_digest = serde_json::json!([
-            body.terms,
-            body.shared,
-            body.within,
-            body.within_units,
-            body.parent,
-            body.job,
-            gang,
-            body.memory_bytes
-        ]);
+        let request = context.request;
+        let queued = self.queue.get(ticket);
+        let (number, since) = match queued {
+            Some(queued) => (queued.number, queued.since),
+            None => (self.queue.next_place(), context.now.time),
+        };
+        let gang = context.gang().map(|gang| context.gang_key(gang));
         let waiter = Waiter {
             ticket: ticket.to_owned(),
-            number: earlier.map_or(self.queue.next_place(), |earlier| earlier.number),
+            number,
             uid: context.caller.uid,
-            request: body.terms.join(" ").chars().take(TEXT_LIMIT).collect(),
-            since: earlier.map_or(context.now.time, |earlier| earlier.since),
+            request: truncate(&request.terms.join(" ")),
+            since,
             process,
             deadline: None,
-            parent: body.parent.clone().filter(|id| self.live(id).is_some()),
+            parent: request.parent.clone().filter(|id| self.live(id).is_some()),
             wanted: refused.wanted.clone(),
             audience: refused.audience.clone(),
-            job: body.job.clone(),
+            job: request.job.clone(),
+            request_digest: request_digest(request, gang.as_deref()),
             gang,
-            request_digest: digest::of(&request_digest.to_string()),
             is_capped: refused.is_capped,
         };
-        let mut outcome = Outcome { only_queues: earlier.is_none(), ..Outcome::default() };
-        if earlier.is_none_or(|earlier| **earlier != waiter) {
+
+        let mut outcome = Outcome {
+            only_queues: queued.is_none(),
+            ..Outcome::default()
+        };
+        if queued.is_none_or(|queued| **queued != waiter) {
             self.record(Change::waiter(waiter), &mut outcome);
         }
         outcome
@@ -69,13 +69,19 @@ impl Ledger {
         outcome
     }
 
-    /// Keeps the places of the last agent's waiters for a while, so that the order does not depend on who asks again first.
+    /// Keeps the places of the last agent's waiters for a while, so that the order does not depend
+    /// on who asks again first.
     pub fn await_waiters(&mut self, now: Moment, is_alive: &dyn Fn(Process) -> bool) -> Outcome {
         let mut outcome = Outcome::default();
         for waiter in self.queue.from(0).cloned().collect_vec() {
-            let change = match waiter.process.is_none_or(is_alive) {
-                true => Change::waiter(Waiter { deadline: Some(now.uptime + GRACE), ..Waiter::clone(&waiter) }),
-                false => Change::Waiter(waiter.ticket.clone(), None),
+            let change = if waiter.process.is_none_or(is_alive) {
+                let deadline = Some(now.uptime + RECONNECT_TIMEOUT);
+                Change::waiter(Waiter {
+                    deadline,
+                    ..Waiter::clone(&waiter)
+                })
+            } else {
+                Change::Waiter(waiter.ticket.clone(), None)
             };
             self.record(change, &mut outcome);
         }
@@ -84,8 +90,28 @@ impl Ledger {
 
     /// Whether a waiter is sure to be refused again, for as long as the inventory is the same.
     pub fn is_stuck(&self, waiter: &Waiter) -> bool {
-        let has_lost_parent = waiter.parent.as_ref().is_some_and(|parent| self.live(parent).is_none());
-        let has_gang = waiter.gang.as_ref().is_some_and(|key| self.gangs.contains_key(key));
+        let has_lost_parent = waiter
+            .parent
+            .as_ref()
+            .is_some_and(|parent| self.live(parent).is_none());
+        let has_gang = waiter
+            .gang
+            .as_ref()
+            .is_some_and(|key| self.gangs.contains_key(key));
         !has_lost_parent && !has_gang && !waiter.is_capped && self.queue.is_held_back(waiter)
     }
+}
+
+fn request_digest(request: &LeaseRequest, gang_key: Option<&str>) -> String {
+    let parts = json!([
+        request.terms,
+        request.shared,
+        request.within,
+        request.within_units,
+        request.parent,
+        request.job,
+        gang_key,
+        request.memory_bytes
+    ]);
+    digest::of(&parts.to_string())
 }

@@ -1,4 +1,5 @@
-//! The ledger: who holds what, and who waits. It does no I/O: it is handed the time, new ids and the processes that have exited.
+//! The ledger records who holds which devices, and who waits. It does no I/O: its caller hands it
+//! the time, new ids and the processes that have exited.
 //!
 //! A lease begins in `decide.rs`, and ends in `state.rs`.
 
@@ -6,15 +7,17 @@ pub mod adopt;
 mod availability;
 mod cap;
 pub mod change;
+mod competitors;
 pub mod decide;
 mod gang;
 pub mod job;
 pub mod lease;
 mod memory;
 mod obstacles;
+mod placement;
 mod queue;
 pub mod request;
-mod rivals;
+mod sanitize;
 mod seating;
 pub mod state;
 pub mod table;

@@ -1,0 +1,10 @@
+//! Tests of the ledger's rules, with a made-up clock and made-up processes.
+
+mod adoption;
+mod bench;
+mod cap;
+mod ends;
+mod grants;
+mod invariants;
+mod jobs;
+mod waiting;

@@ -8,31 +8,80 @@ use itertools::Itertools;
 use crate::base::process::Variables;
 use crate::caller::launcher::Ranks;
 
-/// While this is set, Kokkos picks its device by the group's id.
+/// While this variable is set, Kokkos picks its device by the id in the resource group.
 pub const KOKKOS_TYPE: &str = "CTEST_KOKKOS_DEVICE_TYPE";
 const MOST_GROUPS: u32 = 4096;
 
-/// One `CTEST_RESOURCE_GROUP_<n>_<TYPE>`.
-struct Share {
+#[derive(Clone, Copy)]
+enum ResourceType {
+    Gpu,
+    /// Any accelerator that is not a GPU.
+    Npu,
+}
+
+impl ResourceType {
+    fn includes(self, device: &Device) -> bool {
+        if device.is_nic() {
+            return false;
+        }
+        match self {
+            Self::Gpu => device.role() == DeviceRole::Gpu,
+            Self::Npu => device.role() != DeviceRole::Gpu,
+        }
+    }
+}
+
+/// The devices of one type in one group, as `CTEST_RESOURCE_GROUP_<n>_<TYPE>` lists them.
+struct Assignment {
     variable: String,
-    is_gpu: bool,
-    /// The group is this process's to use.
+    resource_type: ResourceType,
+    /// Whether this process may use the group.
     is_own: bool,
-    /// Each with the rest of its entry. `None` is an id that names no device.
-    devices: Vec<(Option<DeviceId>, String)>,
+    entries: Vec<Entry>,
+}
+
+/// One entry of a list such as `id:1,slots:1;id:0,slots:1`.
+struct Entry {
+    /// `None` if the id names no device.
+    device: Option<DeviceId>,
+    /// What follows the id and its comma.
+    rest: String,
+}
+
+impl Entry {
+    /// An id is an index into `devices`.
+    fn parse(text: &str, devices: &[&Device]) -> Option<Self> {
+        let (id, rest) = text.strip_prefix("id:")?.split_once(',')?;
+        let device = id
+            .parse::<usize>()
+            .ok()
+            .and_then(|index| devices.get(index));
+        Some(Self {
+            device: device.map(|device| device.id.clone()),
+            rest: rest.to_owned(),
+        })
+    }
+
+    fn names(&self, device: &Device) -> bool {
+        self.device.as_ref() == Some(&device.id)
+    }
+
+    /// The entry with its device's index among `devices` as its id, or with 0 if the device is not
+    /// among them.
+    fn renumbered(&self, devices: &[&Device]) -> String {
+        let index = devices.iter().position(|device| self.names(device));
+        format!("id:{},{}", index.unwrap_or(0), self.rest)
+    }
 }
 
 pub struct Groups {
-    shares: Vec<Share>,
+    assignments: Vec<Assignment>,
     /// Each rank has a group to itself, so CTest has already placed the job.
     pub is_per_rank: bool,
 }
 
-fn is_of_type(device: &Device, is_gpu: bool) -> bool {
-    !device.is_nic() && (device.role() == DeviceRole::Gpu) == is_gpu
-}
-
 impl Groups {
+    /// `None` if CTest has given this process no accelerators.
     pub(super) fn read(
         inventory: &Inventory,
         visible: &[Visibility],
@@ -40,53 +89,100 @@ impl Groups {
         ranks: &Ranks,
     ) -> Option<Self> {
         let count: u32 = variables.get("CTEST_RESOURCE_GROUP_COUNT")?.parse().ok()?;
-        let own_group = ranks
-            .local_rank
-            .filter(|&rank| rank < count && count > 1 && ranks.local_size.or(ranks.size) == Some(count));
-        let kokkos = variables.get(KOKKOS_TYPE).map(|name| (name.to_ascii_uppercase(), true));
-        let types = [("GPUS".to_owned(), true), ("NPUS".to_owned(), false)]
-            .into_iter()
-            .chain(kokkos)
-            .unique_by(|(name, _)| name.clone());
-        let share = |((name, is_gpu), group): ((String, bool), u32)| {
-            let variable = format!("CTEST_RESOURCE_GROUP_{group}_{name}");
-            let numbered = visible
+        let own_group = own_group(ranks, count);
+
+        let mut assignments = Vec::new();
+        for (type_name, resource_type) in resource_types(variables) {
+            let devices = visible
                 .iter()
-                .filter_map(|one| inventory.device(&one.device))
-                .filter(|device| is_of_type(device, is_gpu))
+                .filter_map(|visibility| inventory.device(&visibility.device))
+                .filter(|device| resource_type.includes(device))
                 .collect_vec();
-            // `id:1,slots:1;id:0,slots:1`
-            let entry = |entry: &str| {
-                let (id, rest) = entry.strip_prefix("id:")?.split_once(',')?;
-                Some((
-                    id.parse().ok().and_then(|id: usize| numbered.get(id)).map(|device| device.id.clone()),
-                    rest.to_owned(),
-                ))
-            };
-            let devices = variables.get(&variable)?.split(';').filter_map(entry).collect();
-            Some(Share { variable, is_gpu, is_own: own_group.is_none_or(|own| own == group), devices })
-        };
-        let shares = types.cartesian_product(0..count.min(MOST_GROUPS)).filter_map(share).collect_vec();
-        (!shares.is_empty()).then_some(Self { shares, is_per_rank: own_group.is_some() })
+            for group in 0..count.min(MOST_GROUPS) {
+                let variable = format!("CTEST_RESOURCE_GROUP_{group}_{type_name}");
+                let Some(list) = variables.get(&variable) else {
+                    continue;
+                };
+                let entries = list
+                    .split(';')
+                    .filter_map(|text| Entry::parse(text, &devices));
+                assignments.push(Assignment {
+                    variable,
+                    resource_type,
+                    is_own: own_group.is_none_or(|own| own == group),
+                    entries: entries.collect(),
+                });
+            }
+        }
+
+        if assignments.is_empty() {
+            return None;
+        }
+        Some(Self {
+            assignments,
+            is_per_rank: own_group.is_some(),
+        })
     }
 
-    /// A type that no group names is not CTest's concern.
+    /// CTest does not limit the devices of a type that no group names.
     pub(super) fn allows(&self, device: &Device) -> bool {
-        let mut shares = self.shares.iter().filter(|share| is_of_type(device, share.is_gpu)).peekable();
-        shares.peek().is_none()
-            || shares.any(|share| share.is_own && share.devices.iter().any(|(id, _)| id.as_ref() == Some(&device.id)))
+        let mut is_limited = false;
+        for assignment in &self.assignments {
+            if !assignment.resource_type.includes(device) {
+                continue;
+            }
+            if assignment.is_own && assignment.entries.iter().any(|entry| entry.names(device)) {
+                return true;
+            }
+            is_limited = true;
+        }
+        !is_limited
     }
 
-    /// The groups as a process that sees only `granted` must read them. Its runtime numbers those from 0.
+    /// The groups' variables for a process that sees only the `granted` devices, which its runtime
+    /// numbers from 0.
     pub fn renumbered(&self, granted: &[Device]) -> BTreeMap<String, String> {
-        let value = |share: &Share| {
-            let numbered =
-                granted.iter().filter(|device| is_of_type(device, share.is_gpu)).map(|device| &device.id).collect_vec();
-            let entry = |(id, rest): &(Option<DeviceId>, String)| {
-                format!("id:{},{rest}", numbered.iter().position(|other| Some(*other) == id.as_ref()).unwrap_or(0))
-            };
-            (!numbered.is_empty()).then(|| (share.variable.clone(), share.devices.iter().map(entry).join(";")))
-        };
-        self.shares.iter().filter_map(value).collect()
+        let mut variables = BTreeMap::new();
+        for assignment in &self.assignments {
+            let devices = granted
+                .iter()
+                .filter(|device| assignment.resource_type.includes(device))
+                .collect_vec();
+            if devices.is_empty() {
+                continue;
+            }
+            let list = assignment
+                .entries
+                .iter()
+                .map(|entry| entry.renumbered(&devices))
+                .join(";");
+            variables.insert(assignment.variable.clone(), list);
+        }
+        variables
     }
+}
+
+/// If there are several groups, and as many as ranks, each rank has the group of its local rank.
+fn own_group(ranks: &Ranks, group_count: u32) -> Option<u32> {
+    let rank_count = ranks.local_size.or(ranks.size)?;
+    if group_count <= 1 || rank_count != group_count {
+        return None;
+    }
+    ranks.local_rank.filter(|&rank| rank < group_count)
+}
+
+/// The types by the names that they have in the variables. Kokkos may have a name of its own for
+/// GPUs.
+fn resource_types(variables: &Variables) -> Vec<(String, ResourceType)> {
+    let mut types = vec![
+        ("GPUS".to_owned(), ResourceType::Gpu),
+        ("NPUS".to_owned(), ResourceType::Npu),
+    ];
+    if let Some(name) = variables.get(KOKKOS_TYPE) {
+        let name = name.to_ascii_uppercase();
+        if types.iter().all(|(known, _)| *known != name) {
+            types.push((name, ResourceType::Gpu));
+        }
+    }
+    types
 }

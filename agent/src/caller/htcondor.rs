@@ -2,71 +2,153 @@
 
 use devagent_catalog::{Device, Inventory};
 use devagent_exporters::HTCONDOR_RESOURCES;
-use itertools::Itertools;
 
 use crate::base::process::Variables;
 
-const ASSIGNED: &str = "_CONDOR_ASSIGNED";
-/// HTCondor's own discovery can call GPUs so. It then limits them with their runtime's variable.
-const OWN_NUMBERINGS: [&str; 2] = ["CUDA", "OCL"];
+/// A variable with this prefix lists what the slot has of one resource.
+const ASSIGNED_PREFIX: &str = "_CONDOR_ASSIGNED";
+/// HTCondor's own discovery can give GPUs names that start with these. It then limits the GPUs with
+/// their runtime's variable.
+const RUNTIME_PREFIXES: [&str; 2] = ["CUDA", "OCL"];
+const LONGEST_JOB_ID: usize = 128;
 
 pub struct Slot {
-    /// The name of each resource in upper case, with the entries that the slot has of it.
-    assigned: Vec<(String, Vec<String>)>,
+    assigned: Vec<Resource>,
     /// The entries of every resource of the machine.
     detected: Vec<String>,
 }
 
-fn entries(list: &str) -> impl Iterator<Item = String> {
-    list.split([',', ' ', '"']).filter(|entry| !entry.is_empty()).map(str::to_owned)
+/// What a slot has of one resource.
+struct Resource {
+    /// In upper case.
+    name: String,
+    entries: Vec<String>,
 }
 
-/// An entry is a device's id, or the start of its UUID.
-fn names(entry: &str, device: &Device) -> bool {
-    let starts = |uuid: &String| {
-        entry.len() > "GPU-".len() && uuid.to_ascii_lowercase().starts_with(&entry.to_ascii_lowercase())
-    };
-    entry == device.id.as_str() || device.uuid.as_ref().is_some_and(starts)
+impl Resource {
+    /// Whether HTCondor hands out devices like this one as this resource, by names that devagent
+    /// can read.
+    fn covers(&self, device: &Device) -> bool {
+        let is_for_role = HTCONDOR_RESOURCES
+            .iter()
+            .any(|(name, role)| name.eq_ignore_ascii_case(&self.name) && *role == device.role());
+        is_for_role && !self.entries.iter().any(|entry| is_runtime_name(entry))
+    }
+
+    fn has_device_id(&self, inventory: &Inventory) -> bool {
+        let mut ids = inventory.devices.iter().map(|device| device.id.as_str());
+        ids.any(|id| self.entries.iter().any(|entry| entry == id))
+    }
 }
 
 impl Slot {
     /// `None` outside a job.
     pub fn of(variables: &Variables) -> Option<Self> {
-        let resource = |(name, list): (&String, &String)| {
-            Some((name.to_ascii_uppercase().strip_prefix(ASSIGNED)?.to_owned(), entries(list).collect()))
-        };
-        let assigned = variables.iter().filter_map(resource).collect_vec();
+        let mut assigned = Vec::new();
+        for (variable, list) in variables {
+            if let Some(name) = variable.to_ascii_uppercase().strip_prefix(ASSIGNED_PREFIX) {
+                assigned.push(Resource {
+                    name: name.to_owned(),
+                    entries: split_entries(list),
+                });
+            }
+        }
+
         // A slot that has none of a resource may get no variable for it.
-        let ad =
-            variables.get("_CONDOR_MACHINE_AD").and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-        let lists = ad.lines().filter(|line| line.starts_with("Detected")).filter_map(|line| line.split_once('='));
-        let detected = lists.flat_map(|(_, list)| entries(list)).collect_vec();
-        (!assigned.is_empty() || !detected.is_empty()).then_some(Self { assigned, detected })
+        let detected = match variables.get("_CONDOR_MACHINE_AD") {
+            Some(path) => read_detected_entries(path),
+            None => Vec::new(),
+        };
+
+        if assigned.is_empty() && detected.is_empty() {
+            return None;
+        }
+        Some(Self { assigned, detected })
     }
 
     /// A device that HTCondor does not hand out is allowed.
     pub fn allows(&self, device: &Device, inventory: &Inventory) -> bool {
-        let own = || self.assigned.iter().flat_map(|(_, entries)| entries);
-        let is_of_kind =
-            |entry: &String| inventory.devices.iter().any(|other| other.kind == device.kind && names(entry, other));
-        let is_for_role = |(resource, entries): &(String, Vec<String>)| {
-            HTCONDOR_RESOURCES.iter().any(|(tag, role)| tag.eq_ignore_ascii_case(resource) && *role == device.role())
-                && !entries.iter().any(|entry| OWN_NUMBERINGS.iter().any(|start| entry.starts_with(start)))
-        };
-        let is_handed_out = self.detected.iter().any(|entry| names(entry, device))
-            || own().any(is_of_kind)
-            || self.assigned.iter().any(is_for_role);
-        !is_handed_out || own().any(|entry| names(entry, device))
+        self.has(device) || !self.is_handed_out(device, inventory)
     }
 
-    /// Whether a variable's value is a list of devagent's ids. By default HTCondor copies those to runtimes' variables.
+    fn has(&self, device: &Device) -> bool {
+        let mut entries = self.assigned.iter().flat_map(|resource| &resource.entries);
+        entries.any(|entry| names_device(entry, device))
+    }
+
+    fn is_handed_out(&self, device: &Device, inventory: &Inventory) -> bool {
+        self.detected
+            .iter()
+            .any(|entry| names_device(entry, device))
+            || inventory
+                .devices
+                .iter()
+                .any(|other| other.kind == device.kind && self.has(other))
+            || self.assigned.iter().any(|resource| resource.covers(device))
+    }
+
+    /// Whether a variable's value is the slot's list of devagent's ids. By default HTCondor copies
+    /// that list to the runtimes' variables.
     pub fn is_copy(&self, value: &str, inventory: &Inventory) -> bool {
-        let is_id = |entry: &String| inventory.devices.iter().any(|device| device.id.as_str() == entry);
-        self.assigned.iter().any(|(_, own)| own.iter().any(is_id) && entries(value).eq(own.iter().cloned()))
+        let entries = split_entries(value);
+        self.assigned
+            .iter()
+            .any(|resource| resource.entries == entries && resource.has_device_id(inventory))
     }
 }
 
-/// What tells this job from the others on the node: the name of its scratch folder.
+/// The entries of the `Detected…` attributes in the machine's ad.
+fn read_detected_entries(path: &str) -> Vec<String> {
+    let ad = match std::fs::read_to_string(path) {
+        Ok(ad) => ad,
+        Err(error) => {
+            tracing::debug!("cannot read HTCondor's machine ad {path:?}: {error}");
+            return Vec::new();
+        }
+    };
+
+    let mut entries = Vec::new();
+    for line in ad.lines() {
+        if let Some((attribute, list)) = line.split_once('=')
+            && attribute.starts_with("Detected")
+        {
+            entries.extend(split_entries(list));
+        }
+    }
+    entries
+}
+
+fn split_entries(list: &str) -> Vec<String> {
+    list.split([',', ' ', '"'])
+        .filter(|entry| !entry.is_empty())
+        .map(str::to_owned)
+        .collect()
+}
+
+/// An entry names a device by its id, or by the start of its UUID.
+fn names_device(entry: &str, device: &Device) -> bool {
+    if entry == device.id.as_str() {
+        return true;
+    }
+    let Some(uuid) = &device.uuid else {
+        return false;
+    };
+    entry.len() > "GPU-".len()
+        && uuid
+            .to_ascii_lowercase()
+            .starts_with(&entry.to_ascii_lowercase())
+}
+
+fn is_runtime_name(entry: &str) -> bool {
+    RUNTIME_PREFIXES
+        .iter()
+        .any(|prefix| entry.starts_with(prefix))
+}
+
+/// The name of the job's scratch folder, which tells the job from the others on the node.
 pub fn job_id(variables: &Variables) -> Option<&str> {
-    variables.get("_CONDOR_SCRATCH_DIR")?.rsplit('/').find(|part| part.starts_with("dir_") && part.len() <= 128)
+    let scratch = variables.get("_CONDOR_SCRATCH_DIR")?;
+    scratch
+        .rsplit('/')
+        .find(|part| part.starts_with("dir_") && part.len() <= LONGEST_JOB_ID)
 }

@@ -5,7 +5,7 @@ use strum::IntoEnumIterator;
 
 use crate::base::failure::Result;
 use crate::base::process;
-use crate::caller::launcher::{DetectedLauncher, Field};
+use crate::caller::launcher::{Ancestors, DetectedLauncher, Field};
 use crate::cli::{terminal, words};
 use crate::config::global::Global;
 
@@ -22,24 +22,44 @@ pub struct Rank {
 impl Rank {
     pub fn execute(self, global: &Global) -> Result<()> {
         let variables = process::own_environment();
-        let launcher =
-            DetectedLauncher::detect(&global.config_file().load()?.launchers, self.launcher.as_deref(), &variables)?;
+        let config = global.config_file().load()?;
+        let launcher = DetectedLauncher::detect(
+            &config.launchers,
+            self.launcher.as_deref(),
+            &variables,
+            Ancestors::of_this_process(),
+        )?;
+
         if self.json {
             return terminal::print(&format!("{}\n", serde_json::json!(launcher.ranks)));
         }
-        let value = |field: Field| match (launcher.value(field), launcher.source(field, &variables)) {
-            (Some(value), Some(source)) => Some(format!("{value}, from {source}")),
-            (Some(value), None) => Some(value.to_string()),
-            (None, _) => launcher.ranks.launcher.as_ref().map(|_| "unknown".to_owned()),
-        };
-        let fields: Vec<(String, Option<String>)> =
-            Field::iter().map(|field| (field.to_string(), value(field))).collect();
-        let head = [
-            ("launcher", Some(launcher.ranks.launcher.as_deref().unwrap_or("none").to_owned())),
-            ("because", Some(launcher.reason.clone())),
-        ];
-        terminal::print(&words::rows(
-            head.into_iter().chain(fields.iter().map(|(name, value)| (name.as_str(), value.clone()))),
-        ))
+        terminal::print(&describe(&launcher))
+    }
+}
+
+fn describe(launcher: &DetectedLauncher<'_>) -> String {
+    let name = launcher.ranks.launcher.as_deref().unwrap_or("none");
+    let mut rows = vec![
+        ("launcher".to_owned(), name.to_owned()),
+        ("because".to_owned(), launcher.reason.clone()),
+    ];
+    if launcher.ranks.launcher.is_some() {
+        for field in Field::iter() {
+            rows.push((field.to_string(), describe_field(launcher, field)));
+        }
+    }
+    words::rows(
+        rows.iter()
+            .map(|(label, text)| (label.as_str(), Some(text.clone()))),
+    )
+}
+
+fn describe_field(launcher: &DetectedLauncher<'_>, field: Field) -> String {
+    let Some(value) = launcher.ranks.get(field) else {
+        return "unknown".to_owned();
+    };
+    match launcher.source(field) {
+        Some(variable) => format!("{value}, from {variable}"),
+        None => value.to_string(),
     }
 }

@@ -5,89 +5,137 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use devagent_catalog::text;
+
 use crate::base::failure::{Code, Result};
 use crate::base::files;
 use crate::base::process::Variables;
 use crate::base::program::{self, ProgramError};
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const BUILDCFG_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(super) struct SiteConfig {
     pub path: PathBuf,
-    directives: Vec<(String, String)>,
+    directives: Vec<Directive>,
+}
+
+#[derive(Debug)]
+struct Directive {
+    key: String,
+    /// The values, separated by commas.
+    list: String,
 }
 
 impl SiteConfig {
-    /// The config that `program` will read. `named` is the file that the caller has told it to read instead.
+    /// The config that `program` will read. `named` is the file that the caller has told the
+    /// program to read in place of its usual one.
     pub fn find(program: &str, named: Option<&str>, variables: &Variables) -> Result<Self> {
-        let places = match named {
-            Some(path) => vec![PathBuf::from(path)],
-            None => match built_in_path(program)? {
-                Some(path) => vec![path],
-                None => usual_paths(program, variables),
-            },
+        let paths = if let Some(path) = named {
+            vec![PathBuf::from(path)]
+        } else if let Some(path) = built_in_path(program)? {
+            vec![path]
+        } else {
+            usual_paths(program, variables)
         };
-        for path in places {
+
+        for path in paths {
             if let Some(bytes) = files::read(&path)? {
-                return Ok(Self { path, ..Self::parse(&String::from_utf8_lossy(&bytes)) });
+                return Ok(Self::parse(path, &bytes));
             }
         }
         // Apptainer does not start without its config, and says so itself.
         Ok(Self::default())
     }
 
-    pub fn parse(text: &str) -> Self {
-        let lines = text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once('='));
-        let directives = lines.map(|(key, value)| (key.trim().to_owned(), value.to_owned())).collect();
-        Self { path: PathBuf::new(), directives }
+    pub fn parse(path: PathBuf, bytes: &[u8]) -> Self {
+        let mut directives = Vec::new();
+        for line in text::decode(bytes).lines() {
+            if let Some((key, list)) = line.split_once('=') {
+                directives.push(Directive {
+                    key: key.trim().to_owned(),
+                    list: list.to_owned(),
+                });
+            }
+        }
+        Self { path, directives }
     }
 
-    /// A directive may be repeated, and commas separate its values.
+    /// All values of a directive, which may be repeated.
     pub fn values<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a str> {
-        let lists = self.directives.iter().filter(move |(other, _)| other == key);
-        lists.flat_map(|(_, list)| list.split(',')).map(str::trim).filter(|value| !value.is_empty())
+        self.directives
+            .iter()
+            .filter(move |directive| directive.key == key)
+            .flat_map(|directive| directive.list.split(','))
+            .map(str::trim)
+            .filter(|value| !value.is_empty())
     }
 
-    /// Of several values, Apptainer takes the first.
+    /// Whether a directive has this value. Of several values, Apptainer takes the first.
     pub fn says(&self, key: &str, value: &str) -> bool {
         self.values(key).next() == Some(value)
     }
 }
 
-/// The path is fixed when Apptainer is built, and differs between packages, modules and conda.
+/// The config's path is fixed when Apptainer is built, and differs between packages, modules and
+/// conda.
 fn built_in_path(program: &str) -> Result<Option<PathBuf>> {
-    let output = match program::run(Command::new(program).arg("buildcfg"), DEADLINE) {
+    let output = match program::run(Command::new(program).arg("buildcfg"), BUILDCFG_TIMEOUT) {
         Ok(output) => output,
-        Err(ProgramError::Io(error)) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+        Err(ProgramError::Io(error))
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::PermissionDenied
+            ) =>
+        {
             return Ok(None);
         }
         Err(error) => {
-            let why = format!("cannot learn the site's bind paths from `{program} buildcfg`: {error}");
-            return Err(Code::Failed.because(why));
+            return Err(Code::Failed.because(format!(
+                "cannot learn the site's bind paths from `{program} buildcfg`: {error}"
+            )));
         }
     };
-    let printed = String::from_utf8_lossy(&output.stdout);
-    let mut settings = printed.lines().filter_map(|line| line.split_once('='));
-    let found = settings.find(|(key, _)| ["APPTAINER_CONF_FILE", "SINGULARITY_CONF_FILE"].contains(key));
-    Ok(found.map(|(_, path)| path.into()))
+
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        if let Some(("APPTAINER_CONF_FILE" | "SINGULARITY_CONF_FILE", path)) = line.split_once('=')
+        {
+            return Ok(Some(PathBuf::from(path)));
+        }
+    }
+    Ok(None)
 }
 
-/// For a wrapper that does not pass `buildcfg` on: beside the program, and where packages put it.
+/// Where to look if the program is a wrapper that does not pass `buildcfg` on: below the program's
+/// own prefix, and where packages put the config.
 fn usual_paths(program: &str, variables: &Variables) -> Vec<PathBuf> {
-    let search_path = variables.get("PATH").map_or("", String::as_str);
     let installed = if program.contains('/') {
         Some(PathBuf::from(program))
     } else {
-        std::env::split_paths(search_path).map(|folder| folder.join(program)).find(|path| path.is_file())
+        find_on_path(program, variables)
     };
-    let own_prefix = installed.as_deref().and_then(|path| path.ancestors().nth(2));
+
+    let mut prefixes = vec![Path::new("/"), Path::new("/usr/local")];
+    if let Some(installed) = &installed
+        && let Some(own_prefix) = installed.ancestors().nth(2)
+    {
+        prefixes.insert(0, own_prefix);
+    }
 
     let mut paths = Vec::new();
-    for prefix in own_prefix.into_iter().chain(["/", "/usr/local"].map(Path::new)) {
-        paths.extend(["apptainer", "singularity"].map(|name| prefix.join(format!("etc/{name}/{name}.conf"))));
+    for prefix in prefixes {
+        paths.push(prefix.join("etc/apptainer/apptainer.conf"));
+        paths.push(prefix.join("etc/singularity/singularity.conf"));
     }
     paths
+}
+
+/// The first file of this name in the folders of `PATH`.
+pub(super) fn find_on_path(program: &str, variables: &Variables) -> Option<PathBuf> {
+    let search_path = variables.get("PATH").map_or("", String::as_str);
+    std::env::split_paths(search_path)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
 }
 
 #[cfg(test)]
@@ -96,11 +144,17 @@ mod tests {
 
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
-        let text =
-            "bind path = /a:/b, /c\n\n#bind path = /d\n  bind path=/e f\nbind path =\nmount tmp = no\nmount tmp = yes";
-        for text in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
-            let config = SiteConfig::parse(&text);
-            assert_eq!(Vec::from_iter(config.values("bind path")), ["/a:/b", "/c", "/e f"]);
+        let text = "bind path = /a:/b, /c\n\n#bind path = /d\n  bind path=/e f\nbind path =\n\
+                    mount tmp = no\nmount tmp = yes";
+        for text in [
+            text.to_owned(),
+            format!("\u{feff}{}", text.replace('\n', "\r\n")),
+        ] {
+            let config = SiteConfig::parse(PathBuf::new(), text.as_bytes());
+            assert_eq!(
+                Vec::from_iter(config.values("bind path")),
+                ["/a:/b", "/c", "/e f"]
+            );
             assert!(config.says("mount tmp", "no") && !config.says("mount home", "no"));
         }
     }

@@ -1,4 +1,5 @@
-//! What the caller's container runtime would do by itself: its options, its config and the variables that it obeys.
+//! What the caller's container runtime would do by itself: its options, its config and the
+//! variables that it obeys.
 
 pub mod apptainer;
 mod apptainer_conf;

@@ -9,7 +9,7 @@ use crate::base::failure::Result;
 use crate::base::process;
 use crate::base::time::parse_time;
 use crate::caller::scope::User;
-use crate::cli::request::{Setting, Terms};
+use crate::cli::request::{self, RequestOptions, Requester};
 use crate::cli::values::{parse_format, user_of};
 use crate::cli::{terminal, words};
 use crate::client::backend::Backend;
@@ -38,17 +38,23 @@ pub struct Alloc {
     #[arg(long)]
     pid: Option<u32>,
     #[command(flatten)]
-    terms: Terms,
+    options: RequestOptions,
 }
 
 impl Alloc {
     pub fn execute(self, global: &Global) -> Result<()> {
         let format = self.format.as_deref().map(parse_format).transpose()?;
-        let mut backend =
-            Backend::for_leases(global, if self.dry_run { Purpose::Look } else { Purpose::Use }, terminal::notify)?;
+        let purpose = if self.dry_run {
+            Purpose::Look
+        } else {
+            Purpose::Use
+        };
+        let mut backend = Backend::for_leases(global, purpose, terminal::notify)?;
+
         let variables = process::own_environment();
-        let launcher = self.terms.launcher(&backend.config(global, terminal::notify), &variables)?;
-        let setting = Setting {
+        let config = backend.config(global, terminal::notify);
+        let launcher = self.options.detect_launcher(&config, &variables)?;
+        let requester = Requester {
             global,
             variables: &variables,
             launcher: &launcher,
@@ -63,38 +69,53 @@ impl Alloc {
             format,
             ..LeaseRequest::default()
         };
-        let grant = self.terms.take(&mut backend, &setting, request)?.grant;
-        let delivered = self.text(&grant).and_then(|text| terminal::deliver(&text));
-        match &grant.lease {
-            // Nobody has learnt of the lease, so nobody would release it.
-            Some(id) if delivered != Ok(true) => backend.release(id)?,
-            Some(id) if format.is_some() => terminal::raw_note(id),
-            _ => {}
+        let grant = request::take(&mut backend, &requester, &self.options, request)?.grant;
+
+        let delivered = self.deliver(&grant);
+        if let Some(id) = &grant.lease {
+            if delivered != Ok(true) {
+                // Nobody has learnt of the lease, so nobody would release it.
+                backend.release(id)?;
+            } else if format.is_some() {
+                terminal::raw_note(id);
+            }
         }
-        delivered.map(drop)
+        delivered?;
+        Ok(())
     }
 
-    fn text(&self, grant: &Grant) -> Result<String> {
-        if let Some(output) = &grant.output {
-            output.warnings.iter().for_each(terminal::warn);
-            return Ok(output.body.clone().into_text());
-        }
-        if self.json {
-            return terminal::json(grant);
-        }
-        let mut rows = vec![
-            ("lease", Some(grant.lease.clone().unwrap_or_else(|| "none: this is a dry run".to_owned()))),
-            (
-                "devices",
-                Some(words::held(
-                    grant.devices.iter().map(|device| (device.name.as_str(), grant.units.get(&device.id))),
-                )),
-            ),
-            ("reason", Some(grant.reason.clone())),
-            ("cpus", grant.cpus.as_ref().map(ToString::to_string)),
-            ("nodes", Some(grant.nodes.join(" "))),
-        ];
-        rows.extend(grant.env.iter().map(|(name, value)| ("env", Some(format!("{name}={}", shell_quote(value))))));
-        Ok(words::rows(rows))
+    /// Prints the grant, and returns whether there was a reader.
+    fn deliver(&self, grant: &Grant) -> Result<bool> {
+        let text = if let Some(output) = &grant.output {
+            for warning in &output.warnings {
+                terminal::warn(warning);
+            }
+            output.body.clone().into_text()
+        } else if self.json {
+            terminal::json(grant)?
+        } else {
+            describe(grant)
+        };
+        terminal::deliver(&text)
     }
+}
+
+fn describe(grant: &Grant) -> String {
+    let lease = grant.lease.as_deref().unwrap_or("none: this is a dry run");
+    let devices = grant
+        .devices
+        .iter()
+        .map(|device| (device.name.as_str(), grant.units.get(&device.id)));
+
+    let mut rows = vec![
+        ("lease", Some(lease.to_owned())),
+        ("devices", Some(words::held(devices))),
+        ("reason", Some(grant.reason.clone())),
+        ("cpus", grant.cpus.as_ref().map(ToString::to_string)),
+        ("nodes", Some(grant.nodes.join(" "))),
+    ];
+    for (name, value) in &grant.env {
+        rows.push(("env", Some(format!("{name}={}", shell_quote(value)))));
+    }
+    words::rows(rows)
 }

@@ -1,0 +1,77 @@
+//! What `alloc` and `run` share: the way from a request and the caller's surroundings to a grant.
+
+mod gang;
+mod limits;
+mod options;
+mod requester;
+mod warnings;
+
+use devagent_catalog::Inventory;
+use devagent_exporters::Format;
+
+use self::gang::Grouping;
+use self::limits::Limits;
+pub use self::options::RequestOptions;
+pub use self::requester::Requester;
+use crate::base::failure::Result;
+use crate::base::id::new_id;
+use crate::caller::container::apptainer::ExportSupplement;
+use crate::caller::ctest::Groups;
+use crate::cli::terminal;
+use crate::client::backend::Backend;
+use crate::protocol::leases::{Grant, LeaseRequest};
+
+/// A grant, and what it was chosen from.
+pub struct Allocation {
+    pub grant: Grant,
+    pub inventory: Inventory,
+    pub ctest: Option<Groups>,
+}
+
+/// Completes `request` with the options, the caller's limits and its gang, and makes the request.
+pub fn take(
+    backend: &mut Backend,
+    requester: &Requester<'_>,
+    options: &RequestOptions,
+    mut request: LeaseRequest,
+) -> Result<Allocation> {
+    options.check_for_stray_value(&request.terms)?;
+    let inventory = backend.devices_for(&request.terms)?;
+    let limits = Limits::find(requester, &request, &inventory)?;
+    let supplement = find_supplement(backend, requester, &request)?;
+    let grouping = Grouping::choose(requester, options, &request, &limits);
+
+    options.add_to(&mut request, &inventory, requester.variables);
+    limits.add_to(&mut request, &inventory);
+    grouping.add_to(&mut request, requester, &inventory);
+    request.token = Some(new_id());
+
+    let timeout = options.queue_timeout(&request);
+    let mut grant = backend
+        .take(requester.global, &request, timeout, terminal::notify)
+        .map_err(|failure| limits.explain(failure, &request, &inventory))?;
+
+    if let (Some(supplement), Some(output)) = (supplement, &mut grant.output) {
+        supplement.add_to(output);
+    }
+    warnings::print(requester, &request, &grouping, &limits.scope, &grant);
+    Ok(Allocation {
+        grant,
+        inventory,
+        ctest: limits.ctest,
+    })
+}
+
+/// The site's config may refuse a grant in Apptainer's format, so it is read before a lease is
+/// taken.
+fn find_supplement(
+    backend: &Backend,
+    requester: &Requester<'_>,
+    request: &LeaseRequest,
+) -> Result<Option<ExportSupplement>> {
+    if request.format != Some(Format::Apptainer) {
+        return Ok(None);
+    }
+    let supplement = ExportSupplement::find(&backend.devices()?, requester.variables)?;
+    Ok(Some(supplement))
+}

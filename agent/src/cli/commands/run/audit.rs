@@ -7,53 +7,132 @@ use itertools::Itertools;
 
 use crate::base::failure::Result;
 use crate::caller::job::bound_cpus;
+use crate::caller::launcher::DetectedLauncher;
 use crate::caller::roll_call::RollCall;
 use crate::caller::scope::{Leased, Scope};
-use crate::cli::request::Setting;
-use crate::cli::terminal;
-use crate::client::backend::Backend;
-use crate::machine::scanner::Purpose;
+use crate::cli::request::Requester;
 
-/// The devices that the caller is limited to. It has none of a sort if nothing limits it there.
-pub(super) fn inherited_devices(setting: &Setting<'_>) -> Result<(Inventory, Vec<Device>)> {
-    let (_, inventory) = Backend::for_reading(setting.global, Purpose::Look, terminal::notify)?;
-    let scope = Scope::of(setting.global, &inventory, setting.variables, setting.user, Leased::Busy);
-    scope.require_unambiguous(&inventory, |_| true)?;
-    let is_within = |device: &Device| scope.within.iter().any(|one| one.device == device.id);
-    let is_limited = |device: &Device| {
-        device.index_variable().is_some_and(|name| scope.obeyed.iter().any(|obeyed| obeyed == name))
-            || inventory.devices.iter().any(|other| other.is_nic() == device.is_nic() && !is_within(other))
-    };
-    let devices = inventory.devices.iter().filter(|device| is_within(device) && is_limited(device)).cloned().collect();
-    Ok((inventory, devices))
+/// The devices that the caller is limited to. If nothing limits its accelerators or its NICs, none
+/// of that sort is listed.
+pub(super) fn inherited_devices(
+    requester: &Requester<'_>,
+    inventory: &Inventory,
+) -> Result<Vec<Device>> {
+    let scope = Scope::of(
+        requester.global,
+        inventory,
+        requester.variables,
+        requester.user,
+        Leased::Busy,
+    );
+    scope.require_unambiguous(inventory, |_| true)?;
+
+    let mut devices = Vec::new();
+    for device in &inventory.devices {
+        if is_in_scope(device, &scope) && is_limited(device, &scope, inventory) {
+            devices.push(device.clone());
+        }
+    }
+    Ok(devices)
 }
 
-/// What this rank has in common with others, if the node's ranks all report within `timeout`.
-pub(super) fn overlap(setting: &Setting<'_>, devices: &[Device], timeout: Duration) -> Vec<String> {
+fn is_in_scope(device: &Device, scope: &Scope) -> bool {
+    scope
+        .within
+        .iter()
+        .any(|visible| visible.device == device.id)
+}
+
+/// Whether a variable limits the devices of this one's family, or some device of its sort is out of
+/// scope.
+fn is_limited(device: &Device, scope: &Scope, inventory: &Inventory) -> bool {
+    if let Some(variable) = device.index_variable()
+        && scope.obeyed.iter().any(|obeyed| obeyed == variable)
+    {
+        return true;
+    }
+    inventory
+        .devices
+        .iter()
+        .any(|other| other.is_nic() == device.is_nic() && !is_in_scope(other, scope))
+}
+
+/// Warnings of the CPUs and accelerators that this rank shares with too many others. There are none
+/// unless all of the node's ranks report within `timeout`.
+pub(super) fn overlap_warnings(
+    launcher: &DetectedLauncher<'_>,
+    devices: &[Device],
+    timeout: Duration,
+) -> Vec<String> {
     let cpus = bound_cpus(std::process::id());
-    let names = devices.iter().filter(|device| !device.is_nic()).map(|device| device.name.as_str()).collect_vec();
-    let own = [cpus.as_ref().map(ToString::to_string).unwrap_or_default(), names.join(" ")];
-    let lines = meet(setting, &own.join("\n"), timeout);
-    let alike = |part: usize| lines.iter().filter(|line| line.split('\n').nth(part) == Some(&own[part])).count();
-    let crowded = cpus.filter(|cpus| alike(0) > cpus.len() as usize);
-    let shared = (!names.is_empty() && alike(1) > names.len()).then(|| text::folded(names.iter().copied()));
-    [
-        crowded.map(|cpus| format!("its CPUs overlap: {} ranks are bound to {cpus}", alike(0))),
-        shared.map(|names| format!("{names} overlaps: {} ranks are limited to it", alike(1))),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    let accelerators = devices
+        .iter()
+        .filter(|device| !device.is_nic())
+        .map(|device| device.name.as_str())
+        .collect_vec();
+
+    // Each rank publishes its CPUs in a first line, and its accelerators in a second.
+    let own_cpus = cpus.as_ref().map(ToString::to_string).unwrap_or_default();
+    let own_accelerators = accelerators.join(" ");
+    let reports = exchange(
+        launcher,
+        &format!("{own_cpus}\n{own_accelerators}"),
+        timeout,
+    );
+    let with_same_cpus = count_with_line(&reports, 0, &own_cpus);
+    let with_same_accelerators = count_with_line(&reports, 1, &own_accelerators);
+
+    let mut warnings = Vec::new();
+    if let Some(cpus) = cpus
+        && with_same_cpus > cpus.len() as usize
+    {
+        warnings.push(format!(
+            "its CPUs overlap: {with_same_cpus} ranks are bound to {cpus}"
+        ));
+    }
+    if !accelerators.is_empty() && with_same_accelerators > accelerators.len() {
+        let names = text::folded(accelerators);
+        warnings.push(format!(
+            "{names} overlaps: {with_same_accelerators} ranks are limited to it"
+        ));
+    }
+    warnings
 }
 
-/// Gives this line to the node's other ranks, and returns all of theirs, or none if one is late.
-pub(super) fn meet(setting: &Setting<'_>, line: &str, timeout: Duration) -> Vec<String> {
-    let Setting { launcher, variables, .. } = setting;
-    let lines = launcher.launch(variables).and_then(|launch| {
-        // Only a launcher's daemon is sure to start the others now.
-        let timeout = if launcher.daemon(variables).is_some() { timeout } else { Duration::ZERO };
-        let call = RollCall::open(launcher.starter(variables)?, &format!("report {}", launch.key))?;
-        call.exchange(launch.rank, launch.size, line, timeout)
-    });
-    lines.unwrap_or_default().into_values().collect()
+/// How many of the reports have this line at this index.
+fn count_with_line(reports: &[String], index: usize, line: &str) -> usize {
+    reports
+        .iter()
+        .filter(|report| report.split('\n').nth(index) == Some(line))
+        .count()
+}
+
+/// Publishes this rank's report, and returns the reports of all of the node's ranks, or none if a
+/// rank is late.
+pub(super) fn exchange(
+    launcher: &DetectedLauncher<'_>,
+    report: &str,
+    timeout: Duration,
+) -> Vec<String> {
+    let Some(launch) = launcher.launch() else {
+        return Vec::new();
+    };
+    let Some(starter) = launcher.starter() else {
+        return Vec::new();
+    };
+    let roll_call = RollCall {
+        starter,
+        subject: format!("report {}", launch.key),
+        rank: launch.rank,
+        size: launch.size,
+    };
+
+    // Only a launcher's daemon is sure to start the other ranks now.
+    let timeout = if launcher.daemon().is_some() {
+        timeout
+    } else {
+        Duration::ZERO
+    };
+    let reports = roll_call.exchange(report, timeout).unwrap_or_default();
+    reports.into_values().collect()
 }

@@ -1,9 +1,11 @@
-//! `run`: takes a lease for this process, and becomes the command. Nothing stays between it and its launcher, so
-//! signals, descriptors and the exit status are its own.
+//! `run`: takes a lease for this process, and becomes the command. No process stays between the
+//! command and its launcher, so the signals, the descriptors and the exit status are the command's
+//! own.
 
 mod audit;
 mod bind;
 mod container;
+mod environment;
 mod jobserver;
 mod report;
 
@@ -13,32 +15,26 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use clap::Args;
-use devagent_catalog::{Device, text};
+use devagent_catalog::{CpuList, Device};
 use devagent_exporters::HpcRuntime;
-use itertools::Itertools;
-use strum::IntoEnumIterator;
 
-use self::bind::{Bound, Resource};
+use self::bind::{BoundCores, Resource};
 pub use self::container::restarts::await_container;
-use self::container::{Asking, Containers, Runtime};
+use self::container::{Containers, PlannedRequest, Runtime};
+use self::environment::RankVariable;
 use self::jobserver::Style;
-use crate::base::executable;
 use crate::base::failure::{Code, Result};
-use crate::base::process::{self, Variables};
-use crate::caller::container::{apptainer, vendor_runtime};
-use crate::caller::ctest::KOKKOS_TYPE;
-use crate::caller::launcher::{DetectedLauncher, Field};
+use crate::base::{executable, process};
 use crate::caller::scope::User;
-use crate::cli::request::{Setting, Taken, Terms};
+use crate::cli::request::{self, Allocation, RequestOptions, Requester};
 use crate::cli::terminal;
 use crate::client::backend::Backend;
 use crate::config::global::Global;
+use crate::config::keys::Config;
 use crate::machine::scanner::Purpose;
-use crate::protocol::leases::LEASE_VARIABLE;
-use crate::protocol::leases::{Grant, LeaseRequest};
-use crate::protocol::limits::MOST_RANKS;
+use crate::protocol::leases::{Grant, LEASE_VARIABLE, LeaseRequest};
 
-/// As `env` has them, so that none is taken for the command's own status.
+// These exit statuses are those of `env`, so that none is taken for the command's own.
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -48,14 +44,19 @@ pub struct Run {
     /// What each rank gets, as in gpu:1 rdma:1. Without one, only the rank variables are set
     request: Vec<String>,
     #[command(flatten)]
-    terms: Terms,
+    options: RequestOptions,
     /// Use the devices of this lease, and take no slot: for a debugger or tracer
-    #[arg(long, value_name = "LEASE", conflicts_with_all = ["request", "shared", "memory", "wait"])]
+    #[arg(
+        long,
+        value_name = "LEASE",
+        conflicts_with_all = ["request", "shared", "memory", "wait"]
+    )]
     join: Option<String>,
     /// Run on the CPUs that are local to the devices
     #[arg(long)]
     bind_cpus: bool,
-    /// Give each rank its own cores near its devices. threads also pins OpenMP's threads, and memory prefers the cores' NUMA nodes
+    /// Give each rank its own cores near its devices. threads also pins OpenMP's threads, and
+    /// memory prefers the cores' NUMA nodes
     #[arg(
         long,
         value_name = "cores[,threads][,memory]",
@@ -64,13 +65,22 @@ pub struct Run {
         conflicts_with = "bind_cpus"
     )]
     bind: Vec<Resource>,
-    /// Take no lease, and give the command a make jobserver with a job for each time that the request fits
-    #[arg(long, value_name = "STYLE", num_args = 0..=1, require_equals = true, requires = "request", conflicts_with_all = ["bind", "bind_cpus", "report"])]
+    /// Take no lease, and give the command a make jobserver with a job for each time that the
+    /// request fits
+    #[arg(
+        long,
+        value_name = "STYLE",
+        num_args = 0..=1,
+        require_equals = true,
+        requires = "request",
+        conflicts_with_all = ["bind", "bind_cpus", "report"]
+    )]
     jobserver: Option<Option<Style>>,
     /// Also set NAME to rank, size, local_rank, local_size or node_rank
-    #[arg(long, value_name = "NAME=FIELD", value_parser = parse_rank_variable)]
-    rank_env: Vec<(String, Field)>,
-    /// Print a line with this rank's binding, or with no request the launcher's own; the command is then optional
+    #[arg(long, value_name = "NAME=FIELD", value_parser = RankVariable::parse)]
+    rank_env: Vec<RankVariable>,
+    /// Print a line with this rank's binding, or with no request the launcher's own; the command is
+    /// then optional
     #[arg(long)]
     report: bool,
     /// Run a shell script even if it starts a container that would not get the leased devices
@@ -81,110 +91,265 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-fn parse_rank_variable(text: &str) -> Result<(String, Field)> {
-    let (name, word) = text
-        .split_once('=')
-        .filter(|(name, _)| !name.is_empty())
-        .ok_or_else(|| Code::Usage.because("give NAME=FIELD, as in SLURM_NTASKS=size"))?;
-    let field = Field::iter().find(|field| field.to_string() == word.replace('-', "_"));
-    let known = Field::iter().map(|field| field.to_string()).collect_vec();
-    field
-        .map(|field| (name.to_owned(), field))
-        .ok_or_else(|| Code::Usage.because(text::unknown("field", word, known.iter().map(String::as_str))))
+/// What `--bind` or `--bind-cpus` has done to this process.
+#[derive(Default)]
+struct AppliedBinding {
+    /// The CPUs that the process has been moved to.
+    cpus: Option<CpuList>,
+    /// Set only by `--bind`.
+    cores: Option<BoundCores>,
 }
 
 impl Run {
-    pub fn execute(mut self, global: &Global) -> Result<ExitCode> {
-        let wants_devices = !self.request.is_empty() || self.join.is_some();
-        self.check(wants_devices)?;
+    pub fn execute(self, global: &Global) -> Result<ExitCode> {
+        self.check_options()?;
         // A lease is named after its command, and a word that is no program may be a secret.
         if let Some(program) = self.command.first()
             && let Err(error) = executable::find(program, std::env::var_os("PATH").as_deref())
         {
             return Ok(cannot_run(program, &error));
         }
-        let mut backend =
-            wants_devices.then(|| Backend::for_leases(global, Purpose::Use, terminal::notify)).transpose()?;
-        let config = backend
-            .as_ref()
-            .map_or_else(|| global.config_file().load(), |backend| Ok(backend.config(global, terminal::notify)))?;
-        let variables = process::own_environment();
-        let launcher = self.terms.launcher(&config, &variables)?;
-        let binds_cores = !self.bind.is_empty();
-        let mut containers = Containers::find(&self.command, &variables);
-        let runtime = containers.runtime().filter(|_| wants_devices || binds_cores);
-        let user = if runtime == Some(Runtime::Engine) { User::Container } else { User::Caller };
-        let setting = Setting { global, variables: &variables, launcher: &launcher, user, binds_cores };
-        if let (Some(style), Some(backend)) = (self.jobserver, &mut backend) {
-            return self.serve_jobs(backend, &setting, style);
-        }
-        if let Some(backend) = &backend {
-            containers.check_request(&Asking {
-                backend,
-                request: &self.request,
-                join: self.join.as_deref(),
-                driver_files: config.settings().containers.driver_files,
-                checks_scripts: !self.no_script_check,
-            })?;
-        }
 
+        let (mut backend, config) = self.open_backend(global)?;
+        let variables = process::own_environment();
+        let launcher = self.options.detect_launcher(&config, &variables)?;
+        let mut containers = Containers::find(&self.command, &variables);
+        let requester = Requester {
+            global,
+            variables: &variables,
+            launcher: &launcher,
+            user: self.user(&containers),
+            binds_cores: self.binds_cores(),
+        };
+
+        let mut allocation = None;
+        if let Some(backend) = &mut backend {
+            if let Some(style) = self.jobserver {
+                return self.start_with_jobserver(backend, &requester, style);
+            }
+            self.check_containers(&mut containers, backend, &config)?;
+            allocation = Some(self.take_lease(backend, &requester, &containers)?);
+        }
+        let allocation = allocation.as_ref();
+
+        let grant = allocation.map(|allocation| &allocation.grant);
+        let applied = self.apply_binding(&requester, grant, &containers)?;
+        if self.report {
+            self.print_report(&requester, backend.as_ref(), allocation, &applied)?;
+        }
+        self.start(&requester, allocation, &containers, &applied)
+    }
+
+    fn wants_devices(&self) -> bool {
+        !self.request.is_empty() || self.join.is_some()
+    }
+
+    fn binds_cores(&self) -> bool {
+        !self.bind.is_empty()
+    }
+
+    /// With no devices and no cores to give it, a container's line is left as it is.
+    fn edits_container_line(&self) -> bool {
+        self.wants_devices() || self.binds_cores()
+    }
+
+    fn check_options(&self) -> Result<()> {
+        if self.command.is_empty() && !self.report {
+            return Err(Code::Usage.because(
+                "no command was given; put it after --, as in: devagent run gpu:1 -- ./app",
+            ));
+        }
+        if !self.wants_devices() && (self.options.need_devices() || self.bind_cpus) {
+            return Err(Code::Usage.because(
+                "--shared, --memory, --note, --wait, --visible, --indices and --bind-cpus need a \
+                 request, such as gpu:1",
+            ));
+        }
+        Ok(())
+    }
+
+    /// A run that asks for no devices needs only the config.
+    fn open_backend(&self, global: &Global) -> Result<(Option<Backend>, Config)> {
+        if !self.wants_devices() {
+            return Ok((None, global.config_file().load()?));
+        }
+        let backend = Backend::for_leases(global, Purpose::Use, terminal::notify)?;
+        let config = backend.config(global, terminal::notify);
+        Ok((Some(backend), config))
+    }
+
+    fn user(&self, containers: &Containers) -> User {
+        if self.edits_container_line() && containers.runtime() == Some(Runtime::Engine) {
+            User::Container
+        } else {
+            User::Caller
+        }
+    }
+
+    fn start_with_jobserver(
+        &self,
+        backend: &mut Backend,
+        requester: &Requester<'_>,
+        style: Option<Style>,
+    ) -> Result<ExitCode> {
+        let jobs = jobserver::count_jobs(backend, requester, &self.options, &self.request)?;
+        let Some(mut command) = self.to_command() else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        let _pool = jobserver::offer(
+            jobs,
+            style,
+            &self.command,
+            requester.variables,
+            &mut command,
+        )?;
+        Ok(become_command(&mut command))
+    }
+
+    fn check_containers(
+        &self,
+        containers: &mut Containers,
+        backend: &Backend,
+        config: &Config,
+    ) -> Result<()> {
+        let planned = PlannedRequest {
+            terms: &self.request,
+            join: self.join.as_deref(),
+            driver_files: config.settings().containers.driver_files,
+            checks_scripts: !self.no_script_check,
+        };
+        containers.check_request(backend, &planned)
+    }
+
+    fn take_lease(
+        &self,
+        backend: &mut Backend,
+        requester: &Requester<'_>,
+        containers: &Containers,
+    ) -> Result<Allocation> {
+        let hpc_runtime = match containers.runtime() {
+            Some(Runtime::Hpc(runtime)) => Some(runtime),
+            Some(Runtime::Engine) | None => None,
+        };
         let request = LeaseRequest {
             terms: self.request.clone(),
             join: self.join.clone(),
             pid: Some(std::process::id()),
-            container: containers.has_engine() && !matches!(runtime, Some(Runtime::Hpc(_))),
-            runtime: if let Some(Runtime::Hpc(runtime)) = runtime { Some(runtime) } else { None },
+            container: containers.has_engine(),
+            runtime: hpc_runtime,
             ..LeaseRequest::default()
         };
-        let taken = backend.as_mut().map(|backend| self.terms.take(backend, &setting, request)).transpose()?;
-        let grant = taken.as_ref().map(|taken| &taken.grant);
-        if matches!(runtime, Some(Runtime::Hpc(_))) && taken.as_ref().is_some_and(leaves_out_all_accelerators) {
-            terminal::warn("the container gets only the granted NICs; to keep your GPUs, add gpu:all to the request");
+        let allocation = request::take(backend, requester, &self.options, request)?;
+
+        if hpc_runtime.is_some() && leaves_out_all_accelerators(&allocation) {
+            terminal::warn(
+                "the container gets only the granted NICs; to keep your GPUs, add gpu:all to the \
+                 request",
+            );
         }
-        let bound = self.bind_cores(&setting, grant, runtime)?;
-        let local = grant.filter(|_| self.bind_cpus).and_then(|grant| bind::to_local_cpus(grant.cpus.as_ref()));
-        if self.report {
-            report::print(&setting, backend.as_ref().zip(taken.as_ref()), bound.as_ref(), self.command.is_empty())?;
+        Ok(allocation)
+    }
+
+    /// Applies `--bind` or `--bind-cpus`, which exclude each other.
+    fn apply_binding(
+        &self,
+        requester: &Requester<'_>,
+        grant: Option<&Grant>,
+        containers: &Containers,
+    ) -> Result<AppliedBinding> {
+        if self.bind_cpus
+            && let Some(grant) = grant
+        {
+            let cpus = bind::to_local_cpus(grant.cpus.as_ref());
+            return Ok(AppliedBinding { cpus, cores: None });
         }
-        let pins_threads = self.bind.contains(&Resource::Threads);
-        let openmp = bound.as_ref().map(|bound| bound.openmp_variables(&variables, pins_threads)).unwrap_or_default();
-        let lease = grant.and_then(|grant| Some((LEASE_VARIABLE.to_owned(), grant.lease.clone()?)));
-        let own = [self.rank_variables(&launcher), Vec::from_iter(lease), openmp.clone()].concat();
-        if wants_devices || binds_cores {
-            let passed = if runtime == Some(Runtime::Engine) { &openmp } else { &own };
-            let cpus = bound.map(|bound| bound.cpus).or(local);
-            containers.complete(&mut self.command, grant, passed, cpus.as_ref())?;
+        if !self.binds_cores() {
+            return Ok(AppliedBinding::default());
         }
-        if let Some(lease) = grant.and_then(|grant| grant.lease.as_deref()) {
-            containers.await_restarts(lease)?;
+
+        let binding = match grant {
+            Some(grant) => grant.binding.clone().unwrap_or_default(),
+            None => bind::plan_without_devices(requester)?,
+        };
+        if self.bind.contains(&Resource::Memory) && containers.runtime() == Some(Runtime::Engine) {
+            terminal::warn(
+                "an engine's container inherits no memory policy, so only its cores are bound",
+            );
         }
-        let Some(mut command) = self.to_command() else { return Ok(ExitCode::SUCCESS) };
-        // An unknown value must not leave an outer launcher's in place.
-        for field in Field::iter() {
-            command.env_remove(rank_variable(field));
+        let cores = bind::to_cores(requester, &binding, &self.bind);
+        let cpus = cores.as_ref().map(|cores| cores.cpus.clone());
+        Ok(AppliedBinding { cpus, cores })
+    }
+
+    fn print_report(
+        &self,
+        requester: &Requester<'_>,
+        backend: Option<&Backend>,
+        allocation: Option<&Allocation>,
+        applied: &AppliedBinding,
+    ) -> Result<()> {
+        let cores = applied.cores.as_ref();
+        let (Some(backend), Some(allocation)) = (backend, allocation) else {
+            return report::print_inherited(requester, cores);
+        };
+
+        report::print_granted(requester, backend, allocation, cores)?;
+        if self.command.is_empty() {
+            report::wait_for_peers(requester, backend, &allocation.grant)?;
         }
-        if let Some(taken) = &taken {
-            set_devices(&mut command, taken, runtime, &variables);
+        Ok(())
+    }
+
+    /// Gives the command its devices and variables, and becomes the command if there is one.
+    fn start(
+        mut self,
+        requester: &Requester<'_>,
+        allocation: Option<&Allocation>,
+        containers: &Containers,
+        applied: &AppliedBinding,
+    ) -> Result<ExitCode> {
+        let grant = allocation.map(|allocation| &allocation.grant);
+        let lease = grant.and_then(|grant| grant.lease.as_deref());
+        let runtime = containers.runtime();
+
+        let openmp_variables = match &applied.cores {
+            Some(cores) => cores.openmp_variables(requester.variables, &self.bind),
+            None => Vec::new(),
+        };
+        let mut own_variables =
+            environment::rank_variables(&requester.launcher.ranks, &self.rank_env);
+        if let Some(lease) = lease {
+            own_variables.push((LEASE_VARIABLE.to_owned(), lease.to_owned()));
+        }
+        own_variables.extend_from_slice(&openmp_variables);
+
+        if self.edits_container_line() {
+            let passed = if runtime == Some(Runtime::Engine) {
+                &openmp_variables
+            } else {
+                &own_variables
+            };
+            containers.complete(&mut self.command, grant, passed, applied.cpus.as_ref())?;
+        }
+        if let Some(lease) = lease {
+            containers.keep_lease_over_restarts(lease)?;
+        }
+
+        let Some(mut command) = self.to_command() else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        environment::remove_rank_variables(&mut command);
+        if let Some(allocation) = allocation {
+            environment::set_devices(&mut command, allocation, runtime, requester.variables);
         }
         if containers.has_enroot_in_script() {
             command.env(HpcRuntime::RESTRICT_DEV, "y");
         }
-        // Its arguments may have a secret.
-        tracing::debug!("starting {:?}", command.get_program());
-        Ok(become_command(command.envs(own)))
-    }
+        command.envs(own_variables);
 
-    fn check(&self, wants_devices: bool) -> Result<()> {
-        if self.command.is_empty() && !self.report {
-            return Err(
-                Code::Usage.because("no command was given; put it after --, as in: devagent run gpu:1 -- ./app")
-            );
-        }
-        if !wants_devices && (self.terms.is_given() || self.bind_cpus) {
-            let options = "--shared, --memory, --note, --wait, --visible, --indices and --bind-cpus";
-            return Err(Code::Usage.because(format!("{options} need a request, such as gpu:1")));
-        }
-        Ok(())
+        // The arguments are not logged, because they may hold a secret.
+        tracing::debug!("starting {:?}", command.get_program());
+        Ok(become_command(&mut command))
     }
 
     fn to_command(&self) -> Option<Command> {
@@ -193,83 +358,14 @@ impl Run {
         command.args(arguments);
         Some(command)
     }
-
-    fn serve_jobs(&self, backend: &mut Backend, setting: &Setting<'_>, style: Option<Style>) -> Result<ExitCode> {
-        let request =
-            LeaseRequest { terms: self.request.clone(), dry_run: true, count_fits: true, ..LeaseRequest::default() };
-        let jobs = match self.terms.take(backend, setting, request) {
-            Ok(taken) => taken.grant.fits.unwrap_or(1).max(1),
-            Err(busy) if busy.code == Code::Busy => {
-                terminal::warn(format_args!("the jobs run one at a time, since no device is free now: {busy}"));
-                1
-            }
-            Err(failure) => return Err(failure),
-        };
-        if jobs >= MOST_RANKS as usize {
-            let why = format!(
-                "this request fits {MOST_RANKS} times or more; ask for an accelerator, and share it only with --shared=N or --memory"
-            );
-            return Err(Code::Usage.because(why));
-        }
-        let Some(mut command) = self.to_command() else { return Ok(ExitCode::SUCCESS) };
-        let _pool = jobserver::offer(jobs, style, &self.command, setting.variables, &mut command)?;
-        Ok(become_command(&mut command))
-    }
-
-    fn bind_cores(
-        &self,
-        setting: &Setting<'_>,
-        grant: Option<&Grant>,
-        runtime: Option<Runtime>,
-    ) -> Result<Option<Bound>> {
-        let binding = match grant {
-            _ if self.bind.is_empty() => return Ok(None),
-            Some(grant) => grant.binding.clone().unwrap_or_default(),
-            None => bind::without_devices(setting.global, setting.launcher, setting.variables)?,
-        };
-        let prefers_memory = self.bind.contains(&Resource::Memory);
-        if prefers_memory && runtime == Some(Runtime::Engine) {
-            terminal::warn("an engine's container inherits no memory policy, so only its cores are bound");
-        }
-        Ok(bind::to_cores(&binding, prefers_memory, &report::who(setting.launcher)))
-    }
-
-    fn rank_variables(&self, launcher: &DetectedLauncher) -> Vec<(String, String)> {
-        for (name, field) in self.rank_env.iter().filter(|(_, field)| launcher.value(*field).is_none()) {
-            terminal::warn(format_args!("{name} is left as it is: the {field} is unknown (see `devagent rank`)"));
-        }
-        let names = Field::iter().map(|field| (rank_variable(field), field)).chain(self.rank_env.clone());
-        names.filter_map(|(name, field)| Some((name, launcher.value(field)?.to_string()))).collect()
-    }
 }
 
-fn leaves_out_all_accelerators(Taken { grant, inventory, .. }: &Taken) -> bool {
-    grant.devices.iter().all(Device::is_nic) && !inventory.devices.iter().all(Device::is_nic)
+fn leaves_out_all_accelerators(allocation: &Allocation) -> bool {
+    let has_only_nics = allocation.grant.devices.iter().all(Device::is_nic);
+    has_only_nics && !allocation.inventory.devices.iter().all(Device::is_nic)
 }
 
-fn rank_variable(field: Field) -> String {
-    format!("DEVAGENT_{}", field.to_string().to_ascii_uppercase())
-}
-
-fn set_devices(command: &mut Command, taken: &Taken, runtime: Option<Runtime>, variables: &Variables) {
-    let Taken { grant, ctest, inventory } = taken;
-    command.envs(vendor_runtime::narrowed(inventory, &grant.devices, variables));
-    for name in &grant.unset {
-        command.env_remove(name);
-    }
-    command.envs(&grant.env);
-    if let Some(groups) = ctest {
-        command.envs(groups.renumbered(&grant.devices)).env_remove(KOKKOS_TYPE);
-    }
-    if runtime == Some(Runtime::Hpc(HpcRuntime::Apptainer)) {
-        let stale = grant.unset.iter().chain(grant.env.keys()).cartesian_product(["APPTAINERENV_", "SINGULARITYENV_"]);
-        for name in stale.map(|(name, prefix)| format!("{prefix}{name}")).chain(apptainer::device_variables()) {
-            command.env_remove(name);
-        }
-    }
-}
-
-/// Returns only if that fails.
+/// Returns only if the command cannot be started.
 fn become_command(command: &mut Command) -> ExitCode {
     let error = command.exec();
     cannot_run(command.get_program(), &error)
@@ -277,5 +373,8 @@ fn become_command(command: &mut Command) -> ExitCode {
 
 fn cannot_run(program: &OsStr, error: &std::io::Error) -> ExitCode {
     terminal::error(format_args!("cannot run {}: {error}", program.display()));
-    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }.into()
+    match error.kind() {
+        ErrorKind::NotFound => ExitCode::from(NOT_FOUND),
+        _ => ExitCode::from(CANNOT_EXECUTE),
+    }
 }

@@ -1,4 +1,4 @@
-//! What the monitor thread is told.
+//! The messages that the monitor thread receives.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::leases::credentials::Credentials;
 use crate::machine::probe_process::message::Message;
 use crate::occupancy::slurm_report::SlurmReport;
 
-pub(super) type Reply = oneshot::Sender<Result<()>>;
+pub(super) type Reply<T = ()> = oneshot::Sender<Result<T>>;
 
 pub(super) enum Input {
     /// The rescan trigger has had an event.
@@ -25,10 +25,18 @@ pub(super) enum Input {
     SiteHides(bool),
     /// The selectors in the Node's cordon annotation.
     NodeCordons(Vec<String>),
-    Action(OperatorAction, DeviceId, Credentials, Reply),
-    /// For how long to let go of the vendor's driver. `None` takes it again.
-    Pause(Option<Duration>, Reply),
-    /// Root goes on without what cannot be read. The answer is what was given up.
-    Recover(oneshot::Sender<Result<Vec<String>>>),
+    Operator(OperatorRequest, Reply),
+    /// Lets go of the vendor's driver for this long.
+    Pause(Duration, Reply),
+    /// Ends a pause.
+    Resume(Reply),
+    /// Goes on without the state that cannot be read. The answer lists what was given up.
+    Recover(Reply<Vec<String>>),
     Ping(Reply),
+}
+
+pub(super) struct OperatorRequest {
+    pub action: OperatorAction,
+    pub device: DeviceId,
+    pub operator: Credentials,
 }

@@ -1,14 +1,15 @@
-//! The one way by which an event reaches all who follow it: the log, the history, the API's clients and the kubelet's side.
+//! The one way by which an event reaches all who follow it: the log, the history, the API's clients
+//! and the kubelet's side.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::watch;
 
-use crate::daemon::recorder::{self, RecorderHandle};
+use crate::daemon::recorder::RecorderHandle;
 use crate::protocol::events::Event;
 
-/// Publishing never waits for a follower. One that only needs the present state gets a wake-up, in which the events that
-/// it was too slow for are merged.
+/// Publishing never waits for a follower. A follower that only needs the present state gets a
+/// wake-up, and one wake-up stands for all the events that it was too slow for.
 pub(super) struct EventStream {
     pub recorder: RecorderHandle,
     devices: watch::Sender<()>,
@@ -35,9 +36,9 @@ impl EventStream {
             Event::LedgerFollowed => self.any.send_replace(()),
             Event::DevicesChanged { .. } => {
                 self.wake(&self.devices);
-                self.recorder.send(recorder::Input::Event(Box::new(event)));
+                self.recorder.record(event);
             }
-            _ => self.recorder.send(recorder::Input::Event(Box::new(event))),
+            _ => self.recorder.record(event),
         }
     }
 
@@ -69,5 +70,77 @@ impl EventStream {
     /// Counts the changes of the devices and of the leases.
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::base::testing::{inventory_of, xid_fault};
+    use crate::daemon::recorder::{self, Recorder};
+
+    /// The recorder does not run, so it touches no file.
+    fn new_stream() -> (EventStream, Recorder) {
+        let (handle, recorder) = recorder::channel(Path::new("unused"), "boot".to_owned());
+        (EventStream::new(handle), recorder)
+    }
+
+    fn reached_by(event: Event) -> Vec<&'static str> {
+        let (stream, recorder) = new_stream();
+        let devices = stream.device_changes();
+        let leases = stream.lease_changes();
+        let all = stream.all_changes();
+        stream.publish(event);
+
+        let followers = [
+            ("devices", devices.has_changed().unwrap()),
+            ("leases", leases.has_changed().unwrap()),
+            ("all", all.has_changed().unwrap()),
+            ("generation", stream.generation() == 1),
+            ("history", recorder.discard_inputs() == 1),
+        ];
+        followers
+            .into_iter()
+            .filter(|&(_, is_reached)| is_reached)
+            .map(|(name, _)| name)
+            .collect()
+    }
+
+    #[test]
+    fn each_event_reaches_only_those_who_need_it() {
+        let inventory = Arc::new(inventory_of("goya"));
+        let new_inventory = Event::DevicesChanged {
+            inventory,
+            is_settling: false,
+        };
+        let notice = Event::Reported {
+            devices: Vec::new(),
+            fault: xid_fault(13, None),
+        };
+
+        assert_eq!(
+            reached_by(new_inventory),
+            ["devices", "all", "generation", "history"]
+        );
+        assert_eq!(
+            reached_by(Event::LedgerChanged),
+            ["leases", "all", "generation"]
+        );
+        assert_eq!(reached_by(Event::LedgerFollowed), ["all"]);
+        assert_eq!(reached_by(notice), ["history"]);
+    }
+
+    #[test]
+    fn a_slow_follower_is_woken_once_for_all_that_it_has_missed() {
+        let (stream, _recorder) = new_stream();
+        let mut leases = stream.lease_changes();
+        stream.publish_all(vec![Event::LedgerChanged; 3]);
+
+        assert!(leases.borrow_and_update().has_changed());
+        assert!(!leases.borrow_and_update().has_changed());
+        assert_eq!(stream.generation(), 3);
     }
 }

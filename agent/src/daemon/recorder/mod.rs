@@ -1,0 +1,223 @@
+//! The thread that writes the history. No grant waits for it, so a slow, full or damaged disk stops
+//! none.
+
+mod queue;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use devagent_catalog::text;
+use tokio::sync::oneshot;
+
+use self::queue::{BACKLOG, Input, QueueState};
+use self::writer::Writer;
+use crate::base::failure::Result;
+use crate::base::sync::lock;
+use crate::base::time::Moment;
+use crate::daemon::problems::{Problems, Topic};
+use crate::history::query::Reader;
+use crate::history::{backlog, log};
+use crate::protocol::events::{Event, LeaseFacts};
+
+/// How soon records that could not be written are tried again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// The pause after a write. The records that come meanwhile share the next write's sync.
+const BATCH_DELAY: Duration = Duration::from_millis(5);
+/// How long a flush waits for the disk.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The other threads' way to the recorder.
+pub(super) struct RecorderHandle {
+    inputs: Sender<(Moment, Input)>,
+    queue: Arc<Mutex<QueueState>>,
+    pub reader: Reader,
+}
+
+pub(super) struct Recorder {
+    inputs: Receiver<(Moment, Input)>,
+    queue: Arc<Mutex<QueueState>>,
+    folder: PathBuf,
+    boot: String,
+    /// How many of the lost events the log has reported.
+    logged_losses: usize,
+}
+
+pub(super) fn channel(state_dir: &Path, boot: String) -> (RecorderHandle, Recorder) {
+    let (sender, receiver) = mpsc::channel();
+    let folder = log::folder_in(state_dir);
+    let queue = Arc::<Mutex<QueueState>>::default();
+
+    let handle = RecorderHandle {
+        inputs: sender,
+        queue: queue.clone(),
+        reader: Reader::new(folder.clone()),
+    };
+    let recorder = Recorder {
+        inputs: receiver,
+        queue,
+        folder,
+        boot,
+        logged_losses: 0,
+    };
+    (handle, recorder)
+}
+
+fn describe_loss(events: usize) -> String {
+    let events = text::counted(events, "event");
+    format!("the history has lost up to {events}, because its disk did not keep up")
+}
+
+impl RecorderHandle {
+    /// Never waits. An input is dropped if its lane of the queue is full.
+    fn send(&self, input: Input) {
+        if !lock(&self.queue).admit(&input) {
+            return;
+        }
+        if self.inputs.send((Moment::now(), input)).is_err() {
+            lock(&self.queue).delay = Some("the agent has stopped writing the history".to_owned());
+        }
+    }
+
+    pub fn record(&self, event: Event) {
+        self.send(Input::Event(Box::new(event)));
+    }
+
+    /// Says which leases the ledger has. The recorder ends the holds of all other leases.
+    pub fn align_leases(&self, leases: Vec<LeaseFacts>) {
+        self.send(Input::Leases(leases));
+    }
+
+    pub fn set_bound(&self, mib: u32) {
+        self.send(Input::Bound(u64::from(mib) << 20));
+    }
+
+    /// Waits for the recorder to write what it has been sent. Returns false if that takes too long.
+    pub async fn flush(&self) -> bool {
+        self.send_and_wait(Input::Flush).await
+    }
+
+    /// As [`Self::flush`], but the open holds are saved too, for the next agent.
+    pub async fn final_flush(&self) {
+        self.send_and_wait(Input::FinalFlush).await;
+    }
+
+    async fn send_and_wait(&self, flush: fn(oneshot::Sender<()>) -> Input) -> bool {
+        let (done, written) = oneshot::channel();
+        self.send(flush(done));
+        matches!(
+            tokio::time::timeout(FLUSH_TIMEOUT, written).await,
+            Ok(Ok(()))
+        )
+    }
+
+    /// What a reader of the history must know of the events that are not in its files.
+    pub fn warnings(&self) -> Vec<String> {
+        let queue = lock(&self.queue);
+        let mut warnings = Vec::new();
+        if let Some(delay) = &queue.delay {
+            warnings.push(delay.clone());
+        }
+        if queue.lost > 0 {
+            warnings.push(describe_loss(queue.lost));
+        }
+        warnings
+    }
+}
+
+impl Recorder {
+    pub fn run(mut self, problems: &Problems) {
+        let mut writer = Writer::open(&self.folder, self.boot.clone());
+        loop {
+            let flushes = self.receive_batch(&mut writer);
+            let has_records = !writer.unwritten.is_empty();
+
+            let result = writer.write();
+            report_write(&result, problems);
+            self.update_backlog(&mut writer, &result);
+
+            for done in flushes {
+                // The sender of the flush may have stopped waiting.
+                let _ = done.send(());
+            }
+            if has_records {
+                thread::sleep(BATCH_DELAY);
+            }
+        }
+    }
+
+    /// Waits for inputs and hands them to the writer. Returns the flushes to answer after the next
+    /// write.
+    fn receive_batch(&self, writer: &mut Writer) -> Vec<oneshot::Sender<()>> {
+        let first = if writer.unwritten.is_empty() {
+            self.inputs.recv().ok()
+        } else {
+            self.inputs.recv_timeout(RETRY_INTERVAL).ok()
+        };
+
+        let mut flushes = Vec::new();
+        for (now, input) in first
+            .into_iter()
+            .chain(self.inputs.try_iter().take(BACKLOG))
+        {
+            lock(&self.queue).remove(&input);
+            writer.follow_clock(now);
+            match input {
+                Input::Event(event) => writer.record(*event, now),
+                Input::Leases(leases) => writer.align_leases(leases, now),
+                Input::Bound(bytes) => writer.bound = Some(bytes),
+                Input::Flush(done) => flushes.push(done),
+                Input::FinalFlush(done) => {
+                    writer.prepare_to_stop(now);
+                    flushes.push(done);
+                }
+            }
+        }
+        flushes
+    }
+
+    /// Bounds the records that a write has left over, and notes what readers must know of them.
+    fn update_backlog(&mut self, writer: &mut Writer, last_write: &Result<()>) {
+        let dropped = backlog::shed(&mut writer.unwritten, BACKLOG);
+        let waiting = writer.unwritten.len();
+        let delay = match last_write {
+            Err(failure) if waiting > 0 => Some(format!(
+                "this list lacks {}, which the agent has yet to save: {failure}",
+                text::counted(waiting, "event")
+            )),
+            _ => None,
+        };
+
+        let mut queue = lock(&self.queue);
+        queue.delay = delay;
+        queue.lost += dropped;
+        let lost = queue.lost;
+        drop(queue);
+
+        // A loss is logged once, when the disk has caught up.
+        if waiting == 0 && lost > self.logged_losses {
+            tracing::warn!("{}", describe_loss(lost - self.logged_losses));
+            self.logged_losses = lost;
+        }
+    }
+
+    /// Empties the queue, and returns how many inputs it had.
+    #[cfg(test)]
+    pub fn discard_inputs(&self) -> usize {
+        self.inputs.try_iter().count()
+    }
+}
+
+fn report_write(result: &Result<()>, problems: &Problems) {
+    match result {
+        Ok(()) => problems.clear(Topic::History),
+        Err(failure) => problems.set(
+            Topic::History,
+            "make room there; leases are not affected",
+            [format!("the history is not being saved: {failure}")],
+        ),
+    }
+}

@@ -1,4 +1,5 @@
-//! The thread that owns the ledger. It alone writes the ledger's files, checks holders and serves the queue.
+//! The thread that owns the ledger. It alone writes the ledger's files, checks holders and serves
+//! the queue.
 
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
@@ -10,53 +11,62 @@ use devagent_catalog::{DeviceId, Problem};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::base::time::Moment;
-use crate::confine::guard::{Guard, GuardError};
+use crate::confine::guard::Guard;
+use crate::daemon::lease_schedule::{FAST_POLL, LeaseSchedule, Workload};
 use crate::daemon::problems::{Problems, Topic};
-use crate::daemon::recorder;
 use crate::daemon::state::{Agent, LeaseJob};
 use crate::daemon::waiting_room::WaitingRoom;
 use crate::leases::enforcement::Enforcer;
 use crate::leases::exits::Depth;
-use crate::leases::holdings::SampledProcesses;
+use crate::leases::holdings::{Holdings, SampledProcesses};
 use crate::leases::service::LeaseService;
 use crate::protocol::events::Event;
-
-/// How often holders that have no pidfd are looked for while someone waits.
-const EAGER: Duration = Duration::from_millis(25);
-/// How often they are otherwise, and the state folder is checked.
-const LAZY: Duration = Duration::from_secs(1);
 
 pub(super) struct LeaseThread {
     agent: Arc<Agent>,
     service: LeaseService,
     room: WaitingRoom,
-    next_check: Instant,
-    last_poll: Instant,
-    /// How long that poll took.
-    poll_cost: Duration,
-    /// How many of the processes that the drivers list were there at the last check.
-    processes: usize,
-    /// The ledger's revisions that were last announced, and last copied for readers.
-    announced: u64,
-    copied: Option<u64>,
+    schedule: LeaseSchedule,
+    /// How many of the processes that the drivers list were running at the last check. They are
+    /// counted only while a request waits.
+    running_processes: Option<usize>,
+    /// The last revision of the ledger that was announced as an event.
+    announced_revision: u64,
     /// The revision at which the watch on exits was last rid of former holders.
-    tidied: u64,
-    /// The sampled processes that the copy has, and those of all processes that trespass.
-    copied_processes: SampledProcesses,
-    trespassers: HashSet<(DeviceId, Option<u32>)>,
-    /// Whether the recorder has been told which leases there are. It ends all others.
-    has_listed_leases: bool,
+    pruned_revision: u64,
+    /// What the readers' copy of the holdings was made from. `None` if it has to be made anew.
+    last_copy: Option<CopySource>,
+    /// The trespassers in that copy, each of which has had its event.
+    trespassers: HashSet<Trespasser>,
+    /// The recorder has been sent the leases that this agent found at its start.
+    has_aligned_history: bool,
 }
 
-/// Has the lease thread end a lease as soon as its process has exited, which makes `signal` readable.
+struct CopySource {
+    revision: u64,
+    sampled: SampledProcesses,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Trespasser {
+    device: DeviceId,
+    pid: Option<u32>,
+}
+
+/// Has the lease thread end a lease as soon as its process has exited, which makes `signal`
+/// readable.
 pub(super) fn follow_exits(agent: &Agent, signal: &OwnedFd) {
     loop {
         if poll(&mut [PollFd::new(signal, PollFlags::IN)], None).is_err() {
-            thread::sleep(EAGER);
+            thread::sleep(FAST_POLL);
         }
-        let (done, wait) = mpsc::channel();
-        agent.send_lease_job(move |service, _| drop(done.send(service.refresh(Depth::Quick))));
-        if wait.recv().is_err() {
+
+        // The signal stays readable until the lease thread has taken the exits, so wait for that.
+        let (done, refreshed) = mpsc::channel();
+        agent.send_lease_job(move |service, _| {
+            let _ = done.send(service.refresh(Depth::Quick));
+        });
+        if refreshed.recv().is_err() {
             return;
         }
     }
@@ -65,17 +75,19 @@ pub(super) fn follow_exits(agent: &Agent, signal: &OwnedFd) {
 pub(super) fn enforcer(mut guard: Guard, problems: Arc<Problems>) -> Enforcer {
     Box::new(move |published, allowed_users| {
         let policy = &published.policy;
-        let result = match policy.enforce {
-            true => guard.apply(&published.inventory, allowed_users, &policy.exempt_uids),
-            false => {
-                guard.lift();
-                Ok(())
-            }
-        };
-        let problem =
-            |error: &GuardError| Problem::of_agent(format!("leases are not enforced: {error}"), error.next_step());
-        problems.replace(Topic::Enforcement, Vec::from_iter(result.as_ref().err().map(problem)));
-        policy.enforce && result.is_ok()
+        if !policy.enforce {
+            guard.lift();
+            problems.clear(Topic::Enforcement);
+            return false;
+        }
+
+        if let Err(error) = guard.apply(&published.inventory, allowed_users, &policy.exempt_uids) {
+            let message = format!("leases are not enforced: {error}");
+            problems.set(Topic::Enforcement, error.next_step(), [message]);
+            return false;
+        }
+        problems.clear(Topic::Enforcement);
+        true
     })
 }
 
@@ -83,22 +95,19 @@ impl LeaseThread {
     /// Loads the ledger, so that its leases are known before anything is offered.
     pub fn new(agent: Arc<Agent>, mut service: LeaseService) -> Self {
         service.await_waiters();
-        let now = Instant::now();
         let mut thread = Self {
             agent,
             service,
             room: WaitingRoom::default(),
-            next_check: now,
-            last_poll: now,
-            poll_cost: Duration::ZERO,
-            processes: 0,
-            announced: 0,
-            copied: None,
-            tidied: 0,
-            copied_processes: SampledProcesses::new(),
+            schedule: LeaseSchedule::new(Instant::now()),
+            running_processes: Some(0),
+            announced_revision: 0,
+            pruned_revision: 0,
+            last_copy: None,
             trespassers: HashSet::new(),
-            has_listed_leases: false,
+            has_aligned_history: false,
         };
+
         thread.follow_inventory();
         thread.do_what_is_due();
         thread.announce();
@@ -108,17 +117,30 @@ impl LeaseThread {
     pub fn run(mut self, jobs: &mpsc::Receiver<LeaseJob>) {
         loop {
             self.do_what_is_due();
-            let is_busy = self.room.serve(&mut self.service);
+            let has_more_waiters = self.room.serve(&mut self.service);
             self.announce();
-            let job = jobs.recv_timeout(if is_busy { Duration::ZERO } else { self.time_to_spare() });
+
+            let timeout = if has_more_waiters {
+                Duration::ZERO
+            } else {
+                self.schedule.idle_time(Instant::now(), self.workload())
+            };
+            let job = jobs.recv_timeout(timeout);
+
             self.follow_inventory();
             if let Ok(job) = job {
-                let could_write = self.can_write();
-                job(&mut self.service, &mut self.room);
-                if could_write != self.can_write() {
-                    self.next_check = Instant::now();
-                }
+                self.run_job(job);
             }
+        }
+    }
+
+    fn run_job(&mut self, job: LeaseJob) {
+        let could_write = self.can_write();
+        job(&mut self.service, &mut self.room);
+
+        // The check reports a new problem with the ledger's files, or the end of one.
+        if could_write != self.can_write() {
+            self.schedule.request_check(Instant::now());
         }
     }
 
@@ -126,49 +148,52 @@ impl LeaseThread {
         self.service.is_loaded() && self.service.store.write_error().is_none()
     }
 
-    fn follow_inventory(&mut self) {
-        let published = self.agent.published();
-        if !Arc::ptr_eq(&published.inventory, &self.service.published.inventory) {
-            let has_new_owners = published.generation() != self.service.published.generation();
-            self.service.published = published;
-            self.service.enforce();
-            self.room.reconsider();
-            // The copy tells which of the drivers' processes run under a lease.
-            self.copied = None;
-            if has_new_owners || self.agent.kubernetes.is_some() {
-                self.copy();
-                self.agent.events.publish(Event::LedgerFollowed);
-            }
-            // Before any newcomer, which would otherwise get a device that has just appeared.
-            self.room.serve(&mut self.service);
+    fn has_waiters(&self) -> bool {
+        !self.service.ledger().queue.is_empty()
+    }
+
+    fn workload(&self) -> Workload {
+        let deadline = self.service.ledger().next_deadline();
+        Workload {
+            needs_polling: self.service.exits.needs_polling(),
+            has_waiters: self.has_waiters(),
+            time_to_deadline: deadline.map(|uptime| uptime.saturating_sub(Moment::now().uptime)),
         }
     }
 
-    fn next_poll(&self) -> Option<Instant> {
-        let wanted = if self.service.ledger().queue.is_empty() { LAZY } else { EAGER };
-        // However many holders there are, looking for them takes a small part of the time.
-        self.service.exits.needs_polling().then(|| self.last_poll + wanted.max(self.poll_cost * 50))
-    }
+    fn follow_inventory(&mut self) {
+        let published = self.agent.published();
+        if Arc::ptr_eq(&published.inventory, &self.service.published.inventory) {
+            return;
+        }
 
-    fn time_to_next_deadline(&self) -> Option<Duration> {
-        self.service.ledger().next_deadline().map(|deadline| deadline.saturating_sub(Moment::now().uptime))
-    }
+        let has_new_owners = published.generation() != self.service.published.generation();
+        self.service.published = published;
+        self.service.enforce();
+        self.room.retry_all();
 
-    fn time_to_spare(&self) -> Duration {
-        let timer = self.next_poll().map_or(self.next_check, |poll| poll.min(self.next_check));
-        timer.saturating_duration_since(Instant::now()).min(self.time_to_next_deadline().unwrap_or(LAZY))
+        // The copy says which of the drivers' processes run under a lease, so it is out of date.
+        self.last_copy = None;
+        if has_new_owners || self.agent.kubernetes.is_some() {
+            self.publish_copy();
+            self.agent.events.publish(Event::LedgerFollowed);
+        }
+
+        // The waiters go first, or a new request would get a device that has just appeared.
+        self.room.serve(&mut self.service);
     }
 
     fn do_what_is_due(&mut self) {
         let start = Instant::now();
-        if self.next_poll().is_some_and(|poll| poll <= start) || self.time_to_next_deadline() == Some(Duration::ZERO) {
-            let _ = self.service.refresh(Depth::Thorough); // It fails only to load, which the check reports.
-            self.poll_cost = start.elapsed();
-            self.last_poll = Instant::now();
+        if self.schedule.is_poll_due(start, self.workload()) {
+            // This fails only if the ledger cannot be loaded, which the check reports.
+            let _ = self.service.refresh(Depth::Thorough);
+            self.schedule.polled(start, Instant::now());
         }
-        if self.next_check <= start {
+
+        if self.schedule.is_check_due(start) {
             self.check();
-            self.next_check = Instant::now() + LAZY;
+            self.schedule.checked(Instant::now());
         }
     }
 
@@ -176,56 +201,103 @@ impl LeaseThread {
         let problems = match self.service.load() {
             Ok(()) => self.service.store.check(self.service.published.file_mode()),
             Err(failure) => {
-                vec![Problem::of_agent(failure.message, "requests for leases fail meanwhile")]
+                vec![Problem::of_agent(
+                    failure.message,
+                    "requests for leases fail meanwhile",
+                )]
             }
         };
         self.agent.problems.replace(Topic::Ledger, problems);
         self.service.enforce();
-        if self.copied != Some(self.service.revision) || self.copied_processes != self.service.sampled {
-            self.copy();
+
+        if !self.is_copy_current() {
+            self.publish_copy();
         }
-        if self.tidied != self.service.revision {
+        if self.pruned_revision != self.service.revision {
             self.service.forget_former_holders();
-            self.tidied = self.service.revision;
+            self.pruned_revision = self.service.revision;
         }
-        // A process without a lease ends with no sign.
-        let has_waiters = !self.service.ledger().queue.is_empty();
-        let processes = if has_waiters { self.service.published.running_processes() } else { usize::MAX };
-        if std::mem::replace(&mut self.processes, processes) != processes || self.room.awaits_disk {
-            self.room.nudge();
+
+        // Nothing announces the end of a process that has no lease, so these are counted.
+        let running_processes = self.count_running_processes();
+        if running_processes != self.running_processes || self.room.awaits_disk() {
+            self.room.retry_unblocked();
         }
+        self.running_processes = running_processes;
     }
 
-    fn copy(&mut self) {
+    fn count_running_processes(&self) -> Option<usize> {
+        if !self.has_waiters() {
+            return None;
+        }
+        Some(self.service.published.running_processes())
+    }
+
+    fn is_copy_current(&self) -> bool {
+        let Some(copy) = &self.last_copy else {
+            return false;
+        };
+        copy.revision == self.service.revision && copy.sampled == self.service.sampled
+    }
+
+    /// Gives the other threads a new copy of who holds what.
+    fn publish_copy(&mut self) {
         let holdings = self.service.holdings();
+        self.report_new_trespassers(&holdings);
+        self.agent.publish_holdings(holdings);
+        self.last_copy = Some(CopySource {
+            revision: self.service.revision,
+            sampled: self.service.sampled.clone(),
+        });
+    }
+
+    fn report_new_trespassers(&mut self, holdings: &Holdings) {
         let known = std::mem::take(&mut self.trespassers);
         for (id, process) in holdings.trespassers() {
-            let trespasser = (id.clone(), process.pid);
-            if let Some(device) = self.service.published.inventory.device(id).filter(|_| !known.contains(&trespasser)) {
-                self.service.events.push(Event::Trespass { device: id.clone(), name: device.name.clone(), process });
+            let trespasser = Trespasser {
+                device: id.clone(),
+                pid: process.pid,
+            };
+            if !known.contains(&trespasser)
+                && let Some(device) = self.service.published.inventory.device(id)
+            {
+                let name = device.name.clone();
+                self.service.events.push(Event::Trespass {
+                    device: id.clone(),
+                    name,
+                    process,
+                });
             }
             self.trespassers.insert(trespasser);
         }
-        self.agent.publish_holdings(holdings);
-        self.copied_processes.clone_from(&self.service.sampled);
-        self.copied = Some(self.service.revision);
     }
 
-    /// Readers ask for a copy of their own. Only the kubelet's side needs one after each change.
+    /// Publishes what has happened to the ledger since the last call.
     fn announce(&mut self) {
-        if self.announced != self.service.revision {
+        if self.announced_revision != self.service.revision {
+            // Only the kubelet's side needs a copy after each change. Readers ask for their own.
             if self.agent.kubernetes.is_some() {
-                self.copy();
+                self.publish_copy();
             }
-            self.announced = self.service.revision;
+            self.announced_revision = self.service.revision;
             self.agent.events.publish(Event::LedgerChanged);
         }
         self.agent.events.publish_all(self.service.events.drain(..));
-        // There are no counts while the ledger cannot be read.
-        if !self.has_listed_leases && self.copied.is_some() && self.agent.holdings().counts().is_some() {
-            let leases = self.service.ledger().current().map(|lease| lease.facts()).collect();
-            self.agent.events.recorder.send(recorder::Input::Leases(leases));
-            self.has_listed_leases = true;
+
+        if !self.has_aligned_history && self.has_copy_of_readable_ledger() {
+            let leases = self
+                .service
+                .ledger()
+                .current()
+                .map(|lease| lease.facts())
+                .collect();
+            self.agent.events.recorder.align_leases(leases);
+            self.has_aligned_history = true;
         }
+    }
+
+    fn has_copy_of_readable_ledger(&self) -> bool {
+        // The holdings have no counts while the ledger cannot be read.
+        self.last_copy.is_some() && self.agent.holdings().counts().is_some()
     }
 }

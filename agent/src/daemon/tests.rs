@@ -1,7 +1,9 @@
-//! No device has two holders, in whichever order the agent's threads, Slurm, the kubelet and mishaps take their turns.
+//! No device has two holders, in whichever order the agent's threads, Slurm, the kubelet and
+//! failures take their turns.
 //!
-//! The ledger with its files, the owners, the occupancy, the plugin's offer and the kubelet's list are the real ones. The
-//! test plays the two schedulers and the threads' hand-offs, each of which may lag behind by any number of steps.
+//! The ledger with its files, the owners, the occupancy, the plugin's offer and the kubelet's list
+//! are the real ones. The test plays the two schedulers and the threads' hand-offs, each of which
+//! may lag behind by any number of steps.
 
 use std::cell::Cell;
 use std::fs;
@@ -11,7 +13,6 @@ use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{Holder, HolderKind, Inventory, Owner};
 use devagent_exporters::kubernetes::{KnownPods, PluginDevices, PodAllocation, PodList, PodReport};
-use itertools::Itertools;
 use proptest::prelude::*;
 use proptest::test_runner::Config as Cases;
 
@@ -29,6 +30,7 @@ use crate::leases::service::LeaseService;
 use crate::leases::store::Store;
 use crate::occupancy::slurm_report::{JobHold, SlurmReport};
 use crate::protocol::leases::LeaseRequest;
+use crate::protocol::privacy::Viewer;
 use crate::slurm::faults;
 use crate::slurm::node::SlurmNode;
 
@@ -37,7 +39,13 @@ const GPUS: usize = 2;
 const LISTED: usize = 0;
 const RESOURCE: &str = "nvidia.com/gpu";
 const OWNERS: [Owner; 3] = [Owner::Local, Owner::Slurm, Owner::Kubernetes];
-const FILES: [&str; 5] = ["ledger.json", "ledger.journal", "ledger.copy.json", "ledger.copy.journal", "holders.json"];
+const FILES: [&str; 5] = [
+    "ledger.json",
+    "ledger.journal",
+    "ledger.copy.json",
+    "ledger.copy.journal",
+    "holders.json",
+];
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -45,15 +53,19 @@ enum Step {
     Take(usize),
     End(usize),
     ChangeOwner(usize, Owner),
-    MonitorHearsOfPods,
+    MonitorGetsPods,
     LedgerFollows,
     PluginPolls,
     SlurmThreadLooks,
     ControllerIsSilent(bool),
     KubeletRestarts,
-    KubeletHearsOfPods,
-    /// With the files that are damaged meanwhile, as bits, and how much of each is left.
-    AgentRestarts(u8, u8),
+    KubeletLearnsPods,
+    /// `damaged` has a bit for each file that is cut short meanwhile, to `kept` 256ths of its
+    /// length.
+    AgentRestarts {
+        damaged: u8,
+        kept: u8,
+    },
     EveryoneCatchesUp,
 }
 
@@ -72,7 +84,7 @@ struct Agent {
     known_pods: KnownPods,
     admitted: Vec<PodAllocation>,
     offer: Option<PluginDevices>,
-    unheard_pods: Option<PodReport>,
+    unsent_report: Option<PodReport>,
     drained_for: Option<u64>,
 }
 
@@ -84,6 +96,7 @@ struct World<'a> {
     users: [Vec<User>; GPUS],
     is_drained: bool,
     is_controller_silent: bool,
+    /// Counts the kubelet's restarts.
     kubelet: u64,
     kubelet_age: u64,
     kubelet_knows_pods: bool,
@@ -93,7 +106,11 @@ struct World<'a> {
 fn publish(holders: &mut LastHolders, inventory: &Inventory) -> PublishedInventory {
     holders.follow(inventory);
     holders.save(0o644).unwrap();
-    PublishedInventory::with_sightings(inventory.clone(), Arc::default(), holders.sightings().clone())
+    PublishedInventory::with_sightings(
+        inventory.clone(),
+        Arc::default(),
+        holders.sightings().clone(),
+    )
 }
 
 fn start_agent(state: &Path, inventory: &Inventory) -> Agent {
@@ -113,19 +130,40 @@ fn start_agent(state: &Path, inventory: &Inventory) -> Agent {
     let holdings = service.holdings();
     service.store.check(0o644);
     Agent {
-        known_pods: KnownPods::new(holders.sightings().pods.as_ref().map(|pods| pods.allocations.clone())),
+        known_pods: KnownPods::new(
+            holders
+                .sightings()
+                .pods
+                .as_ref()
+                .map(|pods| pods.allocations.clone()),
+        ),
         holders,
         published,
         service,
         holdings,
         admitted: Vec::new(),
         offer: None,
-        unheard_pods: None,
+        unsent_report: None,
         drained_for: None,
     }
 }
 
-impl World<'_> {
+impl<'a> World<'a> {
+    fn new(state: &'a Path, slurm: &'a SlurmNode, inventory: &Inventory) -> Self {
+        Self {
+            state,
+            slurm,
+            inventory: inventory.clone(),
+            users: Default::default(),
+            is_drained: false,
+            is_controller_silent: false,
+            kubelet: 0,
+            kubelet_age: 600,
+            kubelet_knows_pods: true,
+            agent: start_agent(state, inventory),
+        }
+    }
+
     fn take(&mut self, step: Step) {
         match step {
             Step::Take(gpu) => {
@@ -138,8 +176,8 @@ impl World<'_> {
                 self.inventory.devices[gpu].policy.owner = owner;
                 self.monitor_publishes();
             }
-            Step::MonitorHearsOfPods => {
-                if let Some(pods) = self.agent.unheard_pods.take() {
+            Step::MonitorGetsPods => {
+                if let Some(pods) = self.agent.unsent_report.take() {
                     self.agent.holders.sightings_mut().pods = Some(pods);
                 }
                 self.monitor_publishes();
@@ -152,18 +190,35 @@ impl World<'_> {
             Step::SlurmThreadLooks => self.slurm_thread_looks(),
             Step::ControllerIsSilent(is_silent) => self.is_controller_silent = is_silent,
             Step::KubeletRestarts => {
-                (self.kubelet, self.kubelet_age, self.kubelet_knows_pods) = (self.kubelet + 1, 0, false);
+                self.kubelet += 1;
+                self.kubelet_age = 0;
+                self.kubelet_knows_pods = false;
             }
-            Step::KubeletHearsOfPods => self.kubelet_knows_pods = true,
-            Step::AgentRestarts(damaged, kept) => self.restart_agent(damaged, kept),
+            Step::KubeletLearnsPods => self.kubelet_knows_pods = true,
+            Step::AgentRestarts { damaged, kept } => self.restart_agent(damaged, kept),
             Step::EveryoneCatchesUp => {
-                use Step::{LedgerFollows, MonitorHearsOfPods, PluginPolls, SlurmThreadLooks};
-                for step in
-                    [LedgerFollows, PluginPolls, MonitorHearsOfPods, SlurmThreadLooks, LedgerFollows, PluginPolls]
-                {
-                    self.take(step);
-                }
+                self.take(Step::LedgerFollows);
+                self.take(Step::PluginPolls);
+                self.take(Step::MonitorGetsPods);
+                self.take(Step::SlurmThreadLooks);
+                self.take(Step::LedgerFollows);
+                self.take(Step::PluginPolls);
             }
+        }
+    }
+
+    /// Ends every failure and every user, lets everyone catch up, and then tries each GPU again.
+    fn start_afresh(&mut self) {
+        self.take(Step::ControllerIsSilent(false));
+        self.take(Step::KubeletLearnsPods);
+        for gpu in 0..GPUS {
+            self.take(Step::End(gpu));
+        }
+        for _ in 0..4 {
+            self.take(Step::EveryoneCatchesUp);
+        }
+        for gpu in 0..GPUS {
+            self.take(Step::Take(gpu));
         }
     }
 
@@ -174,31 +229,48 @@ impl World<'_> {
     }
 
     fn start_lease(&mut self, gpu: usize) {
-        let request = LeaseRequest { terms: vec![format!("gpu{gpu}")], ..LeaseRequest::default() };
-        if let Ok(granted) = self.agent.service.lease(
-            &request,
-            &Credentials::own().caller(&request, false, crate::protocol::privacy::Viewer::Everything).unwrap(),
-            None,
-        ) {
-            self.users[gpu].extend(granted.new_lease.map(User::Lease));
+        let request = LeaseRequest {
+            terms: vec![format!("gpu{gpu}")],
+            ..LeaseRequest::default()
+        };
+        let caller = Credentials::own()
+            .caller(&request, false, Viewer::Everything)
+            .unwrap();
+        if let Ok(granted) = self.agent.service.lease(&request, &caller, None)
+            && let Some(lease) = granted.new_lease
+        {
+            self.users[gpu].push(User::Lease(lease));
         }
+    }
+
+    fn has_job(&self, gpu: usize) -> bool {
+        self.users[gpu].iter().any(|user| matches!(user, User::Job))
     }
 
     /// Slurm knows only its gres.conf, its own jobs and whether the node is drained.
     fn start_job(&mut self, gpu: usize) {
-        let has_job = self.users[gpu].iter().any(|user| matches!(user, User::Job));
-        if gpu == LISTED && !has_job && !self.is_drained && !self.is_controller_silent {
+        if gpu == LISTED && !self.has_job(gpu) && !self.is_drained && !self.is_controller_silent {
             self.users[gpu].push(User::Job);
         }
     }
 
     /// The kubelet knows only the offer, and which of its tokens are taken.
     fn start_pod(&mut self, gpu: usize) {
-        let Some(offer) = self.agent.offer.as_ref().filter(|_| self.kubelet_knows_pods) else { return };
-        let is_taken = |id: &String| self.pods().iter().any(|pod| pod.id == *id);
-        let free =
-            offer.tokens(RESOURCE).iter().find(|token| token.device == gpu && token.is_offered && !is_taken(&token.id));
-        let Some(id) = free.map(|token| token.id.clone()) else { return };
+        let Some(offer) = &self.agent.offer else {
+            return;
+        };
+        if !self.kubelet_knows_pods {
+            return;
+        }
+
+        let pods = self.pods();
+        let free = offer.tokens(RESOURCE).iter().find(|token| {
+            token.device == gpu && token.is_offered && pods.iter().all(|pod| pod.id != token.id)
+        });
+        let Some(id) = free.map(|token| token.id.clone()) else {
+            return;
+        };
+
         let pod = PodAllocation {
             pod: format!("default/{gpu}"),
             resource: RESOURCE.to_owned(),
@@ -210,8 +282,13 @@ impl World<'_> {
     }
 
     fn pods(&self) -> Vec<PodAllocation> {
-        let pod = |user: &User| if let User::Pod(pod) = user { Some(pod.clone()) } else { None };
-        self.users.iter().flatten().filter_map(pod).collect()
+        let mut pods = Vec::new();
+        for user in self.users.iter().flatten() {
+            if let User::Pod(pod) = user {
+                pods.push(pod.clone());
+            }
+        }
+        pods
     }
 
     /// Root gives up a ledger that cannot be read once no program runs under it.
@@ -223,14 +300,23 @@ impl World<'_> {
                 self.agent.service.release(Credentials::own(), &id).unwrap();
             }
         }
-        if !self.users.iter().flatten().any(|user| matches!(user, User::Lease(_))) {
+        if !self
+            .users
+            .iter()
+            .flatten()
+            .any(|user| matches!(user, User::Lease(_)))
+        {
             self.agent.service.recover().unwrap();
         }
     }
 
     fn plugin_polls(&mut self) {
-        let listed = if self.kubelet_knows_pods { self.pods() } else { Vec::new() };
-        self.kubelet_age += if self.kubelet_knows_pods { 20 } else { 0 };
+        let mut listed = Vec::new();
+        if self.kubelet_knows_pods {
+            listed = self.pods();
+            self.kubelet_age += 20;
+        }
+
         let agent = &mut self.agent;
         agent.known_pods.take(PodList {
             kubelet: SystemTime::UNIX_EPOCH + Duration::from_secs(self.kubelet),
@@ -243,46 +329,69 @@ impl World<'_> {
             agent.admitted.clear();
         }
 
-        let Some(known) = agent.known_pods.allocations() else { return };
+        let Some(known) = agent.known_pods.allocations() else {
+            return;
+        };
         agent.holdings = agent.service.holdings();
-        let offer =
-            PluginDevices::new(&view(&agent.holdings, agent.published.clone()), &[known, &agent.admitted].concat());
-        agent.unheard_pods = Some(offer.report.clone());
+        let view = view(&agent.holdings, agent.published.clone());
+        let offer = PluginDevices::new(&view, &[known, &agent.admitted].concat());
+        agent.unsent_report = Some(offer.report.clone());
         agent.offer = Some(offer);
     }
 
     fn slurm_thread_looks(&mut self) {
         let agent = &mut self.agent;
         let generation = agent.published.generation();
-        if !self.is_controller_silent && agent.holdings.published().is_some_and(|own| own.generation() == generation) {
+        let followed_generation = agent
+            .holdings
+            .published()
+            .map(PublishedInventory::generation);
+        if !self.is_controller_silent && followed_generation == Some(generation) {
             let inventory = agent.holdings.devices(&agent.published.inventory);
-            let faults = faults::all(&inventory, self.slurm, &Config::default().slurm_policy(), &Variables::new());
-            self.is_drained = faults::has_contest(&inventory, self.slurm) || (self.is_drained && !faults.is_empty());
-            agent.drained_for = self.is_drained.then_some(generation);
+            let policy = Config::default().slurm_policy();
+            let faults = faults::all(&inventory, self.slurm, &policy, &Variables::new());
+            self.is_drained = faults::has_contest(&inventory, self.slurm)
+                || (self.is_drained && !faults.is_empty());
+            agent.drained_for = if self.is_drained {
+                Some(generation)
+            } else {
+                None
+            };
         }
 
         let listed = vec![self.inventory.devices[LISTED].id.clone()];
         let job = JobHold {
             holder: Holder::new(HolderKind::Job, "1".to_owned()),
-            devices: if self.is_controller_silent { Vec::new() } else { listed.clone() },
+            devices: if self.is_controller_silent {
+                Vec::new()
+            } else {
+                listed.clone()
+            },
             stepd: None,
             is_complete: !self.is_controller_silent,
         };
-        let has_job = self.users[LISTED].iter().any(|user| matches!(user, User::Job));
-        agent.holders.sightings_mut().slurm = SlurmReport {
+        let mut report = SlurmReport {
             generation,
             listed,
-            undrained: (agent.drained_for != Some(generation)).then(|| "not yet".to_owned()),
-            jobs: Vec::from_iter(has_job.then_some(job)),
             ..SlurmReport::default()
         };
+        if agent.drained_for != Some(generation) {
+            report.undrained = Some("not yet".to_owned());
+        }
+        if self.has_job(LISTED) {
+            report.jobs.push(job);
+        }
+        self.agent.holders.sightings_mut().slurm = report;
         self.monitor_publishes();
     }
 
     fn restart_agent(&mut self, damaged: u8, kept: u8) {
-        for (_, file) in FILES.iter().enumerate().filter(|(bit, _)| damaged >> bit & 1 == 1) {
-            if let Ok(bytes) = fs::read(self.state.join(file)) {
-                fs::write(self.state.join(file), &bytes[..bytes.len() * usize::from(kept) / 256]).unwrap();
+        for (bit, file) in FILES.iter().enumerate() {
+            let path = self.state.join(file);
+            if damaged >> bit & 1 == 1
+                && let Ok(bytes) = fs::read(&path)
+            {
+                fs::write(&path, &bytes[..bytes.len() * usize::from(kept) / 256]).unwrap();
             }
         }
         self.agent = start_agent(self.state, &self.inventory);
@@ -291,11 +400,11 @@ impl World<'_> {
 
 fn any_step() -> impl Strategy<Value = Step> {
     let simple = vec![
-        Step::MonitorHearsOfPods,
+        Step::MonitorGetsPods,
         Step::LedgerFollows,
         Step::PluginPolls,
         Step::SlurmThreadLooks,
-        Step::KubeletHearsOfPods,
+        Step::KubeletLearnsPods,
     ];
     let owner = prop::sample::select(&OWNERS[..]);
     prop_oneof![
@@ -306,8 +415,9 @@ fn any_step() -> impl Strategy<Value = Step> {
         3 => Just(Step::EveryoneCatchesUp),
         1 => prop::bool::weighted(0.3).prop_map(Step::ControllerIsSilent),
         1 => Just(Step::KubeletRestarts),
-        1 => Just(Step::AgentRestarts(0, 0)),
-        1 => (0..32_u8, any::<u8>()).prop_map(|(damaged, kept)| Step::AgentRestarts(damaged, kept)),
+        1 => Just(Step::AgentRestarts { damaged: 0, kept: 0 }),
+        1 => (0..32_u8, any::<u8>())
+            .prop_map(|(damaged, kept)| Step::AgentRestarts { damaged, kept }),
     ]
 }
 
@@ -318,41 +428,44 @@ fn no_device_ever_has_two_holders_and_each_comes_free_in_the_end() {
     inventory.devices[LISTED].policy.owner = Owner::Slurm;
     let conf = tempfile::tempdir().unwrap();
     let gres_conf = conf.path().join("gres.conf");
-    fs::write(&gres_conf, format!("Name=gpu File={}\n", inventory.devices[LISTED].nodes[0])).unwrap();
+    let file = &inventory.devices[LISTED].nodes[0];
+    fs::write(&gres_conf, format!("Name=gpu File={file}\n")).unwrap();
     let slurm = SlurmNode::find(None, Some(&gres_conf), None, &Variables::new());
-    let seen = Cell::new([0_usize; 3]);
 
-    proptest!(Cases { cases: 400, ..seeded() }, |(steps in prop::collection::vec(any_step(), 1..80))| {
+    // How many cases ended with a lease, a job and a pod on a GPU.
+    let seen: [Cell<usize>; 3] = Default::default();
+    let cases = Cases {
+        cases: 400,
+        ..seeded()
+    };
+    proptest!(cases, |(steps in prop::collection::vec(any_step(), 1..80))| {
         let state = tempfile::tempdir().unwrap();
-        let mut world = World {
-            state: state.path(),
-            slurm: &slurm,
-            inventory: inventory.clone(),
-            users: Default::default(),
-            is_drained: false,
-            is_controller_silent: false,
-            kubelet: 0,
-            kubelet_age: 600,
-            kubelet_knows_pods: true,
-            agent: start_agent(state.path(), &inventory),
-        };
+        let mut world = World::new(state.path(), &slurm, &inventory);
         for step in steps {
             world.take(step);
-            prop_assert!(world.users.iter().all(|users| users.len() <= 1), "{:?} after {:?}", world.users, step);
+            let users = &world.users;
+            prop_assert!(users.iter().all(|users| users.len() <= 1), "{users:?} after {step:?}");
         }
-        let mut counts = seen.get();
-        for user in world.users.iter().flatten() {
-            counts[match user { User::Lease(_) => 0, User::Job => 1, User::Pod(_) => 2 }] += 1;
-        }
-        seen.set(counts);
 
-        let calm = [Step::ControllerIsSilent(false), Step::KubeletHearsOfPods, Step::End(0), Step::End(1)];
-        for step in calm.into_iter().chain([Step::EveryoneCatchesUp; 4]).chain([Step::Take(0), Step::Take(1)]) {
-            world.take(step);
+        for user in world.users.iter().flatten() {
+            let count = match user {
+                User::Lease(_) => &seen[0],
+                User::Job => &seen[1],
+                User::Pod(_) => &seen[2],
+            };
+            count.set(count.get() + 1);
         }
-        let is_for_nobody = |gpu: usize| gpu != LISTED && world.inventory.devices[gpu].policy.owner == Owner::Slurm;
-        let expected = (0..GPUS).map(|gpu| usize::from(!is_for_nobody(gpu))).collect_vec();
-        prop_assert_eq!(world.users.iter().map(Vec::len).collect_vec(), expected);
+
+        world.start_afresh();
+        for gpu in 0..GPUS {
+            // Nobody can use a GPU that Slurm owns and that its gres.conf lacks.
+            let owner = world.inventory.devices[gpu].policy.owner;
+            let is_usable = gpu == LISTED || owner != Owner::Slurm;
+            prop_assert_eq!(world.users[gpu].len(), usize::from(is_usable), "gpu{}", gpu);
+        }
     });
-    assert!(seen.get().iter().all(|&count| count > 20), "too few leases, jobs or pods: {:?}", seen.get());
+    assert!(
+        seen.iter().all(|count| count.get() > 20),
+        "too few leases, jobs or pods: {seen:?}"
+    );
 }

@@ -1,10 +1,11 @@
-//! One connection, from its first request until it is known whether the client has read its last answer.
+//! One connection, from its first request until it is known whether the client has read its last
+//! answer.
 
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
@@ -18,33 +19,40 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-use crate::daemon::account::Connection;
+use crate::daemon::connection::Connection;
 
-/// How long a client may take over a request's head, over its body, and before it reads more of an answer.
-pub(super) const STALL: Duration = Duration::from_secs(10);
+/// How long a client may take over a request's head, over its body, and before it reads more of an
+/// answer.
+pub(super) const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 /// A stream that gives up on a client that does not read, and remembers whether it has failed.
-struct Watched<'a, S> {
+struct WatchedStream<'a, S> {
     stream: S,
     connection: &'a Connection,
-    stalled: Option<Pin<Box<Sleep>>>,
+    /// It runs while a write cannot go on.
+    write_timer: Option<Pin<Box<Sleep>>>,
     has_failed: bool,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WatchedStream<'_, S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let result = Pin::new(&mut self.stream).poll_read(context, buffer);
-        self.has_failed |= matches!(result, Poll::Ready(Err(_)));
-        result
+        let result = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
+        self.has_failed |= result.is_err();
+        Poll::Ready(result)
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedStream<'_, S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 
@@ -56,13 +64,17 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
         let result = match Pin::new(&mut self.stream).poll_write_vectored(context, parts) {
             Poll::Ready(result) => result,
             Poll::Pending => {
-                std::task::ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(context));
+                let timer = self
+                    .write_timer
+                    .get_or_insert_with(|| Box::pin(sleep(CLIENT_TIMEOUT)));
+                ready!(timer.as_mut().poll(context));
                 Err(io::ErrorKind::TimedOut.into())
             }
         };
-        self.stalled = None;
+
+        self.write_timer = None;
         self.has_failed |= result.is_err();
-        self.connection.has_written();
+        self.connection.note_write();
         Poll::Ready(result)
     }
 
@@ -80,17 +92,34 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
     }
 }
 
-/// Has a whole answer count against its user until it is written. An event stream holds only one event at a time.
-async fn counted(response: Response, connection: &Connection) -> Response {
-    if response.body().size_hint().exact().is_none_or(|size| size == 0) {
+impl<S: AsyncRead + AsyncWrite + Unpin> WatchedStream<'_, S> {
+    /// Waits for the client to close the connection, and returns whether it has read all that was
+    /// written. The kernel resets the connection of a client that leaves part of it unread.
+    async fn was_read_to_the_end(&mut self) -> bool {
+        if !self.has_failed && self.shutdown().await.is_ok() {
+            let mut discarded = [0; 256];
+            while self.read(&mut discarded).await.is_ok_and(|count| count > 0) {}
+        }
+        !self.has_failed
+    }
+}
+
+/// Has a whole answer count against its user until it is written. An event stream is not counted,
+/// since it holds only one event at a time.
+async fn count_until_read(response: Response, connection: &Connection) -> Response {
+    if matches!(response.body().size_hint().exact(), None | Some(0)) {
         return response;
     }
+
     let (head, body) = response.into_parts();
-    let bytes = axum::body::to_bytes(body, usize::MAX).await;
-    Response::from_parts(
-        head,
-        bytes.map_or_else(|_| Body::empty(), |bytes| connection.account.count_until_read(bytes).into()),
-    )
+    let body = match axum::body::to_bytes(body, usize::MAX).await {
+        Ok(bytes) => Body::from(connection.account.count_until_read(bytes)),
+        Err(error) => {
+            tracing::debug!("cannot collect an answer: {error}");
+            Body::empty()
+        }
+    };
+    Response::from_parts(head, body)
 }
 
 /// Answers a client's requests. Returns the lease that the client was granted and never read of.
@@ -101,24 +130,40 @@ pub(super) async fn converse(
 ) -> Option<String> {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
-        connection.asks_again();
+        connection.note_request();
         request.extensions_mut().insert(connection.clone());
         let response = router.call(request);
         let connection = connection.clone();
-        async move { Ok::<_, Infallible>(counted(response.await?, &connection).await) }
+        async move { Ok::<_, Infallible>(count_until_read(response.await?, &connection).await) }
     });
-    let mut stream = Watched { stream, connection: &connection, stalled: None, has_failed: false };
+
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(STALL).max_buf_size(1 << 16).auto_date_header(false);
-    http.keep_alive(connection.excess.is_none());
-    let _ = http.serve_connection(TokioIo::new(&mut stream), service).await; // A broken connection is the client's concern.
+    http.timer(TokioTimer::new())
+        .header_read_timeout(CLIENT_TIMEOUT)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .auto_date_header(false)
+        .keep_alive(connection.excess.is_none());
+
+    let mut stream = WatchedStream {
+        stream,
+        connection: &connection,
+        write_timer: None,
+        has_failed: false,
+    };
+    if let Err(error) = http
+        .serve_connection(TokioIo::new(&mut stream), service)
+        .await
+    {
+        tracing::debug!("a client's connection has ended: {error}");
+    }
+
     if let Some(lease) = connection.take_unsent_lease() {
         return Some(lease);
     }
     let lease = connection.take_sent_lease()?;
-    // The kernel resets the connection of a client that closes it with part of the answer unread.
-    if !stream.has_failed && stream.shutdown().await.is_ok() {
-        while stream.read(&mut [0; 256]).await.is_ok_and(|count| count > 0) {}
+    if stream.was_read_to_the_end().await {
+        None
+    } else {
+        Some(lease)
     }
-    stream.has_failed.then_some(lease)
 }

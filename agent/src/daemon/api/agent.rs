@@ -16,11 +16,13 @@ use crate::base::sync::lock;
 use crate::daemon::api::extract::{Body, Client, Operator, State};
 use crate::daemon::input::Input;
 use crate::daemon::metrics as exposition;
-use crate::protocol::agent::{ChangeKind, ChangeNotice, Feature, PauseRequest, Status, own_instance};
+use crate::protocol::agent::{
+    ChangeKind, ChangeNotice, Feature, PauseRequest, Status, own_instance,
+};
 use crate::protocol::limits::{FOREVER, seconds};
 use crate::protocol::privacy::Viewer;
 
-/// Shorter than a command waits for an answer.
+/// How long `/healthz` waits for the threads. This is shorter than a command waits for an answer.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Server-sent events that say when to fetch again
@@ -28,28 +30,40 @@ const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
 /// The first comes at once. Changes that a client is too slow to read merge into one event.
 #[utoipa::path(
     get, path = "/v1/events",
-    responses((status = 200, description = "Done", body = ChangeNotice, content_type = "text/event-stream"))
+    responses((status = 200, description = "Done", body = ChangeNotice,
+               content_type = "text/event-stream"))
 )]
 pub(super) async fn events(agent: State, Client(client): Client) -> Result<impl IntoResponse> {
     if let Some(excess) = client.excess {
         return Err(excess.refusal());
     }
+
     let devices = WatchStream::new(agent.events.device_changes()).map(|()| ChangeKind::Devices);
-    let leases = WatchStream::from_changes(agent.events.lease_changes()).map(|()| ChangeKind::Leases);
-    let events = devices
-        .merge(leases)
-        .map(move |kind| sse::Event::default().json_data(ChangeNotice { kind, generation: agent.events.generation() }));
+    let leases =
+        WatchStream::from_changes(agent.events.lease_changes()).map(|()| ChangeKind::Leases);
+    let events = devices.merge(leases).map(move |kind| {
+        let notice = ChangeNotice {
+            kind,
+            generation: agent.events.generation(),
+        };
+        sse::Event::default().json_data(notice)
+    });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()))
 }
 
 /// The agent's version, and what keeps it from part of its work
-#[utoipa::path(get, path = "/v1/status", responses((status = 200, description = "Done", body = Status)))]
+#[utoipa::path(
+    get, path = "/v1/status",
+    responses((status = 200, description = "Done", body = Status))
+)]
 pub(super) async fn status(agent: State) -> Json<Status> {
     Json(Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         demo: agent.demo.clone(),
         problems: agent.problems.all(),
-        features: Feature::iter().map(|feature| feature.as_ref().to_owned()).collect(),
+        features: Feature::iter()
+            .map(|feature| feature.as_ref().to_owned())
+            .collect(),
         takes_readings: true,
         awaits: lock(&agent.awaited).iter().cloned().collect(),
         instance: own_instance(),
@@ -64,9 +78,14 @@ pub(super) async fn status(agent: State) -> Json<Status> {
     responses((status = 204, description = "Done"),
               (status = "default", description = "A refusal", body = Failure))
 )]
-pub(super) async fn pause(agent: State, _: Operator, Body(body): Body<PauseRequest>) -> Result<StatusCode> {
+pub(super) async fn pause(
+    agent: State,
+    _: Operator,
+    Body(body): Body<PauseRequest>,
+) -> Result<StatusCode> {
     let time = seconds("seconds", body.seconds)?.unwrap_or(FOREVER);
-    agent.ask(|reply| Input::Pause(Some(time), reply)).await.map(|()| StatusCode::NO_CONTENT)
+    agent.ask(|reply| Input::Pause(time, reply)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Follows NVML again
@@ -76,19 +95,24 @@ pub(super) async fn pause(agent: State, _: Operator, Body(body): Body<PauseReque
               (status = "default", description = "A refusal", body = Failure))
 )]
 pub(super) async fn resume(agent: State, _: Operator) -> Result<StatusCode> {
-    agent.ask(|reply| Input::Pause(None, reply)).await.map(|()| StatusCode::NO_CONTENT)
+    agent.ask(Input::Resume).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Metrics for Prometheus
 #[utoipa::path(
     get, path = "/metrics",
-    responses((status = 200, description = "Done", body = String, content_type = "application/openmetrics-text"))
+    responses((status = 200, description = "Done", body = String,
+               content_type = "application/openmetrics-text"))
 )]
 pub(super) async fn metrics(agent: State, Client(client): Client) -> Result<impl IntoResponse> {
-    let viewer = match client.peer {
-        None if agent.config().metrics.name_holders => Viewer::Everything,
-        peer => agent.viewer(peer).await,
+    let is_on_network = client.peer.is_none();
+    let viewer = if is_on_network && agent.config().metrics.name_holders {
+        Viewer::Everything
+    } else {
+        agent.viewer(client.peer).await
     };
+
     let _turn = client.account.turn().await?;
     let holdings = agent.fresh_holdings().await;
     let text = exposition::render(&agent, &holdings, viewer)?;
@@ -103,7 +127,9 @@ pub(super) async fn metrics(agent: State, Client(client): Client) -> Result<impl
 )]
 pub(super) async fn healthz(agent: State) -> Result<&'static str> {
     let Ok(answer) = tokio::time::timeout(HEALTH_TIMEOUT, agent.ping()).await else {
-        return Err(Code::Failed.because("the agent's thread for the devices or that for the leases is stuck"));
+        let why = "the agent's thread for the devices or that for the leases is stuck";
+        return Err(Code::Failed.because(why));
     };
-    answer.map(|()| "ok\n")
+    answer?;
+    Ok("ok\n")
 }

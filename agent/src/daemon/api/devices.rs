@@ -7,8 +7,10 @@ use devagent_catalog::{Device, Inventory, Selector};
 use devagent_exporters::{Format, Output, kubernetes};
 
 use crate::base::failure::{Code, Failure, Result};
-use crate::daemon::api::extract::{Body, Client, Minimal, Operator, Parameters, Segment, State, check_select};
-use crate::daemon::input::Input;
+use crate::daemon::api::extract::{
+    Body, Client, Minimal, Operator, Parameters, Segment, State, check_select,
+};
+use crate::daemon::input::{Input, OperatorRequest};
 use crate::daemon::state::Agent;
 use crate::health::tracker::OperatorAction;
 use crate::leases::credentials::Credentials;
@@ -17,22 +19,36 @@ use crate::protocol::devices::{CordonRequest, DeviceQuery, DeviceReport};
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::privacy::Viewer;
 
-const REASON_LIMIT: usize = 512;
+const MAX_REASON_BYTES: usize = 512;
 
 fn find<'a>(inventory: &'a Inventory, term: &str) -> Result<&'a Device> {
     Selector::one(term, inventory).map_err(|error| Code::Unknown.because(error))
 }
 
-/// The inventory with its holders.
-async fn current(agent: &Agent) -> Inventory {
-    agent.fresh_holdings().await.devices(&agent.published().inventory)
+async fn inventory_with_holders(agent: &Agent) -> Inventory {
+    agent
+        .fresh_holdings()
+        .await
+        .devices(&agent.published().inventory)
 }
 
-async fn apply(agent: &Agent, peer: Credentials, term: &str, action: OperatorAction) -> Result<StatusCode> {
-    let id = find(&agent.published().inventory, term)?.id.clone();
-    agent.ask(|reply| Input::Action(action, id, peer, reply)).await?;
-    // An act that is acknowledged is in the history after any kill. A disk that fails is reported as a problem.
-    tokio::join!(agent.flush_recorder(false), agent.wait_for_exports());
+async fn apply(
+    agent: &Agent,
+    operator: Credentials,
+    term: &str,
+    action: OperatorAction,
+) -> Result<StatusCode> {
+    let device = find(&agent.published().inventory, term)?.id.clone();
+    let request = OperatorRequest {
+        action,
+        device,
+        operator,
+    };
+    agent.ask(|reply| Input::Operator(request, reply)).await?;
+
+    // The flush keeps an acknowledged action in the history after any kill. If the disk fails, that
+    // is reported as a problem of the agent.
+    tokio::join!(agent.events.recorder.flush(), agent.wait_for_exports());
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -51,8 +67,17 @@ pub(super) async fn list(
     Parameters(query): Parameters<DeviceQuery>,
 ) -> Result<Json<Inventory>> {
     check_select(query.select.as_deref())?;
-    let _turn = if is_minimal { client.turn_unless_operator().await? } else { Some(client.0.account.turn().await?) };
-    let mut inventory = if is_minimal { Inventory::clone(&agent.published().inventory) } else { current(&agent).await };
+    let _turn = if is_minimal {
+        client.turn_unless_operator().await?
+    } else {
+        Some(client.turn().await?)
+    };
+
+    let mut inventory = if is_minimal {
+        Inventory::clone(&agent.published().inventory)
+    } else {
+        inventory_with_holders(&agent).await
+    };
     Selector::narrow(query.select.as_slice(), &mut inventory)?;
     viewer.hide_in_inventory(&mut inventory);
     Ok(Json(inventory))
@@ -72,9 +97,12 @@ pub(super) async fn show(
     Segment(term): Segment,
 ) -> Result<Json<DeviceReport>> {
     let _turn = client.turn_unless_operator().await?;
-    let mut device = find(&current(&agent).await, &term)?.clone();
+    let inventory = inventory_with_holders(&agent).await;
+    let mut device = find(&inventory, &term)?.clone();
     viewer.hide_in_holders(&mut device.occupancy.holders);
-    Ok(Json(DeviceReport { history: agent.history(&device.id), device }))
+
+    let history = agent.health_history(&device.id);
+    Ok(Json(DeviceReport { history, device }))
 }
 
 /// Withdraws a device from every consumer
@@ -91,10 +119,16 @@ pub(super) async fn cordon(
     Segment(term): Segment,
     Body(body): Body<CordonRequest>,
 ) -> Result<StatusCode> {
-    if body.reason.as_ref().is_some_and(|reason| reason.len() > REASON_LIMIT) {
-        return Err(Code::Usage.because(format!("a reason may have {REASON_LIMIT} bytes")));
+    if body
+        .reason
+        .as_ref()
+        .is_some_and(|reason| reason.len() > MAX_REASON_BYTES)
+    {
+        return Err(Code::Usage.because(format!("a reason may have {MAX_REASON_BYTES} bytes")));
     }
-    apply(&agent, peer, &term, OperatorAction::Cordon(body.reason.filter(|reason| !reason.is_empty()))).await
+
+    let reason = body.reason.filter(|reason| !reason.is_empty());
+    apply(&agent, peer, &term, OperatorAction::Cordon(reason)).await
 }
 
 /// Offers a cordoned device again
@@ -104,7 +138,11 @@ pub(super) async fn cordon(
     responses((status = 204, description = "Done"),
               (status = "default", description = "A refusal", body = Failure))
 )]
-pub(super) async fn uncordon(agent: State, Operator(peer): Operator, Segment(term): Segment) -> Result<StatusCode> {
+pub(super) async fn uncordon(
+    agent: State,
+    Operator(peer): Operator,
+    Segment(term): Segment,
+) -> Result<StatusCode> {
     apply(&agent, peer, &term, OperatorAction::Uncordon).await
 }
 
@@ -115,7 +153,11 @@ pub(super) async fn uncordon(agent: State, Operator(peer): Operator, Segment(ter
     responses((status = 204, description = "Done"),
               (status = "default", description = "A refusal", body = Failure))
 )]
-pub(super) async fn forget(agent: State, Operator(peer): Operator, Segment(term): Segment) -> Result<StatusCode> {
+pub(super) async fn forget(
+    agent: State,
+    Operator(peer): Operator,
+    Segment(term): Segment,
+) -> Result<StatusCode> {
     apply(&agent, peer, &term, OperatorAction::Forget).await
 }
 
@@ -123,7 +165,8 @@ pub(super) async fn forget(agent: State, Operator(peer): Operator, Segment(term)
 #[utoipa::path(
     get, path = "/v1/export/{format}",
     params(("format" = Format, Path), ExportQuery),
-    responses((status = 200, description = "Done", content((String = "text/plain"), (Output = "application/json"))),
+    responses((status = 200, description = "Done",
+               content((String = "text/plain"), (Output = "application/json"))),
               (status = "default", description = "A refusal", body = Failure))
 )]
 pub(super) async fn export(
@@ -136,13 +179,30 @@ pub(super) async fn export(
     check_select(query.select.as_deref())?;
     let format: Format = format.parse().map_err(|error| Code::Usage.because(error))?;
     if format == Format::Pod && query.allocatable_bytes.is_none() && agent.kubernetes.is_some() {
-        match kubernetes::allocatable(&agent.published().inventory).await {
-            Ok(allocatable) => query.set_allocatable(allocatable),
-            Err(error) => tracing::warn!("a pod's export lacks the Node's allocatable resources: {error}"),
+        add_allocatable(&agent, &mut query).await;
+    }
+
+    let _turn = client.account.turn().await?;
+    let holdings = if needs_holdings(format, &query) {
+        agent.fresh_holdings().await
+    } else {
+        agent.holdings()
+    };
+    let output = render(&agent.published(), &holdings, format, &query, viewer)?;
+
+    if query.details {
+        Ok(Json(output).into_response())
+    } else {
+        Ok(output.body.into_text().into_response())
+    }
+}
+
+/// Asks the API server what the Node has for pods.
+async fn add_allocatable(agent: &Agent, query: &mut ExportQuery) {
+    match kubernetes::allocatable(&agent.published().inventory).await {
+        Ok(allocatable) => query.set_allocatable(allocatable),
+        Err(error) => {
+            tracing::warn!("a pod's export lacks the Node's allocatable resources: {error}")
         }
     }
-    let _turn = client.account.turn().await?;
-    let holdings = if needs_holdings(format, &query) { agent.fresh_holdings().await } else { agent.holdings() };
-    let output = render(&agent.published(), &holdings, format, &query, viewer)?;
-    Ok(if query.details { Json(output).into_response() } else { output.body.into_text().into_response() })
 }

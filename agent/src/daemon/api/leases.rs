@@ -9,47 +9,110 @@ use tokio::time::{Instant, timeout_at};
 use crate::base::failure::{Code, Failure, Result};
 use crate::base::time::Moment;
 use crate::caller::job;
-use crate::daemon::account::Excess;
 use crate::daemon::api::extract::{Client, CountedBody, Segment, State};
+use crate::daemon::peer;
 use crate::daemon::state::Agent;
-use crate::daemon::{peer, waiting_room};
+use crate::daemon::waiting_room::{self, Reply, WaitingRoom};
 use crate::leases::credentials::Credentials;
-use crate::leases::service::Granted;
+use crate::leases::service::{Granted, LeaseService};
 use crate::protocol::leases::{Grant, HandOver, LeaseList, LeaseRequest, RenewRequest, TakenOver};
 use crate::protocol::limits::seconds;
 use crate::protocol::privacy::Viewer;
 
-/// A request that the lease thread has been given. If the client goes away, dropping this takes back whatever the
-/// request has got by then: a place in the queue, or a lease.
+/// A request on its way to the lease thread.
+struct Submission {
+    request: LeaseRequest,
+    peer: Credentials,
+    viewer: Viewer,
+    /// `None` for a request that does not wait.
+    ticket: Option<String>,
+    reply: Reply,
+}
+
+impl Submission {
+    /// Runs on the lease thread, which answers the request or parks it.
+    fn try_first(self, service: &mut LeaseService, room: &mut WaitingRoom) {
+        let Self {
+            mut request,
+            peer,
+            viewer,
+            ticket,
+            reply,
+        } = self;
+        let caller = peer::caller(peer, &mut request, viewer);
+        if reply.is_closed() {
+            return;
+        }
+
+        match (caller, ticket) {
+            (Ok(caller), Some(ticket)) => room.enter(service, ticket, request, caller, reply),
+            (Ok(caller), None) => {
+                let result = service.lease(&request, &caller, None);
+                waiting_room::answer(service, reply, result);
+            }
+            (Err(failure), _) => waiting_room::answer(service, reply, Err(failure)),
+        }
+    }
+}
+
+/// A request that the lease thread has been given. If the client goes away, dropping this takes
+/// back whatever the request has got by then: a place in the queue, or a lease.
 struct Pending<'a> {
     agent: &'a Agent,
+    /// `None` for a request that does not wait.
     ticket: Option<String>,
+    /// `None` once the answer has been received.
     answer: Option<oneshot::Receiver<Result<Granted>>>,
 }
 
 impl Pending<'_> {
+    /// A request that is still waiting at the deadline gets a last try.
+    async fn answer_by(&mut self, deadline: Instant) -> Result<Granted> {
+        if let Some(ticket) = self.ticket.clone() {
+            if let Ok(answer) = timeout_at(deadline, self.answer()).await {
+                return answer;
+            }
+            self.agent
+                .send_lease_job(move |service, room| room.time_out(service, &ticket));
+        }
+        self.answer().await
+    }
+
     async fn answer(&mut self) -> Result<Granted> {
-        let replaced = || Code::Busy.because("a later request with the same token has taken this one's place");
-        let answer = self.answer.as_mut().ok_or_else(replaced)?.await;
-        self.answer = None;
-        answer.unwrap_or_else(|_| Err(replaced()))
+        if let Some(receiver) = &mut self.answer {
+            let received = receiver.await;
+            self.answer = None;
+            if let Ok(answer) = received {
+                return answer;
+            }
+        }
+        // The waiting room drops a request unanswered when another one comes with its ticket.
+        Err(Code::Busy.because("a later request with the same token has taken this one's place"))
     }
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        let Some(mut answer) = self.answer.take() else { return };
+        let Some(mut answer) = self.answer.take() else {
+            return;
+        };
         answer.close();
+
         let ticket = self.ticket.take();
-        self.agent.send_lease_job(move |service, room| match (answer.try_recv(), ticket) {
-            (Ok(Ok(Granted { new_lease: Some(lease), .. })), _) => service.withdraw(&lease),
-            (_, Some(ticket)) => room.leave(service, &ticket),
-            _ => {}
+        self.agent.send_lease_job(move |service, room| {
+            if let Ok(Ok(granted)) = answer.try_recv()
+                && let Some(lease) = granted.new_lease
+            {
+                service.withdraw(&lease);
+            } else if let Some(ticket) = ticket {
+                room.leave(service, &ticket);
+            }
         });
     }
 }
 
-async fn without_owner(failure: Failure, agent: &Agent, peer: Credentials, id: &str) -> Failure {
+/// Takes a lease's owner out of a refusal, if the peer may not know who that is.
+async fn hide_owner(failure: Failure, agent: &Agent, peer: Credentials, id: &str) -> Failure {
     agent.viewer(Some(peer)).await.of_refusal(failure, id)
 }
 
@@ -61,7 +124,8 @@ async fn without_owner(failure: Failure, agent: &Agent, peer: Credentials, id: &
 )]
 pub(super) async fn list(agent: State, viewer: Viewer, Client(client): Client) -> Result<Response> {
     let _turn = client.account.turn().await?;
-    let mut list = agent.fresh_holdings().await.list(&agent.published().inventory, Moment::now())?;
+    let holdings = agent.fresh_holdings().await;
+    let mut list = holdings.list(&agent.published().inventory, Moment::now())?;
     viewer.hide_in_leases(&mut list);
     Ok(Json(list).into_response())
 }
@@ -78,50 +142,64 @@ pub(super) async fn take(
     peer: Credentials,
     viewer: Viewer,
     Client(client): Client,
-    CountedBody(mut request, _memory): CountedBody<LeaseRequest>,
+    CountedBody(request, _memory): CountedBody<LeaseRequest>,
 ) -> Result<Json<Grant>> {
     let wait = seconds("wait_seconds", request.wait_seconds)?.unwrap_or_default();
     let deadline = Instant::now() + wait;
-    if let Some(excess) = client.excess.filter(|excess| !wait.is_zero() || matches!(excess, Excess::OfUser(_))) {
+    if let Some(excess) = client.excess
+        && !excess.allows_lease(wait)
+    {
         return Err(excess.refusal());
     }
+
     let turn = client.account.turn().await?;
-    let ticket = (!wait.is_zero()).then(|| peer.ticket(&request));
     let format = request.format;
+    let ticket = if wait.is_zero() {
+        None
+    } else {
+        Some(peer.ticket(&request))
+    };
     let (reply, answer) = oneshot::channel();
-    let (trying, tried) = oneshot::channel::<()>();
-    let mut pending = Pending { agent: &agent, ticket: ticket.clone(), answer: Some(answer) };
-    agent.send_lease_job(move |service, room| {
-        let _trying = trying;
-        match (peer::caller(peer, &mut request, viewer), ticket) {
-            _ if reply.is_closed() => {}
-            (Ok(caller), Some(ticket)) => room.enter(service, ticket, request, caller, reply),
-            (caller, _) => {
-                let result = caller.and_then(|caller| service.lease(&request, &caller, None));
-                waiting_room::answer(service, reply, result);
-            }
-        }
-    });
-    let _ = tried.await; // The sender is dropped once the first try is over.
+    let mut pending = Pending {
+        agent: &agent,
+        ticket: ticket.clone(),
+        answer: Some(answer),
+    };
+    let submission = Submission {
+        request,
+        peer,
+        viewer,
+        ticket,
+        reply,
+    };
+    submit(&agent, submission).await;
+
+    // A request that waits in the queue must not keep its user's other requests waiting.
     drop(turn);
-    let mut granted = match pending.ticket.clone() {
-        None => pending.answer().await,
-        Some(ticket) => match timeout_at(deadline, pending.answer()).await {
-            Ok(answer) => answer,
-            Err(_) => {
-                agent.send_lease_job(move |service, room| room.time_out(service, &ticket));
-                pending.answer().await
-            }
-        },
-    }?;
-    if let Err(error) = viewer.hide_in_grant(&mut granted.grant, format) {
-        if let Some(lease) = granted.new_lease {
+    let Granted {
+        mut grant,
+        new_lease,
+    } = pending.answer_by(deadline).await?;
+
+    if let Err(error) = viewer.hide_in_grant(&mut grant, format) {
+        if let Some(lease) = new_lease {
             agent.send_lease_job(move |service, _| service.withdraw(&lease));
         }
         return Err(Code::Failed.because(format!("cannot render the grant: {error}")));
     }
-    client.will_tell_of(granted.new_lease);
-    Ok(Json(granted.grant))
+    client.set_unsent_lease(new_lease);
+    Ok(Json(grant))
+}
+
+/// Returns once the lease thread has tried a request for the first time.
+async fn submit(agent: &Agent, submission: Submission) {
+    let (done, tried) = oneshot::channel::<()>();
+    agent.send_lease_job(move |service, room| {
+        submission.try_first(service, room);
+        drop(done);
+    });
+    // Nothing is ever sent: the wait ends when the sender is dropped.
+    let _ = tried.await;
 }
 
 /// Takes over leases that the caller took while there was no agent
@@ -138,8 +216,15 @@ pub(super) async fn hand_over(
     CountedBody(body, _memory): CountedBody<HandOver>,
 ) -> Result<Json<TakenOver>> {
     let _turn = client.account.turn().await?;
-    let records = if body.machine == agent.machine { body.leases } else { Vec::new() };
-    agent.with_leases(move |service| service.take_over(peer.uid, records, job::of_process)).await.map(Json)
+    let records = if body.machine == agent.machine_key {
+        body.leases
+    } else {
+        Vec::new()
+    };
+    let taken_over = agent
+        .with_leases(move |service| service.take_over(peer.uid, records, job::of_process))
+        .await?;
+    Ok(Json(taken_over))
 }
 
 /// Ends a lease, or the wait that has this id
@@ -149,12 +234,21 @@ pub(super) async fn hand_over(
     responses((status = 204, description = "Done"),
               (status = "default", description = "A refusal", body = Failure))
 )]
-pub(super) async fn release(agent: State, peer: Credentials, Segment(id): Segment) -> Result<StatusCode> {
-    let ticket = id.clone();
-    if let Err(failure) = agent.with_leases(move |service| service.release(peer, &id)).await {
-        return Err(without_owner(failure, &agent, peer, &ticket).await);
+pub(super) async fn release(
+    agent: State,
+    peer: Credentials,
+    Segment(id): Segment,
+) -> Result<StatusCode> {
+    let lease = id.clone();
+    if let Err(failure) = agent
+        .with_leases(move |service| service.release(peer, &lease))
+        .await
+    {
+        return Err(hide_owner(failure, &agent, peer, &id).await);
     }
-    agent.send_lease_job(move |_, room| room.dismiss(&ticket, peer.uid));
+
+    // If the id is that of a wait, its client is still waiting for an answer.
+    agent.send_lease_job(move |_, room| room.dismiss(&id, peer.uid));
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -173,8 +267,9 @@ pub(super) async fn renew(
     CountedBody(body, _memory): CountedBody<RenewRequest>,
 ) -> Result<StatusCode> {
     let lease = id.clone();
-    if let Err(failure) = agent.with_leases(move |service| service.renew(peer, &lease, body.ttl_seconds)).await {
-        return Err(without_owner(failure, &agent, peer, &id).await);
+    let renewal = agent.with_leases(move |service| service.renew(peer, &lease, body.ttl_seconds));
+    if let Err(failure) = renewal.await {
+        return Err(hide_owner(failure, &agent, peer, &id).await);
     }
     Ok(StatusCode::NO_CONTENT)
 }

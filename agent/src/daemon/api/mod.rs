@@ -22,8 +22,10 @@ use crate::daemon::state::Agent;
 
 fn routes() -> OpenApiRouter<Arc<Agent>> {
     let mut info = Info::new("devagent", env!("CARGO_PKG_VERSION"));
-    info.description =
-        Some("Served on the agent's Unix socket. Clients must accept new fields, kinds and states.".to_owned());
+    let description =
+        "Served on the agent's Unix socket. Clients must accept new fields, kinds and states.";
+    info.description = Some(description.to_owned());
+
     OpenApiRouter::with_openapi(OpenApi::new(info, Paths::new()))
         .routes(routes!(devices::list))
         .routes(routes!(devices::show))
@@ -45,21 +47,30 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
 }
 
 /// This description
-#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "Done", body = Object)))]
+#[utoipa::path(
+    get, path = "/openapi.json",
+    responses((status = 200, description = "Done", body = Object))
+)]
 async fn openapi() -> Json<OpenApi> {
     let mut description = routes().into_openapi();
     if let Some(components) = &mut description.components {
-        components.schemas.values_mut().for_each(merge_parts);
+        for schema in components.schemas.values_mut() {
+            merge_parts(schema);
+        }
     }
     Json(description)
 }
 
 /// Describes a struct with flattened fields, such as a device, as the one object that its JSON is.
 fn merge_parts(schema: &mut RefOr<Schema>) {
-    let RefOr::T(Schema::AllOf(all)) = schema else { return };
+    let RefOr::T(Schema::AllOf(all)) = schema else {
+        return;
+    };
     let mut whole = Object::new();
     for part in &all.items {
-        let RefOr::T(Schema::Object(part)) = part else { return };
+        let RefOr::T(Schema::Object(part)) = part else {
+            return;
+        };
         whole.properties.extend(part.properties.clone());
         whole.required.extend_from_slice(&part.required);
     }
@@ -67,21 +78,27 @@ fn merge_parts(schema: &mut RefOr<Schema>) {
 }
 
 pub(super) fn router(agent: Arc<Agent>) -> Router {
-    let wrong_method = async |method: Method, uri: Uri| {
-        (StatusCode::METHOD_NOT_ALLOWED, Code::Usage.because(format!("{} does not take {method}", uri.path())))
-    };
-    let router = routes().split_for_parts().0.fallback(no_route).method_not_allowed_fallback(wrong_method);
-    router.layer(middleware::from_fn(log_request)).with_state(agent)
+    let (router, _description) = routes().split_for_parts();
+    router
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(log_request))
+        .with_state(agent)
 }
 
 async fn log_request(request: axum::extract::Request, next: middleware::Next) -> Response {
-    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let response = next.run(request).await;
-    tracing::debug!("answered {method} {:?} with {}", uri.path(), response.status());
+    tracing::debug!(
+        "answered {method} {:?} with {}",
+        uri.path(),
+        response.status()
+    );
     response
 }
 
-/// What the network may see. It has no credentials, so it gets nothing else.
+/// The routes for clients on the network. They have no credentials, so they get nothing else.
 pub(super) fn public_router(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/metrics", get(agent::metrics))
@@ -94,9 +111,15 @@ async fn no_route(uri: Uri) -> Failure {
     Code::Unknown.because(format!("there is no route {}", uri.path()))
 }
 
+async fn wrong_method(method: Method, uri: Uri) -> (StatusCode, Failure) {
+    let failure = Code::Usage.because(format!("{} does not take {method}", uri.path()));
+    (StatusCode::METHOD_NOT_ALLOWED, failure)
+}
+
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (StatusCode::from_u16(self.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(self))
-            .into_response()
+        let status = StatusCode::from_u16(self.code.http_status())
+            .unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, Json(self)).into_response()
     }
 }

@@ -31,14 +31,24 @@ pub(super) async fn usage(
 ) -> Result<Json<Usage>> {
     check_select(query.select.as_deref())?;
     let interval = agent.config().telemetry.interval.0;
-    let readings =
-        agent.demand.recent(seconds("max_age_seconds", query.max_age_seconds)?.unwrap_or(interval), interval).await;
+    let max_age = seconds("max_age_seconds", query.max_age_seconds)?.unwrap_or(interval);
+    let readings = agent.demand.recent(max_age, interval).await;
+
     let _turn = client.account.turn().await?;
     let holdings = agent.fresh_holdings().await;
     let mut inventory = holdings.devices(&agent.published().inventory);
     Selector::narrow(query.select.as_slice(), &mut inventory)?;
-    let mut usage = readings.usage(inventory, |device| holdings.processes(device), agent.demo.is_some(), Moment::now());
-    usage.devices.iter_mut().for_each(|device| viewer.hide_in_usage(device));
+
+    let is_demo = agent.demo.is_some();
+    let mut usage = readings.usage(
+        inventory,
+        |device| holdings.processes(device),
+        is_demo,
+        Moment::now(),
+    );
+    for device in &mut usage.devices {
+        viewer.hide_in_usage(device);
+    }
     Ok(Json(usage))
 }
 
@@ -57,21 +67,25 @@ pub(super) async fn history(
 ) -> Result<impl IntoResponse> {
     check_select(query.select.as_deref())?;
     let turn = client.account.turn().await?;
-    let is_flushed = agent.flush_history(false).await;
+    let is_flushed = agent.flush_history().await;
 
-    // A client that leaves drops the receiver. Its turn lasts until the search has noticed that.
+    // A client that leaves drops the receiver. The turn goes to the search, so that it lasts until
+    // the search has noticed that and stopped.
     let (reply, answer) = oneshot::channel();
     let agent = agent.0.clone();
     tokio::task::spawn_blocking(move || {
         let body = search(&agent, &query, viewer, is_flushed, &|| reply.is_closed());
         heap::release_unused();
-        drop(reply.send((body, turn)));
+        let _ = reply.send((body, turn));
     });
-    let (body, _turn) = answer.await.map_err(|_| Code::Failed.because("the search has failed"))?;
+
+    let (body, _turn) = answer
+        .await
+        .map_err(|_| Code::Failed.because("the search has failed"))?;
     Ok(([(CONTENT_TYPE, "application/json")], body?))
 }
 
-/// The answer as JSON, which takes too long to write for the runtime's thread.
+/// Returns the answer as JSON, since writing that would take too long on the runtime's thread.
 fn search(
     agent: &Agent,
     query: &HistoryQuery,
@@ -79,15 +93,27 @@ fn search(
     is_flushed: bool,
     is_abandoned: &dyn Fn() -> bool,
 ) -> Result<Vec<u8>> {
-    let mut list = agent.events.recorder.reader.search(query, &agent.published().inventory, viewer, is_abandoned)?;
+    let recorder = &agent.events.recorder;
+    let inventory = agent.published().inventory;
+    let mut list = recorder
+        .reader
+        .search(query, &inventory, viewer, is_abandoned)?;
+
     if agent.config().history.max_mib == 0 {
         // Files that could not be removed are not served either.
-        let warnings = vec!["no history is kept, because history.max_mib is 0".to_owned()];
-        list = HistoryList { schema: list.schema, events: Vec::new(), truncated: false, omitted_until: None, warnings };
+        list = HistoryList {
+            schema: list.schema,
+            events: Vec::new(),
+            truncated: false,
+            omitted_until: None,
+            warnings: vec!["no history is kept, because history.max_mib is 0".to_owned()],
+        };
     }
-    list.warnings.extend(agent.events.recorder.warnings());
+
+    list.warnings.extend(recorder.warnings());
     if !is_flushed {
-        list.warnings.push("this list may lack the newest events, because the agent is behind with them".to_owned());
+        let warning = "this list may lack the newest events, because the agent is behind with them";
+        list.warnings.push(warning.to_owned());
     }
     serde_json::to_vec(&list).map_err(|error| Code::Failed.because(error))
 }

@@ -1,15 +1,16 @@
-//! Keeps the config's `[[export]]` files current. Each has a thread of its own, so that a file that blocks, as one on a
-//! dead file server does, holds up nothing else.
+//! Keeps the config's `[[export]]` files current. Each export has a thread of its own, so that a
+//! file that blocks, as one on a dead file server does, holds up nothing else.
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use devagent_catalog::text;
 use devagent_exporters::Output;
 use tokio::sync::watch;
+use tokio::time::timeout_at;
 
 use crate::base::failure::Result;
 use crate::config::keys::ExportRule;
@@ -20,130 +21,213 @@ use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::protocol::privacy::Viewer;
 
-/// How long a write may take before it is reported.
-const STUCK: Duration = Duration::from_secs(5);
+/// How long a write may take before it is reported as stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 /// How long the agent's start and an operator's action wait for the files.
-const TIMEOUT: Duration = Duration::from_secs(2);
-const NEXT_STEP: &str = "the agent tries again at each poll";
+const WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What the monitor and one writer share.
-struct Shared {
+/// What the monitor and one export's thread both see.
+struct ExportState {
     output: Result<Output>,
-    /// How often the monitor has asked for a write, and how many of those times are covered.
-    asked: u64,
-    done: u64,
+    /// How many writes the monitor has requested.
+    requested: u64,
+    /// How many of those requests the finished writes have covered.
+    completed: u64,
     writing_since: Option<Instant>,
 }
 
-struct Writer {
+/// One export. The monitor and the export's thread each have a clone.
+#[derive(Clone)]
+struct Export {
     rule: ExportRule,
     topic: Topic,
-    shared: watch::Sender<Shared>,
+    state: watch::Sender<ExportState>,
+}
+
+struct ExportThread {
+    export: Export,
     /// The thread ends when this is dropped.
     wake: SyncSender<()>,
 }
 
 pub(super) struct ExportThreads {
-    writers: Vec<Writer>,
+    threads: Vec<ExportThread>,
     problems: Arc<Problems>,
+    /// How many threads have ever been started.
     started: u64,
 }
 
-/// Lets another thread wait for the writes that have been asked for.
+/// Lets another thread wait for the writes that have been requested.
 #[derive(Clone, Default)]
-pub(super) struct ExportProgress(Vec<watch::Receiver<Shared>>);
+pub(super) struct ExportProgress(Vec<watch::Receiver<ExportState>>);
 
 impl ExportProgress {
     pub async fn wait(self) {
-        let deadline = tokio::time::Instant::now() + TIMEOUT;
-        for mut shared in self.0 {
-            let asked = shared.borrow().asked;
+        let deadline = tokio::time::Instant::now() + WAIT_TIMEOUT;
+        for mut state in self.0 {
+            let requested = state.borrow().requested;
             // A write that is late or fails is reported as a problem of the agent.
-            let _ = tokio::time::timeout_at(deadline, shared.wait_for(|shared| shared.done >= asked)).await;
+            let _ = timeout_at(
+                deadline,
+                state.wait_for(|state| state.completed >= requested),
+            )
+            .await;
         }
     }
 }
 
 impl ExportThreads {
     pub fn new(problems: Arc<Problems>) -> Self {
-        Self { writers: Vec::new(), problems, started: 0 }
+        Self {
+            threads: Vec::new(),
+            problems,
+            started: 0,
+        }
     }
 
     /// Renders every export anew, and starts or ends the threads of rules that have come or gone.
-    pub fn render(&mut self, rules: Vec<ExportRule>, published: &PublishedInventory) -> ExportProgress {
-        for gone in self.writers.extract_if(.., |writer| !rules.contains(&writer.rule)) {
-            self.problems.replace(gone.topic, Vec::new());
+    pub fn render(
+        &mut self,
+        rules: Vec<ExportRule>,
+        published: &PublishedInventory,
+    ) -> ExportProgress {
+        for gone in self
+            .threads
+            .extract_if(.., |thread| !rules.contains(&thread.export.rule))
+        {
+            self.problems.clear(gone.export.topic);
         }
+
         for rule in rules {
             // Any user can read the file.
             let anyone = Viewer::WithoutIdentities(None);
-            let output = export::render(published, &Holdings::none(), rule.format, &rule.query(), anyone);
-            match self.writers.iter().find(|writer| writer.rule == rule) {
-                Some(writer) => {
-                    let earlier = writer.shared.borrow().output.clone();
-                    log_new_warnings(&rule, &output, earlier.ok());
-                    writer.shared.send_modify(|shared| shared.output = output);
-                }
-                None => {
-                    log_new_warnings(&rule, &output, None);
-                    self.start(rule, output);
-                }
+            let output = export::render(
+                published,
+                &Holdings::none(),
+                rule.format,
+                &rule.query(),
+                anyone,
+            );
+
+            match self
+                .threads
+                .iter()
+                .find(|thread| thread.export.rule == rule)
+            {
+                Some(thread) => thread.export.set_output(output),
+                None => self.start(rule, output),
             }
         }
-        ExportProgress(self.writers.iter().map(|writer| writer.shared.subscribe()).collect())
+        ExportProgress(
+            self.threads
+                .iter()
+                .map(|thread| thread.export.state.subscribe())
+                .collect(),
+        )
     }
 
     fn start(&mut self, rule: ExportRule, output: Result<Output>) {
+        log_new_warnings(&rule, &output, &[]);
         self.started += 1;
-        let topic = Topic::Export(self.started);
-        let shared = watch::Sender::new(Shared { output, asked: 0, done: 0, writing_since: None });
-        let (wake, wakes) = mpsc::sync_channel(1);
-        let writer = Writer { rule: rule.clone(), topic, shared: shared.clone(), wake };
-        let problems = self.problems.clone();
-        let work = move || {
-            for () in wakes {
-                write_once(&rule, &shared, |problem| problems.set(topic, NEXT_STEP, problem));
-            }
-            problems.replace(topic, Vec::new());
+        let state = ExportState {
+            output,
+            requested: 0,
+            completed: 0,
+            writing_since: None,
         };
-        if let Err(error) = thread::Builder::new().name("export".to_owned()).spawn(work) {
-            self.problems.set(topic, "restart the agent", [not_current(&writer.rule, error)]);
+        let export = Export {
+            rule,
+            topic: Topic::Export(self.started),
+            state: watch::Sender::new(state),
+        };
+
+        let (wake, wakes) = mpsc::sync_channel(1);
+        let threads_export = export.clone();
+        let problems = self.problems.clone();
+        let spawned = thread::Builder::new()
+            .name("export".to_owned())
+            .spawn(move || threads_export.run(&wakes, &problems));
+        if let Err(error) = spawned {
+            export.report(&self.problems, error, "restart the agent");
         }
-        self.writers.push(writer);
+        self.threads.push(ExportThread { export, wake });
     }
 
     /// Has the threads mend the files that differ, whoever changed them.
     pub fn write(&self) {
-        for writer in &self.writers {
-            writer.shared.send_modify(|shared| shared.asked += 1);
-            let _ = writer.wake.try_send(()); // A thread that is busy has been woken already.
-            if writer.shared.borrow().writing_since.is_some_and(|since| since.elapsed() > STUCK) {
-                let problem = not_current(&writer.rule, "reading or writing it blocks");
-                self.problems.set(writer.topic, "check the file, and the server that it is on", [problem]);
+        for ExportThread { export, wake } in &self.threads {
+            export.state.send_modify(|state| state.requested += 1);
+            // If the channel is full, a wake-up is waiting for the thread already.
+            let _ = wake.try_send(());
+
+            if export.is_stuck() {
+                let next_step = "check the file, and the server that it is on";
+                export.report(&self.problems, "reading or writing it blocks", next_step);
             }
         }
     }
 }
 
-fn log_new_warnings(rule: &ExportRule, output: &Result<Output>, earlier: Option<Output>) {
-    let known = earlier.map(|earlier| earlier.warnings).unwrap_or_default();
-    for warning in output.iter().flat_map(|output| &output.warnings).filter(|warning| !known.contains(warning)) {
-        tracing::warn!("{}: {}", rule.path.display(), text::printable(warning));
+impl Export {
+    fn set_output(&self, output: Result<Output>) {
+        let known_warnings = match &self.state.borrow().output {
+            Ok(earlier) => earlier.warnings.clone(),
+            Err(_) => Vec::new(),
+        };
+        log_new_warnings(&self.rule, &output, &known_warnings);
+        self.state.send_modify(|state| state.output = output);
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.state
+            .borrow()
+            .writing_since
+            .is_some_and(|since| since.elapsed() > STUCK_AFTER)
+    }
+
+    fn report(&self, problems: &Problems, why: impl Display, next_step: &str) {
+        let ExportRule { format, path, .. } = &self.rule;
+        let message = format!(
+            "the {format} export to {} is not current: {why}",
+            path.display()
+        );
+        problems.set(self.topic, next_step, [message]);
+    }
+
+    fn run(&self, wakes: &Receiver<()>, problems: &Problems) {
+        for () in wakes {
+            self.write_once(problems);
+        }
+        problems.clear(self.topic);
+    }
+
+    fn write_once(&self, problems: &Problems) {
+        self.state
+            .send_modify(|state| state.writing_since = Some(Instant::now()));
+        let requested = self.state.borrow().requested;
+        let output = self.state.borrow().output.clone();
+
+        let result = output.and_then(|output| write_files(&self.rule, output));
+        self.state.send_modify(|state| state.writing_since = None);
+
+        // Whoever waits for this write must find its problem reported, so that comes first.
+        match result {
+            Ok(()) => problems.clear(self.topic),
+            Err(failure) => self.report(problems, failure, "the agent tries again at each poll"),
+        }
+        self.state.send_modify(|state| state.completed = requested);
     }
 }
 
-fn not_current(rule: &ExportRule, why: impl Display) -> String {
-    format!("the {} export to {} is not current: {why}", rule.format, rule.path.display())
-}
-
-fn write_once(rule: &ExportRule, shared: &watch::Sender<Shared>, report: impl FnOnce(Option<String>)) {
-    shared.send_modify(|shared| shared.writing_since = Some(Instant::now()));
-    let asked = shared.borrow().asked;
-    let output = shared.borrow().output.clone();
-    let result = output.and_then(|output| write_files(rule, output));
-    shared.send_modify(|shared| shared.writing_since = None);
-    report(result.err().map(|failure| not_current(rule, failure)));
-    shared.send_modify(|shared| shared.done = asked);
+fn log_new_warnings(rule: &ExportRule, output: &Result<Output>, known: &[String]) {
+    let Ok(output) = output else { return };
+    for warning in output
+        .warnings
+        .iter()
+        .filter(|warning| !known.contains(warning))
+    {
+        tracing::warn!("{}: {}", rule.path.display(), text::printable(warning));
+    }
 }
 
 fn write_files(rule: &ExportRule, output: Output) -> Result<()> {

@@ -13,36 +13,50 @@ use crate::daemon::state::Agent;
 use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 
+/// It sends the monitor a report or a list of cordons only if that differs from the last one.
 struct AgentSource {
     agent: Arc<Agent>,
-    reported: Mutex<Option<PodReport>>,
-    cordons: Mutex<Option<Vec<String>>>,
+    last_report: Mutex<Option<PodReport>>,
+    last_cordons: Mutex<Option<Vec<String>>>,
 }
 
 pub(super) async fn serve(agent: Arc<Agent>) {
-    let source = Arc::new(AgentSource { agent: agent.clone(), reported: Mutex::default(), cordons: Mutex::default() });
-    if let Some(mode) = agent.kubernetes {
-        return kubernetes::serve(mode, source).await;
+    let source = Arc::new(AgentSource {
+        agent: agent.clone(),
+        last_report: Mutex::default(),
+        last_cordons: Mutex::default(),
+    });
+    match agent.kubernetes {
+        Some(mode) => kubernetes::serve(mode, source).await,
+        None => follow_earlier_pods(&agent, source).await,
     }
+}
 
-    // An earlier agent, or an earlier config, may have given devices to pods that still run.
+/// An earlier agent, or an earlier config, may have given devices to pods that still run. This
+/// follows the kubelet's pods whenever there may be such pods.
+async fn follow_earlier_pods(agent: &Agent, source: Arc<AgentSource>) {
     let mut changes = agent.events.device_changes();
-    let awaits_pods = || agent.published().sightings.owners.awaits(Owner::Kubernetes);
-    while changes.wait_for(|()| awaits_pods()).await.is_ok() {
+    while changes.wait_for(|()| awaits_pods(agent)).await.is_ok() {
         tokio::select! {
             () = kubernetes::follow_pods(source.clone()) => {}
-            _ = changes.wait_for(|()| !awaits_pods()) => {}
+            _ = changes.wait_for(|()| !awaits_pods(agent)) => {}
         }
-        *lock(&source.reported) = None;
+        *lock(&source.last_report) = None;
         source.complain(Part::Pods, None);
     }
 }
 
-/// The ledger may still be granting by the owners from before a change. Until it follows, so does the view.
-pub(super) fn view(holdings: &Holdings, mut published: PublishedInventory) -> View {
-    if let Some(ledgers) = holdings.published().filter(|ledgers| ledgers.generation() != published.generation()) {
-        published = ledgers.clone();
-    }
+fn awaits_pods(agent: &Agent) -> bool {
+    agent.published().sightings.owners.awaits(Owner::Kubernetes)
+}
+
+/// After a change of owner, the ledger may still be granting by the earlier owners. The view keeps
+/// to those until the ledger has followed the change.
+pub(super) fn view(holdings: &Holdings, newest: PublishedInventory) -> View {
+    let published = match holdings.published() {
+        Some(followed) if followed.generation() != newest.generation() => followed.clone(),
+        _ => newest,
+    };
     View {
         generation: published.generation(),
         occupancy: holdings.occupancy().map_or(published.occupancy, Arc::new),
@@ -57,7 +71,12 @@ impl Source for AgentSource {
     }
 
     fn last_allocations(&self) -> Option<Vec<PodAllocation>> {
-        self.agent.published().sightings.pods.as_ref().map(|pods| pods.allocations.clone())
+        self.agent
+            .published()
+            .sightings
+            .pods
+            .as_ref()
+            .map(|pods| pods.allocations.clone())
     }
 
     fn changes(&self) -> watch::Receiver<()> {
@@ -65,13 +84,15 @@ impl Source for AgentSource {
     }
 
     fn report(&self, pods: PodReport) {
-        if lock(&self.reported).replace(pods.clone()).as_ref() != Some(&pods) {
+        let last = lock(&self.last_report).replace(pods.clone());
+        if last.as_ref() != Some(&pods) {
             self.agent.send(Input::Pods(pods));
         }
     }
 
     fn cordon(&self, selectors: Vec<String>) {
-        if lock(&self.cordons).replace(selectors.clone()).as_ref() != Some(&selectors) {
+        let last = lock(&self.last_cordons).replace(selectors.clone());
+        if last.as_ref() != Some(&selectors) {
             self.agent.send(Input::NodeCordons(selectors));
         }
     }
@@ -86,10 +107,14 @@ impl Source for AgentSource {
     }
 
     fn complain(&self, part: Part, problem: Option<String>) {
-        let next_step = match self.agent.kubernetes {
-            Some(_) => "the agent keeps trying",
-            None => "its last pods keep their devices; if they are gone for good, root can run `devagent recover`",
+        let next_step = if self.agent.kubernetes.is_some() {
+            "the agent keeps trying"
+        } else {
+            "its last pods keep their devices; if they are gone for good, root can run \
+             `devagent recover`"
         };
-        self.agent.problems.set(Topic::Kubernetes(part), next_step, problem);
+        self.agent
+            .problems
+            .set(Topic::Kubernetes(part), next_step, problem);
     }
 }

@@ -1,7 +1,8 @@
 //! The config that a running agent follows. A file that turns bad or goes away changes nothing.
 //!
-//! While it has leases enforced, a copy is kept in the state folder until the agent is stopped. An agent that comes back
-//! from a crash to a bad file goes on with that copy, since one that failed to start would open every device.
+//! While the config has leases enforced, a copy of it is kept in the state folder until the agent
+//! is stopped. An agent that comes back from a crash to a bad file goes on with that copy, since an
+//! agent that failed to start would leave every device open.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +14,7 @@ use crate::config::keys::Config;
 pub(super) struct LastConfig {
     pub file: ConfigFile,
     copy: PathBuf,
-    /// The file was there when it was last read. The default one need not be.
+    /// The file was there when it was last read. The default file need not be.
     had_file: bool,
 }
 
@@ -23,42 +24,84 @@ pub(super) fn copy_in(state_dir: &Path) -> PathBuf {
 
 /// The config that an agent starts with.
 pub fn at_start(file: &ConfigFile, state_dir: &Path) -> Result<Config> {
-    let copy = copy_in(state_dir);
     let config = file.load();
-    if (config.is_err() || !file.path().exists()) && copy.exists() {
-        return ConfigFile::new(Some(copy)).load().or(config);
+    if config.is_ok() && file.path().exists() {
+        return config;
     }
-    config
+
+    let copy = copy_in(state_dir);
+    if !copy.exists() {
+        return config;
+    }
+    ConfigFile::new(Some(copy)).load().or(config)
 }
 
 impl LastConfig {
     pub fn new(file: ConfigFile, state_dir: &Path) -> Self {
         let copy = copy_in(state_dir);
-        Self { had_file: copy.exists() || file.path().exists(), file, copy }
+        let had_file = copy.exists() || file.path().exists();
+        Self {
+            file,
+            copy,
+            had_file,
+        }
     }
 
     pub fn reload(&mut self) -> Result<Config> {
         let config = self.file.load()?;
         let has_file = self.file.path().exists();
         if self.had_file && !has_file {
-            let why =
-                format!("the config {} is gone; for the defaults, leave an empty file", self.file.path().display());
-            return Err(Code::Usage.because(why));
+            return Err(Code::Usage.because(format!(
+                "the config {} is gone; for the defaults, leave an empty file",
+                self.file.path().display()
+            )));
         }
         self.had_file = has_file;
-        self.keep_copy(&config).unwrap_or_else(|failure| tracing::warn!("{failure}"));
+
+        if let Err(failure) = self.update_copy(&config) {
+            tracing::warn!("{failure}");
+        }
         Ok(config)
     }
 
-    fn keep_copy(&self, config: &Config) -> Result<()> {
+    fn update_copy(&self, config: &Config) -> Result<()> {
         if !config.leases.enforce {
             return files::remove(&self.copy);
         }
-        match files::read(self.file.path())? {
-            Some(text) if files::read(&self.copy)?.as_ref() != Some(&text) => {
-                files::replace(&self.copy, &text, 0o600, Durability::Process)
+
+        let Some(text) = files::read(self.file.path())? else {
+            return Ok(());
+        };
+        if files::read(&self.copy)?.as_ref() == Some(&text) {
+            return Ok(());
+        }
+        files::replace(&self.copy, &text, 0o600, Durability::Process)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn only_a_config_that_enforces_leases_stands_in_for_a_bad_file() {
+        let state = tempfile::tempdir().unwrap();
+        let path = state.path().join("config.toml");
+        let file = ConfigFile::new(Some(path.clone()));
+        let mut last = LastConfig::new(file.clone(), state.path());
+
+        for enforce in [true, false] {
+            fs::write(&path, format!("[leases]\nenforce = {enforce}\n")).unwrap();
+            last.reload().unwrap();
+
+            fs::write(&path, "[leases").unwrap();
+            assert!(last.reload().is_err());
+            match at_start(&file, state.path()) {
+                Ok(config) => assert!(enforce && config.leases.enforce),
+                Err(failure) => assert!(!enforce, "{failure}"),
             }
-            _ => Ok(()),
         }
     }
 }

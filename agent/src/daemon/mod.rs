@@ -1,17 +1,19 @@
 //! The agent. Each kind of work that can block has a thread of its own:
 //!
-//! - `monitor.rs` watches the machine, and publishes inventories;
+//! - `monitor/` watches the machine, and publishes inventories;
 //! - `lease_thread.rs` keeps the ledger and serves the queue;
 //! - `export_threads.rs` writes the exported files;
-//! - `sample_thread.rs` takes the readings, and `recorder.rs` writes the history;
+//! - `sample_thread.rs` takes the readings, and `recorder/` writes the history;
 //! - `slurm_thread.rs` finds Slurm's jobs, and `summary_thread.rs` keeps the node's summary there;
 //! - `socket.rs` makes the socket again if it is deleted.
 //!
 //! A single-threaded runtime answers the API and the kubelet from what those have published.
 
+mod acceptor;
 mod account;
+mod admission;
 mod api;
-mod connections;
+mod connection;
 mod conversation;
 mod demand;
 mod event_stream;
@@ -20,6 +22,7 @@ mod input;
 mod kubelet;
 pub mod last_config;
 mod last_holders;
+mod lease_schedule;
 mod lease_thread;
 mod limits;
 mod metrics;
@@ -28,7 +31,6 @@ mod peer;
 mod privacy;
 mod problems;
 mod recorder;
-mod rescan_trigger;
 mod sample_thread;
 mod slurm_thread;
 mod socket;
@@ -39,6 +41,7 @@ mod tasks;
 mod tests;
 mod waiting_room;
 
+use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -46,7 +49,6 @@ use std::{io, thread};
 
 use devagent_catalog::text;
 use devagent_exporters::kubernetes::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -55,6 +57,7 @@ use self::input::Input;
 use self::lease_thread::LeaseThread;
 use self::monitor::Monitor;
 use self::slurm_thread::SlurmThread;
+use self::socket::SocketKeeper;
 use self::state::Agent;
 use crate::base::failure::{Code, Failure, Result, cannot};
 use crate::base::{beacon, digest, files, private_folder};
@@ -82,62 +85,89 @@ pub struct ServeSettings {
 
 /// Serves until a signal ends the agent.
 pub fn serve(settings: ServeSettings) -> Result<()> {
-    // Before any other program is started, which would inherit the descriptor.
+    // This comes before any other program is started, which would inherit the guard's descriptor.
     let guard = Guard::inherit(&settings.machine.root);
-    let limit = getrlimit(Resource::Nofile);
-    // The limits on connections follow whichever limit is then in force.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    limits::raise_file_limit();
 
     let socket = settings.socket.clone();
     let socket_lock = socket::lock(&socket)?;
-    let state_dir = &settings.state_dir;
-    std::fs::create_dir_all(state_dir).map_err(cannot("create", state_dir))?;
-    let _state_lock = files::lock(&state_dir.join("lock"), || {
-        tracing::info!("another agent uses {}; waiting for it to end", state_dir.display());
-    })?;
+    let _state_lock = lock_state_folder(&settings.state_dir)?;
+    if let Err(failure) = link_state_folder(&socket, &settings.state_dir) {
+        tracing::warn!("{failure}");
+    }
+    let config_copy = last_config::copy_in(&settings.state_dir);
 
-    link_state(&socket, state_dir).unwrap_or_else(|failure| tracing::warn!("{failure}"));
-    let config_copy = last_config::copy_in(state_dir);
-
-    // From here on no command keeps leases by itself, so those that are taken over below are all that there are.
+    // Once the beacon is lit, no command keeps leases by itself. The leases that `start_threads`
+    // takes over are therefore all that there are.
     let beacon = beacon::light(&socket)
         .inspect_err(|error| tracing::warn!("cannot announce the agent beside its socket: {error}"))
         .ok();
     let agent = start_threads(settings, guard)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_serve)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(cannot_serve)?;
     runtime.block_on(agent.wait_for_exports());
-    let (sender, listeners) = unbounded_channel();
-    let _ = sender.send(socket::bind(&socket)?); // Its receiver is here.
-    let serving = format!(
-        "serving {} at {}",
-        text::counted(agent.published().inventory.devices.len(), "device"),
-        socket.display()
-    );
-    let problems = agent.problems.clone();
-    spawn("socket", move || socket::keep(&socket, socket_lock, beacon, &sender, &problems))?;
-    tracing::info!("{serving}");
-    let result = runtime.block_on(run(agent, listeners)).map_err(cannot_serve);
-    // Dropping the connections would take their waiters out of the queue that the next agent is to find.
+
+    let (listener_sender, listeners) = unbounded_channel();
+    let keeper = SocketKeeper {
+        path: socket.clone(),
+        lock: socket_lock,
+        beacon,
+        listeners: listener_sender,
+    };
+    keeper.listen()?;
+    spawn_with("socket", &agent, move |agent| keeper.run(&agent.problems))?;
+
+    let devices = text::counted(agent.published().inventory.devices.len(), "device");
+    tracing::info!("serving {devices} at {}", socket.display());
+    let result = runtime.block_on(run(agent, listeners));
+
+    // Dropping the runtime would drop the connections, and so take their waiters out of the queue
+    // that the next agent is to find.
     std::mem::forget(runtime);
-    result.and_then(|()| files::remove(&config_copy))
+    result.map_err(cannot_serve)?;
+    files::remove(&config_copy)
+}
+
+/// Waits for as long as another agent uses the folder.
+fn lock_state_folder(state_dir: &Path) -> Result<File> {
+    fs::create_dir_all(state_dir).map_err(cannot("create", state_dir))?;
+    files::lock(&state_dir.join("lock"), || {
+        tracing::info!(
+            "another agent uses {}; waiting for it to end",
+            state_dir.display()
+        );
+    })
 }
 
 /// Lets a command find the state folder after the agent and its socket have gone.
-fn link_state(socket: &Path, state_dir: &Path) -> Result<()> {
+fn link_state_folder(socket: &Path, state_dir: &Path) -> Result<()> {
     let link = state_link(socket);
-    let target = state_dir.canonicalize().map_err(cannot("find", state_dir))?;
+    let target = state_dir
+        .canonicalize()
+        .map_err(cannot("find", state_dir))?;
     if link.canonicalize().is_ok_and(|found| found == target) {
         return Ok(());
     }
+
     files::remove(&link)?;
     std::os::unix::fs::symlink(target, &link).map_err(cannot("create", &link))
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).map_err(cannot_serve)
+    thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work)
+        .map_err(cannot_serve)?;
+    Ok(())
 }
 
-fn spawn_with(name: &str, agent: &Arc<Agent>, work: impl FnOnce(&Agent) + Send + 'static) -> Result<()> {
+fn spawn_with(
+    name: &str,
+    agent: &Arc<Agent>,
+    work: impl FnOnce(&Agent) + Send + 'static,
+) -> Result<()> {
     let agent = agent.clone();
     spawn(name, move || work(&agent))
 }
@@ -148,19 +178,43 @@ fn cannot_serve(error: io::Error) -> Failure {
 
 /// Returns once a first inventory and the ledger are published.
 fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
-    let ServeSettings { machine, demo, config_file, state_dir, kubernetes, .. } = settings;
+    let ServeSettings {
+        machine,
+        demo,
+        config_file,
+        state_dir,
+        kubernetes,
+        ..
+    } = settings;
     let (input_sender, inputs) = mpsc::channel();
     let (job_sender, jobs) = mpsc::channel();
-    let (history, recorder) = recorder::channel(&state_dir, machine.boot());
-    let source = SampleSource::new(machine.root.clone(), demo.is_some());
-    let agent = Arc::new(Agent::new(input_sender.clone(), job_sender, kubernetes, demo, &machine, history));
     let (slurm_sender, slurm_messages) = mpsc::channel();
     let (question_sender, questions) = mpsc::channel();
-    let mut monitor =
-        Monitor::new(agent.clone(), machine.clone(), config_file, &state_dir, input_sender, slurm_sender.clone())?;
-    let last = agent.published().sightings.slurm.clone();
-    let mut slurm = SlurmThread::new(&machine.root, &last, question_sender);
-    monitor.start_with(slurm.look(&agent));
+    let (history, recorder) = recorder::channel(&state_dir, machine.boot());
+
+    let sample_source = SampleSource::new(machine.root.clone(), demo.is_some());
+    let agent = Agent::new(
+        input_sender.clone(),
+        job_sender,
+        kubernetes,
+        demo,
+        &machine,
+        history,
+    );
+    let agent = Arc::new(agent);
+    let mut monitor = Monitor::new(
+        agent.clone(),
+        machine.clone(),
+        config_file,
+        &state_dir,
+        input_sender,
+        slurm_sender.clone(),
+    )?;
+
+    // Slurm's jobs must be known before any device is handed out.
+    let last_report = agent.published().sightings.slurm.clone();
+    let mut slurm = SlurmThread::new(&machine.root, &last_report, question_sender);
+    monitor.handle_batch(slurm.look(&agent));
 
     let mut store = Store::new(&state_dir, LedgerCopy::of_agent(&state_dir), machine.boot());
     store.is_first_of_boot = monitor.is_first_of_boot;
@@ -171,32 +225,46 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     service.layout = LayoutCache::new(machine.root.clone());
     service.enforcer = Some(lease_thread::enforcer(guard, agent.problems.clone()));
     let leases = LeaseThread::new(agent.clone(), service);
-    let line = monitor.sample_line();
+
+    let sample_line = monitor.sample_line();
     let root = machine.root.folder().map(Path::to_owned);
     spawn("monitor", move || monitor.run(&inputs))?;
     spawn("leases", move || leases.run(&jobs))?;
-    spawn_with("history", &agent, move |agent| recorder.run(&agent.problems))?;
-    spawn_with("samples", &agent, move |agent| sample_thread::run(agent, source, &line))?;
-    spawn_with("summary", &agent, move |agent| summary_thread::run(agent, root))?;
-    spawn("controller", move || slurm_thread::ask_controller(&questions, &slurm_sender))?;
-    spawn_with("slurm", &agent, move |agent| slurm.run(agent, &slurm_messages))?;
+    spawn_with("history", &agent, move |agent| {
+        recorder.run(&agent.problems)
+    })?;
+    spawn_with("samples", &agent, move |agent| {
+        sample_thread::run(agent, sample_source, &sample_line);
+    })?;
+    spawn_with("summary", &agent, move |agent| {
+        summary_thread::run(agent, root)
+    })?;
+    spawn("controller", move || {
+        slurm_thread::ask_controller(&questions, &slurm_sender)
+    })?;
+    spawn_with("slurm", &agent, move |agent| {
+        slurm.run(agent, &slurm_messages)
+    })?;
     if let Some(signal) = exit_signal {
-        spawn_with("exits", &agent, move |agent| lease_thread::follow_exits(agent, &signal))?;
+        spawn_with("exits", &agent, move |agent| {
+            lease_thread::follow_exits(agent, &signal)
+        })?;
     }
     Ok(agent)
 }
 
-/// A ledger that is somewhere else is handed over by its user's next command.
+/// Takes over the leases that users took while there was no agent. A ledger that is not in the
+/// usual place is handed over by its user's next command.
 fn take_over_users_ledgers(service: &mut LeaseService, machine: &Machine) {
-    let own = private_folder::parent();
-    let of_host = machine.root.locate(&own.to_string_lossy()).filter(|_| machine.root.is_live());
-    let parent = of_host.unwrap_or(own);
+    let parent = parent_of_users_folders(machine);
     let name = digest::of(&machine.key_for_users());
+
     for (uid, folder) in private_folder::of_all_users(&parent, &name) {
         let copy = private_folder::public_file(&parent, uid, &name);
         let result = match store::read_users_ledger(Some(&folder), &copy, uid, &machine.boot()) {
             Ok(Some(ledger)) => service.take_over_ledger(uid, &ledger, job::of_process),
-            other => other.map(drop),
+            Ok(None) => Ok(()),
+            Err(failure) => Err(failure),
         };
         if let Err(failure) = result {
             tracing::warn!(
@@ -207,15 +275,30 @@ fn take_over_users_ledgers(service: &mut LeaseService, machine: &Machine) {
     }
 }
 
+/// An agent in a container finds the users' folders below the host's root.
+fn parent_of_users_folders(machine: &Machine) -> PathBuf {
+    let own = private_folder::parent();
+    if !machine.root.is_live() {
+        return own;
+    }
+    machine.root.locate(&own.to_string_lossy()).unwrap_or(own)
+}
+
 async fn run(agent: Arc<Agent>, listeners: UnboundedReceiver<UnixListener>) -> io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    tokio::spawn(connections::serve_socket(listeners, agent.clone(), api::router(agent.clone())));
+
+    tokio::spawn(acceptor::serve_socket(
+        listeners,
+        agent.clone(),
+        api::router(agent.clone()),
+    ));
     tokio::spawn(tasks::serve_metrics(agent.clone()));
     tokio::spawn(tasks::feed_watchdog(agent.clone()));
     tokio::spawn(kubelet::serve(agent.clone()));
-    tasks::tell_systemd(NotifyState::Ready);
+    tasks::notify_systemd(NotifyState::Ready);
+
     loop {
         tokio::select! {
             _ = hangup.recv() => agent.send(Input::Reload),
@@ -223,8 +306,9 @@ async fn run(agent: Arc<Agent>, listeners: UnboundedReceiver<UnixListener>) -> i
             _ = interrupt.recv() => break,
         }
     }
-    // The socket stays, so that commands wait for the next agent and do not start a ledger of their own.
+
+    // The socket stays, so that commands wait for the next agent and start no ledger of their own.
     tracing::info!("stopping");
-    agent.flush_history(true).await;
+    agent.close_history().await;
     Ok(())
 }

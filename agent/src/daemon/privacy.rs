@@ -1,5 +1,7 @@
-//! Decides what each client may see. The site's files are read only when someone asks, and never on the runtime's thread.
+//! Decides what each client may see. The site's files are read only when someone asks, and never on
+//! the runtime's thread.
 
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,96 +24,174 @@ const TIMEOUT: Duration = Duration::from_millis(500);
 pub(super) struct Privacy {
     /// Locked for as long as a reading takes, so that there is one at a time.
     rules: Arc<tokio::sync::Mutex<SiteRules>>,
-    last: Arc<Mutex<Reading>>,
+    cache: Arc<Mutex<Cache>>,
 }
 
-struct Reading {
-    hidden: HiddenFrom,
+/// What the last reading of the site's files has found.
+struct Cache {
+    hidden_from: HiddenFrom,
+    /// Why that reading failed, if it did.
     problem: Option<String>,
-    /// When it was begun or, once it is done, when it was taken. `None` before the first.
-    time: Option<Instant>,
-    is_under_way: bool,
+    progress: Progress,
+}
+
+enum Progress {
+    NeverRead,
+    ReadingSince(Instant),
+    ReadAt(Instant),
 }
 
 impl Privacy {
     pub fn new(root: Root) -> Self {
-        let unknown = Reading { hidden: HiddenFrom::All, problem: None, time: None, is_under_way: false };
-        Self { rules: Arc::new(SiteRules::new(root).into()), last: Arc::new(unknown.into()) }
+        Self {
+            rules: Arc::new(tokio::sync::Mutex::new(SiteRules::new(root))),
+            cache: Arc::new(Mutex::new(Cache::new())),
+        }
     }
 
     /// `peer` is `None` for a client on the network.
-    pub async fn viewer(&self, peer: Option<Credentials>, config: &Config, inventory: &Inventory) -> Viewer {
+    pub async fn viewer(
+        &self,
+        peer: Option<Credentials>,
+        config: &Config,
+        inventory: &Inventory,
+    ) -> Viewer {
         let setting = config.privacy.hide_other_users;
         if setting == Some(false) || peer.is_some_and(Credentials::is_operator) {
             return Viewer::Everything;
         }
+
         let hints = SlurmHints::new(config, inventory);
-        let is_hidden = match (self.hidden_from(hints).await, peer) {
-            (HiddenFrom::Nobody, _) => false,
-            (HiddenFrom::AllButGroup(gid), Some(peer)) => !is_member(peer, gid).await,
-            _ => true,
+        let site_hides = match self.hidden_from(hints).await {
+            HiddenFrom::Nobody => false,
+            HiddenFrom::AllButGroup(gid) => !is_member(peer, gid).await,
+            HiddenFrom::All => true,
         };
-        Viewer::new(peer.map(|peer| peer.uid), setting, is_hidden)
+        Viewer::new(peer.map(|peer| peer.uid), setting, site_hides)
     }
 
     /// The last answer stands while a reading is stuck.
     async fn hidden_from(&self, hints: SlurmHints) -> HiddenFrom {
-        if !lock(&self.last).will_do() {
-            // The reading goes on by itself if this stops waiting for it.
+        if !lock(&self.cache).is_usable(Instant::now()) {
+            // The reading goes on by itself after the timeout.
             let _ = timeout(TIMEOUT, self.refresh(hints)).await;
         }
-        lock(&self.last).hidden
+        lock(&self.cache).hidden_from
     }
 
     async fn refresh(&self, hints: SlurmHints) {
         let mut rules = self.rules.clone().lock_owned().await;
-        if lock(&self.last).will_do() {
+        // Another request may have had the files read while this one waited for the lock.
+        if lock(&self.cache).is_usable(Instant::now()) {
             return;
         }
-        lock(&self.last).begin();
+        lock(&self.cache).begin_reading(Instant::now());
 
-        let last = self.last.clone();
+        let cache = self.cache.clone();
         let reading = spawn_blocking(move || {
             let result = rules.read(&hints);
-            lock(&last).finish(result);
+            lock(&cache).finish_reading(result, Instant::now());
         });
         if let Err(error) = reading.await {
-            lock(&self.last).finish(Err(error.into()));
+            lock(&self.cache).finish_reading(Err(error.into()), Instant::now());
         }
     }
 }
 
-impl Reading {
-    /// Whether it is fresh, or the next one is overdue and not worth waiting for.
-    fn will_do(&self) -> bool {
-        match self.time {
-            None => false,
-            Some(time) if self.is_under_way => time.elapsed() > TIMEOUT,
-            Some(time) => time.elapsed() < MAX_AGE,
+impl Cache {
+    /// Users are hidden from each other for as long as the site's rules are unknown.
+    fn new() -> Self {
+        Self {
+            hidden_from: HiddenFrom::All,
+            problem: None,
+            progress: Progress::NeverRead,
         }
     }
 
-    fn begin(&mut self) {
-        self.time = Some(Instant::now());
-        self.is_under_way = true;
+    /// Whether the answer is fresh, or the next one is overdue and not worth waiting for.
+    fn is_usable(&self, now: Instant) -> bool {
+        match self.progress {
+            Progress::NeverRead => false,
+            Progress::ReadingSince(start) => now.saturating_duration_since(start) > TIMEOUT,
+            Progress::ReadAt(end) => now.saturating_duration_since(end) < MAX_AGE,
+        }
     }
 
-    fn finish(&mut self, result: std::io::Result<HiddenFrom>) {
-        let (hidden, problem) = match result {
-            Ok(hidden) => (hidden, None),
-            Err(error) => (HiddenFrom::All, Some(text::printable(&error.to_string()))),
-        };
-        if let Some(problem) = problem.as_ref().filter(|&problem| Some(problem) != self.problem.as_ref()) {
-            tracing::warn!("users are hidden from each other, since the site's own rules are unknown: {problem}");
+    fn begin_reading(&mut self, now: Instant) {
+        self.progress = Progress::ReadingSince(now);
+    }
+
+    fn finish_reading(&mut self, result: io::Result<HiddenFrom>, now: Instant) {
+        self.progress = Progress::ReadAt(now);
+        match result {
+            Ok(hidden_from) => {
+                self.hidden_from = hidden_from;
+                self.problem = None;
+            }
+            Err(error) => {
+                let problem = text::printable(&error.to_string());
+                if self.problem.as_ref() != Some(&problem) {
+                    tracing::warn!(
+                        "users are hidden from each other, since the site's own rules are \
+                         unknown: {problem}"
+                    );
+                }
+                self.hidden_from = HiddenFrom::All;
+                self.problem = Some(problem);
+            }
         }
-        *self = Self { hidden, problem, time: Some(Instant::now()), is_under_way: false };
     }
 }
 
-/// A peer that cannot be looked at is no member.
-async fn is_member(peer: Credentials, gid: u32) -> bool {
-    let Some(pid) = peer.pid else { return false };
-    // The peer may have exited, and left its pid to another user's process.
-    let look = move || process::groups(pid).contains(&gid) && process::uids(pid).contains(&peer.uid);
-    spawn_blocking(look).await.unwrap_or(false)
+/// A client whose process cannot be looked at is no member.
+async fn is_member(peer: Option<Credentials>, gid: u32) -> bool {
+    let Some(Credentials {
+        uid,
+        pid: Some(pid),
+    }) = peer
+    else {
+        return false;
+    };
+    // The uid is checked because the peer may have exited, and left its pid to another user.
+    spawn_blocking(move || process::groups(pid).contains(&gid) && process::uids(pid).contains(&uid))
+        .await
+        .unwrap_or(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reading_counts_for_a_second() {
+        let now = Instant::now();
+        let mut cache = Cache::new();
+        assert!(!cache.is_usable(now));
+
+        cache.finish_reading(Ok(HiddenFrom::Nobody), now);
+        assert!(cache.is_usable(now + MAX_AGE / 2));
+        assert!(!cache.is_usable(now + MAX_AGE));
+    }
+
+    #[test]
+    fn a_stuck_reading_is_not_waited_for_and_leaves_the_last_answer() {
+        let now = Instant::now();
+        let mut cache = Cache::new();
+        cache.finish_reading(Ok(HiddenFrom::Nobody), now);
+        cache.begin_reading(now);
+
+        assert!(!cache.is_usable(now + TIMEOUT / 2));
+        assert!(cache.is_usable(now + TIMEOUT * 100));
+        assert_eq!(cache.hidden_from, HiddenFrom::Nobody);
+    }
+
+    #[test]
+    fn rules_that_are_unknown_hide_everyone() {
+        let mut cache = Cache::new();
+        assert_eq!(cache.hidden_from, HiddenFrom::All);
+
+        cache.finish_reading(Ok(HiddenFrom::Nobody), Instant::now());
+        cache.finish_reading(Err(io::ErrorKind::PermissionDenied.into()), Instant::now());
+        assert_eq!(cache.hidden_from, HiddenFrom::All);
+    }
 }

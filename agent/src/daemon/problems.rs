@@ -19,7 +19,7 @@ pub(super) enum Topic {
     History,
     Scan,
     Socket,
-    /// By the number of its thread.
+    /// One export, known by the number of its thread.
     Export(u64),
     Events,
     Links,
@@ -34,15 +34,32 @@ pub(super) struct Problems(Mutex<BTreeMap<Topic, Vec<Problem>>>);
 impl Problems {
     /// Replaces a topic's problems with some that have the same next step.
     pub fn set(&self, topic: Topic, next_step: &str, messages: impl IntoIterator<Item = String>) {
-        self.replace(topic, messages.into_iter().map(|message| Problem::of_agent(message, next_step)).collect());
+        let problems = messages
+            .into_iter()
+            .map(|message| Problem::of_agent(message, next_step));
+        self.replace(topic, problems.collect());
     }
 
     /// Replaces a topic's problems, and logs those that are new.
-    pub fn replace(&self, topic: Topic, new: Vec<Problem>) {
-        let old = if new.is_empty() { lock(&self.0).remove(&topic) } else { lock(&self.0).insert(topic, new.clone()) };
-        for problem in new.iter().filter(|problem| old.as_ref().is_none_or(|old| !old.contains(problem))) {
-            tracing::warn!("{}; {}", text::printable(&problem.message), problem.next_step);
+    pub fn replace(&self, topic: Topic, problems: Vec<Problem>) {
+        if problems.is_empty() {
+            return self.clear(topic);
         }
+
+        let known = lock(&self.0)
+            .insert(topic, problems.clone())
+            .unwrap_or_default();
+        for problem in problems.iter().filter(|problem| !known.contains(problem)) {
+            tracing::warn!(
+                "{}; {}",
+                text::printable(&problem.message),
+                problem.next_step
+            );
+        }
+    }
+
+    pub fn clear(&self, topic: Topic) {
+        lock(&self.0).remove(&topic);
     }
 
     pub fn all(&self) -> Vec<Problem> {

@@ -1,8 +1,10 @@
-//! The thread that samples the devices. It causes no scan and no export, and no scrape waits for it.
+//! The thread that samples the devices. It causes no scan and no export, and no scrape waits for
+//! it.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
-use devagent_catalog::{Device, Effort};
+use devagent_catalog::{Device, DeviceId, Effort};
 
 use crate::base::time::Moment;
 use crate::daemon::state::Agent;
@@ -14,28 +16,70 @@ use crate::telemetry::source::SampleSource;
 
 pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleLine) {
     let mut readings = Readings::default();
-    let mut processes = SampledProcesses::new();
+    let mut known_processes = SampledProcesses::new();
     let mut due = Instant::now();
     loop {
         let is_full = agent.demand.wait(due);
         due = Instant::now() + agent.config().telemetry.interval.0;
+
         let inventory = agent.published().inventory;
         let holdings = agent.holdings();
         let leased = holdings.leased_devices();
-        let effort = |device: &Device| match is_full {
-            true => Effort::Full,
-            false if leased.contains(&device.id) || !device.occupancy.holders.is_empty() => Effort::Held,
-            false => Effort::Cheap,
-        };
-        let samples = source.take(&inventory, &effort, &|cards| line.ask(cards));
-        agent.events.publish(Event::Sampled(readings.add(&inventory, samples, Moment::now())));
-        if readings.processes() != processes {
-            processes = readings.processes();
-            let sampled = processes.clone();
-            agent.send_lease_job(move |service, _| service.sampled = sampled);
+        let samples = source.take(
+            &inventory,
+            &|device| effort_for(device, &leased, is_full),
+            &|cards| line.ask(cards),
+        );
+        let interval = readings.add(&inventory, samples, Moment::now());
+        agent.events.publish(Event::Sampled(interval));
+
+        let processes = readings.processes();
+        if processes != known_processes {
+            known_processes.clone_from(&processes);
+            agent.send_lease_job(move |service, _| service.sampled = processes);
         }
-        // A round in which a probe was still starting is soon taken again.
-        let is_complete = !inventory.devices.iter().any(|device| device.health().awaits_first_answer);
-        agent.demand.publish(readings.clone(), is_full && is_complete);
+
+        // A round in which a probe was still starting does not count as full, so the next reader
+        // has it taken again.
+        let is_probe_starting = inventory
+            .devices
+            .iter()
+            .any(|device| device.health().awaits_first_answer);
+        agent
+            .demand
+            .publish(readings.clone(), is_full && !is_probe_starting);
+    }
+}
+
+fn effort_for(device: &Device, leased: &HashSet<&DeviceId>, is_full_round: bool) -> Effort {
+    if is_full_round {
+        Effort::Full
+    } else if leased.contains(&device.id) || !device.occupancy.holders.is_empty() {
+        Effort::Held
+    } else {
+        Effort::Cheap
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use devagent_catalog::{Holder, HolderKind};
+
+    use super::*;
+    use crate::base::testing::inventory_of;
+
+    #[test]
+    fn with_nobody_watching_only_held_devices_get_more_than_the_cheap_readings() {
+        let mut devices = inventory_of("h100").devices;
+        devices[1]
+            .occupancy
+            .holders
+            .push(Holder::new(HolderKind::Job, "7".to_owned()));
+        let leased = HashSet::from([&devices[0].id]);
+
+        assert_eq!(effort_for(&devices[0], &leased, false), Effort::Held);
+        assert_eq!(effort_for(&devices[1], &leased, false), Effort::Held);
+        assert_eq!(effort_for(&devices[2], &leased, false), Effort::Cheap);
+        assert_eq!(effort_for(&devices[2], &leased, true), Effort::Full);
     }
 }

@@ -1,4 +1,5 @@
-//! What the agent's threads share. No lock here is held across I/O, so the runtime's thread never waits for a disk.
+//! What the agent's threads share. No lock here is held across I/O, so the runtime's thread never
+//! waits for a disk.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use devagent_catalog::{DeviceId, Inventory, Node};
 use devagent_exporters::kubernetes::Mode;
 use tokio::sync::{oneshot, watch};
+use tokio::time::timeout;
 
 use crate::base::failure::{Code, Result};
 use crate::base::sync::lock;
@@ -20,7 +22,7 @@ use crate::daemon::input::{Input, Reply};
 use crate::daemon::limits::Limits;
 use crate::daemon::privacy::Privacy;
 use crate::daemon::problems::Problems;
-use crate::daemon::recorder::{self, RecorderHandle};
+use crate::daemon::recorder::RecorderHandle;
 use crate::daemon::waiting_room::WaitingRoom;
 use crate::health::saved::History;
 use crate::leases::credentials::Credentials;
@@ -33,35 +35,36 @@ use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::privacy::Viewer;
 
 /// How long a reader waits for the lease thread before it makes do with the last copy.
-const FRESH_HOLDINGS: Duration = Duration::from_secs(1);
-
-/// How long a request waits for the history's disk.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const LEASE_THREAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Work for the lease thread.
 pub(super) type LeaseJob = Box<dyn FnOnce(&mut LeaseService, &mut WaitingRoom) + Send>;
 
 pub(super) struct Agent {
-    published: Mutex<PublishedInventory>,
-    history: Mutex<History>,
-    holdings: Mutex<Arc<Holdings>>,
+    pub kubernetes: Option<Mode>,
+    /// The name of the built-in machine, if it is one.
+    pub demo: Option<String>,
+    /// What users' own ledgers call this machine.
+    pub machine_key: String,
+    pub limits: Limits,
+
+    monitor: mpsc::Sender<Input>,
+    lease_thread: mpsc::Sender<LeaseJob>,
+    pub events: EventStream,
+
     config: Mutex<Arc<Config>>,
+    published: Mutex<PublishedInventory>,
+    health_history: Mutex<History>,
+    holdings: Mutex<Arc<Holdings>>,
+    privacy: Privacy,
     pub vendor_facts: Mutex<CardFacts>,
     pub demand: Demand,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
-    pub events: EventStream,
-    privacy: Privacy,
-    pub limits: Limits,
-    /// What users' own ledgers call this machine.
-    pub machine: String,
     pub exports: Mutex<ExportProgress>,
     pub problems: Arc<Problems>,
-    monitor: mpsc::Sender<Input>,
-    lease_thread: mpsc::Sender<LeaseJob>,
-    pub kubernetes: Option<Mode>,
-    pub demo: Option<String>,
     pub metrics_address: watch::Sender<Option<SocketAddr>>,
+    /// Counts the full scans.
     pub scans: AtomicU64,
 }
 
@@ -76,23 +79,23 @@ impl Agent {
     ) -> Self {
         let no_devices = Inventory::new(Node::default(), Vec::new());
         Self {
-            published: Mutex::new(PublishedInventory::new(no_devices, Arc::default())),
-            history: Mutex::default(),
-            holdings: Mutex::default(),
+            kubernetes,
+            demo,
+            machine_key: machine.key_for_users(),
+            limits: Limits::current(),
+            monitor,
+            lease_thread,
+            events: EventStream::new(recorder),
             config: Mutex::default(),
+            published: Mutex::new(PublishedInventory::new(no_devices, Arc::default())),
+            health_history: Mutex::default(),
+            holdings: Mutex::default(),
+            privacy: Privacy::new(machine.root.clone()),
             vendor_facts: Mutex::default(),
             demand: Demand::default(),
             awaited: Mutex::default(),
-            events: EventStream::new(recorder),
-            limits: Limits::now(),
-            machine: machine.key_for_users(),
-            privacy: Privacy::new(machine.root.clone()),
             exports: Mutex::default(),
             problems: Arc::default(),
-            monitor,
-            lease_thread,
-            kubernetes,
-            demo,
             metrics_address: watch::Sender::new(None),
             scans: AtomicU64::new(0),
         }
@@ -107,25 +110,11 @@ impl Agent {
         self.events.recorder.set_bound(config.history.max_mib);
     }
 
-    /// What a client may see. `peer` is `None` for one on the network.
+    /// What a client may see. `peer` is `None` for a client on the network.
     pub async fn viewer(&self, peer: Option<Credentials>) -> Viewer {
-        self.privacy.viewer(peer, &self.config(), &self.published().inventory).await
-    }
-
-    /// Returns once what has happened so far is in the history, or has had its time, and says which. `saves_holds` is for
-    /// an agent that stops.
-    pub async fn flush_history(&self, saves_holds: bool) -> bool {
-        self.fresh_holdings().await;
-        // The lease thread passes its events on between two jobs.
-        let has_events = tokio::time::timeout(FRESH_HOLDINGS, self.with_leases(|_| Ok(()))).await.is_ok();
-        self.flush_recorder(saves_holds).await && has_events
-    }
-
-    /// The same for only the events that the recorder has been sent.
-    pub async fn flush_recorder(&self, saves_holds: bool) -> bool {
-        let (done, written) = oneshot::channel();
-        self.events.recorder.send(recorder::Input::Flush(saves_holds, Box::new(move || done.send(()).unwrap_or(()))));
-        matches!(tokio::time::timeout(FLUSH_TIMEOUT, written).await, Ok(Ok(())))
+        self.privacy
+            .viewer(peer, &self.config(), &self.published().inventory)
+            .await
     }
 
     pub fn published(&self) -> PublishedInventory {
@@ -134,14 +123,22 @@ impl Agent {
 
     pub fn publish(&self, published: PublishedInventory, history: History, is_settling: bool) {
         let inventory = published.inventory.clone();
-        *lock(&self.history) = history;
+        *lock(&self.health_history) = history;
         *lock(&self.published) = published;
-        self.events.publish(Event::DevicesChanged { inventory, is_settling });
-        self.send_lease_job(|_, _| {}); // It follows the inventory whenever it wakes.
+        self.events.publish(Event::DevicesChanged {
+            inventory,
+            is_settling,
+        });
+
+        // The lease thread follows the newest inventory whenever a job wakes it.
+        self.send_lease_job(|_, _| {});
     }
 
-    pub fn history(&self, device: &DeviceId) -> Vec<HealthChange> {
-        lock(&self.history).get(device).into_iter().flatten().cloned().collect()
+    pub fn health_history(&self, device: &DeviceId) -> Vec<HealthChange> {
+        match lock(&self.health_history).get(device) {
+            Some(changes) => changes.iter().cloned().collect(),
+            None => Vec::new(),
+        }
     }
 
     /// Who held what a moment ago.
@@ -149,12 +146,13 @@ impl Agent {
         lock(&self.holdings).clone()
     }
 
-    /// Who holds what now, with every holder checked for life.
+    /// Who holds what now, with every holder checked for life. The last copy stands in if the lease
+    /// thread does not answer in time.
     pub async fn fresh_holdings(&self) -> Arc<Holdings> {
         let fresh = self.with_leases(|service| Ok(Arc::new(service.holdings())));
-        match tokio::time::timeout(FRESH_HOLDINGS, fresh).await {
+        match timeout(LEASE_THREAD_TIMEOUT, fresh).await {
             Ok(Ok(holdings)) => holdings,
-            _ => self.holdings(),
+            Ok(Err(_)) | Err(_) => self.holdings(),
         }
     }
 
@@ -162,25 +160,31 @@ impl Agent {
         *lock(&self.holdings) = Arc::new(holdings);
     }
 
-    /// Runs `work` on the lease thread, unless this future is dropped before its turn.
-    pub async fn with_leases<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut LeaseService) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send_lease_job(move |service, _| {
-            if !reply.is_closed() {
-                let _ = reply.send(work(service)); // The client has gone.
-            }
-        });
-        answer.await.unwrap_or_else(|_| Err(Code::Failed.because("the agent has stopped keeping leases")))
+    /// Waits for all that has happened so far to reach the history. Returns false if that takes too
+    /// long.
+    pub async fn flush_history(&self) -> bool {
+        let has_lease_events = self.collect_lease_events().await;
+        let is_written = self.events.recorder.flush().await;
+        has_lease_events && is_written
     }
 
-    pub fn send_lease_job(&self, job: impl FnOnce(&mut LeaseService, &mut WaitingRoom) + Send + 'static) {
-        let _ = self.lease_thread.send(Box::new(job)); // Whoever waits for an answer learns that the thread has ended.
+    /// Flushes the history and saves its open holds, before the agent stops.
+    pub async fn close_history(&self) {
+        self.collect_lease_events().await;
+        self.events.recorder.final_flush().await;
     }
 
-    /// Returns once the exported files show what is published, or have had their time.
+    /// Has the lease thread end the leases that are over, and send its events to the recorder.
+    /// Returns false if that takes too long.
+    async fn collect_lease_events(&self) -> bool {
+        self.fresh_holdings().await;
+        // The lease thread sends its events between two jobs, so a second job must have its turn.
+        timeout(LEASE_THREAD_TIMEOUT, self.with_leases(|_| Ok(())))
+            .await
+            .is_ok()
+    }
+
+    /// Returns once the exported files show what is published, or after a timeout.
     pub async fn wait_for_exports(&self) {
         let progress = lock(&self.exports).clone();
         progress.wait().await;
@@ -192,14 +196,43 @@ impl Agent {
         self.with_leases(|_| Ok(())).await
     }
 
-    pub fn send(&self, input: Input) {
-        let _ = self.monitor.send(input); // Whoever waits for an answer learns that the thread has ended.
+    /// Runs `work` on the lease thread, unless this future is dropped before its turn.
+    pub async fn with_leases<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut LeaseService) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send_lease_job(move |service, _| {
+            if !reply.is_closed() {
+                // The client may have gone meanwhile.
+                let _ = reply.send(work(service));
+            }
+        });
+        answer
+            .await
+            .map_err(|_| Code::Failed.because("the agent has stopped keeping leases"))?
     }
 
-    /// Returns once the monitor has acted and published the result.
-    pub async fn ask(&self, input: impl FnOnce(Reply) -> Input) -> Result<()> {
+    pub fn send_lease_job(
+        &self,
+        job: impl FnOnce(&mut LeaseService, &mut WaitingRoom) + Send + 'static,
+    ) {
+        // If the thread has ended, the job is dropped, which wakes whoever waits for its answer.
+        let _ = self.lease_thread.send(Box::new(job));
+    }
+
+    /// Sends an input to the monitor.
+    pub fn send(&self, input: Input) {
+        // If the thread has ended, the input is dropped, which wakes whoever waits for its answer.
+        let _ = self.monitor.send(input);
+    }
+
+    /// Returns once the monitor has acted on an input and published the result.
+    pub async fn ask<T>(&self, input: impl FnOnce(Reply<T>) -> Input) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         self.send(input(reply));
-        answer.await.unwrap_or_else(|_| Err(Code::Failed.because("the agent has stopped watching the devices")))
+        answer
+            .await
+            .map_err(|_| Code::Failed.because("the agent has stopped watching the devices"))?
     }
 }

@@ -2,18 +2,19 @@
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use itertools::Itertools;
 
 use crate::base::failure::Code;
 use crate::cli::commands::{
-    alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml, ping, rank, recover,
-    run, serve, show, slurm, snapshot, top, topo,
+    alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml,
+    ping, rank, recover, run, serve, show, slurm, snapshot, top, topo,
 };
 use crate::config::global::Global;
 
-/// Finds a node's accelerators and RDMA NICs, publishes them to Kubernetes, Slurm and Docker, and leases them to launchers
+/// Finds a node's accelerators and RDMA NICs, publishes them to Kubernetes, Slurm and Docker, and
+/// leases them to launchers
 #[derive(Debug, Parser)]
 #[command(
     name = "devagent",
@@ -47,10 +48,16 @@ pub enum Command {
     #[command(after_help = examples(&["topo --matrix gpu", "topo -o node.svg"]))]
     Topo(topo::Topo),
     /// Write the devices in a consumer's format
-    #[command(after_help = examples(&["export gres -o /etc/slurm/gres.conf", "export docker-args gpu0 rdma"]))]
+    #[command(after_help = examples(&[
+        "export gres -o /etc/slurm/gres.conf",
+        "export docker-args gpu0 rdma",
+    ]))]
     Export(export::Export),
     /// Take a lease on devices
-    #[command(after_help = examples(&["alloc gpu:2 rdma:2 --ttl 1h", "alloc gpu:1 --dry-run --json"]))]
+    #[command(after_help = examples(&[
+        "alloc gpu:2 rdma:2 --ttl 1h",
+        "alloc gpu:1 --dry-run --json",
+    ]))]
     Alloc(alloc::Alloc),
     /// List the leases, and the requests that wait
     #[command(after_help = examples(&["leases"]))]
@@ -62,7 +69,11 @@ pub enum Command {
     #[command(after_help = examples(&["release 301c7fcd0d"]))]
     Release(leases::Release),
     /// Take a lease for this process, then become a command
-    #[command(after_help = examples(&["run gpu:1 --wait -- python train.py", "run gpu:2 -- docker run --rm IMAGE", "run --jobserver gpu:1 -- make check"]))]
+    #[command(after_help = examples(&[
+        "run gpu:1 --wait -- python train.py",
+        "run gpu:2 -- docker run --rm IMAGE",
+        "run --jobserver gpu:1 -- make check",
+    ]))]
     Run(run::Run),
     /// Say which launcher started this process, and its ranks
     #[command(after_help = examples(&["rank --json"]))]
@@ -83,13 +94,19 @@ pub enum Command {
     #[command(after_help = examples(&["doctor --strict", "doctor --expect"]))]
     Doctor(doctor::Doctor),
     /// Group like nodes, and name the odd ones
-    #[command(after_help = examples(&["fleet reports/ --nodes n[001-200]", "fleet --slurm -o fleet.html"]))]
+    #[command(after_help = examples(&[
+        "fleet reports/ --nodes n[001-200]",
+        "fleet --slurm -o fleet.html",
+    ]))]
     Fleet(fleet::Fleet),
     /// Save the machine as one file, which --root replays
     #[command(after_help = examples(&["snapshot --anonymise node.tar.gz"]))]
     Snapshot(snapshot::Snapshot),
     /// Run the agent
-    #[command(after_help = examples(&["serve --kubernetes plugin", "serve --demo h100 --socket /tmp/demo.sock"]))]
+    #[command(after_help = examples(&[
+        "serve --kubernetes plugin",
+        "serve --demo h100 --socket /tmp/demo.sock",
+    ]))]
     Serve(serve::Serve),
     /// Exit 0 if the agent answers and is watching the devices
     #[command(after_help = examples(&["ping"]))]
@@ -113,45 +130,66 @@ pub enum Command {
     Internal(internal::Internal),
 }
 
-/// The end of a command's help.
+/// The examples that end a command's help.
 fn examples(lines: &[&str]) -> String {
-    let title = if lines.len() == 1 { "Example" } else { "Examples" };
-    format!("{title}:\n{}", lines.iter().map(|line| format!("  devagent {line}")).join("\n"))
+    let title = if lines.len() == 1 {
+        "Example"
+    } else {
+        "Examples"
+    };
+    let mut help = format!("{title}:");
+    for line in lines {
+        help += &format!("\n  devagent {line}");
+    }
+    help
 }
 
-/// Fails with the exit status, once the error or the help has been printed.
+/// Parses this process's arguments. If there is no command to execute, this prints the error or the
+/// help, and returns the exit status.
 pub fn parse() -> Result<Cli, ExitCode> {
-    try_parse().map_err(|error| {
-        let _ = error.print(); // There is nowhere else to say so.
-        let is_run = || {
-            let matches = Cli::command().ignore_errors(true).try_get_matches();
-            matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
-        };
-        match error.exit_code() {
-            0 => ExitCode::SUCCESS,
-            _ if is_run() => run::OWN_FAILURE.into(),
-            _ => Code::Usage.exit_status().into(),
-        }
-    })
+    let error = match try_parse() {
+        Ok(cli) => return Ok(cli),
+        Err(error) => error,
+    };
+
+    // A failure to print has nowhere else to be reported.
+    let _ = error.print();
+    if error.exit_code() == 0 {
+        Err(ExitCode::SUCCESS)
+    } else if is_run_command() {
+        Err(run::OWN_FAILURE.into())
+    } else {
+        Err(Code::Usage.exit_status().into())
+    }
+}
+
+/// Whether the arguments name the command `run`, whatever else is wrong with them.
+fn is_run_command() -> bool {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
 }
 
 fn try_parse() -> Result<Cli, clap::Error> {
+    use ValueSource::{CommandLine, EnvVariable};
+
     let matches = Cli::command().try_get_matches()?;
     let mut cli = Cli::from_arg_matches(&matches)?;
-    // A flag overrides the other one's variable.
-    match ["root", "demo"].map(|name| matches.value_source(name)) {
-        [None, _] | [_, None] => {}
-        [Some(ValueSource::CommandLine), Some(ValueSource::EnvVariable)] => cli.global.demo = None,
-        [Some(ValueSource::EnvVariable), Some(ValueSource::CommandLine)] => cli.global.root = None,
+    let root = matches.value_source("root");
+    let demo = matches.value_source("demo");
+    let socket = matches.value_source("socket");
+
+    // Of --root and --demo, the one on the command line overrides the other's variable.
+    match (root, demo) {
+        (None, _) | (_, None) => {}
+        (Some(CommandLine), Some(EnvVariable)) => cli.global.demo = None,
+        (Some(EnvVariable), Some(CommandLine)) => cli.global.root = None,
         _ => {
-            return Err(clap::Error::raw(
-                clap::error::ErrorKind::ArgumentConflict,
-                "give --root or --demo, not both\n",
-            ));
+            let message = "give --root or --demo, not both\n";
+            return Err(clap::Error::raw(ErrorKind::ArgumentConflict, message));
         }
     }
-    cli.global.demo_overrides_socket = matches.value_source("demo") == Some(ValueSource::CommandLine)
-        && matches.value_source("socket") == Some(ValueSource::EnvVariable);
+
+    cli.global.demo_overrides_socket = demo == Some(CommandLine) && socket == Some(EnvVariable);
     Ok(cli)
 }
 
@@ -161,10 +199,18 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_that_parses() {
-        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
-            let help = command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
-            for line in help.lines().skip(1) {
-                let matches = Cli::command().try_get_matches_from(line.split_whitespace()).unwrap();
+        for command in Cli::command().get_subcommands() {
+            if command.is_hide_set() {
+                continue;
+            }
+            let Some(help) = command.get_after_help() else {
+                panic!("{command} has no example");
+            };
+
+            for line in help.to_string().lines().skip(1) {
+                let matches = Cli::command()
+                    .try_get_matches_from(line.split_whitespace())
+                    .unwrap();
                 assert_eq!(matches.subcommand_name(), Some(command.get_name()));
             }
         }

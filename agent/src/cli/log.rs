@@ -1,4 +1,5 @@
-//! The log, on stderr. In the agent a thread of its own writes it, so a reader that has stalled holds up no other thread.
+//! The log, on stderr. In the agent a thread of its own writes it, so a reader that has stalled
+//! holds up no other thread.
 
 use std::backtrace::Backtrace;
 use std::io::{self, IsTerminal, Write};
@@ -22,8 +23,12 @@ const BACKLOG_BYTES: usize = 1 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Message {
-    /// With the number of lines that were dropped before it.
-    Line(Vec<u8>, usize),
+    Line {
+        bytes: Vec<u8>,
+        /// How many lines were dropped just before this one.
+        dropped_before: usize,
+    },
+    /// Asks for an answer once all earlier lines are written.
     Flush(mpsc::Sender<()>),
 }
 
@@ -33,21 +38,25 @@ pub(super) struct Log {
     dropped_lines: AtomicUsize,
 }
 
-/// Has a panic print its backtrace, whatever `RUST_BACKTRACE` says, since it may not happen a second time.
+/// Makes every panic print its backtrace, whatever `RUST_BACKTRACE` says, since the panic may not
+/// happen a second time.
 pub fn report_panics() {
     std::panic::set_hook(Box::new(|panic| {
         let thread = thread::current();
         let report = format!(
-            "devagent {}: the thread {} {panic}\n{}This is a bug. Please report it in the project's issue tracker.\n",
+            "devagent {}: the thread {} {panic}\n{}\
+             This is a bug. Please report it in the project's issue tracker.\n",
             env!("DEVAGENT_VERSION"),
             thread.name().unwrap_or("with no name"),
             Backtrace::force_capture()
         );
-        let _ = io::stderr().write_all(report.as_bytes()); // There is nowhere else to say so.
+        // A failure to write to stderr has nowhere else to be reported.
+        let _ = io::stderr().write_all(report.as_bytes());
     }));
 }
 
-/// For a command, whose lines must be out before it becomes another program.
+/// Starts a command's log. It writes directly, since its lines must be out before the command
+/// becomes another program.
 pub fn start_for_command(level: LogLevel) {
     subscribe(level, io::stderr);
 }
@@ -60,10 +69,16 @@ fn subscribe(level: LogLevel, writer: impl for<'a> MakeWriter<'a> + Send + Sync 
         LogLevel::Debug => Level::DEBUG,
         LogLevel::Trace => Level::TRACE,
     };
-    // The libraries' own details are many, and can have the API server's credentials in them.
-    let targets = Targets::new().with_target("devagent", level).with_default(level.min(Level::INFO));
+
+    // The libraries' debug lines are many, and can have the API server's credentials in them.
+    let targets = Targets::new()
+        .with_target("devagent", level)
+        .with_default(level.min(Level::INFO));
     let registry = tracing_subscriber::registry().with(targets);
-    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(writer)
+        .with_target(false)
+        .log_internal_errors(false);
 
     // The journal adds its own times.
     if std::env::var_os("JOURNAL_STREAM").is_some() && !io::stderr().is_terminal() {
@@ -84,7 +99,12 @@ impl Log {
     fn writing_to(output: impl Write + Send + 'static) -> Result<Self> {
         let (sender, messages) = mpsc::channel();
         let waiting_bytes = Arc::<AtomicUsize>::default();
-        let log = Self { messages: sender, waiting_bytes: waiting_bytes.clone(), dropped_lines: AtomicUsize::new(0) };
+        let log = Self {
+            messages: sender,
+            waiting_bytes: waiting_bytes.clone(),
+            dropped_lines: AtomicUsize::new(0),
+        };
+
         thread::Builder::new()
             .name("log".to_owned())
             .spawn(move || write_lines(&messages, &waiting_bytes, output))
@@ -92,11 +112,12 @@ impl Log {
         Ok(log)
     }
 
-    /// Returns once the lines so far are written, or have had their time.
+    /// Waits until the lines so far are written, for at most [`FLUSH_TIMEOUT`].
     pub fn finish(&self) {
         let (done, written) = mpsc::channel();
         if self.messages.send(Message::Flush(done)).is_ok() {
-            let _ = written.recv_timeout(FLUSH_TIMEOUT); // The reader has stalled, and cannot be told.
+            // A timeout means that the log's reader has stalled, so it cannot be reported.
+            let _ = written.recv_timeout(FLUSH_TIMEOUT);
         }
     }
 }
@@ -108,9 +129,15 @@ impl Write for &Log {
             self.dropped_lines.fetch_add(1, Ordering::Relaxed);
             return Ok(line.len());
         }
+
         self.waiting_bytes.fetch_add(line.len(), Ordering::Relaxed);
-        let message = Message::Line(line.to_vec(), self.dropped_lines.swap(0, Ordering::Relaxed));
-        self.messages.send(message).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let message = Message::Line {
+            bytes: line.to_vec(),
+            dropped_before: self.dropped_lines.swap(0, Ordering::Relaxed),
+        };
+        self.messages
+            .send(message)
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(line.len())
     }
 
@@ -119,21 +146,29 @@ impl Write for &Log {
     }
 }
 
-/// A line that cannot be written is lost, since there is nowhere else to say so.
-fn write_lines(messages: &mpsc::Receiver<Message>, waiting_bytes: &AtomicUsize, mut output: impl Write) {
+/// The log's thread. A line that cannot be written is lost, since there is nowhere to report that.
+fn write_lines(
+    messages: &mpsc::Receiver<Message>,
+    waiting_bytes: &AtomicUsize,
+    mut output: impl Write,
+) {
     for message in messages {
         match message {
-            Message::Line(line, dropped) => {
-                if dropped > 0 {
-                    let lines = text::counted(dropped, "line");
-                    let _ =
-                        output.write_all(format!("the log lacks {lines} here, because nobody read it\n").as_bytes());
+            Message::Line {
+                bytes,
+                dropped_before,
+            } => {
+                if dropped_before > 0 {
+                    let lines = text::counted(dropped_before, "line");
+                    let notice = format!("the log lacks {lines} here, because nobody read it\n");
+                    let _ = output.write_all(notice.as_bytes());
                 }
-                let _ = output.write_all(&line);
-                waiting_bytes.fetch_sub(line.len(), Ordering::Relaxed);
+                let _ = output.write_all(&bytes);
+                waiting_bytes.fetch_sub(bytes.len(), Ordering::Relaxed);
             }
             Message::Flush(done) => {
-                let _ = done.send(()); // The agent has stopped waiting.
+                // This fails only if the agent has stopped waiting.
+                let _ = done.send(());
             }
         }
     }
@@ -154,7 +189,12 @@ mod tests {
             (&log).write_all(line.as_bytes()).unwrap();
         }
 
-        let reading = thread::spawn(|| BufReader::new(reader).lines().map(Result::unwrap).collect::<Vec<_>>());
+        let reading = thread::spawn(|| {
+            BufReader::new(reader)
+                .lines()
+                .map(Result::unwrap)
+                .collect::<Vec<_>>()
+        });
         while log.waiting_bytes.load(Ordering::Relaxed) > 0 {
             thread::yield_now();
         }
@@ -162,8 +202,12 @@ mod tests {
         drop(log);
 
         let lines = reading.join().unwrap();
-        let counts = lines.iter().filter_map(|line| line.strip_prefix("the log lacks ")?.split(' ').next());
-        let missed: usize = counts.map(|count| count.parse::<usize>().unwrap()).sum();
+        let mut missed = 0;
+        for line in &lines {
+            if let Some(rest) = line.strip_prefix("the log lacks ") {
+                missed += rest.split(' ').next().unwrap().parse::<usize>().unwrap();
+            }
+        }
         let read = lines.iter().filter(|line| line.starts_with('x')).count();
         assert!(missed > 0 && lines.last().unwrap() == "last");
         assert_eq!(read + missed, 4096);

@@ -25,25 +25,40 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(status) => return status,
     };
-    let own_failure = matches!(cli.command, Command::Run(_)).then_some(OWN_FAILURE);
-    execute(cli).unwrap_or_else(|failure| {
-        terminal::error(&failure.message);
-        own_failure.unwrap_or(failure.code.exit_status()).into()
-    })
+
+    let is_run = matches!(cli.command, Command::Run(_));
+    match execute(cli) {
+        Ok(status) => status,
+        Err(failure) => {
+            terminal::error(&failure.message);
+            let status = if is_run {
+                OWN_FAILURE
+            } else {
+                failure.code.exit_status()
+            };
+            ExitCode::from(status)
+        }
+    }
 }
 
 fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
+    // The agent starts a log of its own.
     if let Some(level) = global.log_level
         && !matches!(command, Command::Serve(_))
     {
         log::start_for_command(level);
         tracing::debug!("devagent {}", env!("DEVAGENT_VERSION"));
     }
-    // A misspelt demo is an error even for a command that reads no machine.
-    if global.demo.as_ref().is_some_and(|name| demo::all().iter().all(|demo| demo.name != name)) {
+
+    // A misspelt demo is an error even for a command that reads no machine. Opening it gives the
+    // error.
+    if let Some(name) = &global.demo
+        && !demo::all().iter().any(|demo| demo.name == name)
+    {
         open_machine(&global)?;
     }
-    let done = match command {
+
+    let result = match command {
         Command::Ls(options) => options.execute(&global),
         Command::Show(options) => options.execute(&global),
         Command::Top(options) => options.execute(&global),
@@ -71,5 +86,5 @@ fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Demo(options) => options.execute(),
         Command::Internal(command) => command.execute(&global, Cli::command),
     };
-    done.map(|()| ExitCode::SUCCESS)
+    result.map(|()| ExitCode::SUCCESS)
 }

@@ -10,14 +10,16 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use crate::cli::terminal::BOLD;
 
 const GAP: &str = "  ";
-/// No column is cut below this.
-const NARROWEST: usize = 10;
+/// What a cell shows for a value that is unknown.
+const UNKNOWN: &str = "-";
+/// No column is cut below this width.
+const MIN_CUT_WIDTH: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fit {
     Left,
     Right,
-    /// Left, and cut where the table would be too wide.
+    /// Aligned to the left, and cut where the table would be too wide.
     Cut,
 }
 
@@ -30,6 +32,7 @@ pub struct Cell {
 pub struct Column {
     title: &'static str,
     fit: Fit,
+    /// The first cell has the title.
     cells: Vec<Cell>,
 }
 
@@ -40,92 +43,164 @@ impl Cell {
 
     fn new(text: &str, style: Style) -> Self {
         let text = text::printable(text);
-        Self { width: text.width(), text, style }
+        Self {
+            width: text.width(),
+            text,
+            style,
+        }
     }
 
-    fn append(&self, table: &mut String, fit: Fit, width: usize) {
-        let shortened = (self.width > width).then(|| Self::new(&cut(&self.text, width), self.style));
-        let Self { text, width: used, style } = shortened.as_ref().unwrap_or(self);
-        let padding = width.saturating_sub(*used);
-        let (before, after) = if fit == Fit::Right { (padding, 0) } else { (0, padding) };
-        table.extend(repeat_n(' ', before));
-        if style.is_plain() {
-            *table += text
+    /// Appends the cell to `line`, cut or padded to `width`.
+    fn append(&self, line: &mut String, fit: Fit, width: usize) {
+        if self.width > width {
+            Self::new(&cut(&self.text, width), self.style).append_padded(line, fit, width);
         } else {
-            *table += &format!("{style}{text}{style:#}")
+            self.append_padded(line, fit, width);
         }
-        table.extend(repeat_n(' ', after));
+    }
+
+    fn append_padded(&self, line: &mut String, fit: Fit, width: usize) {
+        let padding = repeat_n(' ', width.saturating_sub(self.width));
+        if fit == Fit::Right {
+            line.extend(padding);
+            self.append_styled(line);
+        } else {
+            self.append_styled(line);
+            line.extend(padding);
+        }
+    }
+
+    fn append_styled(&self, line: &mut String) {
+        let Self { text, style, .. } = self;
+        if style.is_plain() {
+            *line += text;
+        } else {
+            *line += &format!("{style}{text}{style:#}");
+        }
     }
 }
 
-/// Unknown is `-`.
 impl<T: ToString> From<Option<T>> for Cell {
     fn from(value: Option<T>) -> Self {
-        value.map_or_else(|| Self::new("-", Style::new()), |value| Self::styled(value, Style::new()))
+        match value {
+            Some(value) => Self::styled(value, Style::new()),
+            None => Self::new(UNKNOWN, Style::new()),
+        }
     }
 }
 
 impl Column {
-    pub fn new<R, C: Into<Cell>>(title: &'static str, fit: Fit, rows: &[R], cell: impl Fn(&R) -> C) -> Self {
-        let cells = [Cell::styled(title, BOLD)].into_iter().chain(rows.iter().map(|row| cell(row).into()));
-        Self { title, fit, cells: cells.collect() }
+    pub fn new<R, C: Into<Cell>>(
+        title: &'static str,
+        fit: Fit,
+        rows: &[R],
+        cell: impl Fn(&R) -> C,
+    ) -> Self {
+        let mut cells = vec![Cell::styled(title, BOLD)];
+        cells.extend(rows.iter().map(|row| cell(row).into()));
+        Self { title, fit, cells }
     }
 
+    /// Whether no row has a value in this column.
     pub fn is_empty(&self) -> bool {
-        self.cells[1..].iter().all(|cell| cell.text == "-")
+        self.cells[1..].iter().all(|cell| cell.text == UNKNOWN)
+    }
+
+    fn full_width(&self) -> usize {
+        self.cells.iter().map(|cell| cell.width).max().unwrap_or(0)
+    }
+
+    fn can_shrink_from(&self, width: usize) -> bool {
+        self.fit == Fit::Cut && width > MIN_CUT_WIDTH.max(self.title.len())
     }
 }
 
-/// With a `limit`, the widest of the columns that may be cut give way until the table fits.
-pub fn render(columns: &[Column], limit: Option<usize>) -> String {
-    let mut widths =
-        columns.iter().map(|column| column.cells.iter().map(|cell| cell.width).max().unwrap_or(0)).collect_vec();
-    let total = widths.iter().sum::<usize>() + GAP.len() * columns.len().saturating_sub(1);
-    for _ in limit.unwrap_or(total)..total {
-        let yielding = widths
-            .iter_mut()
-            .zip(columns)
-            .filter(|(width, column)| column.fit == Fit::Cut && **width > NARROWEST.max(column.title.len()));
-        let Some((width, _)) = yielding.max_by_key(|(width, _)| **width) else { break };
-        *width -= 1;
+/// Lays the columns out side by side. With a `max_width`, those that may be cut are cut to fit it.
+pub fn render(columns: &[Column], max_width: Option<usize>) -> String {
+    let Some(first) = columns.first() else {
+        return String::new();
+    };
+    let mut widths = columns.iter().map(Column::full_width).collect_vec();
+    if let Some(max_width) = max_width {
+        shrink(&mut widths, columns, max_width);
     }
+
     let mut table = String::new();
-    for row in 0..columns.first().map_or(0, |column| column.cells.len()) {
-        let start = table.len();
+    let mut line = String::new();
+    for row in 0..first.cells.len() {
+        line.clear();
         for (column, &width) in columns.iter().zip(&widths) {
-            column.cells[row].append(&mut table, column.fit, width);
-            table += GAP;
+            column.cells[row].append(&mut line, column.fit, width);
+            line += GAP;
         }
-        table.truncate(start + table[start..].trim_end().len());
+        table += line.trim_end();
         table.push('\n');
     }
     table
 }
 
-/// Drops a brand or a pod's namespace first. Then takes out the middle, since both ends of a name tell it from others.
-fn cut(text: &str, width: usize) -> String {
-    fn take(characters: impl Iterator<Item = char>, width: usize) -> Vec<char> {
-        let fits = |used: &mut usize, c: char| {
-            *used += c.width().unwrap_or(0);
-            (*used <= width).then_some(c)
+/// Narrows the widest column that may be cut, again and again, until the table fits or none can be
+/// narrowed.
+fn shrink(widths: &mut [usize], columns: &[Column], max_width: usize) {
+    let total = widths.iter().sum::<usize>() + GAP.len() * columns.len().saturating_sub(1);
+    for _ in 0..total.saturating_sub(max_width) {
+        let widest = (0..columns.len())
+            .filter(|&index| columns[index].can_shrink_from(widths[index]))
+            .max_by_key(|&index| widths[index]);
+        let Some(widest) = widest else {
+            break;
         };
-        characters.scan(0, fits).collect()
+        widths[widest] -= 1;
     }
+}
+
+/// Shortens text to `width`. A brand or a pod's namespace goes first. Then the middle is taken out,
+/// since both ends of a name tell it from others.
+fn cut(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }
-    if let Some((head, rest)) = text.split_once([' ', '/'])
-        && (text[head.len()..].starts_with('/')
-            || (head.chars().all(char::is_alphabetic) && rest.contains(char::is_numeric)))
-    {
+    if let Some(rest) = strip_brand_or_namespace(text) {
         return cut(rest, width);
     }
+
+    let mut tail_width = (width - 1) * 2 / 5;
     // The last word may be a partition's profile, which is of no use in part.
-    let last_word = text.rsplit_once(' ').map(|(_, word)| word.width() + 1).filter(|&length| length + 5 <= width);
-    let tail = last_word.unwrap_or(0).max((width - 1) * 2 / 5);
-    take(text.chars(), width - 1 - tail)
-        .into_iter()
-        .chain(['~'])
-        .chain(take(text.chars().rev(), tail).into_iter().rev())
-        .collect()
+    if let Some((_, last_word)) = text.rsplit_once(' ') {
+        let with_space = last_word.width() + 1;
+        if with_space + 5 <= width {
+            tail_width = tail_width.max(with_space);
+        }
+    }
+
+    let mut shortened = take_width(text.chars(), width - 1 - tail_width);
+    shortened.push('~');
+    shortened.extend(take_width(text.chars().rev(), tail_width).chars().rev());
+    shortened
+}
+
+/// `H100 80GB` for `NVIDIA H100 80GB`, and `pod` for `namespace/pod`.
+fn strip_brand_or_namespace(text: &str) -> Option<&str> {
+    let (head, rest) = text.split_once([' ', '/'])?;
+    let is_namespace = text[head.len()..].starts_with('/');
+    let is_brand = head.chars().all(char::is_alphabetic) && rest.contains(char::is_numeric);
+    if is_namespace || is_brand {
+        Some(rest)
+    } else {
+        None
+    }
+}
+
+/// As many of the first characters as fit in `width` columns.
+fn take_width(characters: impl Iterator<Item = char>, width: usize) -> String {
+    let mut taken = String::new();
+    let mut used = 0;
+    for character in characters {
+        used += character.width().unwrap_or(0);
+        if used > width {
+            break;
+        }
+        taken.push(character);
+    }
+    taken
 }

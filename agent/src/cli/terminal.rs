@@ -1,4 +1,4 @@
-//! Results to stdout, and all else to stderr.
+//! Prints results to stdout and all else to stderr, and formats sizes and times for people.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -17,6 +17,13 @@ pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 
+/// The width of output that goes to no terminal, or to one that is narrower than [`MIN_WIDTH`].
+const DEFAULT_WIDTH: usize = 80;
+const MIN_WIDTH: u16 = 40;
+
+pub const GIB: u64 = 1 << 30;
+const MIB: u64 = 1 << 20;
+
 pub fn health_style(state: HealthState) -> Style {
     match state {
         HealthState::Healthy => GOOD,
@@ -25,9 +32,10 @@ pub fn health_style(state: HealthState) -> Style {
     }
 }
 
-/// Prints text as it is. A reader that has gone, as `head` does, is no error.
+/// Prints text as it is. It is no error if the reader has closed the pipe, as `head` does.
 pub fn print(text: &str) -> Result<()> {
-    deliver(text).map(drop)
+    deliver(text)?;
+    Ok(())
 }
 
 /// Prints text with its styles on a terminal, and without them elsewhere.
@@ -39,34 +47,39 @@ pub fn print_styled(text: &str) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<String> {
-    Ok(serde_json::to_string_pretty(value).map_err(|error| Code::Failed.because(error))? + "\n")
+    let json = serde_json::to_string_pretty(value).map_err(|error| Code::Failed.because(error))?;
+    Ok(json + "\n")
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&json(value)?)
 }
 
-/// As [`print`], and returns whether there was a reader.
+/// Prints like [`print`], and returns whether anybody still reads the output.
 pub fn deliver(text: &str) -> Result<bool> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Code::Failed.because(format!("cannot write the output: {error}")))
-        }
-        result => Ok(result.is_ok()),
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Code::Failed.because(format!("cannot write the output: {error}"))),
     }
 }
 
-/// One line in one write, so that the lines of many ranks do not mix.
+/// Prints a message to stderr as one line, behind the program's name.
 pub fn note(message: impl Display) {
-    raw_note(&format!("devagent: {}", text::printable(&message.to_string())));
+    raw_note(&format!(
+        "devagent: {}",
+        text::printable(&message.to_string())
+    ));
 }
 
+/// Prints a line to stderr as it is. That takes one write, so the lines of many ranks do not mix.
 pub fn raw_note(line: &str) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes()); // There is nowhere else to say so.
+    // A failure to write to stderr has nowhere else to be reported.
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// Prints what a lower layer has to tell.
+/// Prints a notice from a lower layer.
 pub fn notify(notice: Notice) {
     match notice {
         Notice::Note(message) => note(message),
@@ -82,26 +95,35 @@ pub fn error(message: impl Display) {
     note(format_args!("error: {message}"));
 }
 
-/// The terminal's columns, or 80 where there is none.
+/// The number of columns that output should fit in.
 pub fn width() -> usize {
-    rustix::termios::tcgetwinsize(io::stdout())
-        .ok()
-        .map(|size| usize::from(size.ws_col))
-        .filter(|&columns| columns >= 40)
-        .unwrap_or(80)
+    match rustix::termios::tcgetwinsize(io::stdout()) {
+        Ok(size) if size.ws_col >= MIN_WIDTH => usize::from(size.ws_col),
+        _ => DEFAULT_WIDTH,
+    }
 }
 
-/// Untrusted text as lines that fit the terminal, each behind `indent` spaces but the first behind `head`.
+/// Makes untrusted text printable, and wraps it to fit the terminal. The first line starts with
+/// `head`, and the others with `indent` spaces.
 pub fn wrapped(head: &str, indent: usize, words: &str) -> String {
-    let hang = " ".repeat(indent);
-    let options = textwrap::Options::new(width()).initial_indent(head).subsequent_indent(&hang).break_words(false);
-    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation);
-    textwrap::wrap(&text::printable(words), options).iter().map(|line| format!("{line}\n")).collect()
+    let indent = " ".repeat(indent);
+    let options = textwrap::Options::new(width())
+        .initial_indent(head)
+        .subsequent_indent(&indent)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+
+    let words = text::printable(words);
+    textwrap::wrap(&words, options)
+        .iter()
+        .map(|line| format!("{line}\n"))
+        .collect()
 }
 
-/// `80 GiB`, `4.8 GiB`
+/// `80 GiB`, or `4.8 GiB`: only a size below 10 GiB gets a decimal.
 pub fn size(bytes: u64) -> String {
-    let tenths = (u128::from(bytes) * 10 + (1 << 29)) >> 30;
+    let gib = u128::from(GIB);
+    let tenths = (u128::from(bytes) * 10 + gib / 2) / gib;
     if tenths < 100 && tenths % 10 != 0 {
         format!("{}.{} GiB", tenths / 10, tenths % 10)
     } else {
@@ -109,24 +131,34 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Like [`size`], but in MiB below 1 GiB.
+pub fn fine_size(bytes: u64) -> String {
+    if bytes < GIB {
+        format!("{} MiB", bytes / MIB)
+    } else {
+        size(bytes)
+    }
+}
+
+/// `2025-01-31T12:00:00Z`
 pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-/// `2h 5m`: the two largest units.
-pub fn span(duration: Duration) -> String {
-    humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string().split(' ').take(2).join(" ")
-}
-
-/// In this process's time zone, by a pattern as for `strftime`.
+/// A time in this process's time zone, formatted by a pattern as for `strftime`.
 pub fn local_time(time: SystemTime, pattern: &str) -> String {
     let instant = jiff::Timestamp::try_from(time).unwrap_or_default();
-    jiff::tz::TimeZone::system().to_datetime(instant).strftime(pattern).to_string()
+    jiff::tz::TimeZone::system()
+        .to_datetime(instant)
+        .strftime(pattern)
+        .to_string()
 }
 
-/// As [`size`], but in MiB below 1 GiB.
-pub fn fine_size(bytes: u64) -> String {
-    if bytes < 1 << 30 { format!("{} MiB", bytes >> 20) } else { size(bytes) }
+/// A duration in its two largest units, as in `2h 5m`.
+pub fn span(duration: Duration) -> String {
+    let whole_seconds = Duration::from_secs(duration.as_secs());
+    let all_units = humantime::format_duration(whole_seconds).to_string();
+    all_units.split(' ').take(2).join(" ")
 }
 
 pub fn percent(share: f64) -> String {

@@ -1,4 +1,4 @@
-//! What several commands make of their options.
+//! Parses and interprets the options that several commands share.
 
 use std::num::{NonZeroU32, NonZeroU64};
 
@@ -11,15 +11,19 @@ use crate::config::global::Global;
 use crate::machine::host::Machine;
 
 pub fn parse_count(text: &str) -> Result<NonZeroU32> {
-    text.parse().map_err(|_| Code::Usage.because(format!("{text:?} is not a whole number of 1 or more")))
+    text.parse()
+        .map_err(|_| Code::Usage.because(format!("{text:?} is not a whole number of 1 or more")))
 }
 
-/// `10G`, `10GiB` and `10GB` are all 10 GiB, as devices' sizes are given.
+/// `10G`, `10GiB` and `10GB` all mean 10 GiB, since the sizes of devices are given in binary units.
 pub fn parse_size(text: &str) -> Result<NonZeroU64> {
-    let number = text.trim_end_matches(['i', 'I', 'b', 'B']);
-    let size = format!("{number}iB").parse::<bytesize::ByteSize>().ok();
-    let bytes = size.and_then(|size| NonZeroU64::new(size.as_u64()));
-    bytes.ok_or_else(|| Code::Usage.because(format!("{text:?} is not a size such as 512M or 10G")))
+    let without_suffix = text.trim_end_matches(['i', 'I', 'b', 'B']);
+    if let Ok(size) = format!("{without_suffix}iB").parse::<bytesize::ByteSize>()
+        && let Some(bytes) = NonZeroU64::new(size.as_u64())
+    {
+        return Ok(bytes);
+    }
+    Err(Code::Usage.because(format!("{text:?} is not a size such as 512M or 10G")))
 }
 
 pub fn parse_format(name: &str) -> Result<Format> {
@@ -28,15 +32,19 @@ pub fn parse_format(name: &str) -> Result<Format> {
 
 /// Who opens the devices that a format describes.
 pub fn user_of(format: Format) -> User {
-    if matches!(format, Format::Env | Format::Ctest | Format::Json | Format::Apptainer | Format::Enroot) {
-        User::Caller
-    } else {
-        User::Container
+    match format {
+        Format::Env | Format::Ctest | Format::Json | Format::Apptainer | Format::Enroot => {
+            User::Caller
+        }
+        _ => User::Container,
     }
 }
 
+/// Opens the machine that the global options name, and prints its warning if it has one.
 pub fn open_machine(global: &Global) -> Result<Machine> {
     let machine = Machine::open(global)?;
-    machine.warning().iter().for_each(terminal::warn);
+    if let Some(warning) = machine.warning() {
+        terminal::warn(warning);
+    }
     Ok(machine)
 }

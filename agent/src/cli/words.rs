@@ -1,95 +1,201 @@
-//! Devices and holders in the words that several commands use.
+//! Descriptions of devices and holders that several commands print.
 
-use devagent_catalog::{Device, DeviceForm, Holder, HolderKind, NicForm, text};
+use std::time::SystemTime;
+
+use devagent_catalog::{Device, DeviceForm, Holder, HolderKind, Nic, NicForm, text};
 use itertools::Itertools;
 
 use crate::cli::terminal;
 use crate::protocol::events;
 
-/// Its model, with a NIC's fabric and a partition's profile.
+pub fn non_empty(text: String) -> Option<String> {
+    if text.is_empty() { None } else { Some(text) }
+}
+
+/// A device's model, with a NIC's fabric or a partition's profile.
 pub fn model(device: &Device) -> Option<String> {
-    let unnamed =
-        || device.vendor.map(|vendor| device.pci_id.map_or(vendor.to_string(), |id| format!("{vendor} [{id}]")));
-    let Some(nic) = &device.nic else {
-        let model = device.model.clone().or_else(unnamed)?;
-        let profile = device.partition.as_ref().and_then(|partition| partition.profile.as_ref());
-        return Some(
-            profile
-                .filter(|profile| !model.contains(*profile))
-                .map_or(model.clone(), |profile| format!("{model} {profile}")),
-        );
-    };
-    let fabric = nic.fabric.map(|fabric| fabric.to_string());
-    let fabric = fabric.filter(|fabric| device.model.as_ref().is_none_or(|model| !model.contains(fabric.as_str())));
-    let form = matches!(nic.form, NicForm::Vf | NicForm::Sf).then(|| nic.form.to_string().to_ascii_uppercase());
-    Some([device.model.clone(), fabric, form].into_iter().flatten().join(" "))
-        .filter(|words| !words.is_empty())
-        .or_else(unnamed)
+    match &device.nic {
+        Some(nic) => nic_model(device, nic),
+        None => accelerator_model(device),
+    }
+}
+
+fn accelerator_model(device: &Device) -> Option<String> {
+    let model = device.model.clone().or_else(|| vendor_and_pci_id(device))?;
+    if let Some(partition) = &device.partition
+        && let Some(profile) = &partition.profile
+        && !model.contains(profile)
+    {
+        return Some(format!("{model} {profile}"));
+    }
+    Some(model)
+}
+
+fn nic_model(device: &Device, nic: &Nic) -> Option<String> {
+    let mut parts = Vec::new();
+    if let Some(model) = &device.model {
+        parts.push(model.clone());
+    }
+    if let Some(fabric) = nic.fabric {
+        let fabric = fabric.to_string();
+        let is_in_model = device
+            .model
+            .as_ref()
+            .is_some_and(|model| model.contains(&fabric));
+        if !is_in_model {
+            parts.push(fabric);
+        }
+    }
+    if matches!(nic.form, NicForm::Vf | NicForm::Sf) {
+        parts.push(nic.form.to_string().to_ascii_uppercase());
+    }
+
+    non_empty(parts.join(" ")).or_else(|| vendor_and_pci_id(device))
+}
+
+/// What stands in for a model that is unknown.
+fn vendor_and_pci_id(device: &Device) -> Option<String> {
+    let vendor = device.vendor?;
+    match device.pci_id {
+        Some(id) => Some(format!("{vendor} [{id}]")),
+        None => Some(vendor.to_string()),
+    }
 }
 
 /// An accelerator's memory, or a NIC's rate.
 pub fn capacity(device: &Device) -> Option<String> {
-    device
-        .memory_bytes
-        .map(terminal::size)
-        .or_else(|| device.nic.as_ref()?.rate_gbps().map(|rate| format!("{rate} Gb/s")))
+    if let Some(bytes) = device.memory_bytes {
+        return Some(terminal::size(bytes));
+    }
+    let rate = device.nic.as_ref()?.rate_gbps()?;
+    Some(format!("{rate} Gb/s"))
 }
 
-/// `8 GPUs, 2 NICs, 2 switch managers`
-pub fn census(devices: &[Device]) -> String {
-    let noun = |device: &Device| match device.form {
+/// A device's driver, with its version where that is known.
+pub fn driver(device: &Device) -> Option<String> {
+    let driver = device.driver.as_ref()?;
+    match &device.driver_version {
+        Some(version) => Some(format!("{driver} {version}")),
+        None => Some(driver.clone()),
+    }
+}
+
+/// `node1 (p5.48xlarge)`, or as much of that as is known.
+pub fn host(hostname: Option<&str>, model: Option<&str>) -> String {
+    match (hostname, model) {
+        (Some(hostname), Some(model)) => format!("{hostname} ({model})"),
+        (Some(hostname), None) => hostname.to_owned(),
+        (None, Some(model)) => format!("({model})"),
+        (None, None) => String::new(),
+    }
+}
+
+/// `8 GPUs, 2 NICs, 2 switch managers`. The devices that are set aside come last.
+pub fn device_counts(devices: &[Device]) -> String {
+    if devices.is_empty() {
+        return "no devices".to_owned();
+    }
+    let sorted = devices.iter().sorted_by_key(|device| device.is_set_aside());
+    let nouns = sorted.map(noun).collect_vec();
+
+    let mut counts = Vec::new();
+    for noun in nouns.iter().unique() {
+        let count = nouns.iter().filter(|other| *other == noun).count();
+        counts.push(text::counted(count, noun));
+    }
+    counts.join(", ")
+}
+
+fn noun(device: &Device) -> String {
+    match device.form {
         Some(form @ (DeviceForm::VirtualFunction | DeviceForm::SwitchManager)) => form.to_string(),
         _ => device.kind.noun().to_owned(),
-    };
-    let nouns = devices.iter().sorted_by_key(|device| device.is_set_aside()).map(noun).collect_vec();
-    let count = |noun: &String| nouns.iter().filter(|other| *other == noun).count();
-    nouns.iter().unique().map(|noun| text::counted(count(noun), noun)).join(", ")
+    }
 }
 
 /// `alice:job 4711`. The user comes first, since that is whom to ask.
 pub fn holder(holder: &Holder) -> String {
-    let what = match holder.kind {
+    let id = match holder.kind {
         HolderKind::Process => format!("pid {}", holder.id),
         HolderKind::Job => format!("job {}", holder.id),
         _ => holder.id.clone(),
     };
-    holder.user.iter().chain([&what]).join(":")
+    match &holder.user {
+        Some(user) => format!("{user}:{id}"),
+        None => id,
+    }
 }
 
 /// `job 4711 (train) of alice`
 pub fn holder_in_full(holder: &Holder) -> String {
-    let remarks = holder.command.iter().chain(&holder.note).join(", ");
-    let parts = [
-        Some(format!("{} {}", holder.kind, holder.id)),
-        (!remarks.is_empty()).then(|| format!("({remarks})")),
-        events::user_of(holder).map(|user| format!("of {user}")),
-        holder.job.as_ref().map(|job| format!("in job {job}")),
-    ];
-    parts.into_iter().flatten().join(" ")
-}
-
-/// `neuron0 (cores 0-1)`, or the bare names with their runs folded.
-pub fn held<'a>(parts: impl IntoIterator<Item = (&'a str, Option<&'a Vec<u32>>)>) -> String {
-    let parts = parts.into_iter().collect_vec();
-    match parts[..] {
-        [(name, Some(units)), ref rest @ ..] if rest.iter().all(|(_, units)| units.is_none()) => {
-            let own =
-                format!("{name} ({} {})", if units.len() == 1 { "core" } else { "cores" }, units.iter().join(","));
-            [own].into_iter().chain(rest.iter().map(|(name, _)| (*name).to_owned())).join(", ")
-        }
-        _ => text::folded(parts.iter().map(|(name, _)| *name)),
-    }
-}
-
-/// Rows of a label and its text. A row without text is left out.
-pub fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
-    let rows =
-        rows.into_iter().filter_map(|(label, text)| Some((label, text.filter(|text| !text.is_empty())?))).collect_vec();
-    let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0) + 2;
-    let mut last = "";
-    let row = |(label, text): (&'a str, String)| {
-        let shown = if std::mem::replace(&mut last, label) == label { "" } else { label };
-        terminal::wrapped(&format!("{shown:width$}"), width, &text)
+    let mut description = format!("{} {}", holder.kind, holder.id);
+    let remarks = match (&holder.command, &holder.note) {
+        (Some(command), Some(note)) => format!("{command}, {note}"),
+        (Some(remark), None) | (None, Some(remark)) => remark.clone(),
+        (None, None) => String::new(),
     };
-    rows.into_iter().map(row).collect()
+    if !remarks.is_empty() {
+        description += &format!(" ({remarks})");
+    }
+    if let Some(user) = events::user_of(holder) {
+        description += &format!(" of {user}");
+    }
+    if let Some(job) = &holder.job {
+        description += &format!(" in job {job}");
+    }
+    description
+}
+
+/// Lists the devices of a lease, each given as its name and the cores that are held of it. If only
+/// the first is held in part, it reads `neuron0 (cores 0,1)`. Otherwise the bare names are folded.
+pub fn held<'a>(devices: impl IntoIterator<Item = (&'a str, Option<&'a Vec<u32>>)>) -> String {
+    let (names, cores): (Vec<_>, Vec<_>) = devices.into_iter().unzip();
+    if let [Some(first_cores), other_cores @ ..] = cores.as_slice()
+        && other_cores.iter().all(Option::is_none)
+    {
+        let noun = if first_cores.len() == 1 {
+            "core"
+        } else {
+            "cores"
+        };
+        let mut list = format!("{} ({noun} {})", names[0], first_cores.iter().join(","));
+        for name in &names[1..] {
+            list += &format!(", {name}");
+        }
+        return list;
+    }
+    text::folded(names)
+}
+
+/// How long ago something happened, as in `2h 5m`. A time in the future counts as now.
+pub fn age(since: SystemTime) -> String {
+    terminal::span(since.elapsed().unwrap_or_default())
+}
+
+/// Lays out rows of a label and its text. A row without text is left out, and a label that is the
+/// same as the one above it is left blank.
+pub fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    let mut filled = Vec::new();
+    for (label, text) in rows {
+        if let Some(text) = text
+            && !text.is_empty()
+        {
+            filled.push((label, text));
+        }
+    }
+    let width = filled
+        .iter()
+        .map(|(label, _)| label.len())
+        .max()
+        .unwrap_or(0)
+        + 2;
+
+    let mut lines = String::new();
+    let mut previous_label = "";
+    for (label, text) in filled {
+        let shown = if label == previous_label { "" } else { label };
+        lines += &terminal::wrapped(&format!("{shown:width$}"), width, &text);
+        previous_label = label;
+    }
+    lines
 }

@@ -14,6 +14,9 @@ use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
 use crate::protocol::events::trespass;
 
+const NO_DEVICES: &str = "No accelerators or RDMA NICs were found on this node.\n\
+                          To see a node that has some: devagent --demo h100 ls\n";
+
 #[derive(Debug, Args)]
 pub struct Ls {
     /// Only these: a name, id, UUID or PCI address, or KIND[:MODEL] as in gpu:h100
@@ -29,144 +32,231 @@ pub struct Ls {
 
 impl Ls {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (backend, mut inventory) =
-            Backend::for_reading(global, if self.json { Purpose::Look } else { Purpose::List }, terminal::notify)?;
-        let all = words::census(&inventory.devices);
+        let purpose = if self.json {
+            Purpose::Look
+        } else {
+            Purpose::List
+        };
+        let (backend, mut inventory) = Backend::for_reading(global, purpose, terminal::notify)?;
+        let node_has_devices = !inventory.devices.is_empty();
+        let node_counts = words::device_counts(&inventory.devices);
         Selector::narrow(&self.selectors, &mut inventory)?;
-        match (self.json, inventory.devices.is_empty()) {
-            (true, _) => print_json(&backend, &inventory),
-            (false, true) if all.is_empty() && node_notes(&inventory).is_empty() => terminal::print(NO_DEVICES),
-            (false, true) if all.is_empty() => {
-                terminal::print(&format!("No device is listed.\n{}", node_notes(&inventory)))
-            }
-            (false, true) => terminal::print(&terminal::wrapped(
-                "",
-                0,
-                &format!("No device matches {}. This node has {all}.", self.selectors.join(" ")),
-            )),
-            (false, false) => {
-                terminal::print_styled(&format!("{}\n{}", self.table(&inventory.devices), summary(&inventory)))
-            }
+
+        if self.json {
+            return print_json(&backend, &inventory);
         }
+        if !node_has_devices {
+            return terminal::print(&describe_empty_node(&inventory));
+        }
+        if inventory.devices.is_empty() {
+            let selectors = self.selectors.join(" ");
+            let message = format!("No device matches {selectors}. This node has {node_counts}.");
+            return terminal::print(&terminal::wrapped("", 0, &message));
+        }
+
+        let table = self.table(&inventory.devices);
+        terminal::print_styled(&format!("{table}\n{}", summary(&inventory)))
     }
 
     fn table(&self, devices: &[Device]) -> String {
-        let holders = |device: &Device| match &device.occupancy.holders[..] {
-            [] => None,
-            several @ [_, _, ..] if !self.wide => Some(format!("{} holders", several.len())),
-            all => Some(all.iter().map(words::holder).join(",")),
-        };
-        let owner =
-            Column::new("OWNER", Fit::Left, devices, |device| device.policy.dedicated.then_some(device.policy.owner));
         let mut columns = vec![
-            Column::new("NAME", Fit::Left, devices, |device| Some(device.name.clone())),
+            Column::new("NAME", Fit::Left, devices, |device| {
+                Some(device.name.clone())
+            }),
             Column::new("MODEL", Fit::Cut, devices, words::model),
             Column::new("SIZE", Fit::Right, devices, words::capacity),
-            Column::new("PCI", Fit::Left, devices, |device| device.pci.map(|pci| pci.to_string())),
+            Column::new("PCI", Fit::Left, devices, |device| device.pci),
             Column::new("NUMA", Fit::Right, devices, |device| device.numa_node),
-            Column::new("HEALTH", Fit::Left, devices, |device| {
-                Cell::styled(device.health().state, terminal::health_style(device.health().state))
-            }),
-            Column::new("HELD BY", Fit::Cut, devices, holders),
+            Column::new("HEALTH", Fit::Left, devices, health_cell),
+            Column::new("HELD BY", Fit::Cut, devices, |device| self.holders(device)),
         ];
         if self.wide {
-            let driver = |device: &Device| {
-                device.driver.as_ref().map(|driver| [driver].into_iter().chain(&device.driver_version).join(" "))
-            };
-            columns.extend([
-                owner,
-                Column::new("CPUS", Fit::Left, devices, |device| device.cpus.clone()),
-                Column::new("DRIVER", Fit::Left, devices, driver),
-                Column::new("ID", Fit::Left, devices, |device| Some(device.id.clone())),
-                Column::new("NODES", Fit::Left, devices, |device| {
-                    Some(device.nodes.join(",")).filter(|nodes| !nodes.is_empty())
-                }),
-            ]);
-        } else {
-            columns.retain(|column| !column.is_empty());
+            columns.extend(wide_columns(devices));
+            return table::render(&columns, None);
         }
-        table::render(&columns, (!self.wide).then(terminal::width))
+
+        columns.retain(|column| !column.is_empty());
+        table::render(&columns, Some(terminal::width()))
+    }
+
+    fn holders(&self, device: &Device) -> Option<String> {
+        let holders = &device.occupancy.holders;
+        if holders.is_empty() {
+            return None;
+        }
+        if holders.len() > 1 && !self.wide {
+            return Some(format!("{} holders", holders.len()));
+        }
+        Some(holders.iter().map(words::holder).join(","))
     }
 }
 
-/// Where a newer agent uses words that this release does not know, its own answer is printed, so that they are kept.
+fn wide_columns(devices: &[Device]) -> Vec<Column> {
+    vec![
+        Column::new("OWNER", Fit::Left, devices, dedicated_owner),
+        Column::new("CPUS", Fit::Left, devices, |device| device.cpus.clone()),
+        Column::new("DRIVER", Fit::Left, devices, words::driver),
+        Column::new("ID", Fit::Left, devices, |device| Some(device.id.clone())),
+        Column::new("NODES", Fit::Left, devices, |device| {
+            words::non_empty(device.nodes.join(","))
+        }),
+    ]
+}
+
+fn health_cell(device: &Device) -> Cell {
+    let state = device.health().state;
+    Cell::styled(state, terminal::health_style(state))
+}
+
+/// `None` for a device that serves every consumer.
+fn dedicated_owner(device: &Device) -> Option<Owner> {
+    if device.policy.dedicated {
+        Some(device.policy.owner)
+    } else {
+        None
+    }
+}
+
+/// Where a newer agent uses values that this release does not know, the agent's own answer is
+/// printed, so that those values are kept.
 fn print_json(backend: &Backend, inventory: &Inventory) -> Result<()> {
-    let has_new_words = |device: &Device| {
-        !device.is_recognised() || device.occupancy.holders.iter().any(|holder| holder.kind == HolderKind::Unrecognised)
-    };
-    match backend {
-        Backend::Agent(agent) if inventory.devices.iter().any(has_new_words) => {
-            let mut answer: Value = agent.get("/v1/devices")?;
-            if let Some(Value::Array(devices)) = answer.get_mut("devices") {
-                devices.retain(|one| inventory.devices.iter().any(|device| one["id"] == device.id.as_str()));
-            }
-            terminal::print_json(&answer)
+    if let Backend::Agent(agent) = backend
+        && inventory.devices.iter().any(has_unrecognised_values)
+    {
+        let mut answer: Value = agent.get("/v1/devices")?;
+        if let Some(Value::Array(entries)) = answer.get_mut("devices") {
+            entries.retain(|entry| {
+                inventory
+                    .devices
+                    .iter()
+                    .any(|device| entry["id"] == device.id.as_str())
+            });
         }
-        _ => terminal::print_json(inventory),
+        return terminal::print_json(&answer);
+    }
+    terminal::print_json(inventory)
+}
+
+fn has_unrecognised_values(device: &Device) -> bool {
+    let holders = &device.occupancy.holders;
+    !device.is_recognised()
+        || holders
+            .iter()
+            .any(|holder| holder.kind == HolderKind::Unrecognised)
+}
+
+fn describe_empty_node(inventory: &Inventory) -> String {
+    let notes = node_notes(inventory);
+    if notes.is_empty() {
+        NO_DEVICES.to_owned()
+    } else {
+        format!("No device is listed.\n{notes}")
     }
 }
 
-const NO_DEVICES: &str =
-    "No accelerators or RDMA NICs were found on this node.\nTo see a node that has some: devagent --demo h100 ls\n";
-
+/// What follows the table: a headline, the remarks on devices, and the notes on the node.
 fn summary(inventory: &Inventory) -> String {
-    let node = &inventory.node;
-    let devices = &inventory.devices;
-    let set_aside = devices.iter().filter(|device| device.is_set_aside()).count();
-    let unusable = devices.iter().filter(|device| !device.usable() && !device.is_set_aside()).count();
-    let degraded = devices.iter().filter(|device| !device.warnings.is_empty()).count();
-    let held = devices.iter().filter(|device| !device.occupancy.holders.is_empty()).count();
-    let counts = [
-        (unusable + set_aside == 0).then(|| "all usable".to_owned()),
-        (unusable > 0).then(|| format!("{unusable} unusable")),
-        (degraded > 0).then(|| format!("{degraded} degraded")),
-        (set_aside > 0).then(|| format!("{set_aside} not for jobs")),
-        (held > 0).then(|| format!("{held} held")),
-    ];
-    let place = [node.hostname.clone(), node.instance_type.as_ref().map(|name| format!("({name})"))]
-        .into_iter()
-        .flatten()
-        .join(" ");
-    let place = if place.is_empty() { place } else { format!(" on {place}") };
-    let mut lines = terminal::wrapped(
-        "",
-        2,
-        &format!("{}{place}: {}", words::census(devices), counts.into_iter().flatten().join(", ")),
-    );
+    let mut all_remarks = Vec::new();
+    for device in &inventory.devices {
+        for remark in remarks(device) {
+            all_remarks.push((remark, device.name.as_str()));
+        }
+    }
 
-    let remarks = |device: &Device| {
-        let health = device.health();
-        let reason = health.reason.as_ref().map(|reason| format!("{}: {reason}", health.state));
-        let withheld = device.occupancy.withheld.clone();
-        let lesser = device.form_noun().filter(|_| device.grade() == Some(Grade::Lesser));
-        reason
-            .into_iter()
-            .chain(withheld)
-            .chain(device.warnings.iter().map(|warning| format!("warning: {}", warning.message)))
-            .chain(device.occupancy.holders.iter().filter_map(trespass))
-            .chain(lesser)
-            .chain((!device.is_recognised()).then(|| "only a newer release of this command can use it".to_owned()))
-            .chain(owner_remark(device))
-            .collect_vec()
-    };
-    let pairs =
-        devices.iter().flat_map(|device| remarks(device).into_iter().map(|remark| (remark, device.name.as_str())));
-    for (names, remark) in by_remark(pairs) {
+    let mut lines = terminal::wrapped("", 2, &headline(inventory));
+    for (names, remark) in by_remark(all_remarks.into_iter()) {
         lines += &terminal::wrapped("  ", 4, &format!("{names}  {remark}"));
     }
     lines + &node_notes(inventory)
 }
 
-fn owner_remark(device: &Device) -> Option<String> {
-    let owner = device.policy.owner;
-    match device.policy.next_owner {
-        Some(next) => Some(format!("owner: {owner}, and {next} once it is free")),
-        None => (device.policy.dedicated && owner != Owner::Local).then(|| format!("owner: {owner}")),
+/// `8 GPUs, 8 NICs on node1: 1 unusable, 2 held`
+fn headline(inventory: &Inventory) -> String {
+    let node = &inventory.node;
+    let mut subject = words::device_counts(&inventory.devices);
+    let host = words::host(node.hostname.as_deref(), node.instance_type.as_deref());
+    if !host.is_empty() {
+        subject += &format!(" on {host}");
     }
+    format!("{subject}: {}", state_counts(&inventory.devices))
+}
+
+fn state_counts(devices: &[Device]) -> String {
+    let set_aside = devices
+        .iter()
+        .filter(|device| device.is_set_aside())
+        .count();
+    let unusable = devices
+        .iter()
+        .filter(|device| !device.usable() && !device.is_set_aside())
+        .count();
+    let degraded = devices
+        .iter()
+        .filter(|device| !device.warnings.is_empty())
+        .count();
+    let held = devices
+        .iter()
+        .filter(|device| !device.occupancy.holders.is_empty())
+        .count();
+
+    let mut counts = Vec::new();
+    if unusable > 0 {
+        counts.push(format!("{unusable} unusable"));
+    } else if set_aside == 0 {
+        counts.push("all usable".to_owned());
+    }
+    if degraded > 0 {
+        counts.push(format!("{degraded} degraded"));
+    }
+    if set_aside > 0 {
+        counts.push(format!("{set_aside} not for jobs"));
+    }
+    if held > 0 {
+        counts.push(format!("{held} held"));
+    }
+    counts.join(", ")
+}
+
+/// What is worth saying of a device, beyond its row in the table.
+fn remarks(device: &Device) -> Vec<String> {
+    let mut remarks = Vec::new();
+    let health = device.health();
+    if let Some(reason) = &health.reason {
+        remarks.push(format!("{}: {reason}", health.state));
+    }
+    if let Some(reason) = &device.occupancy.withheld {
+        remarks.push(reason.clone());
+    }
+    for warning in &device.warnings {
+        remarks.push(format!("warning: {}", warning.message));
+    }
+    remarks.extend(device.occupancy.holders.iter().filter_map(trespass));
+
+    if device.grade() == Some(Grade::Lesser)
+        && let Some(form) = device.form_noun()
+    {
+        remarks.push(form);
+    }
+    if !device.is_recognised() {
+        remarks.push("only a newer release of this command can use it".to_owned());
+    }
+
+    let owner = device.policy.owner;
+    if let Some(next) = device.policy.next_owner {
+        remarks.push(format!("owner: {owner}, and {next} once it is free"));
+    } else if device.policy.dedicated && owner != Owner::Local {
+        remarks.push(format!("owner: {owner}"));
+    }
+    remarks
 }
 
 fn node_notes(inventory: &Inventory) -> String {
-    let notes = inventory.node.notes.iter().map(|note| format!("{}; {}", note.message, note.next_step));
-    let unmet = inventory.node.unmet.iter().map(|unmet| unmet.message.clone());
-    unmet.chain(notes).map(|line| terminal::wrapped("  ", 4, &line)).collect()
+    let mut lines = String::new();
+    for unmet in &inventory.node.unmet {
+        lines += &terminal::wrapped("  ", 4, &unmet.message);
+    }
+    for note in &inventory.node.notes {
+        lines += &terminal::wrapped("  ", 4, &format!("{}; {}", note.message, note.next_step));
+    }
+    lines
 }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use clap::Args;
-use devagent_catalog::{Device, Holder, Inventory, PcieHop, Port, text};
+use devagent_catalog::{Device, HealthState, Holder, Inventory, Link, PcieHop, Port, text};
 use itertools::Itertools;
 
 use crate::base::failure::Result;
@@ -13,6 +13,9 @@ use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
 use crate::protocol::devices::DeviceReport;
 use crate::protocol::events::HealthChange;
+
+/// A label and its text, as [`words::rows`] takes them. A row without text is not printed.
+type Row = (&'static str, Option<String>);
 
 #[derive(Debug, Args)]
 pub struct Show {
@@ -27,154 +30,311 @@ impl Show {
     pub fn execute(self, global: &Global) -> Result<()> {
         let (backend, inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
         let report = backend.report(&inventory, &self.device)?;
-        if self.json { terminal::print_json(&report) } else { terminal::print(&describe(&report, &inventory)) }
+        if self.json {
+            terminal::print_json(&report)
+        } else {
+            terminal::print(&describe(&report, &inventory))
+        }
     }
 }
 
-fn text(value: Option<impl ToString>) -> Option<String> {
-    value.map(|value| value.to_string())
-}
+fn describe(report: &DeviceReport, inventory: &Inventory) -> String {
+    let device = &report.device;
+    let mut rows = summary_rows(device);
+    rows.extend(state_rows(device));
+    rows.extend(hardware_rows(device, inventory));
+    rows.extend(file_rows(device));
+    rows.extend(connection_rows(device, inventory));
 
-fn known(value: Option<impl ToString>) -> Option<String> {
-    text(value).or_else(|| Some("unknown".to_owned()))
-}
-
-fn describe(DeviceReport { device, history }: &DeviceReport, inventory: &Inventory) -> String {
-    let health = device.health();
-    let state = [Some(health.state.to_string()), health.reason.clone()].into_iter().flatten().join(": ");
-    let node =
-        |node: &String| if device.missing_nodes.contains(node) { format!("{node} (missing)") } else { node.clone() };
-    let mut rows = vec![
-        ("name", text(Some(&device.name))),
-        ("id", text(Some(&device.id))),
-        (
-            "kind",
-            Some(
-                [Some(device.kind.to_string()), text(device.vendor), device.architecture.clone(), device.form_noun()]
-                    .into_iter()
-                    .flatten()
-                    .dedup()
-                    .join(", "),
-            ),
-        ),
-        ("model", known(words::model(device))),
-        ("memory", if device.is_nic() { None } else { known(device.memory_bytes.map(terminal::size)) }),
-        ("cores", text(device.units.or(device.cores))),
-        ("health", Some(state)),
-        ("since", health.since.map(moment)),
-        ("clears when", health.clears.clone()),
-        (
-            "owner",
-            Some(if device.policy.dedicated {
-                device.policy.owner.to_string()
-            } else {
-                "serves every consumer".to_owned()
-            }),
-        ),
-        ("next owner", device.policy.next_owner.map(|owner| format!("{owner}, once it is free"))),
-        ("withheld", device.occupancy.withheld.clone()),
-        ("slots", text(device.policy.slots)),
-        ("numbers", Some(numbers(device, inventory))),
-        ("uuid", device.uuid.clone()),
-        ("serial", device.serial.clone()),
-        ("pci", known(device.pci.map(|pci| device.pci_id.map_or(pci.to_string(), |id| format!("{pci} [{id}]"))))),
-        ("pci path", device.pci_path.clone()),
-        ("numa node", known(device.numa_node)),
-        ("cpus", known(device.cpus.as_ref())),
-        (
-            "driver",
-            Some(
-                device
-                    .driver
-                    .as_ref()
-                    .map_or("none".to_owned(), |driver| [driver].into_iter().chain(&device.driver_version).join(" ")),
-            ),
-        ),
-        ("firmware", device.vitals.firmware_version.clone()),
-        ("vbios", device.vitals.vbios_version.clone()),
-        ("pcie links", Some(device.vitals.pcie.iter().map(hop).join(", then "))),
-        ("errors", Some(device.vitals.errors.iter().map(|(name, count)| format!("{name} {count}")).join(", "))),
-        ("sysfs", device.sysfs.clone()),
-        ("nodes", Some(device.nodes.iter().map(node).join(" "))),
-        ("shared nodes", Some(device.shared_nodes.iter().map(node).join(" "))),
-        ("extra nodes", Some(device.policy.extras.nodes.join(" "))),
-        ("extra mounts", Some(device.policy.extras.mounts.iter().map(|mount| &mount.host).join(" "))),
-        ("rdma device", device.rdma_device.clone()),
-    ];
-    rows.extend(device.nic.iter().flat_map(|nic| &nic.ports).map(|one| ("ports", Some(port(one)))));
-    rows.extend(links(device, inventory).into_iter().map(|link| ("links", Some(link))));
-    rows.extend(device.occupancy.holders.iter().map(|one| ("holders", Some(holder(one)))));
-    rows.push(("holders", device.occupancy.holders.is_empty().then(|| "none".to_owned())));
-    rows.extend(device.warnings.iter().map(|warning| ("warnings", Some(warning.message.clone()))));
-    rows.extend(device.notes.iter().map(|note| ("notes", Some(format!("{}; {}", note.message, note.next_step)))));
-    rows.extend(history.iter().map(|change| ("history", Some(transition(change)))));
+    if device.occupancy.holders.is_empty() {
+        rows.push(row("holders", "none"));
+    }
+    for holder in &device.occupancy.holders {
+        rows.push(row("holders", describe_holder(holder)));
+    }
+    for warning in &device.warnings {
+        rows.push(row("warnings", &warning.message));
+    }
+    for note in &device.notes {
+        rows.push(row(
+            "notes",
+            format!("{}; {}", note.message, note.next_step),
+        ));
+    }
+    for change in &report.history {
+        rows.push(row("history", describe_change(change)));
+    }
     words::rows(rows)
 }
 
-fn moment(time: SystemTime) -> String {
-    format!("{} ({} ago)", terminal::time(time), terminal::span(time.elapsed().unwrap_or_default()))
+fn row(label: &'static str, value: impl ToString) -> Row {
+    (label, Some(value.to_string()))
 }
 
-/// The driver's numbers, and the runtime's where nothing narrows its view.
-fn numbers(device: &Device, inventory: &Inventory) -> String {
-    let visible = devagent_catalog::visible(inventory, &[], &|_| None);
-    let mut kin =
-        visible.iter().filter(|one| inventory.device(&one.device).is_some_and(|other| other.family == device.family));
-    let index =
-        device.index_variable().filter(|_| device.sysfs.is_some()).zip(kin.position(|one| one.device == device.id));
-    let others = [
-        device.module_id.map(|id| format!("module_id={id}")),
-        device.partition.as_ref().map(|partition| format!("partition={}", partition.index)),
-        index.map(|(variable, index)| format!("{variable}={index}")),
+fn optional_row(label: &'static str, value: Option<impl ToString>) -> Row {
+    (label, value.map(|value| value.to_string()))
+}
+
+fn row_or_unknown(label: &'static str, value: Option<impl ToString>) -> Row {
+    match value {
+        Some(value) => row(label, value),
+        None => row(label, "unknown"),
+    }
+}
+
+fn summary_rows(device: &Device) -> Vec<Row> {
+    let mut rows = vec![
+        row("name", &device.name),
+        row("id", &device.id),
+        row("kind", describe_kind(device)),
+        row_or_unknown("model", words::model(device)),
     ];
-    device
-        .numbers
-        .iter()
-        .map(|(numbering, number)| format!("{numbering}={number}"))
-        .chain(others.into_iter().flatten())
-        .join(" ")
+    if !device.is_nic() {
+        rows.push(row_or_unknown(
+            "memory",
+            device.memory_bytes.map(terminal::size),
+        ));
+    }
+    rows.push(optional_row("cores", device.units.or(device.cores)));
+    rows
 }
 
-fn hop(hop: &PcieHop) -> String {
-    hop.speed_gts.map_or(format!("x{}", hop.width), |speed| format!("x{} at {speed} GT/s", hop.width))
-}
-
-fn port(port: &Port) -> String {
-    let state = port.active.map_or("state unknown", |active| if active { "active" } else { "down" });
-    let facts = [Some(state.to_owned()), port.rate_gbps.map(|rate| format!("{rate} Gb/s")), port.netdev.clone()];
-    format!("{}: {}", port.number, facts.into_iter().flatten().join(", "))
-}
-
-fn links(device: &Device, inventory: &Inventory) -> Vec<String> {
-    let sorts =
-        device.links.iter().map(|link| (link.kind, link.count)).unique_by(|(kind, count)| (kind.to_string(), *count));
-    let line = |(kind, count)| {
-        let is_peer = |other: &&Device| {
-            device.links.iter().any(|link| (link.kind, link.count) == (kind, count) && link.to.is(other))
-        };
-        let peers = text::folded(inventory.devices.iter().filter(is_peer).map(|other| other.name.as_str()));
-        format!("{kind} x{count} to {}", if peers.is_empty() { "a device that is gone" } else { &peers })
+/// The device's health, and who may hand it out.
+fn state_rows(device: &Device) -> Vec<Row> {
+    let health = device.health();
+    let policy = &device.policy;
+    let owner = if policy.dedicated {
+        policy.owner.to_string()
+    } else {
+        "serves every consumer".to_owned()
     };
-    sorts.map(line).collect()
+    let next_owner = policy
+        .next_owner
+        .map(|owner| format!("{owner}, once it is free"));
+
+    vec![
+        row(
+            "health",
+            describe_health(health.state, health.reason.as_deref()),
+        ),
+        optional_row("since", health.since.map(time_and_age)),
+        optional_row("clears when", health.clears.as_ref()),
+        row("owner", owner),
+        optional_row("next owner", next_owner),
+        optional_row("withheld", device.occupancy.withheld.as_ref()),
+        optional_row("slots", policy.slots),
+    ]
 }
 
-fn holder(holder: &Holder) -> String {
-    let facts = [
-        Some(words::holder_in_full(holder)),
-        holder.uid.filter(|_| holder.user.is_some()).map(|uid| format!("uid {uid}")),
-        holder.trespass_on.as_ref().map(|lease| format!("trespassing on lease {lease}")),
-        holder.pid.filter(|pid| pid.to_string() != holder.id).map(|pid| format!("pid {pid}")),
-        holder.units.as_ref().map(|units| format!("cores {}", units.iter().join(","))),
-        holder.shared.then(|| "shared".to_owned()),
-        holder.since.map(|since| format!("since {}", terminal::time(since))),
-    ];
-    facts.into_iter().flatten().join(", ")
+fn hardware_rows(device: &Device, inventory: &Inventory) -> Vec<Row> {
+    let vitals = &device.vitals;
+    let driver = words::driver(device);
+    let pcie_links = vitals.pcie.iter().map(describe_hop).join(", then ");
+    let errors = vitals
+        .errors
+        .iter()
+        .map(|(name, count)| format!("{name} {count}"))
+        .join(", ");
+
+    vec![
+        row("numbers", describe_numbers(device, inventory)),
+        optional_row("uuid", device.uuid.as_ref()),
+        optional_row("serial", device.serial.as_ref()),
+        row_or_unknown("pci", describe_pci(device)),
+        optional_row("pci path", device.pci_path.as_ref()),
+        row_or_unknown("numa node", device.numa_node),
+        row_or_unknown("cpus", device.cpus.as_ref()),
+        row("driver", driver.as_deref().unwrap_or("none")),
+        optional_row("firmware", vitals.firmware_version.as_ref()),
+        optional_row("vbios", vitals.vbios_version.as_ref()),
+        row("pcie links", pcie_links),
+        row("errors", errors),
+    ]
 }
 
-fn transition(change: &HealthChange) -> String {
-    format!(
-        "{} {}",
-        terminal::time(change.time),
-        [Some(change.state.to_string()), change.reason.clone()].into_iter().flatten().join(": ")
-    )
+fn file_rows(device: &Device) -> Vec<Row> {
+    let extras = &device.policy.extras;
+    let mounts = extras.mounts.iter().map(|mount| &mount.host).join(" ");
+
+    vec![
+        optional_row("sysfs", device.sysfs.as_ref()),
+        row("nodes", describe_nodes(device, &device.nodes)),
+        row("shared nodes", describe_nodes(device, &device.shared_nodes)),
+        row("extra nodes", extras.nodes.join(" ")),
+        row("extra mounts", mounts),
+    ]
+}
+
+fn connection_rows(device: &Device, inventory: &Inventory) -> Vec<Row> {
+    let mut rows = vec![optional_row("rdma device", device.rdma_device.as_ref())];
+    if let Some(nic) = &device.nic {
+        for port in &nic.ports {
+            rows.push(row("ports", describe_port(port)));
+        }
+    }
+
+    // Links of the same kind and count share a row.
+    for link in device
+        .links
+        .iter()
+        .unique_by(|link| (link.kind.to_string(), link.count))
+    {
+        rows.push(row("links", describe_links_like(link, device, inventory)));
+    }
+    rows
+}
+
+/// `gpu, nvidia, sm_90`
+fn describe_kind(device: &Device) -> String {
+    let mut parts = vec![device.kind.to_string()];
+    if let Some(vendor) = device.vendor {
+        parts.push(vendor.to_string());
+    }
+    if let Some(architecture) = &device.architecture {
+        parts.push(architecture.clone());
+    }
+    if let Some(form) = device.form_noun() {
+        parts.push(form);
+    }
+    parts.dedup();
+    parts.join(", ")
+}
+
+fn describe_health(state: HealthState, reason: Option<&str>) -> String {
+    match reason {
+        Some(reason) => format!("{state}: {reason}"),
+        None => state.to_string(),
+    }
+}
+
+fn describe_change(change: &HealthChange) -> String {
+    let health = describe_health(change.state, change.reason.as_deref());
+    format!("{} {health}", terminal::time(change.time))
+}
+
+fn time_and_age(time: SystemTime) -> String {
+    format!("{} ({} ago)", terminal::time(time), words::age(time))
+}
+
+/// The numbers by which the driver and the runtime know the device.
+fn describe_numbers(device: &Device, inventory: &Inventory) -> String {
+    let mut numbers = Vec::new();
+    for (numbering, number) in &device.numbers {
+        numbers.push(format!("{numbering}={number}"));
+    }
+    if let Some(id) = device.module_id {
+        numbers.push(format!("module_id={id}"));
+    }
+    if let Some(partition) = &device.partition {
+        numbers.push(format!("partition={}", partition.index));
+    }
+    if device.sysfs.is_some()
+        && let Some(variable) = device.index_variable()
+        && let Some(index) = runtime_index(device, inventory)
+    {
+        numbers.push(format!("{variable}={index}"));
+    }
+    numbers.join(" ")
+}
+
+/// The index that the device's runtime gives it, where nothing narrows the runtime's view.
+fn runtime_index(device: &Device, inventory: &Inventory) -> Option<usize> {
+    devagent_catalog::visible(inventory, &[], &|_| None)
+        .iter()
+        .filter_map(|visible| inventory.device(&visible.device))
+        .filter(|other| other.family == device.family)
+        .position(|other| other.id == device.id)
+}
+
+fn describe_pci(device: &Device) -> Option<String> {
+    let address = device.pci?;
+    match device.pci_id {
+        Some(id) => Some(format!("{address} [{id}]")),
+        None => Some(address.to_string()),
+    }
+}
+
+fn describe_hop(hop: &PcieHop) -> String {
+    match hop.speed_gts {
+        Some(speed) => format!("x{} at {speed} GT/s", hop.width),
+        None => format!("x{}", hop.width),
+    }
+}
+
+fn describe_nodes(device: &Device, nodes: &[String]) -> String {
+    let mut parts = Vec::new();
+    for node in nodes {
+        parts.push(node.as_str());
+        if device.missing_nodes.contains(node) {
+            parts.push("(missing)");
+        }
+    }
+    parts.join(" ")
+}
+
+/// `1: active, 400 Gb/s, ib0`
+fn describe_port(port: &Port) -> String {
+    let state = match port.active {
+        Some(true) => "active",
+        Some(false) => "down",
+        None => "state unknown",
+    };
+
+    let mut description = format!("{}: {state}", port.number);
+    if let Some(rate) = port.rate_gbps {
+        description += &format!(", {rate} Gb/s");
+    }
+    if let Some(netdev) = &port.netdev {
+        description += &format!(", {netdev}");
+    }
+    description
+}
+
+/// `NVLink x4 to gpu1-3`: all of the device's links that have the kind and the count of `link`.
+fn describe_links_like(link: &Link, device: &Device, inventory: &Inventory) -> String {
+    let Link { kind, count, .. } = *link;
+    let alike = device
+        .links
+        .iter()
+        .filter(|other| other.kind == kind && other.count == count)
+        .collect_vec();
+    let peers = inventory
+        .devices
+        .iter()
+        .filter(|peer| alike.iter().any(|link| link.to.is(peer)));
+
+    let names = text::folded(peers.map(|peer| peer.name.as_str()));
+    if names.is_empty() {
+        format!("{kind} x{count} to a device that is gone")
+    } else {
+        format!("{kind} x{count} to {names}")
+    }
+}
+
+fn describe_holder(holder: &Holder) -> String {
+    let mut facts = vec![words::holder_in_full(holder)];
+    // A user who has no name is already given by uid.
+    if holder.user.is_some()
+        && let Some(uid) = holder.uid
+    {
+        facts.push(format!("uid {uid}"));
+    }
+    if let Some(lease) = &holder.trespass_on {
+        facts.push(format!("trespassing on lease {lease}"));
+    }
+    if let Some(pid) = holder.pid
+        && pid.to_string() != holder.id
+    {
+        facts.push(format!("pid {pid}"));
+    }
+    if let Some(units) = &holder.units {
+        facts.push(format!("cores {}", units.iter().join(",")));
+    }
+    if holder.shared {
+        facts.push("shared".to_owned());
+    }
+    if let Some(since) = holder.since {
+        facts.push(format!("since {}", terminal::time(since)));
+    }
+    facts.join(", ")
 }

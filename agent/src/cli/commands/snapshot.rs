@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use devagent_catalog::snapshot;
+use devagent_catalog::{Inventory, Tree, snapshot};
 
 use crate::base::failure::{Result, cannot};
 use crate::base::files::{self, Durability};
@@ -25,29 +25,33 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn execute(self, global: &Global) -> Result<()> {
         let machine = open_machine(global)?;
-        let (inventory, probe_report) = scan_once(&machine, &global.config_file().load()?, Purpose::Look)?;
-        let mut tree = snapshot::capture(
-            &machine.root,
-            probe_report.as_ref(),
-            &[&gres_conf::USUAL_PATHS[..], &gres_conf::RARE_PATHS].concat(),
-        );
+        let config = global.config_file().load()?;
+        let (inventory, probe_report) = scan_once(&machine, &config, Purpose::Look)?;
+
+        let gres_paths = [&gres_conf::USUAL_PATHS[..], &gres_conf::RARE_PATHS].concat();
+        let mut tree = snapshot::capture(&machine.root, probe_report.as_ref(), &gres_paths);
         if self.anonymise {
-            snapshot::anonymise(&mut tree);
-            if let Some(host) = inventory.node.hostname.as_ref().filter(|host| snapshot::mentions(&tree, host)) {
-                terminal::warn(format_args!(
-                    "the host's name, {host}, is also part of the hardware's description, and stays there"
-                ));
-            }
+            anonymise(&mut tree, &inventory);
         }
-        files::replace(
-            &self.file,
-            &snapshot::pack(&tree).map_err(cannot("pack", &self.file))?,
-            0o644,
-            Durability::Power,
-        )?;
-        let devices =
-            if inventory.devices.is_empty() { "no devices".to_owned() } else { words::census(&inventory.devices) };
-        terminal::note(format_args!("saved {devices}; replay with: devagent --root {} ls", self.file.display()));
+
+        let archive = snapshot::pack(&tree).map_err(cannot("pack", &self.file))?;
+        files::replace(&self.file, &archive, 0o644, Durability::Power)?;
+        terminal::note(format_args!(
+            "saved {}; replay with: devagent --root {} ls",
+            words::device_counts(&inventory.devices),
+            self.file.display()
+        ));
         Ok(())
+    }
+}
+
+fn anonymise(tree: &mut Tree, inventory: &Inventory) {
+    snapshot::anonymise(tree);
+    if let Some(host) = &inventory.node.hostname
+        && snapshot::mentions(tree, host)
+    {
+        terminal::warn(format_args!(
+            "the host's name, {host}, is also part of the hardware's description, and stays there"
+        ));
     }
 }

@@ -76,7 +76,7 @@ impl Doctor {
             terminal::print_json(&serde_json::json!({"schema": 1, "findings": findings}))?;
         } else {
             let devices =
-                if inventory.devices.is_empty() { "no devices".to_owned() } else { words::census(&inventory.devices) };
+                if inventory.devices.is_empty() { "no devices".to_owned() } else { words::device_counts(&inventory.devices) };
             let agent = if matches!(backend, Backend::Agent(_)) { "through the agent" } else { "with no agent" };
             let tally = format!(
                 "{}, {}",

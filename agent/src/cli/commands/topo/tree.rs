@@ -64,7 +64,7 @@ pub(super) fn title(inventory: &Inventory) -> String {
             .into_iter()
             .flatten()
             .join(" ");
-    let census = if inventory.devices.is_empty() { "no devices".to_owned() } else { words::census(&inventory.devices) };
+    let census = if inventory.devices.is_empty() { "no devices".to_owned() } else { words::device_counts(&inventory.devices) };
     text::printable(&if name.is_empty() { census } else { format!("{name}: {census}") })
 }
 

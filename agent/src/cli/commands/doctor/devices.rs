@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use devagent_catalog::{
-    Barrier, Condition, Device, Fabric, FaultPolicy, Grade, HealthState, Inventory, Node, Obstacle, Occupancy, Problem,
-    ProblemCode,
+    Barrier, Condition, Device, Fabric, FaultPolicy, Grade, HealthState, Inventory, Node, Obstacle,
+    Occupancy, Owner, Problem, ProblemCode,
 };
 use itertools::Itertools;
 use rustix::process::{Resource, getrlimit};
@@ -17,62 +17,66 @@ use crate::protocol::events::trespass;
 const ENOUGH_MEMLOCK: u64 = 1 << 30;
 
 pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> Vec<Finding> {
-    let occupancy = &Occupancy::of_joined(&Inventory::new(Node::default(), vec![device.clone()]));
     if device.condition() == Condition::SetAside {
         return Vec::new();
     }
-    let has_advice = device.health().next_step.is_some();
-    let notes = device.notes.iter().filter(|note| note.code != ProblemCode::Health || !has_advice);
-    let notes = notes.map(|note| Level::Warning.of(note.clone()));
-    let withheld = device
-        .occupancy
-        .withheld
-        .iter()
-        .map(|why| Level::Error.finding(why, "it is offered again as soon as that no longer holds"));
-    let trespasses = device.occupancy.holders.iter().filter_map(trespass).map(|what| {
-        Level::Warning.finding(what, "ask that user to end the process, and to start it with `devagent run`")
-    });
-    let findings = health(device)
-        .into_iter()
-        .chain(notes)
-        .chain(withheld)
-        .chain(rival_holders(occupancy, device))
-        .chain(trespasses)
-        .chain(device.warnings.iter().map(|warning| Level::Warning.of(warning.clone())))
-        .chain(permission(global, inventory, device));
-    findings.map(|finding| Finding { devices: vec![device.name.clone()], ..finding }).collect()
+
+    let mut findings = Vec::new();
+    if let Some(finding) = check_health(device) {
+        findings.push(finding);
+    }
+    for note in &device.notes {
+        // The finding about the device's health already gives the health's next step.
+        let repeats_health =
+            note.code == ProblemCode::Health && device.health().next_step.is_some();
+        if !repeats_health {
+            findings.push(Level::Warning.of(note.clone()));
+        }
+    }
+    findings.extend(check_occupancy(device));
+    for warning in &device.warnings {
+        findings.push(Level::Warning.of(warning.clone()));
+    }
+    if let Some(finding) = check_permission(global, inventory, device) {
+        findings.push(finding);
+    }
+
+    for finding in &mut findings {
+        finding.devices.push(device.name.clone());
+    }
+    findings
 }
 
-/// A device that has holders from two owners at once, or that waits for its old owner's to go.
-fn rival_holders(occupancy: &Occupancy, device: &Device) -> Option<Finding> {
-    let is_holder = |obstacle: &Obstacle<'_>| matches!(obstacle, Obstacle::Holder(_));
-    let next_owner = device.policy.next_owner?;
-    let old = occupancy.obstacles(device, next_owner).into_iter().find(is_holder)?;
-    Some(match occupancy.obstacles(device, device.policy.owner).into_iter().find(is_holder) {
-        Some(other) => Level::Error.finding(format!("it is {old}, and also {other}"), "end one of the two"),
-        None => Level::Warning
-            .finding(format!("it is still {old}"), format!("wait for that to end; it then goes to {next_owner}")),
-    })
-}
-
-fn health(device: &Device) -> Option<Finding> {
+fn check_health(device: &Device) -> Option<Finding> {
     let health = device.health();
     if health.state == HealthState::Healthy {
         return None;
     }
-    let message = format!("{}: {}", health.state, health.reason.as_ref()?);
-    let next_step = format!("{}; it clears when {}", advice(device), health.clears.as_ref()?);
-    let level = if is_serious(device) { Level::Error } else { Level::Warning };
+    let (Some(reason), Some(clears)) = (&health.reason, &health.clears) else {
+        return None;
+    };
+
+    let message = format!("{}: {reason}", health.state);
+    let next_step = format!("{}; it clears when {clears}", advice(device));
+    let level = if is_serious(device) {
+        Level::Error
+    } else {
+        Level::Warning
+    };
     Some(level.of(Problem::new(ProblemCode::Health, message, next_step)))
 }
 
+/// Whether the device's poor health is an error, as opposed to a warning.
 fn is_serious(device: &Device) -> bool {
     if device.is_passed_through() || device.grade() == Some(Grade::Lesser) {
         return false;
     }
     match device.condition() {
         Condition::UndrivenNic => {
-            let is_ethernet = device.nic.as_ref().is_some_and(|nic| nic.fabric == Some(Fabric::Roce));
+            let is_ethernet = device
+                .nic
+                .as_ref()
+                .is_some_and(|nic| nic.fabric == Some(Fabric::Roce));
             !is_ethernet || device.sysfs.is_some()
         }
         Condition::Unprepared => true,
@@ -80,64 +84,164 @@ fn is_serious(device: &Device) -> bool {
     }
 }
 
+/// The most specific advice that there is for the device's poor health.
 fn advice(device: &Device) -> String {
-    if let Some(advice) = device.health().next_step.clone().or_else(|| device.repair_advice()) {
-        return advice;
+    if let Some(next_step) = &device.health().next_step {
+        return next_step.clone();
     }
-    let advice = match device.health().state {
-        _ if device.is_passed_through() => "nothing, if a virtual machine is to have it",
+    device
+        .repair_advice()
+        .unwrap_or_else(|| general_advice(device).to_owned())
+}
+
+fn general_advice(device: &Device) -> &'static str {
+    if device.is_passed_through() {
+        return "nothing, if a virtual machine is to have it";
+    }
+    match device.health().state {
         HealthState::Incomplete if !device.missing_nodes.is_empty() => {
             "load the driver's modules and check its udev rules"
         }
-        HealthState::Incomplete => "install and load the driver, and read `dmesg` if it does not bind",
-        HealthState::Unhealthy if device.is_nic() => "check the cable, the switch and the subnet manager",
+        HealthState::Incomplete => {
+            "install and load the driver, and read `dmesg` if it does not bind"
+        }
+        HealthState::Unhealthy if device.is_nic() => {
+            "check the cable, the switch and the subnet manager"
+        }
         HealthState::Cordoned => "finish the work on it",
         _ => "read `dmesg` and `devagent show`",
-    };
-    advice.to_owned()
+    }
 }
 
-fn permission(global: &Global, inventory: &Inventory, device: &Device) -> Option<Finding> {
-    let root = global.root.as_deref().or((!inventory.node.recorded).then_some(Path::new("/")))?;
-    let is_closed = |node: &String| Barrier::under(root, node) == Some(Barrier::Permission);
-    let next_step = match &device.groups[..] {
-        [] => "add a udev rule that gives a group of users read and write permission".to_owned(),
-        groups => format!("add the user to group {}, and log in again", groups.iter().join(" and ")),
+fn check_occupancy(device: &Device) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some(reason) = &device.occupancy.withheld {
+        let next_step = "it is offered again as soon as that no longer holds";
+        findings.push(Level::Error.finding(reason, next_step));
+    }
+    if let Some(finding) = check_change_of_owner(device) {
+        findings.push(finding);
+    }
+    for problem in device.occupancy.holders.iter().filter_map(trespass) {
+        let next_step = "ask that user to end the process, and to start it with `devagent run`";
+        findings.push(Level::Warning.finding(problem, next_step));
+    }
+    findings
+}
+
+/// Finds a device that has holders from two owners at once, or that waits for its old owner's
+/// holders to go.
+fn check_change_of_owner(device: &Device) -> Option<Finding> {
+    let next_owner = device.policy.next_owner?;
+    let occupancy = Occupancy::of_joined(&Inventory::new(Node::default(), vec![device.clone()]));
+    let old = blocking_holder(&occupancy, device, next_owner)?;
+
+    let finding = match blocking_holder(&occupancy, device, device.policy.owner) {
+        Some(other) => Level::Error.finding(
+            format!("it is {old}, and also {other}"),
+            "end one of the two",
+        ),
+        None => Level::Warning.finding(
+            format!("it is still {old}"),
+            format!("wait for that to end; it then goes to {next_owner}"),
+        ),
     };
-    device
+    Some(finding)
+}
+
+/// The first holder that keeps `owner` from handing the device out.
+fn blocking_holder<'a>(
+    occupancy: &'a Occupancy,
+    device: &Device,
+    owner: Owner,
+) -> Option<Obstacle<'a>> {
+    occupancy
+        .obstacles(device, owner)
+        .into_iter()
+        .find(|obstacle| matches!(obstacle, Obstacle::Holder(_)))
+}
+
+fn check_permission(global: &Global, inventory: &Inventory, device: &Device) -> Option<Finding> {
+    let root = match &global.root {
+        Some(root) => root.as_path(),
+        None if inventory.node.recorded => return None,
+        None => Path::new("/"),
+    };
+    let is_denied = device
         .all_nodes()
-        .any(is_closed)
-        .then(|| Level::Error.finding("this user has no permission to open its device files", next_step))
+        .any(|node| Barrier::under(root, node) == Some(Barrier::Permission));
+    if !is_denied {
+        return None;
+    }
+
+    let next_step = if device.groups.is_empty() {
+        "add a udev rule that gives a group of users read and write permission".to_owned()
+    } else {
+        let groups = device.groups.iter().join(" and ");
+        format!("add the user to group {groups}, and log in again")
+    };
+    let problem = "this user has no permission to open its device files";
+    Some(Level::Error.finding(problem, next_step))
 }
 
-pub(super) fn of_node(inventory: &Inventory) -> Vec<Finding> {
-    let has_rdma = inventory
-        .devices
-        .iter()
-        .any(|device| (device.is_nic() && !device.is_set_aside()) || device.rdma_device.is_some());
-    let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| has_rdma && limit < ENOUGH_MEMLOCK).map(|limit| {
-        let next_step = "set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity in slurmd's and the container engine's units";
-        Level::Warning.finding(format!("the memlock limit here is {} KiB, and RDMA needs to lock more", limit >> 10), next_step)
-    });
-    let bare = inventory
-        .devices
-        .iter()
-        .filter(|device| inventory.node.driver_files.get(&device.family).is_some_and(Vec::is_empty));
-    let libraries = bare.filter_map(|device| Some((device.vendor?, device.driver_version.as_ref()?))).unique().map(
-        |(vendor, version)| {
-            let problem =
-                format!("the libraries of {vendor} driver {version} were not found, so `run` refuses a container unless the vendor's own tools supply them");
-            Level::Warning.finding(
-                problem,
-                "install the user-space package of exactly that version, or reboot into the new driver",
-            )
-        },
-    );
-    let notes = inventory.node.notes.iter().map(|note| Level::Warning.of(note.clone()));
-    let unmet = inventory
-        .node
-        .unmet
-        .iter()
-        .map(|unmet| Level::Error.finding(&unmet.message, "repair the node, or change its [[expect]] entry"));
-    memlock.into_iter().chain(unmet).chain(libraries).chain(notes).collect()
+/// The findings that are about no single device.
+pub(super) fn check_node(inventory: &Inventory) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some(finding) = check_memlock(inventory) {
+        findings.push(finding);
+    }
+    for unmet in &inventory.node.unmet {
+        let next_step = "repair the node, or change its [[expect]] entry";
+        findings.push(Level::Error.finding(&unmet.message, next_step));
+    }
+    findings.extend(check_driver_libraries(inventory));
+    for note in &inventory.node.notes {
+        findings.push(Level::Warning.of(note.clone()));
+    }
+    findings
+}
+
+fn check_memlock(inventory: &Inventory) -> Option<Finding> {
+    // `None` stands for no limit.
+    let limit = getrlimit(Resource::Memlock).current?;
+    if limit >= ENOUGH_MEMLOCK || !inventory.devices.iter().any(offers_rdma) {
+        return None;
+    }
+
+    let kibibytes = limit / 1024;
+    Some(Level::Warning.finding(
+        format!("the memlock limit here is {kibibytes} KiB, and RDMA needs to lock more"),
+        "set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity in \
+         slurmd's and the container engine's units",
+    ))
+}
+
+fn offers_rdma(device: &Device) -> bool {
+    (device.is_nic() && !device.is_set_aside()) || device.rdma_device.is_some()
+}
+
+/// Finds the drivers whose libraries a container needs, and which the host does not have.
+fn check_driver_libraries(inventory: &Inventory) -> Vec<Finding> {
+    let mut drivers = Vec::new();
+    for device in &inventory.devices {
+        let files = inventory.node.driver_files.get(&device.family);
+        if files.is_some_and(Vec::is_empty)
+            && let Some(vendor) = device.vendor
+            && let Some(version) = &device.driver_version
+        {
+            drivers.push(format!("{vendor} driver {version}"));
+        }
+    }
+
+    let mut findings = Vec::new();
+    for driver in drivers.iter().unique() {
+        findings.push(Level::Warning.finding(
+            format!(
+                "the libraries of {driver} were not found, so `run` refuses a container unless \
+                 the vendor's own tools supply them"
+            ),
+            "install the user-space package of exactly that version, or reboot into the new driver",
+        ));
+    }
+    findings
 }

@@ -1,11 +1,13 @@
 //! One thing that `doctor` has found, and how it is printed.
 
 use devagent_catalog::{Problem, ProblemCode, text};
-use itertools::Itertools;
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
 use crate::cli::terminal;
+
+/// The column at which the text of a finding starts.
+const INDENT: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -26,12 +28,20 @@ pub(super) struct Finding {
 
 impl Level {
     pub(super) fn of(self, problem: Problem) -> Finding {
-        Finding { level: self, devices: Vec::new(), problem }
+        Finding {
+            level: self,
+            devices: Vec::new(),
+            problem,
+        }
     }
 
     /// A finding about the set-up.
     pub(super) fn finding(self, message: impl ToString, next_step: impl ToString) -> Finding {
-        self.of(Problem::new(ProblemCode::SetUp, message.to_string(), next_step.to_string()))
+        self.of(Problem::new(
+            ProblemCode::SetUp,
+            message.to_string(),
+            next_step.to_string(),
+        ))
     }
 }
 
@@ -46,21 +56,36 @@ impl Serialize for Finding {
     }
 }
 
-/// The lines after a next step's first are config to paste, and keep their breaks.
-pub(super) fn describe(finding: &Finding) -> String {
-    let style = if finding.level == Level::Error { terminal::BAD } else { terminal::DOUBTFUL };
-    let subject = Some(text::folded(finding.devices.iter().map(String::as_str))).filter(|names| !names.is_empty());
-    let level = finding.level.to_string();
-    let problem = terminal::wrapped(
-        &format!("{level:9}"),
-        9,
-        &subject.into_iter().chain([finding.problem.message.clone()]).join(": "),
-    );
-    let steps = finding
-        .problem
-        .next_step
-        .lines()
-        .enumerate()
-        .map(|(at, line)| terminal::wrapped(if at == 0 { "  next:  " } else { "           " }, 9, line));
-    format!("{style}{level}{style:#}{}{}\n", &problem[level.len()..], steps.format(""))
+impl Finding {
+    /// The finding as `doctor` prints it: its level and its problem, the next step, and a blank
+    /// line.
+    pub(super) fn describe(&self) -> String {
+        let names = text::folded(self.devices.iter().map(String::as_str));
+        let message = &self.problem.message;
+        let problem = if names.is_empty() {
+            message.clone()
+        } else {
+            format!("{names}: {message}")
+        };
+
+        // The level gets its style after the wrapping, so that the escape codes take up no columns.
+        let level = self.level.to_string();
+        let wrapped = terminal::wrapped(&format!("{level:INDENT$}"), INDENT, &problem);
+        let style = match self.level {
+            Level::Error => terminal::BAD,
+            Level::Warning => terminal::DOUBTFUL,
+        };
+        let mut lines = format!("{style}{level}{style:#}{}", &wrapped[level.len()..]);
+
+        // The lines after a next step's first are config to paste, so they keep their breaks.
+        for (index, line) in self.problem.next_step.lines().enumerate() {
+            let head = if index == 0 {
+                "  next:  "
+            } else {
+                "           "
+            };
+            lines += &terminal::wrapped(head, INDENT, line);
+        }
+        lines + "\n"
+    }
 }

@@ -9,15 +9,15 @@ mod slurm;
 use std::process::ExitCode;
 
 use clap::Args;
-use devagent_catalog::{Versions, text};
-use itertools::Itertools;
+use devagent_catalog::{Inventory, Versions, text};
 
-use self::finding::{Finding, Level, describe};
+use self::finding::{Finding, Level};
 use crate::base::failure::Result;
 use crate::cli::values::open_machine;
 use crate::cli::{terminal, words};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
+use crate::config::keys::Config;
 use crate::machine::scanner::Purpose;
 
 #[derive(Debug, Args)]
@@ -40,56 +40,105 @@ impl Doctor {
     pub fn execute(self, global: &Global) -> Result<ExitCode> {
         let (backend, inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
         if self.expect {
-            let versions = if self.pin_versions { Versions::Pinned } else { Versions::Any };
-            return expect::print(&inventory, versions).map(|()| ExitCode::SUCCESS);
+            let versions = if self.pin_versions {
+                Versions::Pinned
+            } else {
+                Versions::Any
+            };
+            expect::print(&inventory, versions)?;
+            return Ok(ExitCode::SUCCESS);
         }
-        let machine = open_machine(global)?;
-        let config = global.config_file().load();
-        let mut all = set_up::agent(global);
-        all.extend(inventory.devices.iter().flat_map(|device| devices::check(global, &inventory, device)));
-        all.extend(devices::of_node(&inventory));
-        match &config {
-            Ok(config) => all.extend(
-                [
-                    set_up::rules(config, &inventory),
-                    set_up::enforcement(config, &backend),
-                    set_up::exports(config, &backend),
-                    expect::unknowns(config, &inventory),
-                ]
-                .concat(),
-            ),
-            Err(failure) => {
-                all.push(Level::Error.finding(failure, "mend the file; the last good config stays in force"))
-            }
-        }
-        all.extend(slurm::check(global, &machine.root, &backend, &inventory));
 
-        let mut findings: Vec<Finding> = Vec::new();
-        for finding in all.into_iter().sorted_by_key(|finding| finding.level) {
-            match findings.iter_mut().find(|other| other.problem == finding.problem) {
-                Some(same) => same.devices.extend(finding.devices),
-                None => findings.push(finding),
-            }
-        }
-        let count = |level: Level| findings.iter().filter(|finding| finding.level == level).count();
+        let findings = merge(run_checks(global, &backend, &inventory)?);
         if self.json {
             terminal::print_json(&serde_json::json!({"schema": 1, "findings": findings}))?;
         } else {
-            let devices =
-                if inventory.devices.is_empty() { "no devices".to_owned() } else { words::device_counts(&inventory.devices) };
-            let agent = if matches!(backend, Backend::Agent(_)) { "through the agent" } else { "with no agent" };
-            let tally = format!(
-                "{}, {}",
-                text::counted(count(Level::Error), "error"),
-                text::counted(count(Level::Warning), "warning")
-            );
-            let summary = terminal::wrapped("", 2, &format!("Checked {devices}, {agent}: {tally}."));
-            terminal::print_styled(&(findings.iter().map(describe).join("") + &summary))?;
+            let report: String = findings.iter().map(Finding::describe).collect();
+            terminal::print_styled(&(report + &summary(&findings, &backend, &inventory)))?;
         }
-        Ok(if count(Level::Error) > 0 || (self.strict && !findings.is_empty()) {
+
+        let fails = count(&findings, Level::Error) > 0 || (self.strict && !findings.is_empty());
+        Ok(if fails {
             ExitCode::FAILURE
         } else {
             ExitCode::SUCCESS
         })
     }
+}
+
+fn run_checks(global: &Global, backend: &Backend, inventory: &Inventory) -> Result<Vec<Finding>> {
+    let machine = open_machine(global)?;
+    let config = global.config_file().load();
+
+    let mut findings = set_up::check_agent(global);
+    for device in &inventory.devices {
+        findings.extend(devices::check(global, inventory, device));
+    }
+    findings.extend(devices::check_node(inventory));
+
+    match &config {
+        Ok(config) => findings.extend(check_config(config, backend, inventory)),
+        Err(failure) => {
+            let next_step = "mend the file; the last good config stays in force";
+            findings.push(Level::Error.finding(failure, next_step));
+        }
+    }
+
+    findings.extend(slurm::check(global, &machine.root, backend, inventory));
+    Ok(findings)
+}
+
+fn check_config(config: &Config, backend: &Backend, inventory: &Inventory) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for rule in &config.devices {
+        findings.extend(set_up::check_device_rule(rule, inventory));
+    }
+    if let Some(finding) = set_up::check_enforcement(config, backend) {
+        findings.push(finding);
+    }
+    for rule in config.exports() {
+        if let Some(finding) = set_up::check_export(&rule, backend) {
+            findings.push(finding);
+        }
+    }
+    findings.extend(expect::check(config, inventory));
+    findings
+}
+
+/// Puts the errors first, and makes one finding of all that have the same problem.
+fn merge(mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.sort_by_key(|finding| finding.level);
+
+    let mut merged: Vec<Finding> = Vec::new();
+    for finding in findings {
+        match merged
+            .iter_mut()
+            .find(|other| other.problem == finding.problem)
+        {
+            Some(same) => same.devices.extend(finding.devices),
+            None => merged.push(finding),
+        }
+    }
+    merged
+}
+
+fn count(findings: &[Finding], level: Level) -> usize {
+    findings
+        .iter()
+        .filter(|finding| finding.level == level)
+        .count()
+}
+
+/// `Checked 8 GPUs, with no agent: 0 errors, 1 warning.`
+fn summary(findings: &[Finding], backend: &Backend, inventory: &Inventory) -> String {
+    let devices = words::device_counts(&inventory.devices);
+    let source = match backend {
+        Backend::Agent(_) => "through the agent",
+        Backend::Local(_) => "with no agent",
+    };
+    let errors = text::counted(count(findings, Level::Error), "error");
+    let warnings = text::counted(count(findings, Level::Warning), "warning");
+
+    let line = format!("Checked {devices}, {source}: {errors}, {warnings}.");
+    terminal::wrapped("", 2, &line)
 }

@@ -8,24 +8,56 @@ use itertools::Itertools;
 use crate::cli::{terminal, words};
 use crate::protocol::usage::{DeviceUsage, ProcessEntry, Usage};
 
+pub(super) const DEMO: &str = "DEMO: made-up readings";
+
+/// A row in the list of processes.
+pub(super) struct ProcessRow<'a> {
+    pub device: &'a DeviceUsage,
+    pub process: &'a ProcessEntry,
+}
+
+pub(super) fn process_rows<'a>(
+    devices: impl IntoIterator<Item = &'a DeviceUsage>,
+) -> Vec<ProcessRow<'a>> {
+    let mut rows = Vec::new();
+    for device in devices {
+        for process in &device.processes {
+            rows.push(ProcessRow { device, process });
+        }
+    }
+    rows
+}
+
 pub(super) fn is_nic(device: &DeviceUsage) -> bool {
     device.kind == Kind::Rdma
 }
 
 pub(super) fn memory_share(device: &DeviceUsage) -> Option<f64> {
-    Some(device.memory_used_bytes? as f64 / device.memory_bytes.filter(|&total| total > 0)? as f64)
+    let used = device.memory_used_bytes?;
+    let total = device.memory_bytes?;
+    if total == 0 {
+        return None;
+    }
+    Some(used as f64 / total as f64)
 }
 
 /// `66/80G`
 pub(super) fn memory(device: &DeviceUsage) -> Option<String> {
-    let gibibytes = |bytes: u64| {
-        let amount = bytes as f64 / f64::from(1 << 30);
-        if (0.05..9.95).contains(&amount) { format!("{amount:.1}") } else { format!("{amount:.0}") }
-    };
-    let used = device.memory_used_bytes.map(gibibytes);
-    match device.memory_bytes {
-        Some(total) => Some(format!("{}/{}G", used.as_deref().unwrap_or("-"), gibibytes(total))),
-        None => used.map(|used| used + "G"),
+    match (device.memory_used_bytes, device.memory_bytes) {
+        (Some(used), Some(total)) => Some(format!("{}/{}G", gibibytes(used), gibibytes(total))),
+        (Some(used), None) => Some(format!("{}G", gibibytes(used))),
+        (None, Some(total)) => Some(format!("-/{}G", gibibytes(total))),
+        (None, None) => None,
+    }
+}
+
+/// Only an amount that rounds to between 0.1 and 9.9 gets a decimal.
+fn gibibytes(bytes: u64) -> String {
+    let amount = bytes as f64 / terminal::GIB as f64;
+    if (0.05..9.95).contains(&amount) {
+        format!("{amount:.1}")
+    } else {
+        format!("{amount:.0}")
     }
 }
 
@@ -34,17 +66,20 @@ pub(super) fn power(device: &DeviceUsage) -> Option<String> {
 }
 
 pub(super) fn temperature(device: &DeviceUsage) -> Option<String> {
-    device.temperature_celsius.map(|degrees| format!("{degrees:.0}C"))
+    device
+        .temperature_celsius
+        .map(|degrees| format!("{degrees:.0}C"))
 }
 
 /// `12.5 Gb/s`, in the unit of a link's rate.
 pub(super) fn traffic(bytes_per_second: Option<f64>) -> Option<String> {
     let bits = bytes_per_second? * 8.0;
-    let (factor, unit) = [(1e12, "Tb/s"), (1e9, "Gb/s"), (1e6, "Mb/s")]
-        .into_iter()
-        .find(|(factor, _)| bits >= *factor)
-        .unwrap_or((1e3, "kb/s"));
-    Some(format!("{:.1} {unit}", bits / factor))
+    for (factor, unit) in [(1e12, "Tb/s"), (1e9, "Gb/s"), (1e6, "Mb/s")] {
+        if bits >= factor {
+            return Some(format!("{:.1} {unit}", bits / factor));
+        }
+    }
+    Some(format!("{:.1} kb/s", bits / 1e3))
 }
 
 pub(super) fn errors(device: &DeviceUsage) -> Option<u64> {
@@ -57,53 +92,96 @@ pub(super) fn is_unusable(device: &DeviceUsage) -> bool {
 
 pub(super) fn has_trespass(device: &DeviceUsage) -> bool {
     // A process that is hidden from the user is only among the holders.
-    device.processes.iter().any(|process| process.trespass_on.is_some())
-        || device.holders.iter().any(|holder| holder.trespass_on.is_some())
+    device
+        .processes
+        .iter()
+        .any(|process| process.trespass_on.is_some())
+        || device
+            .holders
+            .iter()
+            .any(|holder| holder.trespass_on.is_some())
 }
 
 /// What is out of the ordinary, the gravest first.
 pub(super) fn remarks(device: &DeviceUsage) -> Vec<String> {
-    let idle = device.idle_seconds.filter(|&seconds| seconds >= 60 && !device.holders.is_empty());
-    let remarks = [
-        is_unusable(device).then(|| device.state.to_string()),
-        has_trespass(device).then(|| "trespass".to_owned()),
-        device
-            .throttled
-            .as_ref()
-            .filter(|reasons| !reasons.is_empty())
-            .map(|reasons| format!("slowed: {}", reasons.iter().join("+"))),
-        device.suspended.then(|| "asleep".to_owned()),
-        idle.map(|seconds| format!("idle {}", terminal::span(Duration::from_secs(seconds / 60 * 60)))),
-    ];
-    remarks.into_iter().flatten().collect()
+    let mut remarks = Vec::new();
+    if is_unusable(device) {
+        remarks.push(device.state.to_string());
+    }
+    if has_trespass(device) {
+        remarks.push("trespass".to_owned());
+    }
+    if let Some(reasons) = &device.throttled
+        && !reasons.is_empty()
+    {
+        remarks.push(format!("slowed: {}", reasons.iter().join("+")));
+    }
+    if device.suspended {
+        remarks.push("asleep".to_owned());
+    }
+    if let Some(seconds) = device.idle_seconds
+        && seconds >= 60
+        && !device.holders.is_empty()
+    {
+        let whole_minutes = Duration::from_secs(seconds / 60 * 60);
+        remarks.push(format!("idle {}", terminal::span(whole_minutes)));
+    }
+    remarks
 }
 
 pub(super) fn holders(device: &DeviceUsage) -> Option<String> {
-    Some(device.holders.iter().map(words::holder).join(", ")).filter(|holders| !holders.is_empty())
+    words::non_empty(device.holders.iter().map(words::holder).join(", "))
 }
 
+/// The name of a process's user, or else the uid.
 pub(super) fn user(process: &ProcessEntry) -> Option<String> {
-    process.user.clone().or(process.uid.map(|uid| uid.to_string()))
+    match &process.user {
+        Some(name) => Some(name.clone()),
+        None => process.uid.map(|uid| uid.to_string()),
+    }
 }
 
 /// The lease, job or pod that a process belongs to.
 pub(super) fn owner(process: &ProcessEntry) -> Option<String> {
-    process.trespass_on.as_ref().map(|lease| format!("trespass on {lease}")).or_else(|| process.holder.clone())
+    match &process.trespass_on {
+        Some(lease) => Some(format!("trespass on {lease}")),
+        None => process.holder.clone(),
+    }
 }
 
 /// `node1: 8 GPUs, 8 NICs, 3120 W`
 pub(super) fn summary(usage: &Usage) -> String {
-    let kinds = usage.devices.iter().map(|device| device.kind);
-    let count = |kind: Kind| text::counted(kinds.clone().filter(|other| *other == kind).count(), kind.noun());
-    let watts = usage.devices.iter().filter_map(|device| device.power_watts).sum1::<f64>();
-    let facts = kinds.clone().unique().map(count).chain(watts.map(|watts| format!("{watts:.0} W"))).join(", ");
-    usage.hostname.iter().chain([&facts]).filter(|part| !part.is_empty()).join(": ")
+    let devices = &usage.devices;
+    let mut facts = Vec::new();
+    for kind in devices.iter().map(|device| device.kind).unique() {
+        let count = devices.iter().filter(|device| device.kind == kind).count();
+        facts.push(text::counted(count, kind.noun()));
+    }
+    let total_watts: Option<f64> = devices
+        .iter()
+        .filter_map(|device| device.power_watts)
+        .sum1();
+    if let Some(watts) = total_watts {
+        facts.push(format!("{watts:.0} W"));
+    }
+
+    let hostname = usage.hostname.as_deref().unwrap_or_default();
+    let facts = facts.join(", ");
+    let separator = if hostname.is_empty() || facts.is_empty() {
+        ""
+    } else {
+        ": "
+    };
+    format!("{hostname}{separator}{facts}")
 }
 
-pub(super) const DEMO: &str = "DEMO: made-up readings";
-
+/// What stands in place of an empty list. `idle` is the value of `--idle`.
 pub(super) fn nothing_to_show(idle: Option<Duration>) -> String {
-    idle.map_or("There is no device to show.".to_owned(), |idle| {
-        format!("No device has been held and idle for {}.", terminal::span(idle))
-    })
+    match idle {
+        Some(idle) => format!(
+            "No device has been held and idle for {}.",
+            terminal::span(idle)
+        ),
+        None => "There is no device to show.".to_owned(),
+    }
 }

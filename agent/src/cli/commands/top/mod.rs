@@ -9,10 +9,11 @@ mod view;
 
 use std::io::{self, IsTerminal};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use clap::Args;
 
+use self::view::View;
 use crate::base::failure::{Code, Result};
 use crate::base::time::parse_time;
 use crate::cli::terminal;
@@ -22,6 +23,8 @@ use crate::config::global::Global;
 use crate::protocol::usage::{DeviceUsage, Usage};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
+const DEFAULT_SCREEN_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Args)]
 pub struct Top {
@@ -43,73 +46,115 @@ pub struct Top {
 }
 
 fn parse_interval(text: &str) -> Result<Duration> {
-    const DAY: Duration = Duration::from_secs(86_400);
     let interval = parse_time(text).map_err(|error| Code::Usage.because(error))?;
-    if interval.is_zero() || interval > DAY {
+    if interval.is_zero() || interval > LONGEST_INTERVAL {
         return Err(Code::Usage.because("the interval must be more than 0, and at most a day"));
     }
     Ok(interval.max(SHORTEST_INTERVAL))
 }
 
-/// The idle time from before a hold began is not its holder's doing, though an older agent counts it.
-fn is_held_and_idle(device: &DeviceUsage, least: Duration, now: SystemTime) -> bool {
-    let is_old = |since: SystemTime| now.duration_since(since).unwrap_or_default() >= least;
-    device.holders.iter().any(|holder| holder.since.is_none_or(is_old))
-        && device.is_idle == Some(true)
-        && device.idle_seconds.is_some_and(|seconds| seconds >= least.as_secs())
+impl Top {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let is_full_screen = has_screen() && !self.once && !self.json;
+        let mut watcher = Watcher::open(global, notify)?;
+        let first = watcher.usage(&self.selectors, Duration::ZERO)?;
+
+        if is_full_screen {
+            self.watch(watcher, first)
+        } else {
+            self.print_once(watcher, first)
+        }
+    }
+
+    fn watch(self, mut watcher: Watcher, first: Usage) -> Result<()> {
+        let interval = self.interval.unwrap_or(DEFAULT_SCREEN_INTERVAL);
+        let view = View::new(self.keep_wanted(first), self.idle);
+        session::run(view, interval, move || {
+            let usage = watcher.usage(&self.selectors, interval / 2)?;
+            Ok(self.keep_wanted(usage))
+        })
+    }
+
+    fn print_once(&self, mut watcher: Watcher, mut usage: Usage) -> Result<()> {
+        // A rate takes two readings. An agent usually has an earlier one already.
+        let has_no_agent = matches!(watcher, Watcher::Own(_));
+        if !usage.demo && (has_no_agent || usage.devices.iter().any(awaits_rate)) {
+            thread::sleep(self.interval.unwrap_or(SHORTEST_INTERVAL));
+            usage = watcher.usage(&self.selectors, Duration::ZERO)?;
+        }
+
+        if !self.json && !usage.devices.is_empty() && !usage.devices.iter().any(has_readings) {
+            terminal::note(
+                "these devices give no readings; `devagent doctor` says if a driver or a library \
+                 is missing",
+            );
+        }
+        if has_no_agent
+            && self
+                .idle
+                .is_some_and(|idle| idle > self.interval.unwrap_or_default())
+        {
+            terminal::warn(
+                "only an agent knows for how long a device has been idle, and none is running",
+            );
+            if !self.json {
+                return Ok(());
+            }
+        }
+
+        let usage = self.keep_wanted(usage);
+        if self.json {
+            terminal::print_json(&usage)
+        } else {
+            terminal::print_styled(&once::render(&usage, self.idle))
+        }
+    }
+
+    /// Applies `--idle`.
+    fn keep_wanted(&self, mut usage: Usage) -> Usage {
+        if let Some(idle) = self.idle {
+            usage
+                .devices
+                .retain(|device| is_held_and_idle_for(device, idle));
+        }
+        usage
+    }
 }
 
-/// A line on stderr would spoil the full screen.
+fn has_screen() -> bool {
+    io::stdin().is_terminal()
+        && io::stdout().is_terminal()
+        && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
+
+/// Prints a notice, except while the full screen is up, which a line on stderr would spoil.
 fn notify(notice: Notice) {
     if !crossterm::terminal::is_raw_mode_enabled().unwrap_or(false) {
         terminal::notify(notice);
     }
 }
 
-impl Top {
-    pub fn execute(self, global: &Global) -> Result<()> {
-        let has_screen = io::stdin().is_terminal()
-            && io::stdout().is_terminal()
-            && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
-        let mut watcher = Watcher::open(global, notify)?;
-        let first = watcher.usage(&self.selectors, Duration::ZERO)?;
-        if has_screen && !self.once && !self.json {
-            let interval = self.interval.unwrap_or(Duration::from_secs(2));
-            let first = self.keep_wanted(first);
-            let idle = self.idle;
-            let next = move || watcher.usage(&self.selectors, interval / 2).map(|usage| self.keep_wanted(usage));
-            return session::run(view::View::new(first, idle), interval, next);
-        }
-        let is_own = matches!(watcher, Watcher::Own(_));
-        let lacks_rate = |device: &DeviceUsage| device.sent_bytes.is_some() && device.sent_bytes_per_second.is_none();
-        let mut usage = first;
-        if !usage.demo && (is_own || usage.devices.iter().any(lacks_rate)) {
-            thread::sleep(self.interval.unwrap_or(SHORTEST_INTERVAL));
-            usage = watcher.usage(&self.selectors, Duration::ZERO)?;
-        }
-        let is_silent = |device: &DeviceUsage| {
-            device.busy.is_none()
-                && device.memory_used_bytes.is_none()
-                && device.power_watts.is_none()
-                && device.sent_bytes.is_none()
-        };
-        if !self.json && !usage.devices.is_empty() && usage.devices.iter().all(is_silent) {
-            terminal::note(
-                "these devices give no readings; `devagent doctor` says if a driver or a library is missing",
-            );
-        }
-        if is_own && self.idle.is_some_and(|idle| idle > self.interval.unwrap_or_default()) {
-            terminal::warn("only an agent knows for how long a device has been idle, and none is running");
-            if !self.json {
-                return Ok(());
-            }
-        }
-        let usage = self.keep_wanted(usage);
-        if self.json { terminal::print_json(&usage) } else { terminal::print_styled(&once::render(&usage, self.idle)) }
-    }
+fn awaits_rate(device: &DeviceUsage) -> bool {
+    device.sent_bytes.is_some() && device.sent_bytes_per_second.is_none()
+}
 
-    fn keep_wanted(&self, mut usage: Usage) -> Usage {
-        usage.devices.retain(|device| self.idle.is_none_or(|least| is_held_and_idle(device, least, SystemTime::now())));
-        usage
-    }
+fn has_readings(device: &DeviceUsage) -> bool {
+    device.busy.is_some()
+        || device.memory_used_bytes.is_some()
+        || device.power_watts.is_some()
+        || device.sent_bytes.is_some()
+}
+
+fn is_held_and_idle_for(device: &DeviceUsage, duration: Duration) -> bool {
+    let is_idle = device.is_idle == Some(true)
+        && device
+            .idle_seconds
+            .is_some_and(|seconds| seconds >= duration.as_secs());
+    // An older agent also counts the idle time from before a hold began, which is not the holder's
+    // doing. So the hold itself must be old enough too.
+    let is_held = device.holders.iter().any(|holder| match holder.since {
+        Some(since) => since.elapsed().unwrap_or_default() >= duration,
+        None => true,
+    });
+    is_idle && is_held
 }

@@ -1,17 +1,18 @@
 //! What the full screen shows, and what each key does to that. It does no I/O.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use itertools::Itertools;
-use strum::IntoEnumIterator;
 
 use crate::base::failure::Result;
-use crate::cli::commands::top::cells;
-use crate::protocol::usage::{DeviceUsage, ProcessEntry, Usage};
+use crate::cli::commands::top::cells::{self, ProcessRow};
+use crate::protocol::usage::{DeviceUsage, Usage};
 
 const LONGEST_FILTER: usize = 64;
 
+/// The keys and their effects, for the help.
 pub(super) const KEYS: [(&str, &str); 8] = [
     ("Up Down PgUp PgDn Home End", "scroll; j and k do too"),
     ("Tab", "go to the next list, and give it the room"),
@@ -23,14 +24,14 @@ pub(super) const KEYS: [(&str, &str); 8] = [
     ("q", "quit"),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Pane {
     Devices,
     Nics,
     Processes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub(super) enum Order {
     Name,
@@ -48,6 +49,7 @@ pub(super) enum Mode {
     Help,
 }
 
+/// What the session does after a key.
 #[derive(Debug, PartialEq)]
 pub(super) enum Next {
     Draw,
@@ -57,6 +59,7 @@ pub(super) enum Next {
 
 pub(super) struct View {
     pub usage: Usage,
+    /// The value of `--idle`.
     pub idle: Option<Duration>,
     /// Why the readings on the screen are old.
     pub problem: Option<String>,
@@ -65,29 +68,74 @@ pub(super) struct View {
     pub order: Order,
     pub is_reversed: bool,
     pub focus: Pane,
-    /// For each pane: its first row on the screen, and how many rows it had room for.
+    /// For each pane, the first row that is on the screen.
     first_rows: [usize; 3],
+    /// For each pane, how many rows it last had room for.
     page_sizes: [usize; 3],
 }
 
-impl Order {
-    fn key(self, device: &DeviceUsage) -> Option<f64> {
+impl Pane {
+    /// From the top of the screen down, which is also their order in an array of one value for
+    /// each.
+    pub const ALL: [Self; 3] = [Self::Devices, Self::Nics, Self::Processes];
+
+    fn next(self) -> Self {
         match self {
-            Self::Name => None,
-            Self::Busy => device.busy.or_else(|| {
-                Some(device.sent_bytes_per_second? + device.received_bytes_per_second?)
-                    .filter(|_| cells::is_nic(device))
-            }),
-            Self::Memory => device.memory_used_bytes.map(|bytes| bytes as f64),
-            Self::Power => device.power_watts,
-            Self::Temperature => device.temperature_celsius,
-            Self::Idle => device.idle_seconds.map(|seconds| seconds as f64),
+            Self::Devices => Self::Nics,
+            Self::Nics => Self::Processes,
+            Self::Processes => Self::Devices,
         }
     }
 }
 
-fn after<T: IntoEnumIterator + PartialEq + Copy>(current: T) -> impl Iterator<Item = T> {
-    T::iter().chain(T::iter()).skip_while(move |other| *other != current).skip(1)
+impl Order {
+    fn next(self) -> Self {
+        match self {
+            Self::Name => Self::Busy,
+            Self::Busy => Self::Memory,
+            Self::Memory => Self::Power,
+            Self::Power => Self::Temperature,
+            Self::Temperature => Self::Idle,
+            Self::Idle => Self::Name,
+        }
+    }
+
+    /// The value to sort by. A device that does not tell it gets the lowest.
+    fn key(self, device: &DeviceUsage) -> f64 {
+        let value = match self {
+            Self::Name => None,
+            Self::Busy => device.busy.or_else(|| nic_traffic(device)),
+            Self::Memory => device.memory_used_bytes.map(|bytes| bytes as f64),
+            Self::Power => device.power_watts,
+            Self::Temperature => device.temperature_celsius,
+            Self::Idle => device.idle_seconds.map(|seconds| seconds as f64),
+        };
+        value.unwrap_or(f64::MIN)
+    }
+}
+
+/// The bytes that a NIC sends and receives in a second.
+fn nic_traffic(device: &DeviceUsage) -> Option<f64> {
+    if !cells::is_nic(device) {
+        return None;
+    }
+    Some(device.sent_bytes_per_second? + device.received_bytes_per_second?)
+}
+
+/// The texts in which the filter is looked for.
+fn searchable_texts(device: &DeviceUsage) -> Vec<String> {
+    let mut texts = vec![
+        device.name.clone(),
+        device.model.clone().unwrap_or_default(),
+        cells::holders(device).unwrap_or_default(),
+        cells::remarks(device).join(" "),
+    ];
+    for process in &device.processes {
+        texts.push(process.pid.to_string());
+        texts.push(cells::user(process).unwrap_or_default());
+        texts.push(process.command.clone().unwrap_or_default());
+    }
+    texts
 }
 
 impl View {
@@ -106,57 +154,70 @@ impl View {
         }
     }
 
+    /// Takes new readings. After a failure the old ones stay on the screen.
     pub fn update(&mut self, answer: Result<Usage>) {
-        self.problem = answer.map(|usage| self.usage = usage).err().map(|failure| failure.message);
+        match answer {
+            Ok(usage) => {
+                self.usage = usage;
+                self.problem = None;
+            }
+            Err(failure) => self.problem = Some(failure.message),
+        }
     }
 
     fn passes_filter(&self, device: &DeviceUsage) -> bool {
-        let of_processes = device
-            .processes
+        if self.filter.is_empty() {
+            return true;
+        }
+        let wanted = self.filter.to_lowercase();
+        searchable_texts(device)
             .iter()
-            .flat_map(|process| [Some(process.pid.to_string()), cells::user(process), process.command.clone()]);
-        let own = [
-            Some(device.name.clone()),
-            device.model.clone(),
-            cells::holders(device),
-            Some(cells::remarks(device).join(" ")),
-        ];
-        self.filter.is_empty()
-            || own
-                .into_iter()
-                .chain(of_processes)
-                .flatten()
-                .any(|text| text.to_lowercase().contains(&self.filter.to_lowercase()))
+            .any(|text| text.to_lowercase().contains(&wanted))
     }
 
-    /// The largest value comes first, and equal ones keep the order of `ls`.
+    /// The devices that pass the filter. The largest value comes first, and equal ones keep the
+    /// order of `ls`.
     fn shown(&self) -> Vec<&DeviceUsage> {
-        let key = |device: &DeviceUsage| self.order.key(device).unwrap_or(f64::MIN);
-        let mut shown = self.usage.devices.iter().filter(|device| self.passes_filter(device)).collect_vec();
-        shown.sort_by(|a, b| key(b).total_cmp(&key(a)));
+        let mut shown = self
+            .usage
+            .devices
+            .iter()
+            .filter(|device| self.passes_filter(device))
+            .collect_vec();
+        shown.sort_by(|a, b| self.order.key(b).total_cmp(&self.order.key(a)));
         if self.is_reversed {
             shown.reverse();
         }
         shown
     }
 
-    pub fn devices(&self, pane: Pane) -> Vec<&DeviceUsage> {
-        self.shown().into_iter().filter(|device| cells::is_nic(device) == (pane == Pane::Nics)).collect()
+    pub fn accelerators(&self) -> Vec<&DeviceUsage> {
+        let mut devices = self.shown();
+        devices.retain(|device| !cells::is_nic(device));
+        devices
     }
 
-    pub fn processes(&self) -> Vec<(&DeviceUsage, &ProcessEntry)> {
-        self.shown()
-            .into_iter()
-            .flat_map(|device| device.processes.iter().map(move |process| (device, process)))
-            .collect()
+    pub fn nics(&self) -> Vec<&DeviceUsage> {
+        let mut devices = self.shown();
+        devices.retain(|device| cells::is_nic(device));
+        devices
+    }
+
+    pub fn processes(&self) -> Vec<ProcessRow<'_>> {
+        cells::process_rows(self.shown())
     }
 
     pub fn length(&self, pane: Pane) -> usize {
-        if pane == Pane::Processes { self.processes().len() } else { self.devices(pane).len() }
+        match pane {
+            Pane::Devices => self.accelerators().len(),
+            Pane::Nics => self.nics().len(),
+            Pane::Processes => self.processes().len(),
+        }
     }
 
-    /// The rows of a pane that has room for so many.
-    pub fn window(&mut self, pane: Pane, room: usize) -> std::ops::Range<usize> {
+    /// The rows to draw of a pane that has `room` lines for them. A pane that has been scrolled
+    /// past its end is moved back.
+    pub fn window(&mut self, pane: Pane, room: usize) -> Range<usize> {
         let length = self.length(pane);
         let first = self.first_rows[pane as usize].min(length.saturating_sub(room));
         self.first_rows[pane as usize] = first;
@@ -164,65 +225,96 @@ impl View {
         first..length.min(first + room)
     }
 
+    /// Moves the focus to the next pane that has rows, if there is one.
     pub fn focus_next(&mut self) {
-        self.focus = after(self.focus).find(|&pane| self.length(pane) > 0).unwrap_or(self.focus);
+        for pane in [self.focus.next(), self.focus.next().next()] {
+            if self.length(pane) > 0 {
+                self.focus = pane;
+                return;
+            }
+        }
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Next {
-        let has_control = key.modifiers.contains(KeyModifiers::CONTROL);
-        match (self.mode, key.code) {
-            (_, KeyCode::Char('c')) if has_control => return Next::Quit,
-            (_, KeyCode::Char('z')) if has_control => return Next::Suspend,
-            _ if has_control => {}
-            (_, KeyCode::Esc) if self.mode != Mode::Help => {
-                self.filter.clear();
-                self.mode = Mode::Watching;
-            }
-            (Mode::Filtering, KeyCode::Enter) => self.mode = Mode::Watching,
-            (Mode::Filtering, KeyCode::Backspace) => drop(self.filter.pop()),
-            (Mode::Filtering, KeyCode::Char(letter)) => {
-                self.filter.extend(Some(letter).filter(|_| self.filter.len() < LONGEST_FILTER))
-            }
-            (_, KeyCode::Char('q' | 'Q')) => return Next::Quit,
-            (Mode::Help, _) => self.mode = Mode::Watching,
-            (_, KeyCode::Char('?' | 'h') | KeyCode::F(1)) => self.mode = Mode::Help,
-            (_, KeyCode::Char('/')) => self.mode = Mode::Filtering,
-            (_, KeyCode::Char('s')) => self.order = after(self.order).next().unwrap_or(Order::Name),
-            (_, KeyCode::Char('r')) => self.is_reversed = !self.is_reversed,
-            (_, KeyCode::Tab) => self.focus_next(),
-            (_, code) => self.scroll(code),
+        if key.modifiers.contains(KeyModifiers::CONTROL) {
+            return match key.code {
+                KeyCode::Char('c') => Next::Quit,
+                KeyCode::Char('z') => Next::Suspend,
+                _ => Next::Draw,
+            };
+        }
+        if self.mode != Mode::Filtering && matches!(key.code, KeyCode::Char('q' | 'Q')) {
+            return Next::Quit;
+        }
+
+        match self.mode {
+            Mode::Watching => self.press_while_watching(key.code),
+            Mode::Filtering => self.press_while_filtering(key.code),
+            Mode::Help => self.mode = Mode::Watching,
         }
         Next::Draw
     }
 
+    fn press_while_filtering(&mut self, code: KeyCode) {
+        match code {
+            KeyCode::Enter => self.mode = Mode::Watching,
+            KeyCode::Backspace => {
+                self.filter.pop();
+            }
+            KeyCode::Char(letter) => {
+                if self.filter.len() < LONGEST_FILTER {
+                    self.filter.push(letter);
+                }
+            }
+            _ => self.press_while_watching(code),
+        }
+    }
+
+    fn press_while_watching(&mut self, code: KeyCode) {
+        match code {
+            KeyCode::Esc => {
+                self.filter.clear();
+                self.mode = Mode::Watching;
+            }
+            KeyCode::Char('?' | 'h') | KeyCode::F(1) => self.mode = Mode::Help,
+            KeyCode::Char('/') => self.mode = Mode::Filtering,
+            KeyCode::Char('s') => self.order = self.order.next(),
+            KeyCode::Char('r') => self.is_reversed = !self.is_reversed,
+            KeyCode::Tab => self.focus_next(),
+            _ => self.scroll(code),
+        }
+    }
+
     fn scroll(&mut self, code: KeyCode) {
-        let page = self.page_sizes[self.focus as usize];
-        let length = self.length(self.focus);
-        let first = &mut self.first_rows[self.focus as usize];
-        *first = match code {
+        let pane = self.focus as usize;
+        let first = self.first_rows[pane];
+        let page = self.page_sizes[pane];
+        self.first_rows[pane] = match code {
             KeyCode::Up | KeyCode::Char('k') => first.saturating_sub(1),
-            KeyCode::Down | KeyCode::Char('j') => *first + 1,
+            KeyCode::Down | KeyCode::Char('j') => first + 1,
             KeyCode::PageUp => first.saturating_sub(page),
-            KeyCode::PageDown | KeyCode::Char(' ') => *first + page,
+            KeyCode::PageDown | KeyCode::Char(' ') => first + page,
             KeyCode::Home => 0,
-            KeyCode::End => length,
-            _ => *first,
+            KeyCode::End => self.length(self.focus),
+            _ => first,
         };
     }
 }
 
-/// Shares lines among the panes, which want so many each. The one in focus gets two for each that another gets.
+/// Shares `lines` among the panes, up to what each has `wanted`. The pane in focus gets two lines
+/// for each that another gets.
 pub(super) fn share_lines(wanted: [usize; 3], focus: Pane, lines: usize) -> [usize; 3] {
+    let turns = [focus, focus, focus.next(), focus.next().next()];
     let mut given = [0; 3];
-    let turns = [focus, focus].into_iter().chain(after(focus).take(2)).collect_vec();
     let mut left = lines.min(wanted.iter().sum());
-    for pane in turns.iter().cycle().map(|&pane| pane as usize) {
-        if left == 0 {
-            break;
-        }
-        if given[pane] < wanted[pane] {
-            given[pane] += 1;
-            left -= 1;
+
+    while left > 0 {
+        for pane in turns {
+            let pane = pane as usize;
+            if left > 0 && given[pane] < wanted[pane] {
+                given[pane] += 1;
+                left -= 1;
+            }
         }
     }
     given
@@ -237,16 +329,31 @@ mod tests {
     use crate::base::time::Moment;
     use crate::telemetry::readings::Readings;
 
+    /// The first three devices on the screen after these keys.
     fn after_keys(keys: &str) -> String {
         let inventory = inventory_of("h100");
+        let samples = devagent_catalog::demo::samples(&inventory, SystemTime::UNIX_EPOCH);
         let mut readings = Readings::default();
-        readings.add(&inventory, devagent_catalog::demo::samples(&inventory, SystemTime::UNIX_EPOCH), Moment::at(0));
-        let mut view = View::new(readings.usage(inventory, |_| &[], true, Moment::at(0)), None);
+        readings.add(&inventory, samples, Moment::at(0));
+        let mut view = View::new(
+            readings.usage(inventory, |_| &[], true, Moment::at(0)),
+            None,
+        );
+
         for key in keys.chars() {
-            assert_eq!(view.press(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }.into()), Next::Draw);
+            let code = if key == '\n' {
+                KeyCode::Enter
+            } else {
+                KeyCode::Char(key)
+            };
+            assert_eq!(view.press(code.into()), Next::Draw);
         }
+
         let rows = view.window(Pane::Devices, 3);
-        view.devices(Pane::Devices)[rows].iter().map(|device| &device.name).join(" ")
+        view.accelerators()[rows]
+            .iter()
+            .map(|device| &device.name)
+            .join(" ")
     }
 
     #[test]

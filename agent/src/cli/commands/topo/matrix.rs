@@ -4,14 +4,105 @@ use devagent_catalog::topology::Distance;
 use devagent_catalog::{Inventory, LinkKind, text};
 use itertools::Itertools;
 
-/// Longer names do not head a column; the columns are then numbered.
-const HEADING: usize = 7;
+/// If any name is longer than this, the columns are headed by numbers in place of names.
+const LONGEST_HEADING: usize = 7;
+
+pub(super) fn render(inventory: &Inventory) -> String {
+    let distances = distances(inventory);
+    let Headings {
+        of_columns,
+        of_rows,
+    } = headings(inventory);
+    let mut codes = Vec::new();
+    for row in &distances {
+        codes.push(row.iter().copied().map(code).collect_vec());
+    }
+
+    // The matrix is symmetric, so a device's column has the same codes as its row.
+    let mut widths = Vec::new();
+    for (heading, row) in of_columns.iter().zip(&codes) {
+        widths.push(row.iter().map(String::len).fold(heading.len(), usize::max));
+    }
+    let label_width = of_rows.iter().map(String::len).max().unwrap_or(0);
+
+    let mut matrix = format!("{:label_width$}  {}\n", "", align(&of_columns, &widths));
+    for (label, row) in of_rows.iter().zip(&codes) {
+        matrix += &format!("{label:label_width$}  {}\n", align(row, &widths));
+    }
+    format!("{matrix}\n{}", legend(&distances))
+}
+
+/// A row for each device, with its distance to every device.
+fn distances(inventory: &Inventory) -> Vec<Vec<Distance>> {
+    let mut rows = Vec::new();
+    for from in &inventory.devices {
+        let row = inventory
+            .devices
+            .iter()
+            .map(|to| Distance::between(&inventory.node, from, to));
+        rows.push(row.collect());
+    }
+    rows
+}
+
+struct Headings {
+    of_columns: Vec<String>,
+    of_rows: Vec<String>,
+}
+
+fn headings(inventory: &Inventory) -> Headings {
+    let names = inventory
+        .devices
+        .iter()
+        .map(|device| text::printable(&device.name))
+        .collect_vec();
+    if names.iter().all(|name| name.len() <= LONGEST_HEADING) {
+        return Headings {
+            of_columns: names.clone(),
+            of_rows: names,
+        };
+    }
+
+    let digits = (names.len() - 1).to_string().len();
+    let mut of_columns = Vec::new();
+    let mut of_rows = Vec::new();
+    for (number, name) in names.iter().enumerate() {
+        of_columns.push(number.to_string());
+        of_rows.push(format!("{number:digits$} {name}"));
+    }
+    Headings {
+        of_columns,
+        of_rows,
+    }
+}
+
+fn align(cells: &[String], widths: &[usize]) -> String {
+    cells
+        .iter()
+        .zip(widths)
+        .map(|(cell, &width)| format!("{cell:>width$}"))
+        .join(" ")
+}
+
+/// The meaning of each code that the matrix has, from near to far.
+fn legend(distances: &[Vec<Distance>]) -> String {
+    let mut used = distances.concat();
+    used.retain(|&distance| distance != Distance::Same);
+    used.sort_by_key(|distance| distance.cost());
+    used.into_iter().map(legend_line).unique().collect()
+}
+
+fn legend_line(distance: Distance) -> String {
+    let mut line = format!("{:5} {distance}", code(distance));
+    if let Distance::Link { count, .. } = distance {
+        line += &format!(" ({})", text::counted(count as usize, "link"));
+    }
+    line + "\n"
+}
 
 fn code(distance: Distance) -> String {
-    let fixed = match distance {
-        Distance::Link { kind: LinkKind::Xgmi, count } => return format!("XG{count}"),
-        Distance::Link { kind: LinkKind::NeuronLink, count } => return format!("NL{count}"),
-        Distance::Link { count, .. } => return format!("NV{count}"),
+    let code = match distance {
+        Distance::Link { kind, count } => return format!("{}{count}", link_code(kind)),
         Distance::Same => "-",
         Distance::Card => "CARD",
         Distance::Switch => "PIX",
@@ -22,50 +113,13 @@ fn code(distance: Distance) -> String {
         Distance::System => "SYS",
         Distance::Unknown => "?",
     };
-    fixed.to_owned()
+    code.to_owned()
 }
 
-pub(super) fn render(inventory: &Inventory) -> String {
-    let devices = &inventory.devices;
-    let distances = devices
-        .iter()
-        .map(|a| devices.iter().map(|b| Distance::between(&inventory.node, a, b)).collect_vec())
-        .collect_vec();
-    let names = devices.iter().map(|device| text::printable(&device.name)).collect_vec();
-    let is_numbered = names.iter().any(|name| name.len() > HEADING);
-    let headings =
-        if is_numbered { (0..names.len()).map(|number| number.to_string()).collect() } else { names.clone() };
-    let digits = (names.len() - 1).to_string().len();
-    let labels = if is_numbered {
-        names.iter().enumerate().map(|(number, name)| format!("{number:digits$} {name}")).collect()
-    } else {
-        names
-    };
-
-    let first = labels.iter().map(String::len).max().unwrap_or(0);
-    let widths = distances
-        .iter()
-        .zip(&headings)
-        .map(|(row, heading)| row.iter().map(|&distance| code(distance).len()).fold(heading.len(), usize::max))
-        .collect_vec();
-    let line = |label: &str, cells: Vec<String>| {
-        format!(
-            "{label:first$}  {}\n",
-            cells.iter().zip(&widths).map(|(cell, &width)| format!("{cell:>width$}")).join(" ")
-        )
-    };
-    let rows = labels.iter().zip(&distances).map(|(label, row)| line(label, row.iter().copied().map(code).collect()));
-    let used = distances
-        .iter()
-        .flatten()
-        .copied()
-        .filter(|&distance| distance != Distance::Same)
-        .sorted_by_key(|distance| distance.cost());
-    let meaning = |distance: Distance| match distance {
-        Distance::Link { count, .. } => {
-            format!("{:5} {distance} ({})\n", code(distance), text::counted(count as usize, "link"))
-        }
-        _ => format!("{:5} {distance}\n", code(distance)),
-    };
-    format!("{}{}\n{}", line("", headings.clone()), rows.format(""), used.map(meaning).unique().format(""))
+fn link_code(kind: LinkKind) -> &'static str {
+    match kind {
+        LinkKind::Xgmi => "XG",
+        LinkKind::NeuronLink => "NL",
+        LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::Unrecognised => "NV",
+    }
 }

@@ -34,23 +34,33 @@ pub struct Topo {
 
 impl Topo {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let ending =
-            self.output.as_ref().and_then(|path| path.extension()?.to_str()).unwrap_or_default().to_ascii_lowercase();
-        if ["png", "jpg", "jpeg", "pdf"].contains(&ending.as_str()) {
-            return Err(Code::Usage.because(format!("pictures are SVG, not {ending}; name a .svg file")));
+        let extension = self.output_extension().unwrap_or_default();
+        if ["png", "jpg", "jpeg", "pdf"].contains(&extension.as_str()) {
+            let message = format!("pictures are SVG, not {extension}; name a .svg file");
+            return Err(Code::Usage.because(message));
         }
+
         let (_, mut inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
         Selector::narrow(&self.selectors, &mut inventory)?;
-        let is_svg = self.svg || (!self.matrix && ending == "svg");
-        let text = match self.matrix {
-            _ if is_svg => svg::render(&inventory),
-            _ if inventory.devices.is_empty() => "No devices.\n".to_owned(),
-            true => matrix::render(&inventory),
-            false => tree::render(&inventory),
+
+        let text = if self.svg || (!self.matrix && extension == "svg") {
+            svg::render(&inventory)
+        } else if inventory.devices.is_empty() {
+            "No devices.\n".to_owned()
+        } else if self.matrix {
+            matrix::render(&inventory)
+        } else {
+            tree::render(&inventory)
         };
         match &self.output {
             Some(path) => files::replace(path, text.as_bytes(), 0o644, Durability::Power),
             None => terminal::print(&text),
         }
+    }
+
+    /// The extension of the output file's name, in lower case.
+    fn output_extension(&self) -> Option<String> {
+        let extension = self.output.as_ref()?.extension()?.to_str()?;
+        Some(extension.to_ascii_lowercase())
     }
 }

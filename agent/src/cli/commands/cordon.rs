@@ -1,9 +1,7 @@
 //! `cordon`, `uncordon` and `forget`: what an operator can do to a device.
 
 use clap::Args;
-use devagent_catalog::{Inventory, SelectError, Selector};
-use itertools::Itertools;
-use serde::Serialize;
+use devagent_catalog::{Device, Inventory, SelectError, Selector};
 use ureq_proto::http::Method;
 
 use crate::base::failure::{Code, Result};
@@ -14,7 +12,8 @@ use crate::protocol::devices::{CordonRequest, DeviceReport};
 
 #[derive(Debug, Args)]
 pub struct Target {
-    /// Names, ids or UUIDs; a range such as gpu0-3; a kind or model such as gpu:a100; or a card's PCI address
+    /// Names, ids or UUIDs; a range such as gpu0-3; a kind or model such as gpu:a100; or a card's
+    /// PCI address
     #[arg(required = true, value_name = "SELECTOR")]
     selectors: Vec<String>,
 }
@@ -28,62 +27,103 @@ pub struct Cordon {
     reason: Option<String>,
 }
 
+enum Action {
+    Cordon(CordonRequest),
+    Uncordon,
+    Forget,
+}
+
 impl Cordon {
     pub fn execute(self, global: &Global) -> Result<()> {
-        self.target.apply(global, "cordon", &Method::PUT, "cordon", &CordonRequest { reason: self.reason })
+        let request = CordonRequest {
+            reason: self.reason,
+        };
+        self.target.apply(global, &Action::Cordon(request))
     }
 }
 
 impl Target {
     pub fn uncordon(self, global: &Global) -> Result<()> {
-        self.apply(global, "uncordon", &Method::DELETE, "cordon", &())
+        self.apply(global, &Action::Uncordon)
     }
 
     pub fn forget(self, global: &Global) -> Result<()> {
-        self.apply(global, "forget", &Method::POST, "forget", &())
+        self.apply(global, &Action::Forget)
     }
 
-    /// Prints how each device is afterwards.
-    fn apply(
-        &self,
-        global: &Global,
-        command: &str,
-        method: &Method,
-        route: &str,
-        body: &(impl Serialize + Default),
-    ) -> Result<()> {
-        let agent = backend::need_agent(global, command)?;
+    /// Applies the action to each selected device, and prints how that device is afterwards.
+    fn apply(&self, global: &Global, action: &Action) -> Result<()> {
+        let agent = backend::need_agent(global, action.command())?;
         let inventory: Inventory = agent.minimal().get("/v1/devices")?;
-        let selectors = Selector::parse_all(&self.selectors, &inventory)?;
-        let is_idle = |selector: &&Selector| !inventory.devices.iter().any(|device| selector.matches(device));
-        if let Some(idle) = selectors.iter().find(is_idle) {
-            return Err(Code::Usage.because(format!("no device matches \"{idle}\", so nothing was changed")));
-        }
-        if selectors.is_empty() {
-            return Err(SelectError::Empty.into());
-        }
-        let devices =
-            inventory.devices.iter().filter(|device| selectors.iter().any(|selector| selector.matches(device)));
-        for device in devices {
-            agent.send(method, &format!("/v1/devices/{}/{route}", device.id), body)?;
-            let line = match agent.get(&format!("/v1/devices/{}", device.id)) {
-                Ok(DeviceReport { device, .. }) => {
-                    let reason =
-                        device.health().reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-                    let holders = device
-                        .occupancy
-                        .holders
-                        .iter()
-                        .filter(|_| !device.usable())
-                        .map(|holder| format!("; {} {} still holds it", holder.kind, holder.id))
-                        .join("");
-                    format!("{} is {}{reason}{holders}", device.name, device.health().state)
+
+        for device in self.select(&inventory)? {
+            let route = format!("/v1/devices/{}", device.id);
+            match action {
+                Action::Cordon(request) => {
+                    agent.send(&Method::PUT, &format!("{route}/cordon"), request)?
                 }
-                Err(failure) if failure.code == Code::Unknown => format!("{} is no longer listed", device.name),
+                Action::Uncordon => agent.send(&Method::DELETE, &format!("{route}/cordon"), &())?,
+                Action::Forget => agent.send(&Method::POST, &format!("{route}/forget"), &())?,
+            }
+
+            let line = match agent.get::<DeviceReport>(&route) {
+                Ok(report) => describe_state(&report.device),
+                Err(failure) if failure.code == Code::Unknown => {
+                    format!("{} is no longer listed", device.name)
+                }
                 Err(failure) => return Err(failure),
             };
             terminal::print(&terminal::wrapped("", 2, &line))?;
         }
         Ok(())
     }
+
+    /// The devices that the selectors match. Fails unless every selector matches one.
+    fn select<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Device>> {
+        let selectors = Selector::parse_all(&self.selectors, inventory)?;
+        if selectors.is_empty() {
+            return Err(SelectError::Empty.into());
+        }
+        for selector in &selectors {
+            if !inventory
+                .devices
+                .iter()
+                .any(|device| selector.matches(device))
+            {
+                let message = format!("no device matches \"{selector}\", so nothing was changed");
+                return Err(Code::Usage.because(message));
+            }
+        }
+
+        let selected = inventory
+            .devices
+            .iter()
+            .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
+        Ok(selected.collect())
+    }
+}
+
+impl Action {
+    fn command(&self) -> &'static str {
+        match self {
+            Self::Cordon(_) => "cordon",
+            Self::Uncordon => "uncordon",
+            Self::Forget => "forget",
+        }
+    }
+}
+
+/// `gpu3 is cordoned: overheating; job 4711 still holds it`
+fn describe_state(device: &Device) -> String {
+    let health = device.health();
+    let mut line = format!("{} is {}", device.name, health.state);
+    if let Some(reason) = &health.reason {
+        line += &format!(": {reason}");
+    }
+    if !device.usable() {
+        for holder in &device.occupancy.holders {
+            line += &format!("; {} {} still holds it", holder.kind, holder.id);
+        }
+    }
+    line
 }

@@ -1,6 +1,6 @@
 //! `demo`: the built-in machines.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use devagent_catalog::demo;
@@ -20,17 +20,28 @@ pub struct Demo {
 
 impl Demo {
     pub fn execute(self) -> Result<()> {
-        let Some((name, folder)) = self.name.zip(self.folder) else {
-            let names = Column::new("NAME", Fit::Left, demo::all(), |demo| Some(demo.name));
-            return terminal::print_styled(&table::render(
-                &[names, Column::new("MACHINE", Fit::Left, demo::all(), |demo| Some(demo.summary))],
-                None,
-            ));
-        };
-        let tree = demo::tree(&name).map_err(|error| Code::Usage.because(error))?;
-        if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(Code::Usage.because(format!("{} is not empty", folder.display())));
+        match (&self.name, &self.folder) {
+            (Some(name), Some(folder)) => write_machine(name, folder),
+            _ => list_machines(),
         }
-        tree.write_to(&folder).map_err(cannot("write into", &folder))
     }
+}
+
+fn list_machines() -> Result<()> {
+    let columns = [
+        Column::new("NAME", Fit::Left, demo::all(), |demo| Some(demo.name)),
+        Column::new("MACHINE", Fit::Left, demo::all(), |demo| Some(demo.summary)),
+    ];
+    terminal::print_styled(&table::render(&columns, None))
+}
+
+fn write_machine(name: &str, folder: &Path) -> Result<()> {
+    let tree = demo::tree(name).map_err(|error| Code::Usage.because(error))?;
+    if folder
+        .read_dir()
+        .is_ok_and(|mut entries| entries.next().is_some())
+    {
+        return Err(Code::Usage.because(format!("{} is not empty", folder.display())));
+    }
+    tree.write_to(folder).map_err(cannot("write into", folder))
 }

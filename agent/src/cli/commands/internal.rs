@@ -25,7 +25,11 @@ pub enum Internal {
         every: Option<Duration>,
     },
     #[command(name = "internal-chroot", hide = true)]
-    Chroot { folder: PathBuf, program: PathBuf, arguments: Vec<String> },
+    Chroot {
+        folder: PathBuf,
+        program: PathBuf,
+        arguments: Vec<String>,
+    },
     #[command(name = AWAIT_CONTAINER, hide = true)]
     AwaitContainer {
         command: u32,
@@ -45,34 +49,58 @@ pub enum Internal {
 }
 
 impl Internal {
-    /// `all` gives the whole command line, for the manuals.
-    pub fn execute(self, global: &Global, all: fn() -> clap::Command) -> Result<()> {
+    /// `build_cli` builds the definition of the whole command line, for the manuals.
+    pub fn execute(self, global: &Global, build_cli: fn() -> clap::Command) -> Result<()> {
         match self {
-            Self::Nvml { every } => child::run(global.nvml_library.as_deref(), every, terminal::print),
-            Self::Chroot { folder, program, arguments } => Err(device_files::exec_in(&folder, &program, &arguments)),
-            Self::AwaitContainer { command, lease, engine } => {
+            Self::Nvml { every } => {
+                child::run(global.nvml_library.as_deref(), every, terminal::print)
+            }
+            Self::Chroot {
+                folder,
+                program,
+                arguments,
+            } => Err(device_files::exec_in(&folder, &program, &arguments)),
+            Self::AwaitContainer {
+                command,
+                lease,
+                engine,
+            } => {
                 run::await_container(command, &lease, &engine);
                 Ok(())
             }
-            Self::DeviceClasses => terminal::print(&(devagent_exporters::device_classes().join("\n") + "\n")),
-            Self::Enforces if last_config::at_start(&global.config_file(), Path::new(STATE_DIR))?.leases.enforce => {
-                Ok(())
+            Self::DeviceClasses => {
+                let classes = devagent_exporters::device_classes();
+                terminal::print(&(classes.join("\n") + "\n"))
             }
-            Self::Enforces => Err(Code::Failed.because("leases.enforce is off")),
-            Self::Manuals { folder } => write_manuals(&all(), &folder).map_err(cannot("write into", &folder)),
+            Self::Enforces => require_enforcement(global),
+            Self::Manuals { folder } => {
+                write_manuals(&build_cli(), &folder).map_err(cannot("write into", &folder))
+            }
         }
     }
 }
 
+fn require_enforcement(global: &Global) -> Result<()> {
+    let config = last_config::at_start(&global.config_file(), Path::new(STATE_DIR))?;
+    if !config.leases.enforce {
+        return Err(Code::Failed.because("leases.enforce is off"));
+    }
+    Ok(())
+}
+
 /// The hidden commands get no page and no completion.
-fn write_manuals(all: &clap::Command, folder: &Path) -> io::Result<()> {
+fn write_manuals(cli: &clap::Command, folder: &Path) -> io::Result<()> {
+    let public_commands = cli
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set());
     let mut command = clap::Command::new("devagent")
         .version(env!("CARGO_PKG_VERSION"))
-        .about(all.get_about().cloned().unwrap_or_default())
-        .args(all.get_arguments())
-        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
+        .about(cli.get_about().cloned().unwrap_or_default())
+        .args(cli.get_arguments())
+        .subcommands(public_commands.cloned())
         .subcommand_required(true)
         .disable_help_subcommand(true);
+
     clap_mangen::generate_to(command.clone(), folder)?;
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut command, "devagent", folder)?;

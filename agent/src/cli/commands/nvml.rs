@@ -1,4 +1,5 @@
-//! `nvml release` and `nvml resume`. A reset, a change of MIG mode and a driver update all need the driver unused.
+//! `nvml release` and `nvml resume`. A reset, a change of MIG mode and a driver update all need the
+//! driver unused.
 
 use std::time::Duration;
 
@@ -30,7 +31,8 @@ impl Nvml {
         let agent = backend::need_agent(global, "this command")?;
         match self {
             Self::Release { time } => {
-                agent.send(&Method::PUT, ROUTE, &PauseRequest { seconds: time.map(|time| time.as_secs_f64()) })
+                let seconds = time.map(|time| time.as_secs_f64());
+                agent.send(&Method::PUT, ROUTE, &PauseRequest { seconds })
             }
             Self::Resume => agent.send(&Method::DELETE, ROUTE, &()),
         }

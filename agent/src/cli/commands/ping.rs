@@ -11,7 +11,8 @@ use crate::protocol::agent::{Status, own_instance};
 
 #[derive(Debug, Args)]
 pub struct Ping {
-    /// Also fail until the agent serves the kubelet, or if its DEVAGENT_INSTANCE is not this command's
+    /// Also fail until the agent serves the kubelet, or if its DEVAGENT_INSTANCE is not this
+    /// command's
     #[arg(long)]
     ready: bool,
 }
@@ -20,17 +21,23 @@ impl Ping {
     pub fn execute(self, global: &Global) -> Result<()> {
         let agent = backend::need_agent(global, "ping")?;
         agent.send(&Method::GET, "/healthz", &())?;
-        if !self.ready {
-            return Ok(());
+        if self.ready {
+            check_ready(agent.get("/v1/status")?)?;
         }
-        let status: Status = agent.get("/v1/status")?;
-        if own_instance().is_some_and(|own| status.instance != Some(own)) {
-            return Err(Code::Failed.because("another agent serves this node, and this one waits for it to end"));
-        }
-        if status.awaits.is_empty() {
-            Ok(())
-        } else {
-            Err(Code::Failed.because(format!("the agent waits for {}", text::listed(status.awaits, "and"))))
-        }
+        Ok(())
     }
+}
+
+fn check_ready(status: Status) -> Result<()> {
+    if let Some(own) = own_instance()
+        && status.instance != Some(own)
+    {
+        let message = "another agent serves this node, and this one waits for it to end";
+        return Err(Code::Failed.because(message));
+    }
+    if !status.awaits.is_empty() {
+        let awaited = text::listed(status.awaits, "and");
+        return Err(Code::Failed.because(format!("the agent waits for {awaited}")));
+    }
+    Ok(())
 }

@@ -14,7 +14,7 @@ pub struct Recover {}
 
 impl Recover {
     pub fn execute(self, global: &Global) -> Result<()> {
-        // Whoever has come for a ledger of their own may not touch the agent's, and need not.
+        // A user who recovers a ledger of their own need not touch the agent's, and may not.
         let given_up = match own_ledger::recover(global, terminal::notify)? {
             Some(own) => vec![own],
             None => Backend::for_leases(global, Purpose::List, terminal::notify)?.recover()?,
@@ -22,6 +22,11 @@ impl Recover {
         if given_up.is_empty() {
             return terminal::print("Nothing stands in the way, so nothing was changed.\n");
         }
-        terminal::print(&given_up.iter().map(|line| terminal::wrapped("", 2, line)).collect::<String>())
+
+        let report: String = given_up
+            .iter()
+            .map(|line| terminal::wrapped("", 2, line))
+            .collect();
+        terminal::print(&report)
     }
 }

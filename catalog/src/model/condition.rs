@@ -9,15 +9,16 @@ use crate::model::health::HealthState;
 pub enum Condition {
     Usable,
     Cordoned,
-    /// It has another purpose than to serve jobs, and so is never usable.
+    /// A device that is not meant to serve jobs, and so is never usable.
     SetAside,
-    /// It is bound to vfio for a virtual machine.
+    /// A device that is bound to vfio for a virtual machine.
     PassedThrough,
-    /// Its driver's library has yet to answer, or it is to be partitioned and has no partitions.
+    /// A device whose driver's library has yet to answer, or a card that is to be partitioned and
+    /// has no partitions.
     Unprepared,
-    /// A NIC with no link. Many a port has no cable on purpose.
+    /// A NIC with no link. Many ports have no cable on purpose.
     LinkDown,
-    /// A NIC whose driver is missing or incomplete. Many a card that could do RDMA is not meant to.
+    /// A NIC whose driver is missing or incomplete. Many cards that could do RDMA are not meant to.
     UndrivenNic,
     Broken,
 }
@@ -25,7 +26,8 @@ pub enum Condition {
 /// Which conditions count as faults for one consumer. A broken device always does.
 #[derive(Clone, Copy, Debug)]
 pub struct FaultPolicy {
-    /// Cordoned, passed-through and unprepared devices, which an operator may have made so on purpose.
+    /// Cordoned, passed-through and unprepared devices, which an operator may have made so on
+    /// purpose.
     pub counts_intended: bool,
     /// NICs that are down or have no driver.
     pub counts_nics: bool,
@@ -33,14 +35,25 @@ pub struct FaultPolicy {
 }
 
 impl FaultPolicy {
-    /// For a device that a scheduler will hand out however it is.
-    pub const MUST_BE_USABLE: Self = Self { counts_intended: true, counts_nics: true, counts_set_aside: true };
-    /// For a comparison of nodes, in which all that is meant for jobs should be usable.
-    pub const FLEET: Self = Self { counts_set_aside: false, ..Self::MUST_BE_USABLE };
+    /// For a device that a scheduler will hand out whatever its state.
+    pub const MUST_BE_USABLE: Self = Self {
+        counts_intended: true,
+        counts_nics: true,
+        counts_set_aside: true,
+    };
+    /// For a comparison of nodes, in which every device that is meant for jobs should be usable.
+    pub const FLEET: Self = Self {
+        counts_set_aside: false,
+        ..Self::MUST_BE_USABLE
+    };
 
     /// For a consumer that has a faulty node repaired or replaced.
     pub const fn for_repair(counts_nics: bool) -> Self {
-        Self { counts_intended: false, counts_nics, counts_set_aside: false }
+        Self {
+            counts_intended: false,
+            counts_nics,
+            counts_set_aside: false,
+        }
     }
 }
 
@@ -49,6 +62,7 @@ impl Device {
         if self.usable() {
             return Condition::Usable;
         }
+
         let health = self.health();
         match health.state {
             HealthState::Cordoned => Condition::Cordoned,
@@ -57,7 +71,9 @@ impl Device {
             HealthState::Incomplete if self.is_passed_through() => Condition::PassedThrough,
             HealthState::Incomplete if self.is_nic() => Condition::UndrivenNic,
             HealthState::Incomplete if health.awaits_first_answer => Condition::Unprepared,
-            HealthState::Incomplete if self.form == Some(DeviceForm::Partitioned) => Condition::Unprepared,
+            HealthState::Incomplete if self.form == Some(DeviceForm::Partitioned) => {
+                Condition::Unprepared
+            }
             _ => Condition::Broken,
         }
     }
@@ -65,7 +81,9 @@ impl Device {
     pub fn is_faulty(&self, policy: FaultPolicy) -> bool {
         match self.condition() {
             Condition::Usable => false,
-            Condition::Cordoned | Condition::PassedThrough | Condition::Unprepared => policy.counts_intended,
+            Condition::Cordoned | Condition::PassedThrough | Condition::Unprepared => {
+                policy.counts_intended
+            }
             Condition::LinkDown | Condition::UndrivenNic => policy.counts_nics,
             Condition::SetAside => policy.counts_set_aside,
             Condition::Broken => true,
@@ -80,22 +98,39 @@ mod tests {
     use crate::model::health::Health;
 
     fn gpu(health: Health) -> Device {
-        let mut gpu = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
+        let mut gpu = Device::new(
+            &FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu),
+            0,
+        );
         gpu.set_health(health);
         gpu
     }
 
-    /// Under the policies for a scheduler, for the fleet and for repair.
+    /// Whether the device is faulty under the policies for a scheduler, for the fleet and for
+    /// repair.
     fn verdicts(device: &Device) -> [bool; 3] {
-        [FaultPolicy::MUST_BE_USABLE, FaultPolicy::FLEET, FaultPolicy::for_repair(false)]
-            .map(|policy| device.is_faulty(policy))
+        [
+            FaultPolicy::MUST_BE_USABLE,
+            FaultPolicy::FLEET,
+            FaultPolicy::for_repair(false),
+        ]
+        .map(|policy| device.is_faulty(policy))
     }
 
     #[test]
     fn only_a_broken_device_is_faulty_for_every_consumer() {
-        assert_eq!(verdicts(&gpu(Health::unknown("the probe failed"))), [false; 3]);
-        assert_eq!(verdicts(&gpu(Health::unhealthy("it is lost", "it is found"))), [true; 3]);
-        assert_eq!(verdicts(&gpu(Health::new(HealthState::Cordoned, "fan", ""))), [true, true, false]);
+        assert_eq!(
+            verdicts(&gpu(Health::unknown("the probe failed"))),
+            [false; 3]
+        );
+        assert_eq!(
+            verdicts(&gpu(Health::unhealthy("it is lost", "it is found"))),
+            [true; 3]
+        );
+        assert_eq!(
+            verdicts(&gpu(Health::new(HealthState::Cordoned, "fan", ""))),
+            [true, true, false]
+        );
 
         let mut function = gpu(Health::healthy());
         function.set_aside(DeviceForm::VirtualFunction, "it is for a guest");
@@ -104,12 +139,19 @@ mod tests {
 
     #[test]
     fn a_nic_that_is_down_calls_for_repair_only_where_it_is_needed() {
-        let mut nic = Device::new(&FamilySpec::new(Family::Verbs, Kind::Rdma, None, DeviceRole::Nic), 0);
+        let mut nic = Device::new(
+            &FamilySpec::new(Family::Verbs, Kind::Rdma, None, DeviceRole::Nic),
+            0,
+        );
         nic.set_health(Health::unhealthy("port 1 is DOWN", "it is ACTIVE"));
         assert!(!nic.is_faulty(FaultPolicy::for_repair(false)));
         assert!(nic.is_faulty(FaultPolicy::for_repair(true)));
 
-        nic.set_health(Health::new(HealthState::Missing, "it is gone", "it returns"));
+        nic.set_health(Health::new(
+            HealthState::Missing,
+            "it is gone",
+            "it returns",
+        ));
         assert!(nic.is_faulty(FaultPolicy::for_repair(false)));
     }
 }

@@ -5,39 +5,95 @@ use std::str::FromStr;
 
 use itertools::Itertools;
 
-/// Above any kernel's `NR_CPUS`. It keeps a garbled range from costing gigabytes.
+/// This is above any kernel's `NR_CPUS`, and keeps a garbled range from costing gigabytes.
 const LIMIT: u32 = 1 << 16;
 
 /// A set of small numbers, written `0-31,64-95`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CpuList {
-    /// Inclusive, ascending, and neither overlapping nor adjacent.
-    runs: Vec<(u32, u32)>,
+    /// The runs ascend, and neither overlap nor touch.
+    runs: Vec<Run>,
+}
+
+/// Consecutive numbers, with both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Run {
+    first: u32,
+    last: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not a CPU list such as 0-31,64-95")]
 pub struct NotACpuList(String);
 
-impl CpuList {
-    /// Parses the kernel's mask form, `00000000,00000101`.
-    pub(crate) fn from_mask(mask: &str) -> Option<Self> {
-        let words: Vec<u32> = mask.rsplit(',').map(|word| u32::from_str_radix(word, 16).ok()).collect::<Option<_>>()?;
-        let bits = words.iter().flat_map(|word| (0..32).map(move |bit| word >> bit & 1 == 1));
-        Some((0..LIMIT).zip(bits).filter_map(|(cpu, set)| set.then_some(cpu)).collect())
+impl Run {
+    /// Parses `0-31` or `7`.
+    fn parse(text: &str) -> Option<Self> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let first = first.parse().ok()?;
+        let last = last.parse().ok()?;
+        if first > last || last >= LIMIT {
+            return None;
+        }
+        Some(Self { first, last })
     }
 
-    fn from_runs(runs: impl Iterator<Item = (u32, u32)>) -> Self {
-        let merge = |a: (u32, u32), b: (u32, u32)| if b.0 <= a.1 + 1 { Ok((a.0, a.1.max(b.1))) } else { Err((a, b)) };
-        Self { runs: runs.sorted_unstable().coalesce(merge).collect() }
+    fn overlaps(self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+}
+
+impl fmt::Display for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.first == self.last {
+            write!(f, "{}", self.first)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
+    }
+}
+
+impl CpuList {
+    /// Parses the kernel's mask form, `00000000,00000101`, whose last word has the lowest CPUs.
+    pub(crate) fn from_mask(mask: &str) -> Option<Self> {
+        let mut cpus = Vec::new();
+        let mut base = 0;
+        for word in mask.rsplit(',') {
+            let bits = u32::from_str_radix(word, 16).ok()?;
+            for bit in 0..u32::BITS {
+                if bits & (1 << bit) != 0 {
+                    cpus.push(base + bit);
+                }
+            }
+            base += u32::BITS;
+        }
+        Some(Self::from_iter(cpus))
+    }
+
+    /// Sorts the runs, and merges those that overlap or touch.
+    fn from_runs(runs: impl IntoIterator<Item = Run>) -> Self {
+        let mut merged: Vec<Run> = Vec::new();
+        for run in runs.into_iter().sorted_unstable() {
+            match merged.last_mut() {
+                Some(previous) if run.first <= previous.last + 1 => {
+                    previous.last = previous.last.max(run.last);
+                }
+                _ => merged.push(run),
+            }
+        }
+        Self { runs: merged }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        self.runs.iter().flat_map(|&(first, last)| first..=last)
+        self.runs.iter().flat_map(|run| run.first..=run.last)
+    }
+
+    pub(crate) fn lowest(&self) -> Option<u32> {
+        self.runs.first().map(|run| run.first)
     }
 
     pub fn len(&self) -> u32 {
-        self.runs.iter().map(|(first, last)| last - first + 1).sum()
+        self.runs.iter().map(|run| run.last - run.first + 1).sum()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,27 +101,45 @@ impl CpuList {
     }
 
     pub fn contains(&self, cpu: u32) -> bool {
-        self.runs.iter().any(|&(first, last)| (first..=last).contains(&cpu))
+        self.runs
+            .iter()
+            .any(|run| (run.first..=run.last).contains(&cpu))
     }
 
     pub fn intersects(&self, other: &Self) -> bool {
-        self.runs.iter().any(|a| other.runs.iter().any(|b| a.0 <= b.1 && b.0 <= a.1))
+        self.runs
+            .iter()
+            .any(|a| other.runs.iter().any(|b| a.overlaps(*b)))
     }
 
     #[must_use]
     pub fn intersection(&self, other: &Self) -> Self {
-        let overlaps = self.runs.iter().cartesian_product(&other.runs).map(|(a, b)| (a.0.max(b.0), a.1.min(b.1)));
-        Self::from_runs(overlaps.filter(|(first, last)| first <= last))
+        let mut common = Vec::new();
+        for a in &self.runs {
+            for b in &other.runs {
+                if a.overlaps(*b) {
+                    common.push(Run {
+                        first: a.first.max(b.first),
+                        last: a.last.min(b.last),
+                    });
+                }
+            }
+        }
+        Self::from_runs(common)
     }
 
     pub fn union<'a>(lists: impl IntoIterator<Item = &'a Self>) -> Self {
-        Self::from_runs(lists.into_iter().flat_map(|list| list.runs.iter().copied()))
+        Self::from_runs(lists.into_iter().flat_map(|list| &list.runs).copied())
     }
 }
 
 impl FromIterator<u32> for CpuList {
     fn from_iter<I: IntoIterator<Item = u32>>(cpus: I) -> Self {
-        Self::from_runs(cpus.into_iter().filter(|&cpu| cpu < LIMIT).map(|cpu| (cpu, cpu)))
+        let runs = cpus.into_iter().filter(|&cpu| cpu < LIMIT).map(|cpu| Run {
+            first: cpu,
+            last: cpu,
+        });
+        Self::from_runs(runs)
     }
 }
 
@@ -73,20 +147,20 @@ impl FromStr for CpuList {
     type Err = NotACpuList;
 
     fn from_str(text: &str) -> Result<Self, NotACpuList> {
-        let run = |part: &str| {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            Some((first.parse().ok()?, last.parse().ok()?)).filter(|&(first, last)| first <= last && last < LIMIT)
-        };
-        let runs: Option<Vec<_>> = text.split_terminator(',').map(|part| run(part.trim())).collect();
-        runs.map(|runs| Self::from_runs(runs.into_iter())).ok_or_else(|| NotACpuList(text.to_owned()))
+        let mut runs = Vec::new();
+        for part in text.split_terminator(',') {
+            let Some(run) = Run::parse(part.trim()) else {
+                return Err(NotACpuList(text.to_owned()));
+            };
+            runs.push(run);
+        }
+        Ok(Self::from_runs(runs))
     }
 }
 
 impl fmt::Display for CpuList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let run =
-            |&(first, last): &(u32, u32)| if first == last { first.to_string() } else { format!("{first}-{last}") };
-        write!(f, "{}", self.runs.iter().map(run).format(","))
+        write!(f, "{}", self.runs.iter().format(","))
     }
 }
 
@@ -98,8 +172,14 @@ mod tests {
 
     #[test]
     fn lists_are_normalised() {
-        assert_eq!("64-95,0-15,16-31,3".parse::<CpuList>().unwrap().to_string(), "0-31,64-95");
-        assert_eq!(CpuList::from_mask("00000001,00000103").unwrap().to_string(), "0-1,8,32");
+        assert_eq!(
+            "64-95,0-15,16-31,3".parse::<CpuList>().unwrap().to_string(),
+            "0-31,64-95"
+        );
+        assert_eq!(
+            CpuList::from_mask("00000001,00000103").unwrap().to_string(),
+            "0-1,8,32"
+        );
     }
 
     #[test]

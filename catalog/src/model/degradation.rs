@@ -1,14 +1,18 @@
-//! Which devices are degraded. Each is compared with its own best, and with the like devices beside it.
+//! Which devices are degraded.
+//!
+//! Each device is compared with its own best and with its peers, which are the node's usable cards
+//! of the same family and PCI id. A card is among its own peers.
 
 use itertools::Itertools;
 
 use crate::model::device::{Device, LinkKind};
-use crate::model::nic::{Nic, NicForm};
+use crate::model::nic::{Fabric, NicForm};
 use crate::model::pci::PciAddress;
 use crate::model::problem::{Problem, ProblemCode};
 use crate::model::vitals::PcieHop;
 
-/// The count from which each counter is worth a warning. Healthy links gather a few errors over the months.
+/// The count from which each counter is worth a warning. Healthy links gather a few errors over the
+/// months.
 const ERROR_LIMITS: [(&str, u64); 7] = [
     ("aer_fatal", 1),
     ("aer_nonfatal", 1),
@@ -22,116 +26,283 @@ const FLAPS: &str = "link_downed";
 
 /// Sets every device's warnings.
 pub(crate) fn judge(devices: &mut [Device]) {
-    // A card counts once, however many partitions it has.
-    let cards = devices.iter().filter(|device| device.usable()).unique_by(|device| device.pci.ok_or(&device.id));
-    let designs = cards.into_group_map_by(|card| (card.pci_id, card.family));
-    let of_device = |device: &Device| {
-        let Some(like) = designs.get(&(device.pci_id, device.family)).filter(|_| device.usable()) else {
-            return Vec::new();
+    // A card counts once, however many partitions it has. One with no address goes by its id.
+    let cards_by_model = devices
+        .iter()
+        .filter(|device| device.usable())
+        .unique_by(|device| device.pci.ok_or(&device.id))
+        .into_group_map_by(|card| (card.pci_id, card.family));
+
+    let mut all_warnings = Vec::with_capacity(devices.len());
+    for device in devices.iter() {
+        let warnings = match cards_by_model.get(&(device.pci_id, device.family)) {
+            Some(peers) if device.usable() => warnings_of(device, peers, devices),
+            _ => Vec::new(),
         };
-        let found = [
-            (ProblemCode::PcieLink, pcie_link(device, like)),
-            (ProblemCode::LinkRate, link_rate(device, like, devices)),
-            (ProblemCode::PeerLinks, peer_links(device, like)),
-            (ProblemCode::Errors, errors(device, like)),
-            (ProblemCode::Slowdown, device.vitals.slowdown.as_ref().map(|cause| format!("{cause} is slowing it"))),
-        ];
-        found.into_iter().filter_map(|(code, message)| Some(Problem::warning(code, message?))).collect()
-    };
-    let warnings = devices.iter().map(of_device).collect_vec();
-    devices.iter_mut().zip(warnings).for_each(|(device, warnings)| device.warnings = warnings);
-}
-
-/// The most common value, the higher of two that are as common, and how many have it.
-fn most_common(values: impl Iterator<Item = f64>) -> Option<(f64, usize)> {
-    let runs = values.sorted_by(f64::total_cmp).dedup_with_count();
-    runs.max_by_key(|(count, _)| *count).map(|(count, value)| (value, count))
-}
-
-fn pcie_link(device: &Device, like: &[&Device]) -> Option<String> {
-    let describe = |(level, hop): (usize, &PcieHop)| {
-        let same_level = || like.iter().filter_map(|card| card.vitals.pcie.get(level)).unique_by(|hop| hop.from);
-        // Several links that are all held back alike, and not by much, are the board's design.
-        let is_design = |value: fn(&PcieHop) -> Option<f64>, best: f64| {
-            same_level().count() > 1
-                && same_level().all(|other| value(other) == value(hop))
-                && value(hop) >= Some(best / 2.0)
-        };
-        let is_narrow = hop.width < hop.best_width && !is_design(|hop| Some(hop.width.into()), hop.best_width.into());
-        let speeds = hop
-            .speed_gts
-            .zip(hop.best_speed_gts)
-            .filter(|&(speed, best)| speed < best && !is_design(|hop| hop.speed_gts, best));
-        let faults = [
-            is_narrow.then(|| format!("x{} of x{}", hop.width, hop.best_width)),
-            speeds.map(|(speed, best)| format!("{speed} of {best} GT/s")),
-        ];
-        let faults = Some(faults.into_iter().flatten().join(", ")).filter(|faults| !faults.is_empty())?;
-        Some(match Some(hop.from) == device.pci {
-            true => format!("its PCIe link is degraded: {faults}"),
-            false => format!("the PCIe link of the bridge {} above it is degraded: {faults}", hop.from),
-        })
-    };
-    device.vitals.pcie.iter().enumerate().find_map(describe)
-}
-
-/// Whether a PCIe switch joins the NIC to an accelerator, as it does those that carry the jobs' traffic.
-fn is_beside_accelerator(nic: &Device, all: &[Device]) -> bool {
-    fn switch(device: &Device) -> Option<&str> {
-        let path = device.pci_path.as_deref()?;
-        Some(&path[..path.match_indices('/').nth(2)?.0])
+        all_warnings.push(warnings);
     }
-    switch(nic).is_some_and(|own| all.iter().any(|other| !other.is_nic() && switch(other) == Some(own)))
+
+    for (device, warnings) in devices.iter_mut().zip(all_warnings) {
+        device.warnings = warnings;
+    }
 }
 
-fn link_rate(device: &Device, like: &[&Device], all: &[Device]) -> Option<String> {
-    let rate = |nic: &Device| nic.nic.as_ref().filter(|nic| nic.form == NicForm::Physical).and_then(Nic::rate_gbps);
-    let own = rate(device).filter(|&own| like.iter().any(|other| rate(other) > Some(own)))?;
-    // A NIC for storage may have the same chip. It is on another board, fabric or switch, or has a second function.
-    let role = |nic: &Device| {
-        let has_twin = all.iter().any(|other| {
-            other.is_physical()
-                && other.pci.zip(nic.pci).is_some_and(|(a, b)| a != b && PciAddress { function: b.function, ..a } == b)
-        });
-        (
-            nic.vitals.board_id.clone(),
-            nic.nic.as_ref().and_then(|nic| nic.fabric),
-            has_twin,
-            is_beside_accelerator(nic, all),
-        )
-    };
-    let rates = like.iter().filter(|other| role(other) == role(device)).filter_map(|other| rate(other)).collect_vec();
-    let (usual, count) = most_common(rates.iter().copied())?;
+fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Problem> {
+    let mut warnings = Vec::new();
+    if let Some(message) = check_pcie_links(device, peers) {
+        warnings.push(Problem::warning(ProblemCode::PcieLink, message));
+    }
+    if let Some(message) = check_link_rate(device, peers, all) {
+        warnings.push(Problem::warning(ProblemCode::LinkRate, message));
+    }
+    if let Some(message) = check_peer_links(device, peers) {
+        warnings.push(Problem::warning(ProblemCode::PeerLinks, message));
+    }
+    if let Some(message) = check_error_counters(device, peers) {
+        warnings.push(Problem::warning(ProblemCode::Errors, message));
+    }
+    if let Some(cause) = &device.vitals.slowdown {
+        let message = format!("{cause} is slowing it");
+        warnings.push(Problem::warning(ProblemCode::Slowdown, message));
+    }
+    warnings
+}
+
+/// Describes the first degraded link on the way from the device up to the root.
+fn check_pcie_links(device: &Device, peers: &[&Device]) -> Option<String> {
+    for (level, hop) in device.vitals.pcie.iter().enumerate() {
+        let shortfalls = pcie_shortfalls(hop, level, peers);
+        if shortfalls.is_empty() {
+            continue;
+        }
+
+        let link = if device.pci == Some(hop.from) {
+            "its PCIe link".to_owned()
+        } else {
+            format!("the PCIe link of the bridge {} above it", hop.from)
+        };
+        return Some(format!("{link} is degraded: {}", shortfalls.join(", ")));
+    }
+    None
+}
+
+/// The ways in which a link falls short of its best: `x8 of x16`, `8 of 16 GT/s`.
+fn pcie_shortfalls(hop: &PcieHop, level: usize, peers: &[&Device]) -> Vec<String> {
+    let mut shortfalls = Vec::new();
+
+    if hop.width < hop.best_width {
+        let widths = hops_at(level, peers)
+            .map(|other| Some(f64::from(other.width)))
+            .collect_vec();
+        if !is_by_design(hop.width.into(), hop.best_width.into(), &widths) {
+            shortfalls.push(format!("x{} of x{}", hop.width, hop.best_width));
+        }
+    }
+
+    if let (Some(speed), Some(best)) = (hop.speed_gts, hop.best_speed_gts)
+        && speed < best
+    {
+        let speeds = hops_at(level, peers)
+            .map(|other| other.speed_gts)
+            .collect_vec();
+        if !is_by_design(speed, best, &speeds) {
+            shortfalls.push(format!("{speed} of {best} GT/s"));
+        }
+    }
+
+    shortfalls
+}
+
+/// The distinct links that are `level` hops above these cards.
+fn hops_at<'a>(level: usize, cards: &'a [&Device]) -> impl Iterator<Item = &'a PcieHop> {
+    cards
+        .iter()
+        .filter_map(move |card| card.vitals.pcie.get(level))
+        .unique_by(|hop| hop.from)
+}
+
+/// Several links that are all held back alike, and not by much, are the board's design.
+fn is_by_design(value: f64, best: f64, peer_values: &[Option<f64>]) -> bool {
+    peer_values.len() > 1
+        && peer_values.iter().all(|&other| other == Some(value))
+        && value >= best / 2.0
+}
+
+/// Describes a NIC's link if it is slower than is usual among the peers that have the same role.
+fn check_link_rate(device: &Device, peers: &[&Device], all: &[Device]) -> Option<String> {
+    let own = physical_rate(device)?;
+    if !peers.iter().any(|peer| physical_rate(peer) > Some(own)) {
+        return None;
+    }
+
+    let role = NicRole::of(device, all);
+    let rates = peers
+        .iter()
+        .filter(|peer| NicRole::of(peer, all) == role)
+        .filter_map(|peer| physical_rate(peer))
+        .collect_vec();
+    let usual = usual_rate(&rates, &role)?;
+    if own < usual {
+        Some(format!(
+            "its link runs at {own} Gb/s, and those of like NICs at {usual}"
+        ))
+    } else {
+        None
+    }
+}
+
+/// The rate of a physical NIC, in Gb/s.
+fn physical_rate(device: &Device) -> Option<f64> {
+    match &device.nic {
+        Some(nic) if nic.form == NicForm::Physical => nic.rate_gbps(),
+        _ => None,
+    }
+}
+
+/// The rate that the NICs of one role are meant to have, if their actual rates show it.
+fn usual_rate(rates: &[f64], role: &NicRole<'_>) -> Option<f64> {
+    // The NICs that carry the jobs' traffic are all meant to be alike, so two fast ones are proof
+    // enough.
     let best = rates.iter().copied().reduce(f64::max)?;
-    // The NICs that carry the jobs' traffic are all meant to be alike, so two fast ones are proof enough.
-    let is_best_usual = is_beside_accelerator(device, all) && rates.iter().filter(|&&rate| rate >= best).count() > 1;
-    let usual = if is_best_usual { best } else { Some(usual).filter(|_| 2 * count > rates.len())? };
-    (own < usual).then(|| format!("its link runs at {own} Gb/s, and those of like NICs at {usual}"))
+    let at_best = rates.iter().filter(|&&rate| rate >= best).count();
+    if role.is_beside_accelerator && at_best > 1 {
+        return Some(best);
+    }
+
+    let mode = Mode::of(rates.iter().copied())?;
+    let is_majority = 2 * mode.count > rates.len();
+    if is_majority { Some(mode.value) } else { None }
 }
 
-fn peer_links(device: &Device, like: &[&Device]) -> Option<String> {
-    let own = device.vitals.live_links?;
-    let counts = like.iter().filter_map(|card| card.vitals.live_links).collect_vec();
-    let (usual, count) = most_common(counts.iter().filter(|&&count| count > 0).map(|&count| count.into()))?;
-    let kind = like.iter().find_map(|card| card.links.first())?.kind;
-    // A PCIe card may have no bridge on purpose.
-    let should_have_links = own > 0 || kind == LinkKind::NvSwitch || (kind == LinkKind::Xgmi && count > 4);
-    let links = if kind == LinkKind::Xgmi { "XGMI links" } else { "NVLinks" };
-    (f64::from(own) < usual && should_have_links)
-        .then(|| format!("{own} of its {links} are up, and a like card has {usual}"))
+/// What tells apart NICs that have the same chip. One that is for storage is on another board,
+/// fabric or switch, or has a second function.
+#[derive(PartialEq)]
+struct NicRole<'a> {
+    board_id: Option<&'a str>,
+    fabric: Option<Fabric>,
+    has_second_function: bool,
+    is_beside_accelerator: bool,
 }
 
-fn errors(device: &Device, like: &[&Device]) -> Option<String> {
-    let count = |device: &Device, name: &str| device.vitals.errors.get(name).copied().unwrap_or(0);
-    // Each restart of a switch takes all links down once.
-    let shared_flaps =
-        || like.iter().filter(|other| other.pci != device.pci).map(|other| count(other, FLAPS)).min().unwrap_or(0);
-    let is_high = |&&(name, limit): &&(&str, u64)| {
-        count(device, name) >= limit && (name != FLAPS || count(device, name).saturating_sub(shared_flaps()) >= limit)
+impl<'a> NicRole<'a> {
+    fn of(device: &'a Device, all: &[Device]) -> Self {
+        Self {
+            board_id: device.vitals.board_id.as_deref(),
+            fabric: device.nic.as_ref().and_then(|nic| nic.fabric),
+            has_second_function: has_second_function(device, all),
+            is_beside_accelerator: is_beside_accelerator(device, all),
+        }
+    }
+}
+
+/// Whether another physical device is in the same PCI slot.
+fn has_second_function(nic: &Device, all: &[Device]) -> bool {
+    let Some(own) = nic.pci else {
+        return false;
     };
-    let high =
-        ERROR_LIMITS.iter().filter(is_high).map(|(name, _)| format!("{name} {}", count(device, name))).join(", ");
-    (!high.is_empty()).then(|| format!("its link has counted errors: {high}"))
+    all.iter()
+        .filter(|other| other.is_physical())
+        .filter_map(|other| other.pci)
+        .any(|other| {
+            other != own
+                && PciAddress {
+                    function: own.function,
+                    ..other
+                } == own
+        })
+}
+
+/// Whether a PCIe switch joins the NIC to an accelerator, as is so for the NICs that carry the
+/// jobs' traffic.
+fn is_beside_accelerator(nic: &Device, all: &[Device]) -> bool {
+    let Some(switch) = pcie_switch(nic) else {
+        return false;
+    };
+    all.iter()
+        .any(|other| !other.is_nic() && pcie_switch(other) == Some(switch))
+}
+
+/// The first three parts of a device's PCI path: its host bridge, its root port and its topmost
+/// switch.
+fn pcie_switch(device: &Device) -> Option<&str> {
+    let path = device.pci_path.as_deref()?;
+    let (end, _) = path.match_indices('/').nth(2)?;
+    Some(&path[..end])
+}
+
+/// Describes a card's NVLinks or XGMI links if fewer of them are up than on its peers.
+fn check_peer_links(device: &Device, peers: &[&Device]) -> Option<String> {
+    let own = device.vitals.live_links?;
+    let counts = peers.iter().filter_map(|peer| peer.vitals.live_links);
+    let usual = Mode::of(counts.filter(|&count| count > 0).map(f64::from))?;
+    let kind = peers.iter().find_map(|peer| peer.links.first())?.kind;
+
+    // A PCIe card may have no bridge on purpose.
+    let should_have_links =
+        own > 0 || kind == LinkKind::NvSwitch || (kind == LinkKind::Xgmi && usual.count > 4);
+    if !should_have_links || f64::from(own) >= usual.value {
+        return None;
+    }
+
+    let links = if kind == LinkKind::Xgmi {
+        "XGMI links"
+    } else {
+        "NVLinks"
+    };
+    Some(format!(
+        "{own} of its {links} are up, and a like card has {}",
+        usual.value
+    ))
+}
+
+/// Lists the error counters that have reached their limits.
+fn check_error_counters(device: &Device, peers: &[&Device]) -> Option<String> {
+    let mut high = Vec::new();
+    for (name, limit) in ERROR_LIMITS {
+        let count = error_count(device, name);
+        if count < limit {
+            continue;
+        }
+        if name == FLAPS && count.saturating_sub(shared_flaps(device, peers)) < limit {
+            continue;
+        }
+        high.push(format!("{name} {count}"));
+    }
+
+    if high.is_empty() {
+        return None;
+    }
+    Some(format!("its link has counted errors: {}", high.join(", ")))
+}
+
+fn error_count(device: &Device, name: &str) -> u64 {
+    device.vitals.errors.get(name).copied().unwrap_or(0)
+}
+
+/// How often every other peer's link has gone down. Each restart of a switch takes all links down
+/// once, which is not this device's fault.
+fn shared_flaps(device: &Device, peers: &[&Device]) -> u64 {
+    peers
+        .iter()
+        .filter(|peer| peer.pci != device.pci)
+        .map(|peer| error_count(peer, FLAPS))
+        .min()
+        .unwrap_or(0)
+}
+
+/// The most common of some values, and how many have it.
+struct Mode {
+    value: f64,
+    count: usize,
+}
+
+impl Mode {
+    /// Of two values that are equally common, the higher one wins.
+    fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let runs = values.sorted_by(f64::total_cmp).dedup_with_count();
+        let (count, value) = runs.max_by_key(|(count, _)| *count)?;
+        Some(Self { value, count })
+    }
 }
 
 #[cfg(test)]
@@ -139,51 +310,82 @@ mod tests {
     use super::*;
     use crate::tests::inventory_of;
 
+    /// The warnings of a node with 8 GPUs and then 8 NICs, after a change to each device.
     fn warned(change: impl Fn(usize, &mut Device)) -> String {
         let mut devices = inventory_of("h100").devices;
-        devices.iter_mut().enumerate().for_each(|(at, device)| change(at, device));
+        for (at, device) in devices.iter_mut().enumerate() {
+            change(at, device);
+        }
         judge(&mut devices);
-        devices
-            .iter()
-            .flat_map(|device| device.warnings.iter().map(|warning| format!("{} {}", device.name, warning.code)))
-            .join(", ")
+
+        let mut warnings = Vec::new();
+        for device in &devices {
+            for warning in &device.warnings {
+                warnings.push(format!("{} {}", device.name, warning.code));
+            }
+        }
+        warnings.join(", ")
+    }
+
+    fn with_widths(width: fn(usize) -> u32) -> String {
+        warned(|at, device| device.vitals.pcie[0].width = width(at))
+    }
+
+    fn slow_down(device: &mut Device) {
+        if let Some(nic) = &mut device.nic {
+            nic.ports[0].rate_gbps = Some(100.0);
+        }
+    }
+
+    fn with_slow_nics(is_slow: fn(usize) -> bool) -> String {
+        warned(|at, device| {
+            if is_slow(at) {
+                slow_down(device);
+            }
+        })
+    }
+
+    /// Every NIC but the first has flapped 20 times.
+    fn with_flaps_of_first_nic(count: u64) -> String {
+        warned(|at, device| {
+            if device.is_nic() {
+                let flaps = if at == 8 { count } else { 20 };
+                device.vitals.errors.insert(FLAPS.to_owned(), flaps);
+            }
+        })
     }
 
     #[test]
     fn a_narrow_link_is_a_design_only_if_all_are_alike() {
-        assert_eq!(warned(|at, device| device.vitals.pcie[0].width = if at == 3 { 8 } else { 16 }), "gpu3 pcie_link");
-        assert_eq!(warned(|_, device| device.vitals.pcie[0].width = 8), "");
         assert_eq!(
-            warned(|at, device| device.vitals.pcie[0].width = if at < 8 { 2 } else { 16 }).matches("gpu").count(),
-            8
+            with_widths(|at| if at == 3 { 8 } else { 16 }),
+            "gpu3 pcie_link"
         );
+        assert_eq!(with_widths(|_| 8), "");
+
+        let all_gpus_far_below = with_widths(|at| if at < 8 { 2 } else { 16 });
+        assert_eq!(all_gpus_far_below.matches("gpu").count(), 8);
     }
 
     #[test]
     fn a_slow_nic_is_compared_only_with_those_of_its_role() {
-        let slow = |at: usize, device: &mut Device| {
-            device.nic.iter_mut().filter(|_| at == 9).for_each(|nic| nic.ports[0].rate_gbps = Some(100.0))
-        };
-        assert_eq!(warned(slow), "mlx5_1 link_rate");
-        assert_eq!(warned(|at, device| slow(at.min(9), device)).matches("link_rate").count(), 0);
-        assert_eq!(warned(|at, device| slow(if at > 10 { 9 } else { 0 }, device)).matches("link_rate").count(), 5);
-        let for_storage = |at: usize, device: &mut Device| {
-            slow(at, device);
-            device.vitals.board_id = (at == 9).then(|| "other".to_owned());
-        };
-        assert_eq!(warned(for_storage), "");
+        assert_eq!(with_slow_nics(|at| at == 9), "mlx5_1 link_rate");
+        assert_eq!(with_slow_nics(|at| at >= 9).matches("link_rate").count(), 0);
+        assert_eq!(with_slow_nics(|at| at > 10).matches("link_rate").count(), 5);
+
+        let for_storage = warned(|at, device| {
+            device.vitals.board_id = None;
+            if at == 9 {
+                slow_down(device);
+                device.vitals.board_id = Some("other".to_owned());
+            }
+        });
+        assert_eq!(for_storage, "");
     }
 
     #[test]
     fn flaps_that_all_links_share_are_no_warning() {
-        let flapped = |most: u64| {
-            warned(|at, device| {
-                device
-                    .vitals
-                    .errors
-                    .extend(device.is_nic().then(|| (FLAPS.to_owned(), if at == 8 { most } else { 20 })))
-            })
-        };
-        assert_eq!([flapped(22), flapped(25)], ["", "mlx5_0 errors"]);
+        assert_eq!(with_flaps_of_first_nic(22), "");
+        assert_eq!(with_flaps_of_first_nic(25), "mlx5_0 errors");
     }
 }

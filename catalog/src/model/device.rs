@@ -25,11 +25,24 @@ use crate::text;
 pub struct DeviceId(String);
 
 /// The ways in which drivers and runtimes number devices. None can be computed from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display, ToSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    ToSchema,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Numbering {
-    /// The N of `neuronN`, `accelN`, `hlN` or `cxiN`, or of a file in `/dev/tenstorrent` or `/dev/vfio`.
+    /// The N of `neuronN`, `accelN`, `hlN` or `cxiN`, or of a file in `/dev/tenstorrent` or
+    /// `/dev/vfio`.
     Index,
     /// The minor number of its device file.
     Minor,
@@ -90,7 +103,8 @@ pub struct Partition {
     pub profile: Option<String>,
 }
 
-/// The facts that a scan has found, with the device's health, its policy and its occupancy. The JSON is one flat object.
+/// The facts that a scan has found, with the device's health, its policy and its occupancy. The
+/// JSON is one flat object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Device {
     pub id: DeviceId,
@@ -130,7 +144,7 @@ pub struct Device {
     pub partition: Option<Partition>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub form: Option<DeviceForm>,
-    /// Its PCI class is VGA, which cards made only to compute do not have.
+    /// Whether the PCI class is VGA, which cards made only to compute do not have.
     #[serde(skip)]
     pub(crate) drives_screens: bool,
     /// The RDMA device that is part of an accelerator.
@@ -149,7 +163,7 @@ pub struct Device {
     /// The groups that a user other than root must be in to open the nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<u32>,
-    /// The processes that its driver lists.
+    /// The processes that the driver lists as using the device.
     #[serde(skip)]
     pub processes: Vec<Holder>,
     usable: bool,
@@ -162,7 +176,11 @@ pub struct Device {
     #[serde(flatten)]
     #[schema(inline)]
     pub occupancy: DeviceOccupancy,
-    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "ProblemsAs::<NoteJson>")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        with = "ProblemsAs::<NoteJson>"
+    )]
     #[schema(value_type = Vec<NoteJson>)]
     pub notes: Vec<Problem>,
     #[serde(default, skip_serializing_if = "Vitals::is_empty")]
@@ -176,10 +194,13 @@ pub struct Device {
 }
 
 impl DeviceId {
-    /// Joins the words of `text` behind the kind. Room is left for a suffix within a label's 63 characters.
+    /// This leaves room for a suffix within the 63 characters of a DNS label.
+    const MAX_LENGTH: usize = 56;
+
+    /// Joins the kind and the words of `text` with hyphens.
     pub(crate) fn new(kind: Kind, text: impl fmt::Display) -> Self {
         let mut label = text::words(&format!("{kind} {text}")).join("-");
-        label.truncate(56);
+        label.truncate(Self::MAX_LENGTH);
         Self(label.trim_end_matches('-').to_owned())
     }
 
@@ -193,7 +214,9 @@ impl DeviceId {
 
     /// Whether this is the id of a partition of `card`, present or past.
     pub fn is_part_of(&self, card: &Self) -> bool {
-        self.0.strip_prefix(&card.0).is_some_and(|rest| rest.starts_with('-'))
+        self.0
+            .strip_prefix(&card.0)
+            .is_some_and(|rest| rest.starts_with('-'))
     }
 }
 
@@ -213,7 +236,7 @@ impl Peer {
 }
 
 impl Device {
-    /// A healthy device of which nothing is known yet. `identity` is what makes its id.
+    /// A healthy device of which nothing is known yet. Its id is made from `identity`.
     pub(crate) fn new(spec: &FamilySpec, identity: impl fmt::Display) -> Self {
         Self {
             id: DeviceId::new(spec.kind, identity),
@@ -261,13 +284,15 @@ impl Device {
         }
     }
 
-    /// The model of its card, without a partition's profile.
+    /// The model of the device's card, without a partition's profile.
     pub fn card_model(&self) -> Option<&str> {
         self.model.as_deref()?.split(" MIG ").next()
     }
 
     pub(crate) fn note_vendor_fact(&mut self, name: &str, value: Option<impl ToString>) {
-        self.vendor_facts.extend(value.map(|value| (name.to_owned(), value.to_string())));
+        if let Some(value) = value {
+            self.vendor_facts.insert(name.to_owned(), value.to_string());
+        }
     }
 
     pub(crate) fn vendor_fact(&self, name: &str) -> Option<String> {
@@ -276,13 +301,20 @@ impl Device {
 
     /// For a partition, the id that its card has while it is whole.
     pub fn card_id(&self) -> Option<DeviceId> {
-        self.partition.as_ref().and(self.pci).map(|address| DeviceId::new(self.kind, address))
+        match (&self.partition, self.pci) {
+            (Some(_), Some(address)) => Some(DeviceId::new(self.kind, address)),
+            _ => None,
+        }
     }
 
-    /// Whether it is hardware, as opposed to something that an administrator makes and unmakes.
+    /// Whether the device is hardware, as opposed to something that an administrator makes and
+    /// unmakes.
     pub fn is_physical(&self) -> bool {
         self.form != Some(DeviceForm::VirtualFunction)
-            && self.nic.as_ref().is_none_or(|nic| nic.form == NicForm::Physical)
+            && self
+                .nic
+                .as_ref()
+                .is_none_or(|nic| nic.form == NicForm::Physical)
     }
 
     pub fn health(&self) -> &Health {
@@ -294,16 +326,19 @@ impl Device {
         self.health = health;
     }
 
-    /// Gives `health` its next step, and adds a note that stays in view when a cordon or an older fault hides that health.
+    /// Gives `health` its next step, and adds a note that stays in view when a cordon or an older
+    /// fault hides that health.
     pub(crate) fn advise_on(&mut self, mut health: Health, next_step: &str) -> Health {
         if let Some(reason) = &health.reason {
-            self.notes.push(Problem::new(ProblemCode::Health, reason, next_step));
+            self.notes
+                .push(Problem::new(ProblemCode::Health, reason, next_step));
         }
         health.next_step = Some(next_step.to_owned());
         health
     }
 
-    /// Whether this release knows what the device is and how it is. One that it does not know is never granted.
+    /// Whether this release knows the device's kind, family, vendor and state of health. A device
+    /// that it does not know is never granted.
     pub fn is_recognised(&self) -> bool {
         self.kind != Kind::Unrecognised
             && self.family != Family::Unrecognised
@@ -319,17 +354,18 @@ impl Device {
         self.kind == Kind::Rdma
     }
 
-    /// Whether its name is `gpuN`. Virtual functions come and go by the dozen, so they go by their addresses.
+    /// Whether the device is named `gpuN`. Virtual functions come and go by the dozen, so they are
+    /// named after their addresses.
     pub fn is_numbered_gpu(&self) -> bool {
         self.kind == Kind::Gpu && self.is_physical()
     }
 
-    /// The owner that the config gives it, whether or not an earlier one still has it.
+    /// The owner that the config names, whether or not an earlier owner still has the device.
     pub fn configured_owner(&self) -> Owner {
         self.policy.next_owner.unwrap_or(self.policy.owner)
     }
 
-    /// Whether `consumer` may hand it out.
+    /// Whether `consumer` may hand the device out.
     pub fn serves(&self, consumer: Owner) -> bool {
         self.policy.owner == consumer || !self.policy.dedicated
     }
@@ -338,24 +374,32 @@ impl Device {
         self.numbers.get(&numbering).copied()
     }
 
-    /// Its own nodes, then the shared ones.
+    /// The device's own nodes, then the shared ones.
     pub fn all_nodes(&self) -> impl Iterator<Item = &String> {
         self.nodes.iter().chain(&self.shared_nodes)
     }
 
-    /// Whether it is bound to vfio for a virtual machine, and not because its own runtime works through vfio.
+    /// Whether the device is bound to vfio for a virtual machine, and not because its own runtime
+    /// works through vfio.
     pub fn is_passed_through(&self) -> bool {
-        self.sysfs.is_none() && self.driver.as_ref().is_some_and(|driver| driver.contains("vfio"))
+        self.sysfs.is_none()
+            && self
+                .driver
+                .as_ref()
+                .is_some_and(|driver| driver.contains("vfio"))
     }
 
-    /// A fault stays in view, since it harms the virtual machines too.
+    /// Marks the device as one that is not meant for jobs. A fault stays in view, since it harms
+    /// the virtual machines too.
     pub(crate) fn set_aside(&mut self, form: DeviceForm, reason: &str) {
         self.form = Some(form);
-        if self.health().state != HealthState::Unhealthy {
-            let mut health = Health::incomplete(reason, "");
-            health.clears = None;
-            self.set_health(health);
+        if self.health.state == HealthState::Unhealthy {
+            return;
         }
+
+        let mut health = Health::incomplete(reason, "");
+        health.clears = None;
+        self.set_health(health);
     }
 }
 
@@ -365,12 +409,25 @@ mod tests {
 
     #[test]
     fn advice_belongs_to_the_fault_that_it_was_given_for() {
-        let mut card = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
-        let fault = card.advise_on(Health::unhealthy("the versions differ", "they match"), "reboot");
+        let mut card = Device::new(
+            &FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu),
+            0,
+        );
+        let fault = card.advise_on(
+            Health::unhealthy("the versions differ", "they match"),
+            "reboot",
+        );
         card.set_health(fault);
         let sent: Device = serde_json::from_value(serde_json::json!(card)).unwrap();
         assert_eq!(sent.health().next_step.as_deref(), Some("reboot"));
-        assert_eq!(sent.notes, [Problem::new(ProblemCode::Health, "the versions differ", "reboot")]);
+        assert_eq!(
+            sent.notes,
+            [Problem::new(
+                ProblemCode::Health,
+                "the versions differ",
+                "reboot"
+            )]
+        );
 
         card.set_health(Health::unhealthy("it is lost", "it is found"));
         assert_eq!(card.health().next_step, None);
@@ -378,7 +435,10 @@ mod tests {
 
     #[test]
     fn the_json_is_one_flat_object() {
-        let card = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
+        let card = Device::new(
+            &FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu),
+            0,
+        );
         let json = serde_json::json!(card);
         assert_eq!(json["owner"], "local");
         assert_eq!(json["holders"], serde_json::json!([]));

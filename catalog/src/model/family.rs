@@ -8,7 +8,18 @@ use utoipa::ToSchema;
 use crate::model::nic::Fabric;
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumIter, ToSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::EnumIter,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
@@ -45,16 +56,27 @@ pub enum Grouping {
 /// How many holders the hardware can serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tenancy {
-    /// One, for this reason.
+    /// One holder, for the given reason.
     Single(&'static str),
-    /// One, unless all ask to share.
+    /// One holder, unless all of them ask to share.
     Shareable,
-    /// Many, whether they ask or not.
+    /// Many holders, whether they ask to share or not.
     Shared,
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumIter, ToSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::EnumIter,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -71,7 +93,9 @@ pub enum Kind {
     Unrecognised,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Vendor {
@@ -94,7 +118,7 @@ pub enum Vendor {
 }
 
 impl Kind {
-    /// What people call one: `GPU`, `Neuron device`.
+    /// What people call a device of this kind: `GPU`, `Neuron device`.
     pub fn noun(self) -> &'static str {
         match self {
             Self::Gpu => "GPU",
@@ -108,7 +132,8 @@ impl Kind {
         }
     }
 
-    /// One word selects all kinds of a role, so a lesser device of one must not stand in for a card of another.
+    /// One word selects all kinds of a role, so a lesser device of one kind must not stand in for a
+    /// card of another kind.
     pub fn role(self) -> DeviceRole {
         match self {
             Self::Gpu => DeviceRole::Gpu,
@@ -120,7 +145,7 @@ impl Kind {
 
 impl Vendor {
     pub(crate) fn from_pci(id: u16) -> Option<Self> {
-        Some(match id {
+        let vendor = match id {
             0x1002 | 0x1022 | 0x1dd8 => Self::Amd,
             0x1077 => Self::Qlogic,
             0x10de => Self::Nvidia,
@@ -135,12 +160,15 @@ impl Vendor {
             0x1e52 => Self::Tenstorrent,
             0x8086 => Self::Intel,
             _ => return None,
-        })
+        };
+        Some(vendor)
     }
 }
 
 /// What a family's devices are for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumIter,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum DeviceRole {
     Gpu,
@@ -155,7 +183,7 @@ pub enum DeviceRole {
 pub(crate) struct FamilySpec {
     pub family: Family,
     pub kind: Kind,
-    /// `None` where each device's PCI id tells.
+    /// `None` where the vendor comes from each device's PCI id.
     pub vendor: Option<Vendor>,
     pub role: DeviceRole,
     /// The words that select this family, beside the names of its kind and its role.
@@ -174,9 +202,9 @@ pub(crate) struct FamilySpec {
     pub slurm_env_flag: Option<&'static str>,
     /// The name of the vendor's own DRA driver.
     pub dra_driver: Option<&'static str>,
-    /// Consumers that have only a count of GPUs mean this family's whole cards.
+    /// Whether consumers that have only a count of GPUs mean this family's whole cards.
     pub is_plain_gpu: bool,
-    /// Its runtime locks more memory than a container may by default.
+    /// Whether the family's runtime locks more memory than a container may by default.
     pub locks_memory: bool,
 }
 

@@ -9,7 +9,7 @@ use crate::model::pci::PciAddress;
 pub struct Fault {
     pub code: FaultCode,
     pub pci: PciAddress,
-    /// The number that tells the partitions that it concerns, where it does not concern the whole card.
+    /// The number that identifies the affected partitions. `None` if the whole card is affected.
     pub partition: Option<(Numbering, u32)>,
     pub reason: String,
     /// `None` for an error that harms no later job, and so is only a notice.
@@ -32,7 +32,8 @@ pub enum Remedy {
 }
 
 impl Fault {
-    /// Whether it concerns this device. A fault of a partition concerns the whole card where that is not divided so.
+    /// Whether the fault concerns this device. A partition's fault concerns the whole card if the
+    /// card is not divided in that way.
     pub fn concerns(&self, device: &Device) -> bool {
         if device.pci != Some(self.pci) {
             return false;

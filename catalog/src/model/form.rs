@@ -1,4 +1,4 @@
-//! Devices that are not what a plain request is after.
+//! Devices that a plain request does not ask for.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

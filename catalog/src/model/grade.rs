@@ -32,43 +32,67 @@ impl Device {
         }
     }
 
-    /// What people call its form: `display adapter`, `integrated NPU`.
+    /// What people call the device's form: `display adapter`, `integrated NPU`.
     pub fn form_noun(&self) -> Option<String> {
-        self.form.map(|form| match form {
-            DeviceForm::Integrated if self.kind != Kind::Gpu => "integrated NPU".to_owned(),
-            _ => form.to_string(),
-        })
+        let form = self.form?;
+        if form == DeviceForm::Integrated && self.kind != Kind::Gpu {
+            return Some("integrated NPU".to_owned());
+        }
+        Some(form.to_string())
     }
 
-    /// The grade below which nothing may stand in for it. A card with no driver may yet turn out to be partitions.
+    /// The grade below which nothing may stand in for this device.
     pub fn grade_to_wait_for(&self) -> Option<Grade> {
+        if self.is_passed_through() {
+            return None;
+        }
+        let grade = self.grade()?;
+
+        // A card with no driver may yet turn out to be partitions.
         let is_undriven = self.sysfs.is_none() && self.health().state != HealthState::Missing;
-        let grade = self.grade().filter(|_| !self.is_passed_through())?;
-        Some(if is_undriven { grade.max(Grade::Partition) } else { grade })
+        if is_undriven {
+            Some(grade.max(Grade::Partition))
+        } else {
+            Some(grade)
+        }
     }
 
-    /// Whether it is a partition beside a whole card of its kind, which a scheduler must count apart from those.
-    pub fn is_partition_beside_card<'a>(&self, devices: impl IntoIterator<Item = &'a Self>) -> bool {
-        let is_whole = |other: &Self| other.kind == self.kind && other.grade_to_wait_for() == Some(Grade::Whole);
-        self.partition.is_some() && devices.into_iter().any(is_whole)
+    /// Whether this is a partition, and `devices` has a whole card of the same kind. A scheduler
+    /// must count the two apart.
+    pub fn is_partition_beside_card<'a>(
+        &self,
+        devices: impl IntoIterator<Item = &'a Self>,
+    ) -> bool {
+        if self.partition.is_none() {
+            return false;
+        }
+        devices
+            .into_iter()
+            .any(|other| other.kind == self.kind && other.grade_to_wait_for() == Some(Grade::Whole))
     }
 
-    /// Whether it has another purpose than to serve jobs, so that being unusable is no fault.
+    /// Whether the device is not meant to serve jobs, so that being unusable is no fault.
     pub fn is_set_aside(&self) -> bool {
         self.grade().is_none()
     }
 
-    /// Whether a scheduler that counts `devices` must not count this one, because a job that asks for any device of
-    /// the kind could be given it in place of a real card.
+    /// Whether a scheduler that counts `devices` must not count this one, because a job that asks
+    /// for any device of the kind could be given it in place of a real card.
     pub fn is_passed_over<'a>(&self, devices: impl IntoIterator<Item = &'a Self>) -> bool {
-        let is_better = |other: &Self| {
-            other.kind.role() == self.kind.role()
-                && other.grade_to_wait_for().is_some_and(|grade| grade < Grade::Lesser)
-        };
         match self.grade() {
             None => true,
-            Some(Grade::Lesser) => devices.into_iter().any(is_better),
-            Some(_) => false,
+            Some(Grade::Whole | Grade::Partition) => false,
+            Some(Grade::Lesser) => devices
+                .into_iter()
+                .any(|other| other.kind.role() == self.kind.role() && other.is_real_card()),
         }
+    }
+
+    /// Whether this is a card or a partition for which no lesser device may stand in.
+    fn is_real_card(&self) -> bool {
+        matches!(
+            self.grade_to_wait_for(),
+            Some(Grade::Whole | Grade::Partition)
+        )
     }
 }

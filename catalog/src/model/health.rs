@@ -29,8 +29,11 @@ pub enum HealthState {
     Unrecognised,
 }
 
-/// The checks that can be blind while the others answer. Only the check that found a fault can clear it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter, ToSchema)]
+/// The checks that can be blind while the others answer. Only the check that found a fault can
+/// clear it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Check {
     Memory,
@@ -103,9 +106,12 @@ impl Health {
         }
     }
 
-    /// Healthy, with these counters at 0. It says nothing of any other counter.
+    /// Healthy, with these counters at 0. The reading says nothing of any other counter.
     pub(crate) fn healthy_with_zeroes(counters: Vec<String>) -> Self {
-        Self { zeroes: Some(counters), ..Self::healthy() }
+        Self {
+            zeroes: Some(counters),
+            ..Self::healthy()
+        }
     }
 
     /// Nothing has failed, but nothing could be checked either.
@@ -114,12 +120,20 @@ impl Health {
     }
 
     pub fn new(state: HealthState, reason: impl Into<String>, clears: impl Into<String>) -> Self {
-        Self { state, reason: Some(reason.into()), clears: Some(clears.into()), ..Self::healthy() }
+        Self {
+            state,
+            reason: Some(reason.into()),
+            clears: Some(clears.into()),
+            ..Self::healthy()
+        }
     }
 
     /// Healthy, in a passing state that deserves a remark, and in which its counters tell nothing.
     pub(crate) fn routine(reason: impl Into<String>) -> Self {
-        Self { reason: Some(reason.into()), ..Self::unchecked() }
+        Self {
+            reason: Some(reason.into()),
+            ..Self::unchecked()
+        }
     }
 
     pub(crate) fn unknown(reason: impl Into<String>) -> Self {
@@ -131,7 +145,11 @@ impl Health {
     }
 
     pub fn latched(reason: impl Into<String>, clears: &str) -> Self {
-        Self { latched: true, ..Self::unhealthy(reason, format!("{clears}, or `devagent forget` acknowledges it")) }
+        let clears = format!("{clears}, or `devagent forget` acknowledges it");
+        Self {
+            latched: true,
+            ..Self::unhealthy(reason, clears)
+        }
     }
 
     pub(crate) fn incomplete(reason: impl Into<String>, clears: impl Into<String>) -> Self {
@@ -140,19 +158,27 @@ impl Health {
 
     /// A latched fault that these counters show.
     pub(crate) fn counted(reason: impl Into<String>, clears: &str, counts: Counts) -> Self {
-        Self { counts, ..Self::latched(reason, clears) }
+        Self {
+            counts,
+            ..Self::latched(reason, clears)
+        }
     }
 
     pub(crate) fn found_by(self, check: Check) -> Self {
         Self { check, ..self }
     }
 
-    /// Whether this reading shows that an earlier fault has gone. Silence does not.
+    /// Whether this reading shows that an earlier fault has gone. A reading that lacks the fault's
+    /// check, or one of its counters, does not.
     pub fn disproves(&self, fault: &Self) -> bool {
-        let has_read_its_counters = |zeroes: &Vec<String>| fault.counts.keys().all(|counter| zeroes.contains(counter));
-        self.state == HealthState::Healthy
-            && !self.unchecked.contains(&fault.check)
-            && self.zeroes.as_ref().is_none_or(has_read_its_counters)
+        if self.state != HealthState::Healthy || self.unchecked.contains(&fault.check) {
+            return false;
+        }
+
+        match &self.zeroes {
+            Some(zeroes) => fault.counts.keys().all(|counter| zeroes.contains(counter)),
+            None => true,
+        }
     }
 
     pub fn is_usable(&self) -> bool {

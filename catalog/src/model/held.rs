@@ -6,19 +6,33 @@ use crate::model::device::Device;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Held<'a> {
     pub device: &'a Device,
+    /// `None` for the whole device.
     pub units: Option<Vec<u32>>,
 }
 
 impl<'a> Held<'a> {
     pub fn whole(device: &'a Device) -> Self {
-        Self { device, units: None }
+        Self {
+            device,
+            units: None,
+        }
     }
 
     pub fn is_whole(&self) -> bool {
-        self.units.as_ref().is_none_or(|units| units.len() == self.device.units.unwrap_or(0) as usize)
+        match &self.units {
+            Some(units) => units.len() == self.device_unit_count() as usize,
+            None => true,
+        }
     }
 
     pub fn unit_indices(&self) -> Vec<u32> {
-        self.units.clone().unwrap_or_else(|| (0..self.device.units.unwrap_or(0)).collect())
+        match &self.units {
+            Some(units) => units.clone(),
+            None => (0..self.device_unit_count()).collect(),
+        }
+    }
+
+    fn device_unit_count(&self) -> u32 {
+        self.device.units.unwrap_or(0)
     }
 }

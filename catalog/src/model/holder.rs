@@ -7,7 +7,9 @@ use utoipa::ToSchema;
 
 use crate::model::owner::Owner;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum HolderKind {
@@ -68,6 +70,7 @@ impl Holder {
             HolderKind::Process => None,
             HolderKind::Unrecognised => Some(Owner::Unrecognised),
         };
+
         Self {
             kind,
             id,

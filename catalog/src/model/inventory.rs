@@ -10,6 +10,7 @@ use crate::model::device::{Device, DeviceId};
 use crate::model::family::Family;
 use crate::model::mount::Mount;
 use crate::model::problem::{NoteJson, Problem, ProblemsAs};
+use crate::text;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Inventory {
@@ -39,7 +40,11 @@ pub struct Node {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub driver_files: BTreeMap<Family, Vec<Mount>>,
     /// Accelerators that the node has and that are not listed, and why.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "ProblemsAs::<NoteJson>")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        with = "ProblemsAs::<NoteJson>"
+    )]
     #[schema(value_type = Vec<NoteJson>)]
     pub notes: Vec<Problem>,
     /// It is a virtual machine.
@@ -68,13 +73,22 @@ pub struct UnmetExpectation {
 
 impl UnmetExpectation {
     pub fn new(selector: String, message: String, is_due_to_cordons: bool) -> Self {
-        Self { selector, message, devices: Vec::new(), is_due_to_cordons }
+        Self {
+            selector,
+            message,
+            devices: Vec::new(),
+            is_due_to_cordons,
+        }
     }
 }
 
 impl Inventory {
     pub fn new(node: Node, devices: Vec<Device>) -> Self {
-        let mut inventory = Self { schema: 1, node, devices };
+        let mut inventory = Self {
+            schema: 1,
+            node,
+            devices,
+        };
         inventory.sort();
         inventory
     }
@@ -82,7 +96,10 @@ impl Inventory {
     /// Restores list order after devices were added or renamed.
     pub fn sort(&mut self) {
         self.devices.sort_by(|a, b| {
-            (a.is_nic(), a.kind).cmp(&(b.is_nic(), b.kind)).then_with(|| crate::text::natural(&a.name, &b.name))
+            a.is_nic()
+                .cmp(&b.is_nic())
+                .then_with(|| a.kind.cmp(&b.kind))
+                .then_with(|| text::natural(&a.name, &b.name))
         });
     }
 
@@ -94,8 +111,16 @@ impl Inventory {
 impl Node {
     /// The socket that holds all of these CPUs, if one does.
     pub fn socket_of(&self, cpus: &CpuList) -> Option<u32> {
-        let mut touched = (0..).zip(&self.socket_cpus).filter(|(_, socket)| socket.intersects(cpus));
-        let (socket, _) = touched.next()?;
-        touched.next().is_none().then_some(socket)
+        let mut found = None;
+        for (number, socket) in (0..).zip(&self.socket_cpus) {
+            if !socket.intersects(cpus) {
+                continue;
+            }
+            if found.is_some() {
+                return None;
+            }
+            found = Some(number);
+        }
+        found
     }
 }

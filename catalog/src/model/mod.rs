@@ -1,4 +1,7 @@
 //! The data that discovery produces. Its serde form is the public JSON.
+//!
+//! The comments on a type that derives `ToSchema`, and on its fields, are published in the API's
+//! OpenAPI document.
 
 pub(crate) mod condition;
 pub(crate) mod cpu_layout;

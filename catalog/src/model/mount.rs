@@ -23,7 +23,11 @@ pub struct Extras {
 impl Mount {
     /// A read-only mount.
     pub fn new(host: impl Into<String>, container: impl Into<String>) -> Self {
-        Self { host: host.into(), container: container.into(), writable: false }
+        Self {
+            host: host.into(),
+            container: container.into(),
+            writable: false,
+        }
     }
 
     /// A read-only mount at the host's own path.

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Fabric {
     InfiniBand,
@@ -70,16 +72,23 @@ impl LostLink {
 
 impl Nic {
     pub(crate) fn new(fabric: Option<Fabric>, form: NicForm, ports: Vec<Port>) -> Self {
-        Self { fabric, form, ports, lost_link: None }
+        Self {
+            fabric,
+            form,
+            ports,
+            lost_link: None,
+        }
     }
 
     pub fn has_active_port(&self) -> bool {
         self.ports.iter().any(|port| port.active == Some(true))
     }
 
-    /// The rate of its fastest port that is not known to be down.
+    /// The rate of the fastest port that is not known to be down.
     pub fn rate_gbps(&self) -> Option<f64> {
-        self.live_ports().filter_map(|port| port.rate_gbps).reduce(f64::max)
+        self.live_ports()
+            .filter_map(|port| port.rate_gbps)
+            .reduce(f64::max)
     }
 
     pub(crate) fn live_ports(&self) -> impl Iterator<Item = &Port> {

@@ -7,10 +7,12 @@ use itertools::Itertools;
 use crate::model::device::Device;
 use crate::model::nic::{Fabric, Nic, NicForm};
 
-/// A port is slow if another is more than this many times as fast. Up to that, nearness is worth more.
+/// A port is slow if another is more than this many times as fast. Up to that factor, being near an
+/// accelerator is worth more than being fast.
 pub(crate) const SLOWER_BY: f64 = 2.0;
 
-/// What counts against a NIC before its distance does. Compared field by field, and less is better.
+/// What counts against a NIC before its distance does. Handicaps are compared field by field, and
+/// less is better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Handicap {
     is_software: bool,
@@ -18,11 +20,12 @@ pub(crate) struct Handicap {
     is_virtual: bool,
 }
 
-/// Compared field by field, and less is better.
+/// How good a fabric is for a job. Ranks are compared field by field, and less is better.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FabricRank {
     handicap: Option<Handicap>,
-    /// The bits of the sum, since a number that is not negative sorts as its bits do.
+    /// The sum of the rates, as the bits of an `f64`. A float that is not negative sorts as its
+    /// bits do.
     total_gbps: Reverse<u64>,
     /// Between equals, Ethernet is the likelier to be for storage or management.
     is_ethernet: bool,
@@ -35,8 +38,10 @@ pub(crate) struct NicRanking {
 
 impl NicRanking {
     pub fn among<'a>(nics: impl Iterator<Item = &'a Device>) -> Self {
-        let hardware = nics.filter(|device| device.usable() && form(device) != Some(NicForm::Software));
-        Self { fastest_gbps: hardware.filter_map(rate).fold(0.0, f64::max) }
+        let hardware =
+            nics.filter(|device| device.usable() && form(device) != Some(NicForm::Software));
+        let fastest_gbps = hardware.filter_map(rate).fold(0.0, f64::max);
+        Self { fastest_gbps }
     }
 
     pub fn handicap(&self, nic: &Device) -> Handicap {
@@ -49,30 +54,65 @@ impl NicRanking {
 
     /// The handicap of the worst NIC among the best `count`.
     pub fn worst_needed(&self, nics: &[&Device], count: usize) -> Option<Handicap> {
-        nics.iter().map(|nic| self.handicap(nic)).k_smallest(count).max()
+        nics.iter()
+            .map(|nic| self.handicap(nic))
+            .k_smallest(count)
+            .max()
     }
 
-    /// The rank of one fabric's NICs, for a job that needs `count` of them. Like cards that are down or degraded count
-    /// in full, so that one bad cable does not put a node on another fabric than its peers.
+    /// The rank of one fabric's NICs, for a job that needs `count` of them.
     pub fn fabric(&self, nics: &[&Device], installed: &[Device], count: usize) -> FabricRank {
         let handicap = self.worst_needed(nics, count);
-        let useful = nics.iter().filter(|nic| Some(self.handicap(nic)) <= handicap).collect_vec();
-        let fabric_of = |device: &Device| device.nic.as_ref().map(|nic| nic.fabric);
-        let gbps = |card: &Device| {
-            let counts = !card.usable() || !card.warnings.is_empty() || useful.iter().any(|nic| nic.id == card.id);
-            let peers =
-                useful.iter().filter(|nic| counts && (nic.pci_id, fabric_of(nic)) == (card.pci_id, fabric_of(card)));
-            peers.filter_map(|nic| rate(nic)).reduce(f64::max)
-        };
-        let total =
-            installed.iter().filter(|card| !card.is_set_aside()).filter_map(gbps).fold(0.0, |sum, rate| sum + rate);
-        let fabric = nics.first().and_then(|device| device.nic.as_ref()?.fabric);
-        FabricRank { handicap, total_gbps: Reverse(total.to_bits()), is_ethernet: is_ethernet(fabric) }
+        let useful = nics
+            .iter()
+            .copied()
+            .filter(|nic| Some(self.handicap(nic)) <= handicap)
+            .collect_vec();
+        let fabric = nics.first().and_then(|nic| fabric_of(nic));
+
+        FabricRank {
+            handicap,
+            total_gbps: Reverse(total_gbps(&useful, installed).to_bits()),
+            is_ethernet: is_ethernet(fabric),
+        }
     }
+}
+
+/// The bandwidth of the `useful` NICs. Installed cards of the same model that are down or degraded
+/// count in full, so that one bad cable does not put a node on another fabric than its peers.
+fn total_gbps(useful: &[&Device], installed: &[Device]) -> f64 {
+    let mut total = 0.0;
+    for card in installed {
+        if card.is_set_aside() {
+            continue;
+        }
+        let is_impaired = !card.usable() || !card.warnings.is_empty();
+        if !is_impaired && !useful.iter().any(|nic| nic.id == card.id) {
+            continue;
+        }
+
+        let alike = useful.iter().copied().filter(|nic| is_alike(nic, card));
+        if let Some(best) = alike.filter_map(rate).reduce(f64::max) {
+            total += best;
+        }
+    }
+    total
+}
+
+/// Whether two devices are NICs of the same model on the same fabric.
+fn is_alike(a: &Device, b: &Device) -> bool {
+    let (Some(nic_a), Some(nic_b)) = (&a.nic, &b.nic) else {
+        return false;
+    };
+    a.pci_id == b.pci_id && nic_a.fabric == nic_b.fabric
 }
 
 pub(crate) fn is_ethernet(fabric: Option<Fabric>) -> bool {
     matches!(fabric, None | Some(Fabric::Roce | Fabric::Iwarp))
+}
+
+fn fabric_of(device: &Device) -> Option<Fabric> {
+    device.nic.as_ref().and_then(|nic| nic.fabric)
 }
 
 fn form(device: &Device) -> Option<NicForm> {

@@ -18,7 +18,8 @@ pub struct Occupancy {
 /// Why a device may have a holder that is not listed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Doubt {
-    /// The owner who may have handed the device out, and who therefore still may. With `None`, nobody may.
+    /// The owner who may have handed the device out. That owner alone may still hand it out. With
+    /// `None`, nobody may.
     pub owner: Option<Owner>,
     pub reason: String,
 }
@@ -58,7 +59,13 @@ impl Occupancy {
                 occupancy.add_holder(&device.id, holder.clone());
             }
             if let Some(reason) = device.occupancy.withheld.clone() {
-                let owner = device.policy.next_owner.is_some().then_some(device.policy.owner);
+                // While the owner is changing, the doubt is about the old owner.
+                let is_changing_owner = device.policy.next_owner.is_some();
+                let owner = if is_changing_owner {
+                    Some(device.policy.owner)
+                } else {
+                    None
+                };
                 occupancy.add_doubt(&device.id, Doubt { owner, reason });
             }
         }
@@ -74,32 +81,52 @@ impl Occupancy {
     }
 
     pub fn holders(&self, device: &DeviceId) -> &[Holder] {
-        self.holders.get(device).map_or(&[], Vec::as_slice)
+        match self.holders.get(device) {
+            Some(holders) => holders,
+            None => &[],
+        }
     }
 
     fn doubts(&self, device: &DeviceId) -> &[Doubt] {
-        self.doubts.get(device).map_or(&[], Vec::as_slice)
+        match self.doubts.get(device) {
+            Some(doubts) => doubts,
+            None => &[],
+        }
     }
 
     /// The processes that use a device, and that no lease, job or pod accounts for.
-    pub fn processes<'a>(&'a self, device: &DeviceId) -> impl Iterator<Item = &'a Holder> + use<'a> {
-        self.holders(device).iter().filter(|holder| holder.kind == HolderKind::Process)
+    pub fn processes<'a>(
+        &'a self,
+        device: &DeviceId,
+    ) -> impl Iterator<Item = &'a Holder> + use<'a> {
+        self.holders(device)
+            .iter()
+            .filter(|holder| holder.kind == HolderKind::Process)
     }
 
-    /// What keeps `owner` from handing a device out: the holders that had it from another owner, and the doubts. Each
-    /// owner keeps its own holders apart by itself. A NIC that has no owner of its own serves them all at once.
+    /// What keeps `owner` from handing a device out: the holders that had it from another owner,
+    /// and the doubts. Each owner keeps its own holders apart by itself. A NIC that has no owner of
+    /// its own serves them all at once.
     pub fn obstacles(&self, device: &Device, owner: Owner) -> Vec<Obstacle<'_>> {
+        let dedicated = device.policy.dedicated;
         let mut obstacles = Vec::new();
-        if device.policy.dedicated {
-            let holders = self.holders(&device.id).iter();
-            let foreign = holders.filter(|holder| holder.owner.is_some_and(|other| other != owner));
-            obstacles.extend(foreign.map(Obstacle::Holder));
+
+        for holder in self.holders(&device.id) {
+            if dedicated && holder.owner.is_some_and(|other| other != owner) {
+                obstacles.push(Obstacle::Holder(holder));
+            }
         }
+
         for doubt in self.doubts(&device.id) {
-            if doubt.owner.is_none_or(|other| device.policy.dedicated && other != owner) {
+            let applies = match doubt.owner {
+                Some(other) => dedicated && other != owner,
+                None => true,
+            };
+            if applies {
                 obstacles.push(Obstacle::Doubt(doubt));
             }
         }
+
         obstacles
     }
 
@@ -107,40 +134,69 @@ impl Occupancy {
         self.obstacles(device, owner).is_empty()
     }
 
-    /// Whether a device has, or may have, a user beside a caller who takes no lease. One that is the caller's has none.
+    /// Whether a device has, or may have, a user other than a caller who takes no lease. A device
+    /// that the caller already holds counts as having no other user.
     pub fn has_other_than(&self, device: &Device, is_callers: impl Fn(&Holder) -> bool) -> bool {
         let holders = self.holders(&device.id);
-        let is_in_use = holders.iter().any(|holder| holder.owner.is_some() || holder.kind == HolderKind::Process);
-        device.policy.dedicated && !holders.iter().any(is_callers) && (is_in_use || !self.doubts(&device.id).is_empty())
+        if !device.policy.dedicated || holders.iter().any(is_callers) {
+            return false;
+        }
+
+        let is_in_use = holders
+            .iter()
+            .any(|holder| holder.owner.is_some() || holder.kind == HolderKind::Process);
+        is_in_use || !self.doubts(&device.id).is_empty()
     }
 
     /// Whether a device is, or may be, in use under `owner`.
     pub fn is_in_use_under(&self, device: &DeviceId, owner: Owner) -> bool {
-        self.holders(device).iter().any(|holder| holder.owner == Some(owner))
-            || self.doubts(device).iter().any(|doubt| doubt.owner == Some(owner))
+        self.holders(device)
+            .iter()
+            .any(|holder| holder.owner == Some(owner))
+            || self
+                .doubts(device)
+                .iter()
+                .any(|doubt| doubt.owner == Some(owner))
     }
 
-    /// Writes the holders into the devices, and the doubts that stop every owner. The owners stay the config's.
+    /// Writes the holders into the devices, with the doubts that stop every owner. Each device
+    /// keeps the owner that the config gives it.
     pub fn mark(&self, inventory: &mut Inventory) {
         for device in &mut inventory.devices {
             device.occupancy.holders = self.holders(&device.id).to_vec();
-            if let Some(doubt) = self.doubts(&device.id).iter().find(|doubt| doubt.owner.is_none()) {
+
+            let doubts = self.doubts(&device.id);
+            if let Some(doubt) = doubts.iter().find(|doubt| doubt.owner.is_none()) {
                 device.occupancy.withheld = Some(doubt.reason.clone());
             }
         }
     }
 
-    /// Makes the inventory that users see. A device whose owner has changed keeps the old one until it is free.
+    /// Makes the inventory that users see. A device whose owner has changed keeps the old one until
+    /// it is free.
     pub fn join(&self, inventory: &mut Inventory) {
         self.mark(inventory);
         for device in &mut inventory.devices {
-            let obstacles = self.obstacles(device, device.policy.owner);
-            let Some(first) = obstacles.into_iter().find(|obstacle| obstacle.owner().is_some()) else { continue };
-            if let Obstacle::Doubt(doubt) = first {
-                device.occupancy.withheld.get_or_insert_with(|| doubt.reason.clone());
+            self.keep_old_owner(device);
+        }
+    }
+
+    /// If a device is, or may be, in use under another owner than the config's, this makes that one
+    /// its owner, and the config's its next.
+    fn keep_old_owner(&self, device: &mut Device) {
+        for obstacle in self.obstacles(device, device.policy.owner) {
+            let Some(old_owner) = obstacle.owner() else {
+                continue;
+            };
+
+            if let Obstacle::Doubt(doubt) = obstacle
+                && device.occupancy.withheld.is_none()
+            {
+                device.occupancy.withheld = Some(doubt.reason.clone());
             }
             device.policy.next_owner = Some(device.policy.owner);
-            device.policy.owner = first.owner().unwrap_or(device.policy.owner);
+            device.policy.owner = old_owner;
+            return;
         }
     }
 }
@@ -152,13 +208,20 @@ mod tests {
     use crate::model::inventory::Node;
 
     fn gpu_and_nic() -> Inventory {
-        let gpu = Device::new(&FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu), 0);
-        let nic = Device::new(&FamilySpec::new(Family::Verbs, Kind::Rdma, None, DeviceRole::Nic), 1);
+        let gpu = Device::new(
+            &FamilySpec::new(Family::Amd, Kind::Gpu, None, DeviceRole::Gpu),
+            0,
+        );
+        let nic = Device::new(
+            &FamilySpec::new(Family::Verbs, Kind::Rdma, None, DeviceRole::Nic),
+            1,
+        );
         Inventory::new(Node::default(), vec![gpu, nic])
     }
 
     fn free_for(occupancy: &Occupancy, device: &Device) -> [bool; 3] {
-        [Owner::Local, Owner::Slurm, Owner::Kubernetes].map(|owner| occupancy.is_free_for(device, owner))
+        [Owner::Local, Owner::Slurm, Owner::Kubernetes]
+            .map(|owner| occupancy.is_free_for(device, owner))
     }
 
     #[test]
@@ -168,24 +231,38 @@ mod tests {
         for device in &inventory.devices {
             occupancy.add_holder(&device.id, Holder::new(HolderKind::Job, "7".to_owned()));
         }
-        assert_eq!(free_for(&occupancy, &inventory.devices[0]), [false, true, false]);
+        assert_eq!(
+            free_for(&occupancy, &inventory.devices[0]),
+            [false, true, false]
+        );
         assert_eq!(free_for(&occupancy, &inventory.devices[1]), [true; 3]);
 
         occupancy.join(&mut inventory);
         let gpu = &inventory.devices[0];
-        assert_eq!((gpu.policy.owner, gpu.policy.next_owner), (Owner::Slurm, Some(Owner::Local)));
+        assert_eq!(
+            (gpu.policy.owner, gpu.policy.next_owner),
+            (Owner::Slurm, Some(Owner::Local))
+        );
         assert_eq!(Occupancy::of_joined(&inventory), occupancy);
     }
 
     #[test]
     fn a_doubt_counts_as_a_holder() {
         let inventory = gpu_and_nic();
-        for (owner, gpu, nic) in
-            [(Some(Owner::Kubernetes), [false, false, true], [true; 3]), (None, [false; 3], [false; 3])]
-        {
+        let cases = [
+            (Some(Owner::Kubernetes), [false, false, true], [true; 3]),
+            (None, [false; 3], [false; 3]),
+        ];
+        for (owner, gpu, nic) in cases {
             let mut occupancy = Occupancy::default();
             for device in &inventory.devices {
-                occupancy.add_doubt(&device.id, Doubt { owner, reason: "nobody answers".to_owned() });
+                occupancy.add_doubt(
+                    &device.id,
+                    Doubt {
+                        owner,
+                        reason: "nobody answers".to_owned(),
+                    },
+                );
             }
             assert_eq!(free_for(&occupancy, &inventory.devices[0]), gpu);
             assert_eq!(free_for(&occupancy, &inventory.devices[1]), nic);

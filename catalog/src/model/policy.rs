@@ -15,7 +15,8 @@ pub struct DevicePolicy {
     /// Holders at once, where the config caps them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u32>,
-    /// Its owner is the only consumer that it serves. False only for a NIC whose owner is not configured.
+    /// Its owner is the only consumer that it serves. False only for a NIC whose owner is not
+    /// configured.
     pub dedicated: bool,
     #[serde(default, skip_serializing_if = "Extras::is_empty")]
     pub extras: Extras,
@@ -24,6 +25,12 @@ pub struct DevicePolicy {
 impl DevicePolicy {
     /// The policy of a device of which the config says nothing.
     pub(crate) fn new(dedicated: bool) -> Self {
-        Self { owner: Owner::Local, next_owner: None, slots: None, dedicated, extras: Extras::default() }
+        Self {
+            owner: Owner::Local,
+            next_owner: None,
+            slots: None,
+            dedicated,
+            extras: Extras::default(),
+        }
     }
 }

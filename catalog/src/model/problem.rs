@@ -1,9 +1,12 @@
 //! Something that is wrong or unknown, and what to do about it.
 //!
-//! A device's notes, its warnings, the agent's own troubles and `doctor`'s findings are all of this one type. Each has its
-//! own keys in the JSON, which [`ProblemsAs`] gives it.
+//! A device's notes, its warnings, the agent's own troubles and `doctor`'s findings are all of this
+//! one type. Each has its own keys in the JSON, which [`ProblemsAs`] gives it.
 
-use serde::{Deserialize, Serialize};
+use std::marker::PhantomData;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -55,8 +58,16 @@ pub enum ProblemCode {
 }
 
 impl Problem {
-    pub fn new(code: ProblemCode, message: impl Into<String>, next_step: impl Into<String>) -> Self {
-        Self { code, message: message.into(), next_step: next_step.into() }
+    pub fn new(
+        code: ProblemCode,
+        message: impl Into<String>,
+        next_step: impl Into<String>,
+    ) -> Self {
+        Self {
+            code,
+            message: message.into(),
+            next_step: next_step.into(),
+        }
     }
 
     pub fn note(message: impl Into<String>, next_step: impl Into<String>) -> Self {
@@ -67,13 +78,20 @@ impl Problem {
         Self::new(ProblemCode::Agent, message, next_step)
     }
 
-    /// Something that slows jobs down, and leaves the device usable. Its code decides the next step.
+    /// Something that slows jobs down, and leaves the device usable. Its code decides the next
+    /// step.
     pub fn warning(code: ProblemCode, message: impl Into<String>) -> Self {
         let next_step = match code {
-            ProblemCode::PcieLink => "see whether the slot can do more; if so, reseat the card and its riser",
+            ProblemCode::PcieLink => {
+                "see whether the slot can do more; if so, reseat the card and its riser"
+            }
             ProblemCode::LinkRate => "check the cable and the switch's port",
-            ProblemCode::PeerLinks => "check the card's bridge or baseboard, and read the vendor's tool's link status",
-            ProblemCode::Errors => "reseat the card or replace the cable; this stays until the counters are reset",
+            ProblemCode::PeerLinks => {
+                "check the card's bridge or baseboard, and read the vendor's tool's link status"
+            }
+            ProblemCode::Errors => {
+                "reseat the card or replace the cable; this stays until the counters are reset"
+            }
             ProblemCode::Slowdown => "check the node's cooling and power supplies",
             ProblemCode::Health
             | ProblemCode::Note
@@ -85,19 +103,24 @@ impl Problem {
     }
 }
 
-/// The JSON of a list of problems, for `#[serde(with)]`. `J` has the keys of one of them.
+/// The JSON of a list of problems, for `#[serde(with)]`. `J` is the JSON form of one problem.
 #[derive(Debug)]
-pub struct ProblemsAs<J>(std::marker::PhantomData<J>);
+pub struct ProblemsAs<J>(PhantomData<J>);
 
 impl<J> ProblemsAs<J>
 where
-    J: From<Problem> + Into<Problem> + Serialize + serde::de::DeserializeOwned,
+    J: From<Problem> + Into<Problem> + Serialize + DeserializeOwned,
 {
-    pub fn serialize<S: serde::Serializer>(problems: &[Problem], serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(
+        problems: &[Problem],
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(problems.iter().cloned().map(J::from))
     }
 
-    pub fn deserialize<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Problem>, D::Error> {
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Vec<Problem>, D::Error> {
         let problems = Vec::<J>::deserialize(deserializer)?;
         Ok(problems.into_iter().map(J::into).collect())
     }
@@ -126,7 +149,11 @@ impl From<Problem> for NoteJson {
 
 impl From<NoteJson> for Problem {
     fn from(note: NoteJson) -> Self {
-        let code = if note.is_about_health { ProblemCode::Health } else { ProblemCode::Note };
+        let code = if note.is_about_health {
+            ProblemCode::Health
+        } else {
+            ProblemCode::Note
+        };
         Self::new(code, note.problem, note.next_step)
     }
 }
@@ -141,7 +168,10 @@ pub(crate) struct WarningJson {
 
 impl From<Problem> for WarningJson {
     fn from(problem: Problem) -> Self {
-        Self { code: problem.code, message: problem.message }
+        Self {
+            code: problem.code,
+            message: problem.message,
+        }
     }
 }
 

@@ -1,5 +1,5 @@
-//! What a device is doing at one moment. A sample is never part of an inventory, since a change in that causes a scan and
-//! an export.
+//! What a device is doing at one moment. A sample is never part of an inventory, since a change in
+//! the inventory causes a scan and an export.
 
 use std::collections::BTreeMap;
 
@@ -9,34 +9,35 @@ use utoipa::ToSchema;
 use crate::model::health::Counts;
 use crate::model::pci::PciAddress;
 
-/// What a device cannot tell, or has failed to tell, is `None`.
+/// A device's readings. One that the device does not have, or that has failed, is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
-    /// From 0 to 1.
+    /// The share of the time for which the device was busy, from 0 to 1.
     pub busy: Option<f64>,
     pub memory_used_bytes: Option<u64>,
     /// Only the first partition of a card has its power and its energy.
     pub power_watts: Option<f64>,
-    /// Counts up from the driver's start.
+    /// This counts up from the driver's start.
     pub energy_joules: Option<f64>,
     pub temperature_celsius: Option<f64>,
     pub clock_mhz: Option<u32>,
     pub memory_clock_mhz: Option<u32>,
     pub throttled: Option<Vec<Throttle>>,
-    /// These count up: a NIC's traffic, or that of an accelerator's direct links.
+    /// The traffic of a NIC, or of an accelerator's direct links. Both totals count up.
     pub sent_bytes: Option<u64>,
     pub received_bytes: Option<u64>,
     pub sent_bytes_per_second: Option<f64>,
     pub received_bytes_per_second: Option<f64>,
-    /// By the driver's names for its error counters.
+    /// The error counters, by the driver's names for them.
     pub errors: Counts,
     pub processes: Option<Vec<ProcessUse>>,
-    /// The card is asleep, and was left so.
+    /// The card is asleep, and was not woken for the sample.
     pub is_suspended: bool,
-    /// What only one vendor's own metrics have a name for.
+    /// The readings that only one vendor's own metrics have a name for.
     pub(crate) vendor_fields: BTreeMap<String, f64>,
-    /// Counts up, for a driver that tells the time for which a device was busy, or idle, and not a share.
+    /// Some drivers report no share, but the time for which a device was busy or idle. Both times
+    /// count up.
     pub(crate) busy_seconds: Option<f64>,
     pub(crate) idle_seconds: Option<f64>,
     /// The driver has refused a query that it may log, so it is left alone for a while.
@@ -44,7 +45,9 @@ pub struct Sample {
 }
 
 /// Why a device runs slower than it could.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Throttle {
@@ -70,7 +73,7 @@ pub struct ProcessUse {
 pub enum Effort {
     /// Only what drivers keep ready.
     Cheap,
-    /// Also what it takes to tell how a held device is used.
+    /// Also the readings that show how a held device is used.
     Held,
     /// Also traffic and error counters, for someone who is watching.
     Full,
@@ -80,7 +83,7 @@ pub enum Effort {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProbedSample {
     pub(crate) pci: PciAddress,
-    /// In the driver's own numbers.
+    /// The partition, in the driver's own numbers.
     pub(crate) partition: Option<[u32; 2]>,
     pub(crate) sample: Sample,
 }
@@ -88,38 +91,48 @@ pub struct ProbedSample {
 impl Throttle {
     /// The reasons whose bits are set.
     pub(crate) fn from_bits(bits: u64, masks: &[(u64, Self)]) -> Vec<Self> {
-        masks.iter().filter(|(mask, _)| bits & mask != 0).map(|(_, reason)| *reason).collect()
+        masks
+            .iter()
+            .filter(|(mask, _)| bits & mask != 0)
+            .map(|(_, reason)| *reason)
+            .collect()
     }
 }
 
 impl Sample {
-    /// Whether the device is doing nothing, where that can be told. A partition that cannot tell how busy it is, is idle
-    /// while no process is on it.
+    /// Whether the device is doing nothing, or `None` if that is unknown.
     pub fn is_idle(&self) -> Option<bool> {
         const IDLE_BELOW: f64 = 0.02;
-        let is_unused = self.processes.as_ref().is_some_and(Vec::is_empty) && self.memory_used_bytes.is_some();
-        self.busy.map(|busy| busy < IDLE_BELOW).or((self.is_suspended || is_unused).then_some(true))
+
+        if let Some(busy) = self.busy {
+            return Some(busy < IDLE_BELOW);
+        }
+
+        // A partition that does not report how busy it is counts as idle while no process is on it.
+        let is_unused =
+            self.processes.as_ref().is_some_and(Vec::is_empty) && self.memory_used_bytes.is_some();
+        if self.is_suspended || is_unused {
+            return Some(true);
+        }
+        None
     }
 
-    /// What a card's sample says of one of its partitions. Whatever adds up over devices goes to the first alone.
+    /// What a card's sample says of one of its partitions.
     pub(crate) fn for_partition(&self, is_first: bool) -> Self {
-        let own = Self {
-            busy: None,
-            memory_used_bytes: None,
-            processes: None,
-            vendor_fields: BTreeMap::new(),
-            ..self.clone()
-        };
-        if is_first {
-            return own;
+        let mut sample = self.clone();
+        sample.busy = None;
+        sample.memory_used_bytes = None;
+        sample.processes = None;
+        sample.vendor_fields.clear();
+
+        // The readings that are summed over devices go to the first partition alone.
+        if !is_first {
+            sample.power_watts = None;
+            sample.energy_joules = None;
+            sample.sent_bytes = None;
+            sample.received_bytes = None;
+            sample.errors.clear();
         }
-        Self {
-            power_watts: None,
-            energy_joules: None,
-            sent_bytes: None,
-            received_bytes: None,
-            errors: Counts::new(),
-            ..own
-        }
+        sample
     }
 }

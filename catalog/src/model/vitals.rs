@@ -1,4 +1,4 @@
-//! What tells like devices apart.
+//! The facts in which devices of one model can differ: their links, firmware and errors.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,7 +9,8 @@ use crate::model::pci::PciAddress;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Vitals {
-    /// The links from the device up to the root. There are none in a virtual machine, or while the card sleeps.
+    /// The links from the device up to the root. There are none in a virtual machine, or while the
+    /// card sleeps.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pcie: Vec<PcieHop>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,8 +54,11 @@ impl Vitals {
         self.pcie.iter().map(|hop| hop.width).min()
     }
 
-    /// The lowest speed on that way, but for a GPU's own link.
+    /// The lowest speed on the way to the root, leaving out a GPU's own link.
     pub fn pcie_speed_gts(&self) -> Option<f64> {
-        self.pcie.iter().filter_map(|hop| hop.speed_gts).reduce(f64::min)
+        self.pcie
+            .iter()
+            .filter_map(|hop| hop.speed_gts)
+            .reduce(f64::min)
     }
 }

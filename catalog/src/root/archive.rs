@@ -1,8 +1,9 @@
-//! A tree as a `.tar.gz`. An archive is only ever loaded into memory, so no entry can write anywhere.
+//! A tree as a `.tar.gz`. An archive is only ever loaded into memory, so no entry can write
+//! anywhere.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use flate2::Compression;
@@ -44,96 +45,182 @@ struct Manifest {
     unreadable: BTreeMap<String, i32>,
 }
 
+impl Manifest {
+    fn describe(tree: &Tree) -> Self {
+        let mut unreadable = BTreeMap::new();
+        for (path, item) in &tree.items {
+            if let Item::Unreadable(errno) = item {
+                unreadable.insert(path.clone(), *errno);
+            }
+        }
+        Self {
+            version: VERSION,
+            unreadable,
+        }
+    }
+
+    /// Parses the manifest that an unpacked archive has among its files.
+    fn read(tree: &Tree) -> Result<Self, SnapshotError> {
+        let Some(Item::File(bytes)) = tree.items.get(MANIFEST) else {
+            return Err(SnapshotError::NoManifest);
+        };
+        let manifest: Self =
+            serde_json::from_slice(bytes).map_err(|_| SnapshotError::NoManifest)?;
+        if manifest.version > VERSION {
+            return Err(SnapshotError::Newer(manifest.version));
+        }
+        Ok(manifest)
+    }
+}
+
 /// The archive of a tree. Unpacked with `tar`, it also serves as a root.
 pub fn pack(tree: &Tree) -> io::Result<Vec<u8>> {
-    let errno = |(path, item): (&String, &Item)| {
-        if let Item::Unreadable(errno) = item { Some((path.clone(), *errno)) } else { None }
-    };
-    let manifest = Manifest { version: VERSION, unreadable: tree.items.iter().filter_map(errno).collect() };
-    let manifest = Item::File(serde_json::to_vec_pretty(&manifest)?);
+    let manifest = serde_json::to_vec_pretty(&Manifest::describe(tree))?;
+
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
-    let items = tree.items.iter().map(|(path, item)| (path.as_str(), item)).filter(|(path, _)| *path != MANIFEST);
-    for (path, item) in [(MANIFEST, &manifest)].into_iter().chain(items) {
-        let (kind, mode, bytes) = match item {
-            Item::Directory => (EntryType::Directory, 0o755, &[][..]),
-            Item::File(bytes) => (EntryType::Regular, 0o644, &bytes[..]),
-            Item::Link(_) => (EntryType::Symlink, 0o777, &[][..]),
-            Item::Node(Access { group: Some(_) }) => (EntryType::Regular, GROUP_MODE, &[][..]),
-            Item::Node(_) | Item::Unreadable(_) => (EntryType::Regular, 0o644, &[][..]),
-        };
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(kind);
-        header.set_mode(mode);
-        header.set_uid(0);
-        header.set_gid(if let Item::Node(Access { group: Some(group) }) = item { (*group).into() } else { 0 });
-        header.set_size(bytes.len() as u64);
-        match item {
-            Item::Link(target) => archive.append_link(&mut header, &path[1..], target)?,
-            _ => archive.append_data(&mut header, &path[1..], bytes)?,
+    append(&mut archive, MANIFEST, &Item::File(manifest))?;
+    for (path, item) in &tree.items {
+        if path != MANIFEST {
+            append(&mut archive, path, item)?;
         }
     }
     archive.into_inner()?.finish()
 }
 
-/// Inlined, its 60 kB of stack would be a cost of opening any root.
+fn append(archive: &mut tar::Builder<impl Write>, host_path: &str, item: &Item) -> io::Result<()> {
+    let name = &host_path[1..];
+    let mut header = header_for(item);
+    match item {
+        Item::Link(target) => archive.append_link(&mut header, name, target),
+        Item::File(bytes) => archive.append_data(&mut header, name, bytes.as_slice()),
+        Item::Directory | Item::Node(_) | Item::Unreadable(_) => {
+            archive.append_data(&mut header, name, io::empty())
+        }
+    }
+}
+
+fn header_for(item: &Item) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(EntryType::Regular);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_size(0);
+
+    match item {
+        Item::Directory => {
+            header.set_entry_type(EntryType::Directory);
+            header.set_mode(0o755);
+        }
+        Item::File(bytes) => header.set_size(bytes.len() as u64),
+        Item::Link(_) => {
+            header.set_entry_type(EntryType::Symlink);
+            header.set_mode(0o777);
+        }
+        Item::Node(Access { group: Some(group) }) => {
+            header.set_mode(GROUP_MODE);
+            header.set_gid(u64::from(*group));
+        }
+        Item::Node(_) | Item::Unreadable(_) => {}
+    }
+    header
+}
+
+/// Loads a snapshot into memory.
+// If this were inlined, its 60 kB of stack would be a cost of opening any root.
 #[inline(never)]
 pub(crate) fn load(path: &Path) -> Result<Tree, SnapshotError> {
-    // Some browsers and mail programs unpack the outer layer of a download.
-    let file = File::open(path)?;
-    let unpacked = GzDecoder::new(file);
-    let bytes: Box<dyn Read> =
-        if unpacked.header().is_some() { Box::new(unpacked) } else { Box::new(File::open(path)?) };
-    let mut archive = tar::Archive::new(bytes.take(SIZE_LIMIT));
-    let tree = read_entries(&mut archive);
-    // Reading to the end also checks gzip's checksum.
-    let mut rest = archive.into_inner();
-    let tree = tree.and_then(|tree| Ok(io::copy(&mut rest, &mut io::sink()).map(|_| tree)?));
-    let mut tree = if rest.limit() == 0 { Err(SnapshotError::TooLarge) } else { tree }?;
-    let manifest: Manifest = match tree.items.get(MANIFEST) {
-        Some(Item::File(bytes)) => serde_json::from_slice(bytes).map_err(|_| SnapshotError::NoManifest)?,
-        _ => return Err(SnapshotError::NoManifest),
-    };
-    if manifest.version > VERSION {
-        return Err(SnapshotError::Newer(manifest.version));
+    let mut stream = open_tar(path)?.take(SIZE_LIMIT);
+    let unpacked = unpack(&mut stream);
+    // A stream that was cut off at the limit looks damaged, so the limit is checked first.
+    if stream.limit() == 0 {
+        return Err(SnapshotError::TooLarge);
     }
+    let mut tree = unpacked?;
+
+    let manifest = Manifest::read(&tree)?;
     for (path, errno) in manifest.unreadable {
-        tree.items.entry(path).and_modify(|item| *item = Item::Unreadable(errno));
+        if let Some(item) = tree.items.get_mut(&path) {
+            *item = Item::Unreadable(errno);
+        }
     }
     Ok(tree)
 }
 
-fn read_entries(archive: &mut tar::Archive<impl Read>) -> Result<Tree, SnapshotError> {
+/// Opens a `.tar.gz` or a plain `.tar`, since some browsers and mail programs unpack the outer
+/// layer of a download.
+fn open_tar(path: &Path) -> io::Result<Box<dyn Read>> {
+    let decoder = GzDecoder::new(File::open(path)?);
+    if decoder.header().is_some() {
+        Ok(Box::new(decoder))
+    } else {
+        Ok(Box::new(File::open(path)?))
+    }
+}
+
+fn unpack(stream: impl Read) -> Result<Tree, SnapshotError> {
+    let mut archive = tar::Archive::new(stream);
     let mut tree = Tree::default();
     let mut size: u64 = 0;
     for entry in archive.entries()? {
         let mut entry = entry?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        if name.starts_with('/') || name.len() > PATH_LIMIT || name.split('/').any(|part| part == "..") {
-            return Err(SnapshotError::BadPath(name.chars().take(PATH_LIMIT).collect()));
-        }
-        // Each directory above an entry is stored under its whole path, so deep names count as size too.
-        size = size.saturating_add(entry.size()).saturating_add((name.len() * name.split('/').count() / 2) as u64);
+        let path = host_path(&name)?;
+
+        // Each directory above an entry is stored under its whole path, so deep names count as size
+        // too.
+        let size_of_parents = name.len() * name.split('/').count() / 2;
+        size = size
+            .saturating_add(entry.size())
+            .saturating_add(size_of_parents as u64);
         if size > SIZE_LIMIT {
             return Err(SnapshotError::TooLarge);
         }
-        let item = match entry.header().entry_type() {
-            EntryType::Directory => Item::Directory,
-            EntryType::Symlink => {
-                Item::Link(String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into())
-            }
-            EntryType::Regular if entry.size() == 0 && entry.header().mode()? == GROUP_MODE => {
-                Item::Node(Access { group: entry.header().gid()?.try_into().ok() })
-            }
-            EntryType::Regular => {
-                let mut bytes = Vec::new();
-                entry.read_to_end(&mut bytes)?;
-                Item::File(bytes)
-            }
-            _ => Item::Node(Access::default()),
-        };
-        let path: String =
-            name.split('/').filter(|part| !matches!(*part, "" | ".")).flat_map(|part| ["/", part]).collect();
-        tree.insert(&path, item);
+
+        tree.insert(&path, read_item(&mut entry)?);
     }
+
+    // Reading to the end also checks gzip's checksum.
+    io::copy(&mut archive.into_inner(), &mut io::sink())?;
     Ok(tree)
+}
+
+/// Turns the name of an entry, such as `./sys/class/`, into its host path, `/sys/class`.
+fn host_path(name: &str) -> Result<String, SnapshotError> {
+    if name.starts_with('/') || name.len() > PATH_LIMIT || name.split('/').any(|part| part == "..")
+    {
+        return Err(SnapshotError::BadPath(
+            name.chars().take(PATH_LIMIT).collect(),
+        ));
+    }
+
+    let mut path = String::new();
+    for part in name.split('/') {
+        if !part.is_empty() && part != "." {
+            path.push('/');
+            path.push_str(part);
+        }
+    }
+    Ok(path)
+}
+
+fn read_item(entry: &mut tar::Entry<'_, impl Read>) -> io::Result<Item> {
+    let item = match entry.header().entry_type() {
+        EntryType::Directory => Item::Directory,
+        EntryType::Symlink => {
+            let target = entry.link_name_bytes().unwrap_or_default();
+            Item::Link(String::from_utf8_lossy(&target).into_owned())
+        }
+        EntryType::Regular if entry.size() == 0 && entry.header().mode()? == GROUP_MODE => {
+            let group = u32::try_from(entry.header().gid()?).ok();
+            Item::Node(Access { group })
+        }
+        EntryType::Regular => {
+            let mut bytes = Vec::new();
+            entry.read_to_end(&mut bytes)?;
+            Item::File(bytes)
+        }
+        _ => Item::Node(Access::default()),
+    };
+    Ok(item)
 }

@@ -16,7 +16,8 @@ pub enum Barrier {
 }
 
 impl Barrier {
-    /// It asks with `access`, which never enters the driver, and which a device cgroup answers with `EPERM`.
+    /// Finds the barrier, if there is one. This asks with `access`, which never enters the driver,
+    /// and which a device cgroup answers with `EPERM`.
     pub fn of(file: &Path) -> Option<Self> {
         match access(file, Access::READ_OK | Access::WRITE_OK) {
             Ok(()) => None,
@@ -30,7 +31,7 @@ impl Barrier {
         }
     }
 
-    /// The same for an absolute path of the machine whose files are under `root`.
+    /// Like [`Self::of`], for an absolute path of the machine whose files are under `root`.
     pub fn under(root: &Path, file: &str) -> Option<Self> {
         Self::of(&root.join(file.trim_start_matches('/')))
     }

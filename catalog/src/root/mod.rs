@@ -1,7 +1,7 @@
 //! The one way to the machine's files.
 //!
-//! Paths are always the host's (`/sys/class/drm`), whether the files are the running system's, a folder's or a tree's
-//! in memory.
+//! Paths are always the host's (`/sys/class/drm`), whether the files are the running system's, a
+//! folder's or a tree's in memory.
 
 pub(crate) mod archive;
 pub(crate) mod barrier;
@@ -9,9 +9,11 @@ mod folder;
 pub(crate) mod pulse;
 mod read_log;
 pub(crate) mod shape;
+mod source;
 pub(crate) mod tree;
 mod watchdog;
 
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -22,8 +24,9 @@ use self::archive::SnapshotError;
 use self::folder::Folder;
 use self::pulse::{Beat, Pulses};
 use self::read_log::ReadLog;
-use self::shape::{Access, FILE_LIMIT, PROBES_FILE, Shape, invalid, resolve};
-use self::tree::{Item, Tree};
+use self::shape::{Access, PROBES_FILE, Shape, invalid};
+use self::source::Source;
+use self::tree::Tree;
 use self::watchdog::{Attempt, Watchdog};
 use crate::text;
 
@@ -38,10 +41,13 @@ pub enum RootError {
     Snapshot { path: PathBuf, cause: SnapshotError },
 }
 
-#[derive(Debug)]
-enum Source {
-    Folder(Folder),
-    Tree(Tree),
+impl RootError {
+    fn unreadable(path: &Path, cause: io::Error) -> Self {
+        Self::Unreadable {
+            path: path.to_owned(),
+            cause,
+        }
+    }
 }
 
 /// A machine's `/sys`, `/proc` and `/dev`. Clones are cheap and read the same files.
@@ -51,7 +57,9 @@ pub struct Root {
     live: bool,
     watchdog: Arc<Watchdog>,
     pulses: Arc<Pulses>,
+    /// This is set in the clone that a guarded job reads through.
     attempt: Option<Arc<Attempt>>,
+    /// This is set in the clone that a snapshot is taken through.
     read_log: Option<Arc<ReadLog>>,
 }
 
@@ -65,12 +73,18 @@ pub(crate) struct Entry<'r> {
 impl Root {
     /// Opens a folder, `/` included, or a snapshot.
     pub fn open(path: &Path) -> Result<Self, RootError> {
-        let unreadable = |cause| RootError::Unreadable { path: path.to_owned(), cause };
-        if path.metadata().map_err(unreadable)?.is_file() {
-            let tree = archive::load(path).map_err(|cause| RootError::Snapshot { path: path.to_owned(), cause })?;
+        let metadata = path
+            .metadata()
+            .map_err(|cause| RootError::unreadable(path, cause))?;
+        if metadata.is_file() {
+            let tree = archive::load(path).map_err(|cause| RootError::Snapshot {
+                path: path.to_owned(),
+                cause,
+            })?;
             return Ok(tree.into());
         }
-        let folder = Folder::open(path).map_err(unreadable)?;
+
+        let folder = Folder::open(path).map_err(|cause| RootError::unreadable(path, cause))?;
         let live = folder.has_real_sysfs() && !folder.exists(PROBES_FILE);
         Ok(Self::new(Source::Folder(folder), live))
     }
@@ -91,7 +105,8 @@ impl Root {
         self.live
     }
 
-    /// Whether it is a demo or a snapshot, packed or not, and so certainly another machine than this one.
+    /// Whether this is a demo or a snapshot, packed or not, and so certainly another machine than
+    /// this one.
     pub fn is_replay(&self) -> bool {
         self.folder().is_none() || self.exists(archive::MANIFEST)
     }
@@ -109,86 +124,125 @@ impl Root {
         }
     }
 
-    /// How often a file could not be opened because this process had no descriptor to spare. A scan during which this
-    /// grows has missed devices that are there.
+    /// How often a file could not be opened because this process had no descriptor to spare. A scan
+    /// during which the count grows has missed devices that are there.
     pub fn descriptor_shortages(&self) -> u64 {
         match &*self.source {
-            Source::Folder(folder) => folder.lacks.load(std::sync::atomic::Ordering::Relaxed),
+            Source::Folder(folder) => folder.descriptor_shortages(),
             Source::Tree(_) => 0,
         }
     }
 
     /// Where this process finds a host path.
     pub fn locate(&self, host_path: &str) -> Option<PathBuf> {
-        Some(self.folder()?.join(host_path.trim_start_matches('/')))
+        let folder = self.folder()?;
+        Some(folder.join(host_path.trim_start_matches('/')))
     }
 
-    /// Changes at each boot of the machine.
+    /// An id that changes at each boot of the machine.
     pub fn boot_id(&self) -> Option<String> {
         self.guarded(|root| root.proc("sys/kernel/random/boot_id").text())
     }
 
-    /// Under a root, a device node counts as present even if it is a plain file.
+    /// Whether a host path exists. Under a root, a device node counts as present even if it is a
+    /// plain file.
     pub fn exists(&self, host_path: &str) -> bool {
         self.at(host_path).exists()
     }
 
-    /// Runs `job` so that no read can hold it up for long: one that blocks fails with `TimedOut` instead. The job may
-    /// be started several times.
-    pub(crate) fn guarded<T: Send + 'static>(&self, job: impl Fn(&Self) -> T + Send + Sync + 'static) -> T {
-        self.start_guarded(job)()
+    /// Runs `job` so that no read can hold it up for long: one that blocks fails with `TimedOut`
+    /// instead. The job may be started several times.
+    pub(crate) fn guarded<T: Send + 'static>(
+        &self,
+        job: impl Fn(&Self) -> T + Send + Sync + 'static,
+    ) -> T {
+        let finish = self.start_guarded(job);
+        finish()
     }
 
-    /// The same, but the job runs beside the caller until the returned function is called.
+    /// Like [`Self::guarded`], but the job runs beside the caller until the returned function is
+    /// called.
     pub(crate) fn start_guarded<T: Send + 'static>(
         &self,
         job: impl Fn(&Self) -> T + Send + Sync + 'static,
     ) -> Box<dyn FnOnce() -> T + '_> {
+        // No read of a tree can block.
         if matches!(*self.source, Source::Tree(_)) {
             return Box::new(move || job(self));
         }
+
         let root = self.clone();
-        Box::new(
-            self.watchdog.start(move |attempt| job(&Self { attempt, ..root.clone() }), |path| self.at(path).inode()),
-        )
+        let finish = self.watchdog.start(
+            move |attempt| {
+                job(&Self {
+                    attempt,
+                    ..root.clone()
+                })
+            },
+            |path| self.source.inode(path),
+        );
+        Box::new(finish)
+    }
+
+    /// Runs `job`, and returns its result with a tree of all that it read.
+    pub(crate) fn with_read_log<T>(&self, job: impl FnOnce(&Self) -> T) -> (T, Tree) {
+        let read_log = Arc::new(ReadLog::default());
+        let result = job(&Self {
+            read_log: Some(read_log.clone()),
+            ..self.clone()
+        });
+        (result, read_log.to_tree(&self.source))
+    }
+
+    pub(crate) fn has_read_log(&self) -> bool {
+        self.read_log.is_some()
     }
 
     pub(crate) fn at(&self, host_path: impl Into<String>) -> Entry<'_> {
-        Entry { root: self, path: host_path.into() }
+        Entry {
+            root: self,
+            path: host_path.into(),
+        }
     }
 
-    pub(crate) fn sys(&self, path: impl std::fmt::Display) -> Entry<'_> {
+    pub(crate) fn sys(&self, path: impl Display) -> Entry<'_> {
         self.at(format!("/sys/{path}"))
     }
 
-    pub(crate) fn proc(&self, path: impl std::fmt::Display) -> Entry<'_> {
+    pub(crate) fn proc(&self, path: impl Display) -> Entry<'_> {
         self.at(format!("/proc/{path}"))
     }
 
-    pub(crate) fn dev(&self, path: impl std::fmt::Display) -> Entry<'_> {
+    pub(crate) fn dev(&self, path: impl Display) -> Entry<'_> {
         self.at(format!("/dev/{path}"))
     }
 
     /// The host paths that exist and that `pattern` matches. Its last part may have one `*`.
     pub fn find(&self, pattern: &str) -> Vec<String> {
-        self.matching(pattern).into_iter().map(Entry::into_path).collect()
+        self.matching(pattern)
+            .into_iter()
+            .map(Entry::into_path)
+            .collect()
     }
 
-    /// The files that a path matches, whose last part may have one `*`.
+    /// Like [`Self::find`], but with an entry for each path.
     pub(crate) fn matching(&self, pattern: &str) -> Vec<Entry<'_>> {
         let (folder, name) = pattern.rsplit_once('/').unwrap_or_default();
-        let Some((start, end)) = name.split_once('*') else {
-            return Vec::from_iter(Some(self.at(pattern)).filter(Entry::exists));
+        let Some((prefix, suffix)) = name.split_once('*') else {
+            let entry = self.at(pattern);
+            return if entry.exists() {
+                vec![entry]
+            } else {
+                Vec::new()
+            };
         };
-        let matches = |entry: &Entry<'_>| entry.name().strip_prefix(start).is_some_and(|rest| rest.ends_with(end));
-        self.at(folder).list().into_iter().filter(matches).collect()
-    }
 
-    fn shape(&self, path: &str) -> Option<Shape> {
-        match &*self.source {
-            Source::Folder(folder) => folder.shape(path),
-            Source::Tree(tree) => tree.shape(path),
-        }
+        let mut entries = self.at(folder).list();
+        entries.retain(|entry| match entry.name().strip_prefix(prefix) {
+            Some(rest) => rest.ends_with(suffix),
+            None => false,
+        });
+        entries
     }
 }
 
@@ -199,13 +253,18 @@ impl From<Tree> for Root {
 }
 
 impl<'r> Entry<'r> {
-    /// Takes the count that was just read from this file, which should move, and compares it with the earlier ones.
+    /// Compares a heartbeat's count, which was just read from this file, with the earlier ones.
     pub fn beat(&self, count: u64) -> Beat {
-        self.root.pulses.observe(&self.path, count, self.root.live, Instant::now())
+        self.root
+            .pulses
+            .observe(&self.path, count, self.root.live, Instant::now())
     }
 
-    pub fn join(&self, name: impl std::fmt::Display) -> Entry<'r> {
-        Entry { root: self.root, path: format!("{}/{name}", self.path) }
+    pub fn join(&self, name: impl Display) -> Entry<'r> {
+        Entry {
+            root: self.root,
+            path: format!("{}/{name}", self.path),
+        }
     }
 
     pub fn path(&self) -> &str {
@@ -222,47 +281,38 @@ impl<'r> Entry<'r> {
 
     /// Runs an operation on this path that may block in a driver.
     pub fn watched(&self, operation: impl FnOnce() -> io::Result<Vec<u8>>) -> io::Result<Vec<u8>> {
-        match &self.root.attempt {
-            Some(attempt) => self.root.watchdog.watch(attempt, &self.path, || self.inode(), operation),
-            None => operation(),
-        }
+        let root = self.root;
+        let Some(attempt) = &root.attempt else {
+            return operation();
+        };
+        root.watchdog.watch(
+            attempt,
+            &self.path,
+            || root.source.inode(&self.path),
+            operation,
+        )
     }
 
-    /// A whole text file. Some kernels end their lists with NUL bytes, which are no part of the text.
+    /// A whole text file.
     pub fn contents(&self) -> io::Result<String> {
-        let bytes = match &*self.root.source {
-            Source::Folder(folder) => self.watched(|| folder.read(&self.path, FILE_LIMIT)),
-            Source::Tree(tree) => tree.read(&self.path),
-        };
-        self.note_read(&bytes);
-        let mut text = String::from_utf8(bytes?).map_err(|_| invalid("it is not text"))?;
-        if let Some(end) = text.find('\0') {
-            if text[end..].contains(|c: char| c != '\0' && c != '\n') {
-                return Err(invalid("it is not text"));
-            }
-            text.truncate(end);
-        }
-        Ok(text)
+        let result = self.watched(|| self.root.source.read(&self.path));
+        self.record_read(&result);
+        into_text(result?)
     }
 
     /// The first bytes of a file of any size and content.
     pub fn head(&self, count: usize) -> io::Result<Vec<u8>> {
-        let bytes = match &*self.root.source {
-            Source::Folder(folder) => self.watched(|| folder.head(&self.path, count)),
-            Source::Tree(tree) => tree.read(&self.path).map(|bytes| bytes.into_iter().take(count).collect()),
-        };
-        self.note_read(&bytes);
-        bytes
+        let result = self.watched(|| self.root.source.head(&self.path, count));
+        self.record_read(&result);
+        result
     }
 
-    /// Whether a device cgroup or its mode keeps this process from a node. The node is not opened.
+    /// Whether a device cgroup or the node's mode keeps this process from a node. The node is not
+    /// opened.
     pub fn is_denied(&self) -> bool {
-        let is_denied = match &*self.root.source {
-            Source::Folder(folder) => folder.is_denied(&self.path),
-            Source::Tree(tree) => tree.read(&self.path).is_err_and(|e| e.kind() == io::ErrorKind::PermissionDenied),
-        };
+        let is_denied = self.root.source.is_denied(&self.path);
         if is_denied {
-            self.note_read(&Err(io::Error::from_raw_os_error(libc::EPERM)));
+            self.record_read(&Err(io::Error::from_raw_os_error(libc::EPERM)));
         }
         is_denied
     }
@@ -270,12 +320,18 @@ impl<'r> Entry<'r> {
     /// An attribute's one value, which may be empty.
     pub fn read(&self) -> io::Result<String> {
         let text = self.contents()?;
-        if text.len() > VALUE_LIMIT { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(text.trim().to_owned()) }
+        if text.len() > VALUE_LIMIT {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        Ok(text.trim().to_owned())
     }
 
     /// An attribute's value, if it has one.
     pub fn text(&self) -> Option<String> {
-        self.read().ok().filter(|text| !text.is_empty())
+        match self.read() {
+            Ok(text) if !text.is_empty() => Some(text),
+            _ => None,
+        }
     }
 
     pub fn parse<T: FromStr>(&self) -> Option<T> {
@@ -284,125 +340,102 @@ impl<'r> Entry<'r> {
 
     /// A value such as `0x10de`.
     pub fn hex<T: TryFrom<u32>>(&self) -> Option<T> {
-        u32::from_str_radix(self.text()?.strip_prefix("0x")?, 16).ok()?.try_into().ok()
+        let text = self.text()?;
+        let digits = text.strip_prefix("0x")?;
+        let value = u32::from_str_radix(digits, 16).ok()?;
+        T::try_from(value).ok()
     }
 
-    /// A directory's entries in natural order; none if it cannot be read.
+    /// A directory's entries in natural order. There are none if it cannot be read.
     pub fn list(&self) -> Vec<Entry<'r>> {
         let mut entries = self.list_unsorted();
-        let name = self.path.len() + 1..;
-        entries.sort_unstable_by(|a, b| text::natural(&a.path[name.clone()], &b.path[name.clone()]));
+        let name_start = self.path.len() + 1;
+        entries
+            .sort_unstable_by(|a, b| text::natural(&a.path[name_start..], &b.path[name_start..]));
         entries
     }
 
     pub fn list_unsorted(&self) -> Vec<Entry<'r>> {
-        let names = match &*self.root.source {
-            Source::Folder(folder) => folder.list(&self.path),
-            Source::Tree(tree) => tree.list(&self.path),
-        };
-        names.iter().map(|name| self.join(name)).inspect(Self::note_visit).collect()
+        let names = self.root.source.list(&self.path);
+        let mut entries = Vec::with_capacity(names.len());
+        for name in names {
+            let entry = self.join(name);
+            entry.record_visit();
+            entries.push(entry);
+        }
+        entries
     }
 
     /// Why a directory that is there cannot be listed.
     pub fn list_error(&self) -> Option<io::Error> {
-        match &*self.root.source {
-            Source::Folder(folder) => folder.open_error(&self.path),
-            Source::Tree(_) => None,
-        }
+        self.root.source.list_error(&self.path)
     }
 
     /// The entries that are called `prefix` and a number, with their numbers.
     pub fn numbered(&self, prefix: &str) -> Vec<(u32, Entry<'r>)> {
-        self.list().into_iter().filter_map(|entry| Some((text::number_after(prefix, entry.name())?, entry))).collect()
+        let mut numbered = Vec::new();
+        for entry in self.list() {
+            if let Some(number) = text::number_after(prefix, entry.name()) {
+                numbered.push((number, entry));
+            }
+        }
+        numbered
     }
 
     /// The target of a symbolic link, as written.
     pub fn link(&self) -> Option<String> {
-        self.note_visit();
-        match self.root.shape(&self.path)? {
+        self.record_visit();
+        match self.root.source.shape(&self.path)? {
             Shape::Link(target) => Some(target),
-            _ => None,
+            Shape::Directory | Shape::Other(_) => None,
         }
     }
 
     pub fn exists(&self) -> bool {
-        self.note_visit();
-        match &*self.root.source {
-            Source::Folder(folder) => folder.exists(&self.path),
-            Source::Tree(tree) => tree.exists(&self.path),
-        }
+        self.record_visit();
+        self.root.source.exists(&self.path)
     }
 
-    /// `None` if there is no such node.
+    /// Who may open a node, or `None` if there is no such node.
     pub fn access(&self) -> Option<Access> {
-        self.note_visit();
-        match &*self.root.source {
-            Source::Folder(folder) => folder.access(&self.path),
-            Source::Tree(tree) => tree.access(&self.path),
-        }
+        self.record_visit();
+        self.root.source.access(&self.path)
     }
 
-    fn inode(&self) -> Option<u64> {
-        match &*self.root.source {
-            Source::Folder(folder) => folder.inode(&self.path),
-            Source::Tree(_) => None,
-        }
-    }
-
-    fn note_read(&self, result: &io::Result<Vec<u8>>) {
+    /// Logs a read, and keeps it for a snapshot. Callers therefore need not log a failed read.
+    fn record_read(&self, result: &io::Result<Vec<u8>>) {
         match result {
             Ok(bytes) => tracing::trace!("read {} bytes of {:?}", bytes.len(), self.path),
             // Most drivers lack some of the files that are looked for.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => tracing::trace!("there is no {:?}", self.path),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                tracing::trace!("there is no {:?}", self.path);
+            }
             Err(error) => tracing::debug!("cannot read {:?}: {error}", self.path),
         }
+
         if let Some(read_log) = &self.root.read_log {
-            read_log.read(&self.path, result);
+            read_log.record_read(&self.path, result);
         }
     }
 
-    fn note_visit(&self) {
+    fn record_visit(&self) {
         if let Some(read_log) = &self.root.read_log {
-            read_log.visit(&self.path);
+            read_log.record_visit(&self.path);
         }
     }
 }
 
-impl Root {
-    /// Runs `job`, and returns with its result a tree of all that it read.
-    pub(crate) fn with_read_log<T>(&self, job: impl FnOnce(&Self) -> T) -> (T, Tree) {
-        let read_log = Arc::new(ReadLog::default());
-        let result = job(&Self { read_log: Some(read_log.clone()), ..self.clone() });
-        let mut tree = Tree::default();
-        for (path, read) in read_log.paths().iter() {
-            let end = resolve(path, |step| {
-                let shape = self.shape(step)?;
-                tree.items.entry(step.to_owned()).or_insert_with(|| match &shape {
-                    Shape::Directory => Item::Directory,
-                    Shape::Link(target) => Item::Link(target.clone()),
-                    Shape::Other(access) => Item::Node(*access),
-                });
-                Some(shape)
-            });
-            match (end, read) {
-                (Some(end), Some(item)) if matches!(tree.items.get(&end), Some(Item::Node(_))) => {
-                    tree.insert(&end, item.clone())
-                }
-                // A link that loops: keep the error in its place.
-                (None, Some(item @ Item::Unreadable(_))) => {
-                    if let Some((parent, name)) = path.rsplit_once('/')
-                        && let Some(parent) = resolve(parent, |step| self.shape(step))
-                    {
-                        tree.insert(&format!("{parent}/{name}"), item.clone());
-                    }
-                }
-                _ => {}
-            }
-        }
-        (result, tree)
-    }
+/// A file's bytes as text. Some kernels end their lists with NUL bytes, which are no part of it.
+fn into_text(bytes: Vec<u8>) -> io::Result<String> {
+    const NOT_TEXT: &str = "it is not text";
 
-    pub(crate) fn has_read_log(&self) -> bool {
-        self.read_log.is_some()
+    let mut text = String::from_utf8(bytes).map_err(|_| invalid(NOT_TEXT))?;
+    if let Some(end) = text.find('\0') {
+        let is_padding = text[end..].chars().all(|c| c == '\0' || c == '\n');
+        if !is_padding {
+            return Err(invalid(NOT_TEXT));
+        }
+        text.truncate(end);
     }
+    Ok(text)
 }

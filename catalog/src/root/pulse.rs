@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Firmware counts several times a second.
-const STALL: Duration = Duration::from_secs(5);
+/// A counter has stopped if it keeps one value for this long. Firmware counts several times a
+/// second.
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Beat {
     Moving,
     Stopped,
-    /// It has not been watched for long enough to tell.
+    /// The counter has not been watched for long enough to tell.
     Undecided,
-    /// A recording's counter is not expected to move until it has.
+    /// The counter is a recording's, and has never moved, so it is not expected to.
     Recorded,
 }
 
@@ -32,13 +33,22 @@ pub(super) struct Pulses(Mutex<HashMap<String, Pulse>>);
 impl Pulses {
     pub fn observe(&self, path: &str, count: u64, is_live: bool, now: Instant) -> Beat {
         let mut pulses = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let pulse = pulses.entry(path.to_owned()).or_insert(Pulse { count, since: now, has_moved: false });
+        let pulse = pulses.entry(path.to_owned()).or_insert(Pulse {
+            count,
+            since: now,
+            has_moved: false,
+        });
         if pulse.count != count {
-            *pulse = Pulse { count, since: now, has_moved: true };
+            *pulse = Pulse {
+                count,
+                since: now,
+                has_moved: true,
+            };
         }
+
         if !pulse.has_moved && !is_live {
             Beat::Recorded
-        } else if now - pulse.since >= STALL {
+        } else if now - pulse.since >= STALL_TIMEOUT {
             Beat::Stopped
         } else if pulse.has_moved {
             Beat::Moving
@@ -57,10 +67,19 @@ mod tests {
     fn only_a_counter_that_should_move_can_stall() {
         let start = Instant::now();
         let pulses = Pulses::default();
-        let at = |second| start + Duration::from_secs(second);
         let readings = [(7, 0), (7, 60), (8, 61), (8, 62), (8, 66), (9, 67)];
-        let beats = readings.map(|(count, second)| pulses.observe("recorded", count, false, at(second)));
+        let beats = readings.map(|(count, second)| {
+            pulses.observe(
+                "recorded",
+                count,
+                false,
+                start + Duration::from_secs(second),
+            )
+        });
         assert_eq!(beats, [Recorded, Recorded, Moving, Moving, Stopped, Moving]);
-        assert_eq!([0, 5].map(|second| pulses.observe("live", 7, true, at(second))), [Undecided, Stopped]);
+
+        let beats = [0, 5]
+            .map(|second| pulses.observe("live", 7, true, start + Duration::from_secs(second)));
+        assert_eq!(beats, [Undecided, Stopped]);
     }
 }

@@ -44,11 +44,12 @@ impl Tree {
         self.items.insert(path.to_owned(), item);
     }
 
-    /// Writes the tree into a folder. Device nodes become character devices with no driver behind them where that is
-    /// permitted, and empty files elsewhere.
+    /// Writes the tree into a folder. Device nodes become character devices with no driver behind
+    /// them where that is permitted, and empty files elsewhere.
     pub fn write_to(&self, folder: &Path) -> io::Result<()> {
         fs::create_dir_all(folder)?;
-        let mut minors = 0..;
+
+        let mut minor = 0;
         for (path, item) in &self.items {
             let path = folder.join(path.trim_start_matches('/'));
             match item {
@@ -57,33 +58,33 @@ impl Tree {
                 Item::Link(target) => symlink(target, path)?,
                 Item::Unreadable(_) => {}
                 Item::Node(_) => {
-                    let number = makedev(SPARE_MAJOR, minors.next().unwrap_or_default());
-                    if mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), number).is_err() {
-                        fs::write(&path, "")?;
-                    }
-                    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+                    write_node(&path, minor)?;
+                    minor += 1;
                 }
             }
         }
         Ok(())
     }
 
-    fn shape_here(&self, path: &str) -> Option<Shape> {
-        Some(match self.items.get(path)? {
+    /// What is at a path that has no links in it.
+    fn shape_of_resolved(&self, path: &str) -> Option<Shape> {
+        let shape = match self.items.get(path)? {
             Item::Directory => Shape::Directory,
             Item::Link(target) => Shape::Link(target.clone()),
             Item::Node(access) => Shape::Other(*access),
             Item::File(_) | Item::Unreadable(_) => Shape::Other(Access::default()),
-        })
+        };
+        Some(shape)
     }
 
     fn resolve(&self, path: &str) -> Option<String> {
-        resolve(path, |step| self.shape_here(step))
+        resolve(path, |step| self.shape_of_resolved(step))
     }
 
     pub(super) fn shape(&self, path: &str) -> Option<Shape> {
         let (parent, name) = path.rsplit_once('/')?;
-        self.shape_here(&format!("{}/{name}", self.resolve(parent)?))
+        let parent = self.resolve(parent)?;
+        self.shape_of_resolved(&format!("{parent}/{name}"))
     }
 
     pub(crate) fn exists(&self, path: &str) -> bool {
@@ -91,11 +92,16 @@ impl Tree {
     }
 
     pub(super) fn access(&self, path: &str) -> Option<Access> {
-        Some(if let Shape::Other(access) = self.shape_here(&self.resolve(path)?)? { access } else { Access::default() })
+        let path = self.resolve(path)?;
+        match self.shape_of_resolved(&path)? {
+            Shape::Other(access) => Some(access),
+            Shape::Directory | Shape::Link(_) => Some(Access::default()),
+        }
     }
 
     pub(super) fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        let errno = match self.resolve(path).and_then(|path| self.items.get(&path)) {
+        let item = self.resolve(path).and_then(|path| self.items.get(&path));
+        let errno = match item {
             Some(Item::File(bytes)) if bytes.len() <= FILE_LIMIT => return Ok(bytes.clone()),
             Some(Item::Unreadable(libc::ETIMEDOUT)) => return Err(watchdog::timed_out()),
             Some(Item::Unreadable(errno)) => *errno,
@@ -107,9 +113,41 @@ impl Tree {
         Err(io::Error::from_raw_os_error(errno))
     }
 
-    pub(super) fn list(&self, path: &str) -> Vec<String> {
-        let Some(prefix) = self.resolve(path).map(|path| path + "/") else { return Vec::new() };
-        let below = self.items.range(prefix.clone()..).map_while(|(path, _)| path.strip_prefix(&prefix));
-        below.filter(|name| !name.contains('/')).map(str::to_owned).collect()
+    pub(super) fn head(&self, path: &str, count: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = self.read(path)?;
+        bytes.truncate(count);
+        Ok(bytes)
     }
+
+    pub(super) fn is_denied(&self, path: &str) -> bool {
+        self.read(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    }
+
+    pub(super) fn list(&self, path: &str) -> Vec<String> {
+        let Some(directory) = self.resolve(path) else {
+            return Vec::new();
+        };
+        let prefix = directory + "/";
+
+        // The paths are sorted, so all that is below the directory comes in one run.
+        let mut names = Vec::new();
+        for (path, _) in self.items.range(prefix.clone()..) {
+            let Some(name) = path.strip_prefix(&prefix) else {
+                break;
+            };
+            if !name.contains('/') {
+                names.push(name.to_owned());
+            }
+        }
+        names
+    }
+}
+
+fn write_node(path: &Path, minor: u32) -> io::Result<()> {
+    let number = makedev(SPARE_MAJOR, minor);
+    if mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), number).is_err() {
+        fs::write(path, "")?;
+    }
+    fs::set_permissions(path, fs::Permissions::from_mode(0o666))
 }

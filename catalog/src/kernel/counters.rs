@@ -3,7 +3,13 @@
 use crate::model::health::Counts;
 use crate::root::Entry;
 
-/// Those of these counters that the folder has.
+/// Reads those of the named counters that the folder has.
 pub(crate) fn read(folder: &Entry<'_>, names: &[&str]) -> Counts {
-    names.iter().filter_map(|name| Some(((*name).to_owned(), folder.join(name).parse()?))).collect()
+    let mut counts = Counts::new();
+    for &name in names {
+        if let Some(count) = folder.join(name).parse() {
+            counts.insert(name.to_owned(), count);
+        }
+    }
+    counts
 }

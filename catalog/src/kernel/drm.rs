@@ -8,10 +8,15 @@ use crate::text;
 pub(crate) fn attach(root: &Root, device: &mut Device, drm: &Entry<'_>) -> bool {
     let entries = drm.list();
     for (prefix, numbering) in [("renderD", Numbering::Render), ("card", Numbering::Card)] {
-        if let Some(number) = entries.iter().find_map(|entry| text::number_after(prefix, entry.name())) {
+        let number = entries
+            .iter()
+            .find_map(|entry| text::number_after(prefix, entry.name()));
+        if let Some(number) = number {
+            let node = root.dev(format_args!("dri/{prefix}{number}"));
             device.numbers.insert(numbering, number);
-            device.nodes.push(root.dev(format_args!("dri/{prefix}{number}")).into_path());
+            device.nodes.push(node.into_path());
         }
     }
+
     device.number(Numbering::Render).is_some()
 }

@@ -13,7 +13,8 @@ use crate::root::{Entry, Root};
 ///
 /// # Safety
 ///
-/// `argument` must be the struct that `request` reads and writes, and any pointer in it must be valid for the call.
+/// `argument` must be the struct that `request` reads and writes, and any pointer in it must be
+/// valid for the call.
 pub(crate) unsafe fn call<T>(
     root: &Root,
     node: &Entry<'_>,
@@ -21,8 +22,21 @@ pub(crate) unsafe fn call<T>(
     request: Opcode,
     argument: &mut T,
 ) -> io::Result<()> {
-    let file = mode.open(root.locate(node.path()).ok_or(io::ErrorKind::Unsupported)?)?;
+    let Some(path) = root.locate(node.path()) else {
+        return Err(io::ErrorKind::Unsupported.into());
+    };
+    let file = mode.open(path)?;
+
     // SAFETY: the descriptor is open, and the caller vouches for the argument.
-    let status = unsafe { libc::ioctl(file.as_raw_fd(), request.into(), std::ptr::from_mut(argument)) };
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    let status = unsafe {
+        libc::ioctl(
+            file.as_raw_fd(),
+            request.into(),
+            std::ptr::from_mut(argument),
+        )
+    };
+    if status != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! Which processes have a device file open. Finding out takes a look at every descriptor of every process.
+//! Which processes have a device file open. Finding out takes a look at every descriptor of every
+//! process.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,18 +8,24 @@ use itertools::Itertools;
 use crate::model::sample::ProcessUse;
 use crate::root::Root;
 
-/// The pids and descriptors that each file is open as. `None` if nobody has looked.
+/// For each file, the pid and the descriptor of everyone who has it open. `None` if nobody has
+/// looked.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OpenFiles(Option<HashMap<String, Vec<(u32, u32)>>>);
 
 impl OpenFiles {
-    /// Only root sees other users' processes.
+    /// Looks for the other processes that have one of `files` open. Only root sees other users'
+    /// processes.
     pub fn find(root: &Root, files: &HashSet<String>) -> Self {
         let mut open = HashMap::<String, Vec<(u32, u32)>>::new();
-        let is_own = |pid: u32| root.is_live() && pid == std::process::id();
-        for (pid, process) in root.at("/proc").numbered("").into_iter().filter(|(pid, _)| !is_own(*pid)) {
-            for (descriptor, link) in process.join("fd").numbered("") {
-                if let Some(file) = link.link().filter(|file| files.contains(file)) {
+        for (pid, process) in root.at("/proc").numbered("") {
+            if root.is_live() && pid == std::process::id() {
+                continue;
+            }
+            for (descriptor, entry) in process.join("fd").numbered("") {
+                if let Some(file) = entry.link()
+                    && files.contains(&file)
+                {
                     open.entry(file).or_default().push((pid, descriptor));
                 }
             }
@@ -26,14 +33,33 @@ impl OpenFiles {
         Self(Some(open))
     }
 
+    /// The pid and the descriptor of everyone who has one of `files` open.
     pub fn descriptors(&self, files: &[String]) -> Option<Vec<(u32, u32)>> {
         let open = self.0.as_ref()?;
-        Some(files.iter().filter_map(|file| open.get(file)).flatten().copied().collect())
+        let mut descriptors = Vec::new();
+        for file in files {
+            if let Some(of_file) = open.get(file) {
+                descriptors.extend_from_slice(of_file);
+            }
+        }
+        Some(descriptors)
     }
 
-    /// A device's processes. If it has only one, all of the `used` memory is that one's.
+    /// A device's processes. If the device has only one, all of the `used` memory is that
+    /// process's.
     pub fn users(&self, files: &[String], used: Option<u64>) -> Option<Vec<ProcessUse>> {
-        let pids = self.descriptors(files)?.into_iter().map(|(pid, _)| pid).unique().collect_vec();
-        Some(pids.iter().map(|&pid| ProcessUse { pid, memory_bytes: used.filter(|_| pids.len() == 1) }).collect())
+        let descriptors = self.descriptors(files)?;
+        let pids = descriptors
+            .iter()
+            .map(|&(pid, _)| pid)
+            .unique()
+            .collect_vec();
+
+        let memory_bytes = if pids.len() == 1 { used } else { None };
+        let users = pids
+            .into_iter()
+            .map(|pid| ProcessUse { pid, memory_bytes })
+            .collect();
+        Some(users)
     }
 }

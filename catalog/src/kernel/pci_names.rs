@@ -1,50 +1,85 @@
 //! The names in the system's `pci.ids`, for devices that no driver names.
 
-use itertools::Itertools;
+use std::collections::BTreeMap;
 
 use crate::model::pci::PciId;
 use crate::root::Root;
+use crate::text;
 
-/// Where Red Hat's family, Debian's and SUSE keep it.
-pub(crate) const PATHS: [&str; 3] = ["/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids", "/usr/share/pci.ids"];
-/// It had 1.5 MiB in 2026.
-const LIMIT: usize = 8 << 20;
+/// Where Red Hat's family, Debian's and SUSE keep the file.
+pub(crate) const PATHS: [&str; 3] = [
+    "/usr/share/hwdata/pci.ids",
+    "/usr/share/misc/pci.ids",
+    "/usr/share/pci.ids",
+];
+/// The most that is read of the file, which had 1.5 MiB in 2026.
+const SIZE_LIMIT: usize = 8 << 20;
 
+/// The file's text. A vendor's line is followed by its devices behind one tab, and their boards
+/// behind two.
 pub(crate) struct PciNames(String);
 
 impl PciNames {
+    /// Reads the first of the files that can be read. If there is none, no device has a name.
     pub fn read(root: &Root) -> Self {
-        let bytes = PATHS.iter().find_map(|path| root.at(*path).head(LIMIT).ok()).unwrap_or_default();
-        Self(String::from_utf8_lossy(&bytes).into_owned())
+        for path in PATHS {
+            if let Ok(bytes) = root.at(path).head(SIZE_LIMIT) {
+                return Self(text::decode(&bytes));
+            }
+        }
+        Self(String::new())
     }
 
-    /// A vendor's line is followed by its devices behind one tab, and their boards behind two.
     pub fn find(&self, id: PciId) -> Option<String> {
-        let is_for = |line: &str, number: u16| {
-            line.get(..4).and_then(|digits| u16::from_str_radix(digits, 16).ok()) == Some(number)
-        };
-        let lines = self
+        let mut lines = self
             .0
-            .trim_start_matches('\u{feff}')
             .lines()
             .filter(|line| !line.starts_with('#') && !line.trim().is_empty());
-        let mut of_vendor =
-            lines.skip_while(|line| !is_for(line, id.vendor)).skip(1).map_while(|line| line.strip_prefix('\t'));
-        Some(of_vendor.find(|line| is_for(line, id.device))?[4..].trim().to_owned()).filter(|name| !name.is_empty())
+        // Skip to the vendor's devices.
+        lines.find(|line| name_after(id.vendor, line).is_some())?;
+
+        for line in lines {
+            // A line with no tab is the next vendor's.
+            let device_line = line.strip_prefix('\t')?;
+            match name_after(id.device, device_line) {
+                Some("") => return None,
+                Some(name) => return Some(name.to_owned()),
+                None => {}
+            }
+        }
+        None
     }
 
     /// A file of the same form with only these devices, for a snapshot.
     pub fn excerpt(&self, ids: impl Iterator<Item = PciId>) -> String {
-        let by_vendor = ids
-            .filter_map(|id| Some((id.vendor, format!("\t{:04x}  {}\n", id.device, self.find(id)?))))
-            .sorted()
-            .dedup()
-            .chunk_by(|(vendor, _)| *vendor);
-        by_vendor
-            .into_iter()
-            .map(|(vendor, lines)| format!("{vendor:04x}  vendor\n{}", lines.map(|(_, line)| line).join("")))
-            .collect()
+        let mut vendors: BTreeMap<u16, BTreeMap<u16, String>> = BTreeMap::new();
+        for id in ids {
+            if let Some(name) = self.find(id) {
+                vendors
+                    .entry(id.vendor)
+                    .or_default()
+                    .insert(id.device, name);
+            }
+        }
+
+        let mut excerpt = String::new();
+        for (vendor, devices) in vendors {
+            excerpt += &format!("{vendor:04x}  vendor\n");
+            for (device, name) in devices {
+                excerpt += &format!("\t{device:04x}  {name}\n");
+            }
+        }
+        excerpt
     }
+}
+
+/// The rest of a line that starts with `number` in four hexadecimal digits.
+fn name_after(number: u16, line: &str) -> Option<&str> {
+    let (digits, name) = line.split_at_checked(4)?;
+    if u16::from_str_radix(digits, 16) != Ok(number) {
+        return None;
+    }
+    Some(name.trim())
 }
 
 #[cfg(test)]
@@ -53,13 +88,24 @@ mod tests {
 
     #[test]
     fn a_device_is_found_under_its_own_vendor() {
-        let names = PciNames(
-            "10de  A\r\n# x\r\n\t0001  One\r\n\t\t0002 0003  Board\r\n\r\n\t0004  Four\r\n10df  B\r\n\t0002  Two\r\n"
-                .to_owned(),
-        );
-        let ids = [1, 2, 4].map(|device| PciId { vendor: 0x10de, device });
+        let file = "10de  A\r\n\
+                    # x\r\n\
+                    \t0001  One\r\n\
+                    \t\t0002 0003  Board\r\n\
+                    \r\n\
+                    \t0004  Four\r\n\
+                    10df  B\r\n\
+                    \t0002  Two\r\n";
+        let names = PciNames(file.to_owned());
+        let ids = [1, 2, 4].map(|device| PciId {
+            vendor: 0x10de,
+            device,
+        });
         for names in [PciNames(names.excerpt(ids.into_iter())), names] {
-            assert_eq!(ids.map(|id| names.find(id).unwrap_or_default()), ["One", "", "Four"]);
+            assert_eq!(
+                ids.map(|id| names.find(id).unwrap_or_default()),
+                ["One", "", "Four"]
+            );
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The answers of the sources that are not files: drivers' ioctls and vendors' libraries.
 //!
-//! A live machine is asked, and its answers are kept for a snapshot. Any other root is a recording, and answers from its
-//! `probes.json`. That file has a section for each source, and each family knows the form of its own.
+//! A live machine is asked, and its answers are kept for a snapshot. Any other root is a recording,
+//! and answers from its `probes.json`. That file has a section for each source, and each family
+//! knows the form of its own.
 
 use std::cell::{OnceCell, RefCell};
 use std::io;
@@ -13,6 +14,7 @@ use serde_json::{Map, Value, json};
 use crate::model::problem::Problem;
 use crate::root::shape::PROBES_FILE;
 use crate::root::{Entry, Root};
+use crate::text;
 
 /// The content of `probes.json`.
 #[derive(Clone, Debug, Default)]
@@ -38,11 +40,12 @@ pub(crate) enum NoAnswer {
 }
 
 impl Answers {
-    /// Empty if there is no such file.
-    fn recorded(root: &Root) -> io::Result<Self> {
+    /// Reads a recording's answers. There are none if it has no `probes.json`.
+    fn read(root: &Root) -> io::Result<Self> {
         match root.at(PROBES_FILE).contents() {
+            Ok(text) => Ok(Self(serde_json::from_str(&text)?)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
-            text => Ok(Self(serde_json::from_str(&text?)?)),
+            Err(error) => Err(error),
         }
     }
 
@@ -51,7 +54,19 @@ impl Answers {
     }
 
     pub fn section<T: DeserializeOwned>(&self, section: &str) -> Option<T> {
-        T::deserialize(self.0.get(section)?).ok()
+        match T::deserialize(self.0.get(section)?) {
+            Ok(content) => Some(content),
+            Err(error) => {
+                let error = text::printable(&error.to_string());
+                tracing::debug!("the section {section} of probes.json is garbled: {error}");
+                None
+            }
+        }
+    }
+
+    /// One device's answer in a section.
+    fn get(&self, section: &str, key: &str) -> Option<&Value> {
+        self.0.get(section)?.get(key)
     }
 
     /// Sets one device's answer in a section.
@@ -75,7 +90,7 @@ impl Answers {
 /// Asks the drivers or a recording on behalf of one scan.
 pub(crate) struct Recording<'r> {
     root: &'r Root,
-    /// Read on first use, since most families ask nothing.
+    /// These are read on first use, since most families ask nothing.
     answers: OnceCell<RefCell<Answers>>,
     /// Why the recording could not be read.
     damage: OnceCell<Problem>,
@@ -83,24 +98,32 @@ pub(crate) struct Recording<'r> {
 
 impl<'r> Recording<'r> {
     pub fn new(root: &'r Root) -> Self {
-        Self { root, answers: OnceCell::new(), damage: OnceCell::new() }
+        Self {
+            root,
+            answers: OnceCell::new(),
+            damage: OnceCell::new(),
+        }
     }
 
     fn answers(&self) -> &RefCell<Answers> {
-        let without_answers = |error: io::Error| {
-            self.damage.get_or_init(|| {
-                Problem::note(format!("cannot read probes.json: {error}"), "mend it, or take the snapshot again")
-            });
-            Answers::default()
-        };
-        let first = || {
-            if self.root.is_live() {
+        self.answers
+            .get_or_init(|| RefCell::new(self.initial_answers()))
+    }
+
+    fn initial_answers(&self) -> Answers {
+        if self.root.is_live() {
+            return Answers::default();
+        }
+
+        match Answers::read(self.root) {
+            Ok(answers) => answers,
+            Err(error) => {
+                let message = format!("cannot read probes.json: {error}");
+                self.damage
+                    .get_or_init(|| Problem::note(message, "mend it, or take the snapshot again"));
                 Answers::default()
-            } else {
-                Answers::recorded(self.root).unwrap_or_else(without_answers)
             }
-        };
-        self.answers.get_or_init(|| RefCell::new(first()))
+        }
     }
 
     pub fn damage(&self) -> Option<Problem> {
@@ -109,7 +132,10 @@ impl<'r> Recording<'r> {
 
     /// The answers that the scan has asked for or read.
     pub fn into_answers(self) -> Answers {
-        self.answers.into_inner().unwrap_or_default().into_inner()
+        match self.answers.into_inner() {
+            Some(answers) => answers.into_inner(),
+            None => Answers::default(),
+        }
     }
 
     /// A section that is one answer for all of a family's devices.
@@ -127,15 +153,25 @@ impl<'r> Recording<'r> {
     ) -> Result<T, NoAnswer> {
         let mut answers = self.answers().borrow_mut();
         if self.root.is_live() {
-            let failed = |error: io::Error| Answer::Failed { error: format!("its ioctl failed: {error}") };
-            answers.set(section, key, ioctl().map_or_else(failed, Answer::Given));
+            let answer = match ioctl() {
+                Ok(facts) => Answer::Given(facts),
+                Err(error) => Answer::Failed {
+                    error: format!("its ioctl failed: {error}"),
+                },
+            };
+            answers.set(section, key, answer);
         }
-        match answers.0.get(section).and_then(|section| section.get(key)).map(Answer::deserialize) {
-            Some(Ok(Answer::Given(facts))) => Ok(facts),
-            Some(Ok(Answer::Failed { error })) => Err(NoAnswer::Failed(error)),
-            Some(Err(_)) => Err(NoAnswer::Garbled),
-            None if file.exists() => Err(NoAnswer::NotRecorded),
-            None => Err(NoAnswer::NoFile),
+
+        let Some(answer) = answers.get(section, key) else {
+            if file.exists() {
+                return Err(NoAnswer::NotRecorded);
+            }
+            return Err(NoAnswer::NoFile);
+        };
+        match Answer::deserialize(answer) {
+            Ok(Answer::Given(facts)) => Ok(facts),
+            Ok(Answer::Failed { error }) => Err(NoAnswer::Failed(error)),
+            Err(_) => Err(NoAnswer::Garbled),
         }
     }
 }

@@ -11,42 +11,26 @@ use crate::model::nic::Nic;
 use crate::select::selector::Selector;
 use crate::text;
 
-/// With a count, at least that many usable devices must be as stated. Without one, every usable device must be, and there
-/// must be one. A fact that is unknown fails nothing.
+/// One `[[expect]]` entry of the config.
+///
+/// With a count, at least that many usable devices must be as stated. Without one, every usable
+/// device must be, and there must be one. A fact that is unknown fails nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Expectation {
     #[serde(rename = "match")]
     pub selector: String,
     pub count: Option<usize>,
-    /// At least this, all the way to the root.
+    /// The least width of every PCIe link from the device up to the root.
     pub pcie_width: Option<u32>,
-    /// At least this.
+    /// The least rate of a NIC.
     pub rate_gbps: Option<f64>,
-    /// The whole version, or its first parts.
-    #[serde(default, deserialize_with = "version")]
+    /// The driver's whole version, or its first parts.
+    #[serde(default, deserialize_with = "deserialize_version")]
     pub driver_version: Option<String>,
-    /// The same, of the firmware or the VBIOS.
-    #[serde(default, deserialize_with = "version")]
+    /// The whole version of the firmware or the VBIOS, or its first parts.
+    #[serde(default, deserialize_with = "deserialize_version")]
     pub firmware_version: Option<String>,
-}
-
-/// An entry that no version could meet would drain every node, so it is refused.
-fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a version needs quotes, as in \"570.86\"")]
-    enum Written {
-        Text(String),
-        Whole(u64),
-    }
-    match Option::deserialize(deserializer)? {
-        Some(Written::Text(text)) if !text.trim().starts_with(char::is_alphanumeric) || text.contains('*') => {
-            Err(D::Error::custom(format!("{text:?} is not a version or its first parts, such as \"570\"")))
-        }
-        Some(Written::Text(text)) => Ok(Some(text)),
-        Some(Written::Whole(number)) => Ok(Some(number.to_string())),
-        None => Ok(None),
-    }
 }
 
 /// Whether the entries that describe a node state its versions.
@@ -56,158 +40,298 @@ pub enum Versions {
     Pinned,
 }
 
-/// What one device says to one stated fact.
+/// How one device compares with one fact that an entry states.
 enum Verdict {
     Met,
+    /// The device does not report the fact that has this key in the config.
     Unknown(&'static str),
+    /// The device falls short. The text is worded to follow its name.
     Short(String),
 }
 
-fn rate(device: &Device) -> Option<f64> {
-    device.nic.as_ref().and_then(Nic::rate_gbps)
-}
-
-fn is_version(version: &str, wanted: &str) -> bool {
-    let version = version.to_lowercase();
-    version.strip_prefix(&wanted.trim().to_lowercase()).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
-}
-
 impl Expectation {
-    fn devices<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
-        let selector = Selector::parse(&self.selector, inventory).ok();
-        inventory
+    /// `None` if the entry is met, or while a driver has yet to say what the devices are.
+    pub fn check(&self, inventory: &Inventory) -> Option<UnmetExpectation> {
+        let devices = self.matching_devices(inventory);
+        if self.is_met(&devices, Device::usable) {
+            return None;
+        }
+        if inventory
             .devices
             .iter()
-            .filter(|device| {
-                !device.is_set_aside() && selector.as_ref().is_some_and(|selector| selector.matches(device))
-            })
-            .collect()
-    }
-
-    fn verdicts(&self, device: &Device) -> impl Iterator<Item = Verdict> {
-        let judge = |key: &'static str, found: Option<(bool, String)>| match found {
-            None => Verdict::Unknown(key),
-            Some((true, _)) => Verdict::Met,
-            Some((false, why)) => Verdict::Short(why),
-        };
-        let version = |what: &str, own: Vec<&String>, wanted: &str| {
-            Some((own.iter().any(|own| is_version(own, wanted)), format!("has {what} {}, not {wanted}", own.first()?)))
-        };
-        let vitals = &device.vitals;
-        let verdicts = [
-            self.pcie_width.map(|least| {
-                judge(
-                    "pcie_width",
-                    vitals.pcie_width().map(|width| (width >= least, format!("is at PCIe x{width}, not x{least}"))),
-                )
-            }),
-            self.rate_gbps.map(|least| {
-                judge(
-                    "rate_gbps",
-                    rate(device).map(|rate| (rate >= least, format!("runs at {rate} Gb/s, not {least}"))),
-                )
-            }),
-            self.driver_version.as_ref().map(|wanted| {
-                judge("driver_version", version("driver", device.driver_version.iter().collect(), wanted))
-            }),
-            self.firmware_version.as_ref().map(|wanted| {
-                judge(
-                    "firmware_version",
-                    version("firmware", vitals.vbios_version.iter().chain(&vitals.firmware_version).collect(), wanted),
-                )
-            }),
-        ];
-        verdicts.into_iter().flatten()
-    }
-
-    fn shortfall(&self, device: &Device) -> Option<String> {
-        self.verdicts(device).find_map(|verdict| if let Verdict::Short(why) = verdict { Some(why) } else { None })
-    }
-
-    fn is_met(&self, devices: &[&Device], counts: impl Fn(&Device) -> bool) -> bool {
-        let (good, bad): (Vec<&Device>, Vec<&Device>) =
-            devices.iter().filter(|device| counts(device)).partition(|device| self.shortfall(device).is_none());
-        self.count.map_or(bad.is_empty() && !good.is_empty(), |count| good.len() >= count)
-    }
-
-    /// `None` if it is met, or while a driver has yet to say what the devices are.
-    pub fn check(&self, inventory: &Inventory) -> Option<UnmetExpectation> {
-        let devices = self.devices(inventory);
-        if self.is_met(&devices, Device::usable)
-            || inventory.devices.iter().any(|device| device.health().awaits_first_answer)
+            .any(|device| device.health().awaits_first_answer)
         {
             return None;
         }
-        let why = |device: &Device| {
-            if device.usable() { self.shortfall(device) } else { Some(format!("is {}", device.health().state)) }
-        };
-        let reasons = devices.iter().filter_map(|device| Some((why(device)?, device.name.as_str())));
-        let reasons = text::by_remark(reasons).into_iter().map(|(names, why)| format!("{names} {why}")).collect_vec();
-        let good = devices.iter().filter(|device| why(device).is_none()).count();
-        let tally = match self.count {
-            _ if let Err(error) = Selector::parse(&self.selector, inventory) => {
-                format!("expected {}, but {error}", self.selector)
+
+        let message = self.describe_failure(inventory, &devices);
+        let is_due_to_cordons = self.is_met(&devices, is_usable_or_cordoned);
+        let mut unmet = UnmetExpectation::new(self.selector.clone(), message, is_due_to_cordons);
+        for device in devices {
+            if device.usable() && self.shortfall(device).is_some() {
+                unmet.devices.push(device.id.clone());
             }
-            Some(count) => format!("expected {count} of {}, found {good}", self.selector),
-            None if devices.is_empty() => format!("expected {}, found none", self.selector),
-            None => format!("{} is not as expected", self.selector),
-        };
-        let message = if reasons.is_empty() { tally } else { format!("{tally}: {}", reasons.join("; ")) };
-        let is_due_to_cordons =
-            self.is_met(&devices, |device| device.usable() || device.health().state == HealthState::Cordoned);
-        let short = devices
-            .iter()
-            .filter(|device| device.usable() && self.shortfall(device).is_some())
-            .map(|device| device.id.clone());
-        Some(UnmetExpectation {
-            devices: short.collect(),
-            ..UnmetExpectation::new(self.selector.clone(), message, is_due_to_cordons)
-        })
+        }
+        Some(unmet)
     }
 
-    /// Each stated key that cannot be checked, with a device that does not tell it.
+    /// Each stated key that cannot be checked, with a device that does not report it.
     pub fn unknowns<'a>(&self, inventory: &'a Inventory) -> Vec<(&'static str, &'a Device)> {
-        let of_device = |device: &'a Device| {
-            self.verdicts(device)
-                .filter_map(move |verdict| if let Verdict::Unknown(key) = verdict { Some((key, device)) } else { None })
-        };
-        self.devices(inventory).into_iter().filter(|device| device.usable()).flat_map(of_device).collect()
+        let mut unknowns = Vec::new();
+        for device in self.matching_devices(inventory) {
+            if !device.usable() {
+                continue;
+            }
+            for verdict in self.verdicts(device) {
+                if let Verdict::Unknown(key) = verdict {
+                    unknowns.push((key, device));
+                }
+            }
+        }
+        unknowns
     }
 
     /// The entries that this node meets as it is now.
     pub fn of(inventory: &Inventory, versions: Versions) -> Vec<Self> {
-        let usable = inventory.devices.iter().filter(|device| device.usable() && device.is_physical());
-        let entry = |device: &Device| {
-            let is_alone = usable.clone().all(|other| other.kind != device.kind || other.model == device.model);
-            let model = device
-                .model
-                .as_ref()
-                .filter(|_| !is_alone)
-                .map(|model| text::words(model).join("-"))
-                .filter(|model| !model.is_empty());
-            let mut entry = Self {
-                selector: [device.kind.to_string()].into_iter().chain(model).join(":"),
-                count: None,
-                pcie_width: device.vitals.pcie_width(),
-                rate_gbps: rate(device),
-                ..Self::default()
-            };
-            if versions == Versions::Pinned {
-                let vitals = &device.vitals;
-                entry.driver_version.clone_from(&device.driver_version);
-                entry.firmware_version = vitals.vbios_version.clone().or_else(|| vitals.firmware_version.clone());
-            }
-            let is_good = |other: &&Device| other.usable() && other.is_physical() && entry.shortfall(other).is_none();
-            Self { count: Some(entry.devices(inventory).into_iter().filter(is_good).count()), ..entry }
-        };
+        let devices = inventory
+            .devices
+            .iter()
+            .filter(|device| is_usable_hardware(device))
+            .collect_vec();
+
         let mut entries = Vec::new();
-        for entry in usable.clone().map(entry) {
+        for device in &devices {
+            let mut entry = Self::describing(device, selector_for(device, &devices), versions);
+            let count = entry
+                .matching_devices(inventory)
+                .into_iter()
+                .filter(|other| is_usable_hardware(other) && entry.shortfall(other).is_none())
+                .count();
+            entry.count = Some(count);
             if !entries.contains(&entry) {
                 entries.push(entry);
             }
         }
         entries
     }
+
+    /// An entry with no count, which states the facts of one device.
+    fn describing(device: &Device, selector: String, versions: Versions) -> Self {
+        let mut entry = Self {
+            selector,
+            pcie_width: device.vitals.pcie_width(),
+            rate_gbps: rate_gbps(device),
+            ..Self::default()
+        };
+        if versions == Versions::Pinned {
+            entry.driver_version = device.driver_version.clone();
+            entry.firmware_version = firmware_versions(device)
+                .first()
+                .map(|&version| version.to_owned());
+        }
+        entry
+    }
+
+    fn matching_devices<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
+        // A bad selector matches nothing, and `describe_failure` reports its error.
+        let Ok(selector) = Selector::parse(&self.selector, inventory) else {
+            return Vec::new();
+        };
+        inventory
+            .devices
+            .iter()
+            .filter(|device| !device.is_set_aside() && selector.matches(device))
+            .collect()
+    }
+
+    /// Whether the entry is met by those of `devices` that pass `is_counted`.
+    fn is_met(&self, devices: &[&Device], is_counted: fn(&Device) -> bool) -> bool {
+        let counted = devices
+            .iter()
+            .filter(|device| is_counted(device))
+            .collect_vec();
+        let good = counted
+            .iter()
+            .filter(|device| self.shortfall(device).is_none())
+            .count();
+        match self.count {
+            Some(count) => good >= count,
+            None => good > 0 && good == counted.len(),
+        }
+    }
+
+    /// `expected 8 of gpu, found 6: gpu1 is cordoned; gpu3 is at PCIe x4, not x16`
+    fn describe_failure(&self, inventory: &Inventory, devices: &[&Device]) -> String {
+        let selector = &self.selector;
+        if let Err(error) = Selector::parse(selector, inventory) {
+            return format!("expected {selector}, but {error}");
+        }
+
+        let mut remarks = Vec::new();
+        for device in devices {
+            if !device.usable() {
+                remarks.push((
+                    format!("is {}", device.health().state),
+                    device.name.as_str(),
+                ));
+            } else if let Some(shortfall) = self.shortfall(device) {
+                remarks.push((shortfall, device.name.as_str()));
+            }
+        }
+
+        let good = devices.len() - remarks.len();
+        let summary = match self.count {
+            Some(count) => format!("expected {count} of {selector}, found {good}"),
+            None if devices.is_empty() => format!("expected {selector}, found none"),
+            None => format!("{selector} is not as expected"),
+        };
+        if remarks.is_empty() {
+            return summary;
+        }
+
+        let reasons = text::by_remark(remarks.into_iter())
+            .into_iter()
+            .map(|(names, remark)| format!("{names} {remark}"))
+            .join("; ");
+        format!("{summary}: {reasons}")
+    }
+
+    /// The first way in which a device falls short of the entry.
+    fn shortfall(&self, device: &Device) -> Option<String> {
+        for verdict in self.verdicts(device) {
+            if let Verdict::Short(why) = verdict {
+                return Some(why);
+            }
+        }
+        None
+    }
+
+    /// One verdict for each fact that the entry states.
+    fn verdicts(&self, device: &Device) -> Vec<Verdict> {
+        let mut verdicts = Vec::new();
+        if let Some(least) = self.pcie_width {
+            verdicts.push(check_pcie_width(device, least));
+        }
+        if let Some(least) = self.rate_gbps {
+            verdicts.push(check_rate(device, least));
+        }
+        if let Some(wanted) = &self.driver_version {
+            verdicts.push(check_driver(device, wanted));
+        }
+        if let Some(wanted) = &self.firmware_version {
+            verdicts.push(check_firmware(device, wanted));
+        }
+        verdicts
+    }
+}
+
+fn check_pcie_width(device: &Device, least: u32) -> Verdict {
+    match device.vitals.pcie_width() {
+        None => Verdict::Unknown("pcie_width"),
+        Some(width) if width >= least => Verdict::Met,
+        Some(width) => Verdict::Short(format!("is at PCIe x{width}, not x{least}")),
+    }
+}
+
+fn check_rate(device: &Device, least: f64) -> Verdict {
+    match rate_gbps(device) {
+        None => Verdict::Unknown("rate_gbps"),
+        Some(rate) if rate >= least => Verdict::Met,
+        Some(rate) => Verdict::Short(format!("runs at {rate} Gb/s, not {least}")),
+    }
+}
+
+fn check_driver(device: &Device, wanted: &str) -> Verdict {
+    match &device.driver_version {
+        None => Verdict::Unknown("driver_version"),
+        Some(version) if matches_version(version, wanted) => Verdict::Met,
+        Some(version) => Verdict::Short(format!("has driver {version}, not {wanted}")),
+    }
+}
+
+fn check_firmware(device: &Device, wanted: &str) -> Verdict {
+    let versions = firmware_versions(device);
+    if versions
+        .iter()
+        .any(|version| matches_version(version, wanted))
+    {
+        return Verdict::Met;
+    }
+    match versions.first() {
+        Some(version) => Verdict::Short(format!("has firmware {version}, not {wanted}")),
+        None => Verdict::Unknown("firmware_version"),
+    }
+}
+
+/// Whether `wanted` is the whole of `version`, or its first parts.
+fn matches_version(version: &str, wanted: &str) -> bool {
+    let version = version.to_lowercase();
+    let wanted = wanted.trim().to_lowercase();
+    version
+        .strip_prefix(&wanted)
+        .is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
+}
+
+/// The versions that an entry's `firmware_version` may mean: the VBIOS's, then the firmware's.
+fn firmware_versions(device: &Device) -> Vec<&str> {
+    let mut versions = Vec::new();
+    if let Some(version) = &device.vitals.vbios_version {
+        versions.push(version.as_str());
+    }
+    if let Some(version) = &device.vitals.firmware_version {
+        versions.push(version.as_str());
+    }
+    versions
+}
+
+fn rate_gbps(device: &Device) -> Option<f64> {
+    device.nic.as_ref().and_then(Nic::rate_gbps)
+}
+
+fn is_usable_hardware(device: &Device) -> bool {
+    device.usable() && device.is_physical()
+}
+
+fn is_usable_or_cordoned(device: &Device) -> bool {
+    device.usable() || device.health().state == HealthState::Cordoned
+}
+
+/// The device's kind, followed by its model if `devices` has other models of that kind.
+fn selector_for(device: &Device, devices: &[&Device]) -> String {
+    let has_other_models = devices
+        .iter()
+        .any(|other| other.kind == device.kind && other.model != device.model);
+    let model = text::words(device.model.as_deref().unwrap_or_default()).join("-");
+    if has_other_models && !model.is_empty() {
+        format!("{}:{model}", device.kind)
+    } else {
+        device.kind.to_string()
+    }
+}
+
+/// A version as the config has it.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a version needs quotes, as in \"570.86\"")]
+enum WrittenVersion {
+    Text(String),
+    WholeNumber(u64),
+}
+
+/// An entry that no version could meet would drain every node, so it is refused.
+fn deserialize_version<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<String>, D::Error> {
+    let text = match Option::deserialize(deserializer)? {
+        Some(WrittenVersion::Text(text)) => text,
+        Some(WrittenVersion::WholeNumber(number)) => number.to_string(),
+        None => return Ok(None),
+    };
+    if !text.trim().starts_with(char::is_alphanumeric) || text.contains('*') {
+        return Err(D::Error::custom(format!(
+            "{text:?} is not a version or its first parts, such as \"570\""
+        )));
+    }
+    Ok(Some(text))
 }
 
 #[cfg(test)]
@@ -216,27 +340,29 @@ mod tests {
     use crate::model::health::Health;
     use crate::tests::inventory_of;
 
+    fn parse_driver_version(json: &str) -> Option<String> {
+        let entry = format!(r#"{{"match": "gpu", "driver_version": {json}}}"#);
+        serde_json::from_str::<Expectation>(&entry)
+            .ok()?
+            .driver_version
+    }
+
     #[test]
     fn a_version_may_be_a_whole_number_and_no_comparison() {
-        let read = |version: &str| {
-            let entry = format!(r#"{{"match": "gpu", "driver_version": {version}}}"#);
-            serde_json::from_str::<Expectation>(&entry).ok().and_then(|entry| entry.driver_version)
-        };
-        assert_eq!(read("570").as_deref(), Some("570"));
-        assert_eq!([r#"">=570""#, r#""""#, r#""570.*""#, "570.10"].map(read), [const { None }; 4]);
+        assert_eq!(parse_driver_version("570").as_deref(), Some("570"));
+        for json in [r#"">=570""#, r#""""#, r#""570.*""#, "570.10"] {
+            assert_eq!(parse_driver_version(json), None, "{json}");
+        }
     }
 
     #[test]
     fn every_built_in_machine_meets_its_own_entries() {
         for demo in crate::demo::all() {
             let inventory = inventory_of(demo.name);
-            assert!(
-                Expectation::of(&inventory, Versions::Pinned)
-                    .iter()
-                    .all(|entry| entry.count > Some(0) && entry.check(&inventory).is_none()),
-                "{}",
-                demo.name
-            );
+            for entry in Expectation::of(&inventory, Versions::Pinned) {
+                assert!(entry.count > Some(0), "{}", demo.name);
+                assert_eq!(entry.check(&inventory), None, "{}", demo.name);
+            }
         }
     }
 
@@ -248,8 +374,13 @@ mod tests {
             device.driver_version = Some("999.1".to_owned());
             device.vitals.vbios_version = Some("99.0".to_owned());
         }
+
         for (versions, is_met) in [(Versions::Any, true), (Versions::Pinned, false)] {
-            assert_eq!(Expectation::of(&before, versions).iter().all(|entry| entry.check(&after).is_none()), is_met);
+            let entries = Expectation::of(&before, versions);
+            assert_eq!(
+                entries.iter().all(|entry| entry.check(&after).is_none()),
+                is_met
+            );
         }
     }
 
@@ -259,13 +390,21 @@ mod tests {
         let entry = Expectation::of(&inventory, Versions::Any).remove(0);
         inventory.devices[1].set_health(Health::new(HealthState::Cordoned, "fan", ""));
         assert!(entry.check(&inventory).unwrap().is_due_to_cordons);
+
         inventory.devices[3].vitals.pcie[1].width = 4;
         let unmet = entry.check(&inventory).unwrap();
-        assert_eq!(unmet.message, "expected 8 of gpu, found 6: gpu1 is cordoned; gpu3 is at PCIe x4, not x16");
-        assert!(!unmet.is_due_to_cordons);
         assert_eq!(
-            ["570", "570.86.15", "57", "570.8"].map(|wanted| is_version("570.86.15", wanted)),
-            [true, true, false, false]
+            unmet.message,
+            "expected 8 of gpu, found 6: gpu1 is cordoned; gpu3 is at PCIe x4, not x16"
         );
+        assert!(!unmet.is_due_to_cordons);
+    }
+
+    #[test]
+    fn a_version_matches_only_in_whole_parts() {
+        assert!(matches_version("570.86.15", "570"));
+        assert!(matches_version("570.86.15", "570.86.15"));
+        assert!(!matches_version("570.86.15", "57"));
+        assert!(!matches_version("570.86.15", "570.8"));
     }
 }

@@ -1,7 +1,8 @@
 //! What a node has: the device model, discovery, topology, selectors and placement.
 //!
-//! Nothing here knows a scheduler or uses async. A [`Root`] is the only way to the machine, [`scan`] turns it into an
-//! [`Inventory`], and everything else is a plain function of that value.
+//! Nothing here knows a scheduler or uses async. All reads of the machine go through a [`Root`].
+//! [`scan`] turns a root into an [`Inventory`], and everything else is a plain function of that
+//! value.
 
 pub mod demo;
 mod expect;

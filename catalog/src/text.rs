@@ -4,110 +4,185 @@ use std::cmp::Ordering;
 
 use itertools::Itertools;
 
-/// The text of a file that a person has saved, in UTF-8 or with a byte order mark. What is not valid is replaced.
+/// A word counts as a typo of another if at most one in this many of its letters is wrong.
+const LETTERS_PER_TYPO: usize = 4;
+/// A shorter word is part of too many others for that to suggest one of them.
+const SHORTEST_PART: usize = 3;
+/// Only this many characters of a word are compared with the candidates.
+const LONGEST_COMPARED: usize = 64;
+
+/// The text of a file that a person has saved, in UTF-8 or with a byte order mark. Invalid bytes
+/// are replaced.
 pub fn decode(bytes: &[u8]) -> String {
     let (text, _encoding, _has_replacements) = encoding_rs::UTF_8.decode(bytes);
     text.into_owned()
 }
 
-/// A word is taken for another if at most one in this many of its letters is wrong.
-const LETTERS_PER_SLIP: usize = 4;
-
-/// The candidate that `word` most resembles, if it could be a slip for that one or a part of it.
+/// The candidate that `word` most resembles, if the word could be a typo or a part of it. The first
+/// candidate wins a tie.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.chars().take(64).collect::<String>().to_lowercase();
-    let likeness = |candidate: &'a str| {
-        let lower = candidate.to_lowercase();
-        let spelling = strsim::normalized_damerau_levenshtein(&word, &lower);
-        let is_part = word.len().min(lower.len()) >= 3 && (lower.contains(&word) || word.contains(&lower));
-        let is_slip =
-            strsim::damerau_levenshtein(&word, &lower) <= (word.len().max(lower.len()) + 1) / LETTERS_PER_SLIP;
-        (is_slip || is_part).then(|| (spelling + strsim::jaro_winkler(&word, &lower), candidate))
-    };
-    let best = candidates.into_iter().filter_map(likeness).reduce(|a, b| if b.0 > a.0 { b } else { a });
-    best.map(|(_, candidate)| candidate)
+    let word: String = word.chars().take(LONGEST_COMPARED).collect();
+    let word = word.to_lowercase();
+
+    let mut best = None;
+    let mut best_score = f64::NEG_INFINITY;
+    for candidate in candidates {
+        if let Some(score) = similarity(&word, &candidate.to_lowercase())
+            && score > best_score
+        {
+            best = Some(candidate);
+            best_score = score;
+        }
+    }
+    best
 }
 
-/// `unknown format "dokcer"; did you mean "docker"?`
-pub fn unknown<'a>(what: &str, word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+/// A score that is higher for words that are more alike. `None` if neither is a typo or a part of
+/// the other.
+fn similarity(a: &str, b: &str) -> Option<f64> {
+    let is_part = a.len().min(b.len()) >= SHORTEST_PART && (a.contains(b) || b.contains(a));
+    let allowed_typos = (a.len().max(b.len()) + 1) / LETTERS_PER_TYPO;
+    if !is_part && strsim::damerau_levenshtein(a, b) > allowed_typos {
+        return None;
+    }
+    Some(strsim::normalized_damerau_levenshtein(a, b) + strsim::jaro_winkler(a, b))
+}
+
+/// The message for an unknown word: `unknown format "dokcer"; did you mean "docker"?`
+pub fn unknown<'a>(
+    what: &str,
+    word: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> String {
     match nearest(word, candidates) {
         Some(near) => format!("unknown {what} {word:?}; did you mean {near:?}?"),
         None => format!("unknown {what} {word:?}"),
     }
 }
 
-/// `1 GPU`, `2 GPUs`.
+/// A count with its noun: `1 GPU`, `2 GPUs`.
 pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{plural}")
 }
 
-/// `1, 4 or 8`, with `last` as the final conjunction.
-pub fn listed(items: impl IntoIterator<Item = impl ToString>, last: &str) -> String {
+/// A list in prose, with `conjunction` before its last item: `1, 4 or 8`.
+pub fn listed(items: impl IntoIterator<Item = impl ToString>, conjunction: &str) -> String {
     let mut items = items.into_iter().map(|item| item.to_string()).collect_vec();
-    let tail = items.pop().unwrap_or_default();
-    if items.is_empty() { tail } else { format!("{} {last} {tail}", items.join(", ")) }
+    let last = items.pop().unwrap_or_default();
+    if items.is_empty() {
+        return last;
+    }
+    format!("{} {conjunction} {last}", items.join(", "))
 }
 
 /// The runs of ASCII letters and digits, in lower case.
 pub fn words(text: &str) -> impl Iterator<Item = String> {
-    text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_ascii_lowercase)
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_ascii_lowercase)
 }
 
-/// Text that can neither steer a terminal nor break a line.
+/// Escapes the characters that could control a terminal, break a line or reorder the text.
 pub fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut shown = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if steers(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
     }
-    shown
+    escaped
 }
 
 /// Orders `uverbs2` before `uverbs10`.
 pub fn natural(a: &str, b: &str) -> Ordering {
-    fn runs(text: &str) -> impl Iterator<Item = (usize, &[u8])> {
-        let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-        runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run))
-    }
-    runs(a).cmp(runs(b))
+    natural_key(a).cmp(natural_key(b))
 }
 
-/// `gpu0-3, mlx5_1`: names with their runs of numbers folded.
+/// The runs of digits and of other bytes. Each follows a rank, by which a short number sorts before
+/// a long one, and any number before other text.
+fn natural_key(text: &str) -> impl Iterator<Item = (usize, &[u8])> {
+    let runs = text
+        .as_bytes()
+        .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| {
+        let rank = if run[0].is_ascii_digit() {
+            run.len()
+        } else {
+            usize::MAX
+        };
+        (rank, run)
+    })
+}
+
+/// Lists names with their runs of numbers folded: `gpu0-3, mlx5_1`.
 pub fn folded<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    let split = |name: &'a str| {
-        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        let number = name[stem.len()..].parse::<u32>().ok().filter(|_| !name.contains([':', '-']));
-        (name, stem, number.map(|number| (number, number)))
-    };
-    let runs = names.into_iter().map(split).coalesce(|a, b| match (a.2, b.2) {
-        (Some((first, last)), Some((next, _))) if a.1 == b.1 && last.checked_add(1) == Some(next) => {
-            Ok((a.0, a.1, Some((first, next))))
+    let mut parts = Vec::new();
+    let mut names = names.into_iter().peekable();
+    while let Some(name) = names.next() {
+        let Some((stem, first)) = split_number(name) else {
+            parts.push(name.to_owned());
+            continue;
+        };
+
+        let mut last = first;
+        while let Some(next) = last.checked_add(1)
+            && names
+                .next_if(|name| split_number(name) == Some((stem, next)))
+                .is_some()
+        {
+            last = next;
         }
-        _ => Err((a, b)),
-    });
-    let run = |(name, stem, run): (&str, &str, Option<(u32, u32)>)| match run {
-        Some((first, last)) if last - first > 1 => format!("{name}-{last}"),
-        Some((first, last)) if last > first => format!("{name}, {stem}{last}"),
-        _ => name.to_owned(),
-    };
-    runs.map(run).join(", ")
+        parts.push(match last - first {
+            0 => name.to_owned(),
+            1 => format!("{name}, {stem}{last}"),
+            _ => format!("{name}-{last}"),
+        });
+    }
+    parts.join(", ")
 }
 
-/// Each distinct remark, behind the folded names of the devices that it is about.
+/// Splits `gpu3` into `gpu` and 3. Addresses and ids, which have a colon or a dash, are not split.
+fn split_number(name: &str) -> Option<(&str, u32)> {
+    if name.contains([':', '-']) {
+        return None;
+    }
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let number = name[stem.len()..].parse().ok()?;
+    Some((stem, number))
+}
+
+/// Groups pairs of a remark and a device's name by their remarks. Each pair in the result has the
+/// folded names and then the remark, in the order in which the remarks first appear.
 pub fn by_remark<'a>(pairs: impl Iterator<Item = (String, &'a str)>) -> Vec<(String, String)> {
     let pairs = pairs.collect_vec();
-    let subjects = |remark: &String| folded(pairs.iter().filter(|pair| pair.0 == *remark).map(|pair| pair.1));
-    pairs.iter().map(|(remark, _)| remark).unique().map(|remark| (subjects(remark), remark.clone())).collect()
+    let mut groups = Vec::new();
+    for remark in pairs.iter().map(|(remark, _)| remark).unique() {
+        let names = pairs
+            .iter()
+            .filter(|(other, _)| other == remark)
+            .map(|(_, name)| *name);
+        groups.push((folded(names), remark.clone()));
+    }
+    groups
 }
 
 /// The N of a name that is exactly `prefix` and N.
 pub(crate) fn number_after(prefix: &str, name: &str) -> Option<u32> {
-    name.strip_prefix(prefix).filter(|rest| rest.bytes().all(|b| b.is_ascii_digit()))?.parse().ok()
+    let digits = name.strip_prefix(prefix)?;
+    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    digits.parse().ok()
 }
 
 /// The value of the first `KEY<separator>VALUE` line with this key.
 pub(crate) fn field<'a>(text: &'a str, separator: char, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(separator)).map(str::trim)
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(separator))
+        .map(str::trim)
 }
 
 /// Gives a type the JSON form of its `Display` and `FromStr`.
@@ -128,8 +203,12 @@ macro_rules! serde_as_text {
         }
 
         impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            fn deserialize<D>(deserializer: D) -> Result<Self, D::Error>
+            where
+                D: serde::Deserializer<'de>,
+            {
+                let text = String::deserialize(deserializer)?;
+                text.parse().map_err(serde::de::Error::custom)
             }
         }
     };
@@ -144,14 +223,26 @@ mod tests {
     fn numbers_sort_by_value() {
         let mut names = ["uverbs10", "mlx5_2", "uverbs2", "mlx5_10", "uverbs"];
         names.sort_by(|a, b| natural(a, b));
-        assert_eq!(names, ["mlx5_2", "mlx5_10", "uverbs", "uverbs2", "uverbs10"]);
+        assert_eq!(
+            names,
+            ["mlx5_2", "mlx5_10", "uverbs", "uverbs2", "uverbs10"]
+        );
     }
 
     #[test]
     fn the_nearest_spelling_is_offered() {
-        assert_eq!(nearest("dokcer", ["gres", "docker-args", "docker"]), Some("docker"));
-        assert_eq!(nearest("slurm", ["gres", "slurm-node", "json"]), Some("slurm-node"));
-        assert_eq!(nearest("yaml", ["gres", "slurm-node", "json", "labels"]), None);
+        assert_eq!(
+            nearest("dokcer", ["gres", "docker-args", "docker"]),
+            Some("docker")
+        );
+        assert_eq!(
+            nearest("slurm", ["gres", "slurm-node", "json"]),
+            Some("slurm-node")
+        );
+        assert_eq!(
+            nearest("yaml", ["gres", "slurm-node", "json", "labels"]),
+            None
+        );
     }
 
     #[test]

@@ -3,10 +3,10 @@
 use std::fmt;
 
 use crate::model::cpu_list::CpuList;
-use crate::model::device::{Device, LinkKind};
+use crate::model::device::{Device, Link, LinkKind};
 use crate::model::inventory::Node;
 
-/// From near to far.
+/// The distance between two devices. The variants go from near to far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Distance {
     Same,
@@ -25,7 +25,7 @@ pub enum Distance {
     Socket,
     /// Across sockets.
     System,
-    /// Nothing says where one of them is.
+    /// The place of one of the two devices is not known.
     Unknown,
 }
 
@@ -37,52 +37,67 @@ impl Distance {
         if a.pci.is_some() && a.pci == b.pci {
             return Self::Card;
         }
-        let link = |from: &Device, to: &Device| {
-            from.links.iter().find(|link| link.to.is(to)).map(|link| (link.count, link.kind))
-        };
-        if let Some((count, kind)) = link(a, b).into_iter().chain(link(b, a)).min_by_key(|(count, _)| *count) {
-            return Self::Link { kind, count };
+        if let Some(link) = link_between(a, b) {
+            return Self::Link {
+                kind: link.kind,
+                count: link.count,
+            };
         }
-        let (shared, deepest) = match (&a.pci_path, &b.pci_path) {
-            (Some(a), Some(b)) => {
-                let shared = a.split('/').zip(b.split('/')).take_while(|(a, b)| a == b).count();
-                (shared, if shared < 2 { 0 } else { a.split('/').count().max(b.split('/').count()) })
-            }
-            _ => (0, 0),
-        };
-        let same_numa_node = a.numa_node.zip(b.numa_node).map(|(a, b)| a == b);
-        let socket = |device: &Device| node.socket_of(device.cpus.as_ref()?);
-        match (shared, same_numa_node) {
-            // Below a switch come one of its ports and the device.
-            (2.., _) if deepest.saturating_sub(shared) <= 2 => Self::Switch,
-            (2.., _) => Self::Switches,
-            // A virtual machine may put every NUMA node's devices on one bus.
-            (1, Some(true) | None) => Self::HostBridge,
-            (_, Some(true)) => Self::NumaNode,
-            _ => match socket(a).zip(socket(b)) {
-                Some((a, b)) if a == b => Self::Socket,
-                Some(_) => Self::System,
-                None if same_numa_node.is_some() => Self::System,
-                None => Self::Unknown,
-            },
+
+        // A PCI path starts with the host bridge, and the root port comes next.
+        let shared_steps = shared_pci_steps(a, b);
+        if shared_steps >= 2 {
+            // Below a switch come two more steps: one of its ports, and the device.
+            let steps_below = pci_steps(a).max(pci_steps(b)).saturating_sub(shared_steps);
+            return if steps_below <= 2 {
+                Self::Switch
+            } else {
+                Self::Switches
+            };
+        }
+
+        let numa_nodes_are_known = a.numa_node.is_some() && b.numa_node.is_some();
+        let numa_nodes_differ = numa_nodes_are_known && a.numa_node != b.numa_node;
+        // A virtual machine may put every NUMA node's devices on one bus.
+        if shared_steps == 1 && !numa_nodes_differ {
+            return Self::HostBridge;
+        }
+        if numa_nodes_are_known && !numa_nodes_differ {
+            return Self::NumaNode;
+        }
+
+        if let (Some(a), Some(b)) = (socket_of(node, a), socket_of(node, b)) {
+            return if a == b { Self::Socket } else { Self::System };
+        }
+        if numa_nodes_differ {
+            Self::System
+        } else {
+            Self::Unknown
         }
     }
 
     /// How far a device is from a process that runs on these CPUs.
     pub fn to_cpus(node: &Node, device: &Device, cpus: &CpuList) -> Self {
-        match &device.cpus {
-            None => Self::Unknown,
-            Some(local) if local.intersects(cpus) => Self::NumaNode,
-            Some(local)
-                if node.socket_cpus.iter().any(|socket| socket.intersects(local) && socket.intersects(cpus)) =>
-            {
-                Self::Socket
-            }
-            Some(_) => Self::System,
+        let Some(local) = &device.cpus else {
+            return Self::Unknown;
+        };
+        if local.intersects(cpus) {
+            return Self::NumaNode;
+        }
+
+        let shares_socket = node
+            .socket_cpus
+            .iter()
+            .any(|socket| socket.intersects(local) && socket.intersects(cpus));
+        if shares_socket {
+            Self::Socket
+        } else {
+            Self::System
         }
     }
 
-    /// What placement minimises. More links are nearer, and any link is nearer than PCIe.
+    /// The number that placement minimises. More links are nearer, and any link is nearer than
+    /// PCIe.
     pub fn cost(self) -> u32 {
         match self {
             Self::Same => 0,
@@ -99,7 +114,39 @@ impl Distance {
     }
 }
 
-/// Worded to follow "both" or "all".
+/// The direct link between two devices. If their reports differ, the one with fewer links counts.
+fn link_between<'a>(a: &'a Device, b: &'a Device) -> Option<&'a Link> {
+    let forward = a.links.iter().find(|link| link.to.is(b));
+    let backward = b.links.iter().find(|link| link.to.is(a));
+    match (forward, backward) {
+        (Some(forward), Some(backward)) if backward.count < forward.count => Some(backward),
+        _ => forward.or(backward),
+    }
+}
+
+/// How many steps at the start of two devices' PCI paths are the same.
+fn shared_pci_steps(a: &Device, b: &Device) -> usize {
+    let (Some(a), Some(b)) = (&a.pci_path, &b.pci_path) else {
+        return 0;
+    };
+    a.split('/')
+        .zip(b.split('/'))
+        .take_while(|(a, b)| a == b)
+        .count()
+}
+
+fn pci_steps(device: &Device) -> usize {
+    match &device.pci_path {
+        Some(path) => path.split('/').count(),
+        None => 0,
+    }
+}
+
+fn socket_of(node: &Node, device: &Device) -> Option<u32> {
+    node.socket_of(device.cpus.as_ref()?)
+}
+
+/// The text is worded to follow "both" or "all".
 impl fmt::Display for Distance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

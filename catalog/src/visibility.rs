@@ -1,4 +1,7 @@
-//! Visibility variables, both ways: those that confine a process to its devices, and the limits that it inherited.
+//! Visibility variables, in both directions: writing those that confine a process to its devices,
+//! and reading those that a caller has inherited.
+
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
@@ -11,7 +14,8 @@ use crate::model::held::Held;
 use crate::model::inventory::Inventory;
 
 impl Environment {
-    /// The variables for a rank that sees all of `shown` and is to use `own`. Lists keep the order of `shown`.
+    /// The variables for a rank that sees all of `shown` and is to use `own`. Lists keep the order
+    /// of `shown`.
     pub fn new(
         inventory: &Inventory,
         shown: &[Held<'_>],
@@ -25,10 +29,24 @@ impl Environment {
                 Site::Host { hidden } => !hidden.contains(&device.id),
                 Site::Container { .. } => shown.iter().any(|held| held.device.id == device.id),
             });
-            let held = shown.iter().filter(|held| held.device.family == family).collect();
-            family.rules().expose(&View { inventory, held, accessible, site, preferences, own }, &mut environment);
+            let held = shown
+                .iter()
+                .filter(|held| held.device.family == family)
+                .collect();
+            let view = View {
+                inventory,
+                held,
+                accessible,
+                site,
+                preferences,
+                own,
+            };
+            family.rules().expose(&view, &mut environment);
         }
-        environment.unset.retain(|name| !environment.set.contains_key(name));
+
+        environment
+            .unset
+            .retain(|name| !environment.set.contains_key(name));
         environment
     }
 
@@ -40,19 +58,23 @@ impl Environment {
         variables: &dyn Fn(&str) -> Option<String>,
     ) {
         for family in devices.iter().map(|device| device.family).unique() {
-            family.rules().complete_indices(&Inherited::new(inventory, family, &[], variables), self);
+            let inherited = Inherited::new(inventory, family, &[], variables);
+            family.rules().complete_indices(&inherited, self);
         }
         self.unset.retain(|name| !self.set.contains_key(name));
     }
 }
 
-/// The devices that a caller can open and that its visibility variables leave it, as its runtimes number them.
+/// The devices that a caller can open and that its visibility variables leave it, as its runtimes
+/// number them.
 pub fn visible(
     inventory: &Inventory,
     hidden: &[DeviceId],
     variables: &dyn Fn(&str) -> Option<String>,
 ) -> Vec<Visibility> {
-    specs().flat_map(|spec| spec.family.visible(inventory, hidden, variables)).collect()
+    specs()
+        .flat_map(|spec| spec.family.visible(inventory, hidden, variables))
+        .collect()
 }
 
 impl Family {
@@ -64,51 +86,81 @@ impl Family {
         variables: &dyn Fn(&str) -> Option<String>,
     ) -> Vec<Visibility> {
         let inherited = Inherited::new(inventory, self, hidden, variables);
-        let all = || inherited.accessible.iter().map(|device| Visibility::whole(device)).collect_vec();
-        let mut visible = self.rules().inherit(&inherited).unwrap_or_else(all);
-        // With no limit, the devices that no runtime counts are in scope too: they may come back.
+        let mut visible = match self.rules().inherit(&inherited) {
+            Some(limited) => limited,
+            None => inherited
+                .accessible
+                .iter()
+                .map(|device| Visibility::whole(device))
+                .collect(),
+        };
+
+        // With no limit, the devices that no runtime finds are in scope too: they may come back.
         if visible.len() == inherited.accessible.len() {
-            let uncounted =
-                |device: &&Device| device.family == self && !is_counted(device) && !hidden.contains(&device.id);
-            visible.extend(inventory.devices.iter().filter(uncounted).map(Visibility::whole));
+            for device in &inventory.devices {
+                if device.family == self
+                    && !is_found_by_runtime(device)
+                    && !hidden.contains(&device.id)
+                {
+                    visible.push(Visibility::whole(device));
+                }
+            }
         }
         visible
     }
 
-    /// Why a caller's variables could mean other devices of this family than [`Self::visible`] gives.
+    /// Why a caller's variables could mean other devices of this family than [`Self::visible`]
+    /// gives.
     pub fn ambiguity(
         self,
         inventory: &Inventory,
         hidden: &[DeviceId],
         variables: &dyn Fn(&str) -> Option<String>,
     ) -> Option<String> {
-        self.rules().ambiguity(&Inherited::new(inventory, self, hidden, variables))
+        let inherited = Inherited::new(inventory, self, hidden, variables);
+        self.rules().ambiguity(&inherited)
     }
 }
 
 impl Preferences {
     /// What a caller's variables ask for.
     pub fn of_caller(inventory: &Inventory, variables: &dyn Fn(&str) -> Option<String>) -> Self {
-        let families = inventory.devices.iter().map(|device| device.family).unique();
-        let chosen =
-            families.flat_map(|family| family.rules().preferences(&Inherited::new(inventory, family, &[], variables)));
-        Self { indices: false, variables: chosen.map(|(name, value)| (name.to_owned(), value)).collect() }
+        let mut chosen = BTreeMap::new();
+        for family in inventory
+            .devices
+            .iter()
+            .map(|device| device.family)
+            .unique()
+        {
+            let inherited = Inherited::new(inventory, family, &[], variables);
+            for (name, value) in family.rules().preferences(&inherited) {
+                chosen.insert(name.to_owned(), value);
+            }
+        }
+        Self {
+            indices: false,
+            variables: chosen,
+        }
     }
 }
 
-/// Whether a runtime finds the device, be it well or not.
-fn is_counted(device: &Device) -> bool {
+/// Whether a runtime finds the device and gives it a number, be it healthy or not.
+fn is_found_by_runtime(device: &Device) -> bool {
     device.sysfs.is_some() && device.health().state != HealthState::Missing
 }
 
-pub(crate) fn in_runtime_order(
+/// The devices of a family that its runtime finds and can open, in the order of their numbers.
+fn in_runtime_order(
     inventory: &Inventory,
     family: Family,
     can_open: impl Fn(&Device) -> bool,
 ) -> Vec<&Device> {
-    let devices =
-        inventory.devices.iter().filter(|device| device.family == family && is_counted(device) && can_open(device));
-    devices.sorted_by_key(|device| device.runtime_order()).collect()
+    inventory
+        .devices
+        .iter()
+        .filter(|device| device.family == family && is_found_by_runtime(device) && can_open(device))
+        .sorted_by_key(|device| device.runtime_order())
+        .collect()
 }
 
 impl<'a> Inherited<'a> {
@@ -119,6 +171,10 @@ impl<'a> Inherited<'a> {
         variables: &'a dyn Fn(&str) -> Option<String>,
     ) -> Self {
         let accessible = in_runtime_order(inventory, family, |device| !hidden.contains(&device.id));
-        Self { inventory, accessible, variables }
+        Self {
+            inventory,
+            accessible,
+            variables,
+        }
     }
 }

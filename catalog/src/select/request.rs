@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::model::family::Kind;
 use crate::model::inventory::Inventory;
-use crate::select::selector::{SelectError, Selector, Target, no_devices, split};
+use crate::select::selector::{SelectError, Selector, Target, empty_inventory, split_terms};
 use crate::select::word::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,81 +21,149 @@ pub struct Term {
     pub count: Count,
 }
 
-/// Terms that are to get distinct devices.
+/// A list of terms. No device is given to two of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     pub(crate) terms: Vec<Term>,
 }
 
 impl Term {
+    /// Parses the name of some devices, or else `KIND[:MODEL][:COUNT]`.
     fn parse(term: &str, inventory: &Inventory) -> Result<Self, SelectError> {
-        let malformed = |problem| SelectError::Malformed { term: term.to_owned(), problem };
         if let Some(selector) = Selector::named(term, inventory) {
-            let count = inventory.devices.iter().filter(|device| selector.matches(device)).count();
-            return Ok(Self { selector, count: Count::Exactly(count.try_into().unwrap_or(u32::MAX)) });
+            let matches = inventory
+                .devices
+                .iter()
+                .filter(|device| selector.matches(device))
+                .count();
+            let count = Count::Exactly(matches.try_into().unwrap_or(u32::MAX));
+            return Ok(Self { selector, count });
         }
-        let (kind, rest) = term.split_once(':').map_or((term, None), |(kind, rest)| (kind, Some(rest)));
-        let mut fields = rest.map_or_else(Vec::new, |rest| rest.split(':').collect_vec());
-        let count =
-            fields.pop_if(|last| last.eq_ignore_ascii_case("all") || last.parse::<f64>().is_ok_and(f64::is_finite));
+
+        let mut fields = term.split(':').collect_vec();
+        let kind = fields.remove(0);
+        let count = fields.pop_if(|last| looks_like_count(last));
         let selector = Selector::of_kind(term, kind, fields.first().copied(), inventory)?;
+        if fields.len() > 1 {
+            return Err(SelectError::malformed(
+                term,
+                "a term is KIND[:MODEL][:COUNT]",
+            ));
+        }
+
         let count = match count {
-            _ if fields.len() > 1 => return Err(malformed("a term is KIND[:MODEL][:COUNT]")),
-            Some(count) if count.eq_ignore_ascii_case("all") => Count::All,
+            Some(count) => parse_count(count, term, &selector)?,
             None if selector.is_everything() => Count::All,
-            _ if selector.is_everything() => return Err(malformed("`all` takes no count")),
-            Some(count) => match count.parse() {
-                Ok(count) if count > 0 => Count::Exactly(count),
-                _ => return Err(malformed("a count is `all` or a whole number from 1 up")),
-            },
             None => Count::Exactly(1),
         };
         Ok(Self { selector, count })
     }
 }
 
+/// Any number counts, so that `gpu:1.5` is refused as a bad count and not taken for a model.
+fn looks_like_count(field: &str) -> bool {
+    field.eq_ignore_ascii_case("all") || field.parse::<f64>().is_ok_and(f64::is_finite)
+}
+
+fn parse_count(field: &str, term: &str, selector: &Selector) -> Result<Count, SelectError> {
+    if field.eq_ignore_ascii_case("all") {
+        return Ok(Count::All);
+    }
+    if selector.is_everything() {
+        return Err(SelectError::malformed(term, "`all` takes no count"));
+    }
+    match field.parse() {
+        Ok(count) if count > 0 => Ok(Count::Exactly(count)),
+        _ => Err(SelectError::malformed(
+            term,
+            "a count is `all` or a whole number from 1 up",
+        )),
+    }
+}
+
 /// The error for the count in `gpu 2`, which reads as a term of its own.
-fn stray_count(text: &str, before: Option<&Term>) -> Option<SelectError> {
+fn stray_count_error(text: &str, previous: Option<&Term>) -> Option<SelectError> {
     let count: u32 = text.parse().ok()?;
-    let selector = &before.filter(|term| !term.selector.is_named())?.selector;
-    Some(SelectError::Unknown(format!("unknown device or kind {text:?}; did you mean \"{selector}:{count}\"?")))
+    let selector = &previous?.selector;
+    if selector.is_named() {
+        return None;
+    }
+    Some(SelectError::Unknown(format!(
+        "unknown device or kind {text:?}; did you mean \"{selector}:{count}\"?"
+    )))
 }
 
 impl Request {
     /// Parses terms that commas or spaces separate. Terms with one selector add up.
     pub fn parse(arguments: &[String], inventory: &Inventory) -> Result<Self, SelectError> {
-        let mut terms: Vec<Term> = Vec::new();
-        for text in split(arguments) {
-            let term =
-                Term::parse(text, inventory).map_err(|error| stray_count(text, terms.last()).unwrap_or(error))?;
-            match (terms.iter_mut().find(|other| other.selector.target == term.selector.target), term.count) {
-                (None, _) => terms.push(term),
-                (Some(Term { count: Count::Exactly(sum), .. }), Count::Exactly(more)) if !term.selector.is_named() => {
-                    *sum = sum.saturating_add(more);
-                }
-                _ => {
-                    return Err(SelectError::Malformed {
-                        term: text.to_owned(),
-                        problem: "it repeats an earlier term",
-                    });
+        let mut request = Self { terms: Vec::new() };
+        for text in split_terms(arguments) {
+            match Term::parse(text, inventory) {
+                Ok(term) => request.add(term, text)?,
+                Err(error) => {
+                    return Err(stray_count_error(text, request.terms.last()).unwrap_or(error));
                 }
             }
         }
-        if terms.is_empty() { Err(SelectError::Empty) } else { Ok(Self { terms }) }
+
+        if request.terms.is_empty() {
+            return Err(SelectError::Empty);
+        }
+        Ok(request)
+    }
+
+    /// Adds a term, or adds its count to an earlier term with the same selector. `text` is the term
+    /// as it was written.
+    fn add(&mut self, term: Term, text: &str) -> Result<(), SelectError> {
+        let earlier = self
+            .terms
+            .iter_mut()
+            .find(|other| other.selector.target == term.selector.target);
+        let Some(earlier) = earlier else {
+            self.terms.push(term);
+            return Ok(());
+        };
+
+        match (earlier.count, term.count) {
+            (Count::Exactly(so_far), Count::Exactly(more)) if !term.selector.is_named() => {
+                earlier.count = Count::Exactly(so_far.saturating_add(more));
+                Ok(())
+            }
+            _ => Err(SelectError::malformed(text, "it repeats an earlier term")),
+        }
     }
 
     /// Whether these terms can get no NIC, on any node.
     pub fn is_for_accelerators(arguments: &[String]) -> bool {
-        let is_one = |term: &Term| matches!(term.selector.target, Target::Kind { word, .. } if !word.may_cover_nics());
-        Self::parse(arguments, &no_devices()).is_ok_and(|request| request.terms.iter().all(is_one))
+        let Ok(request) = Self::parse(arguments, &empty_inventory()) else {
+            return false;
+        };
+        request.terms.iter().all(|term| match term.selector.target {
+            Target::Kind { word, .. } => !word.may_cover_nics(),
+            Target::Devices(_) => false,
+        })
     }
 
     /// A request for `count` devices of a kind, or for that many of their units.
     pub fn for_count(kind: Kind, count: u32, units: bool) -> Self {
-        let word = if units { Word::Units(kind) } else { Word::Kind(kind) };
-        let text = Word::all().find(|(_, other)| *other == word).map_or(kind.to_string(), |(spelling, _)| spelling);
-        let selector = Selector { text, target: Target::Kind { word, model: None } };
-        Self { terms: vec![Term { selector, count: Count::Exactly(count) }] }
+        let word = if units {
+            Word::Units(kind)
+        } else {
+            Word::Kind(kind)
+        };
+        let text = match Word::all().find(|(_, other)| *other == word) {
+            Some((spelling, _)) => spelling,
+            None => kind.to_string(),
+        };
+
+        let selector = Selector {
+            text,
+            target: Target::Kind { word, model: None },
+        };
+        let count = Count::Exactly(count);
+        Self {
+            terms: vec![Term { selector, count }],
+        }
     }
 
     pub fn terms(&self) -> &[Term] {
@@ -105,8 +173,10 @@ impl Request {
 
 impl fmt::Display for Term {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.selector.is_named() || self.selector.is_everything() {
+            return self.selector.fmt(f);
+        }
         match self.count {
-            _ if self.selector.is_named() || self.selector.is_everything() => self.selector.fmt(f),
             Count::Exactly(count) => write!(f, "{}:{count}", self.selector),
             Count::All => write!(f, "{}:all", self.selector),
         }
@@ -127,25 +197,41 @@ mod tests {
     use crate::tests::{inventory_of, seeded};
 
     fn parsed(terms: &str) -> String {
-        Request::parse(&[terms.to_owned()], &no_devices())
-            .map_or_else(|error| error.to_string(), |request| request.to_string())
+        match Request::parse(&[terms.to_owned()], &empty_inventory()) {
+            Ok(request) => request.to_string(),
+            Err(error) => error.to_string(),
+        }
     }
 
     #[test]
     fn counts_default_to_one_and_add_up() {
-        assert_eq!(parsed("GPU,gpu:2 gpu:4090:1 rdma:ALL"), "gpu:3 gpu:4090:1 rdma:all");
+        assert_eq!(
+            parsed("GPU,gpu:2 gpu:4090:1 rdma:ALL"),
+            "gpu:3 gpu:4090:1 rdma:all"
+        );
     }
 
     #[test]
     fn a_count_in_another_form_gets_the_right_one() {
         for terms in ["gpu=2", "gpus=2", "gpu 2"] {
-            assert!(parsed(terms).ends_with(r#"did you mean "gpu:2"?"#), "{}", parsed(terms));
+            assert!(
+                parsed(terms).ends_with(r#"did you mean "gpu:2"?"#),
+                "{}",
+                parsed(terms)
+            );
         }
     }
 
     #[test]
     fn malformed_terms_are_refused() {
-        for terms in ["gpu:0", "gpu:1.5", "gpu:a:b:1", "gpu::1", "all:2", "gpu:all gpu:1"] {
+        for terms in [
+            "gpu:0",
+            "gpu:1.5",
+            "gpu:a:b:1",
+            "gpu::1",
+            "all:2",
+            "gpu:all gpu:1",
+        ] {
             assert!(parsed(terms).starts_with("bad term"), "{}", parsed(terms));
         }
     }
@@ -160,7 +246,8 @@ mod tests {
     #[test]
     fn a_request_reads_back_from_its_own_text() {
         let inventory = inventory_of("h100");
-        proptest!(seeded(), |(text in "((gpu|npu|rdma|gpu1|all)(:h100)?(:[0-9]|:all)?[, ]){1,4}|\\PC{0,12}")| {
+        let texts = "((gpu|npu|rdma|gpu1|all)(:h100)?(:[0-9]|:all)?[, ]){1,4}|\\PC{0,12}";
+        proptest!(seeded(), |(text in texts)| {
             if let Ok(request) = Request::parse(&[text], &inventory) {
                 prop_assert_eq!(Request::parse(&[request.to_string()], &inventory), Ok(request));
             }

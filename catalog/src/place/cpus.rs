@@ -1,7 +1,10 @@
 //! Divides a node's cores among ranks.
 //!
-//! Ranks that want the same cores form a group. `core_quota.rs` says which cores each group gets, and this file divides
-//! those among its ranks along the boundaries of sockets, NUMA nodes and caches.
+//! Ranks that want the same cores form a group. `core_quota.rs` says which cores each group gets,
+//! and this file divides those among its ranks along the boundaries of sockets, NUMA nodes and
+//! caches.
+
+use std::cmp::Reverse;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -9,7 +12,7 @@ use utoipa::ToSchema;
 
 use crate::model::cpu_layout::{Core, CpuLayout};
 use crate::model::cpu_list::CpuList;
-use crate::place::core_quota::{Demand, allot};
+use crate::place::core_quota::{Demand, allot, cores_per_rank};
 
 /// Where one rank may run, and where it would like to.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,98 +42,180 @@ impl RankSite {
         Self { allowed, near }
     }
 
-    /// The local cores; failing those, the cores of their socket; failing those, all that are allowed.
-    fn demand(&self, units: &[Core], ranks: usize) -> Demand {
-        let allowed = units.iter().positions(|unit| unit.threads.intersects(&self.allowed)).collect_vec();
-        let is_near = |unit: &Core| self.near.as_ref().is_some_and(|near| near.intersects(&unit.threads));
-        let sockets = units.iter().filter(|unit| is_near(unit)).map(Core::socket).dedup().collect_vec();
-        let local = allowed.iter().copied().filter(|&at| {
-            units[at].threads.intersection(&self.allowed).intersects(self.near.as_ref().unwrap_or(&self.allowed))
-        });
-        let on_socket = allowed.iter().copied().filter(|&at| sockets.contains(&units[at].socket()));
-        let home = [local.collect_vec(), on_socket.collect_vec()].into_iter().find(|home| !home.is_empty());
-        Demand { ranks, home: home.unwrap_or_else(|| allowed.clone()), allowed }
-    }
-
-    /// The same, for a rank that must not leave its best cores even if they are too few.
+    /// This site for a rank that must not leave its best cores, even if they are too few.
     #[must_use]
     pub fn kept_near(&self, layout: &CpuLayout) -> Self {
         let home = self.demand(&layout.cores, 1).home;
-        let allowed = CpuList::union(home.iter().map(|&at| &layout.cores[at].threads)).intersection(&self.allowed);
-        Self::new(allowed, self.near.clone())
+        let home_cpus = CpuList::union(home.iter().map(|&at| &layout.cores[at].threads));
+        Self::new(home_cpus.intersection(&self.allowed), self.near.clone())
     }
-}
 
-/// One binding for each rank. They are whole cores if there are enough, and else hardware threads; they overlap only if
-/// those are too few as well.
-pub fn plan_cores(layout: &CpuLayout, sites: &[RankSite]) -> Vec<Binding> {
-    let threads = || {
-        let of_core = |core: &Core| {
-            let alone = |cpu: u32| Core { threads: CpuList::from_iter([cpu]), ..core.clone() };
-            core.threads.iter().map(alone).collect_vec()
-        };
-        layout.cores.iter().flat_map(of_core).collect_vec()
-    };
-    let cpus = share_out(&layout.cores, sites).or_else(|| share_out(&threads(), sites));
-    let cpus = cpus.unwrap_or_else(|| in_turn(&threads(), sites));
-    let users = |core: &Core| cpus.iter().positions(|cpus| cpus.intersects(&core.threads)).collect_vec();
-    let mut bindings = vec![Binding::default(); sites.len()];
-    for core in &layout.cores {
-        let users = users(core);
-        let has_memory = |node: &u32| layout.with_memory.as_ref().is_none_or(|nodes| nodes.contains(*node));
-        for &rank in &users {
-            let binding = &mut bindings[rank];
-            binding.cores += 1;
-            binding.is_crowded |= users.len() > 1;
-            let node = core.numa_node.filter(|node| has_memory(node) && !binding.numa_nodes.contains(node));
-            binding.numa_nodes.extend(node);
+    fn demand(&self, cores: &[Core], ranks: usize) -> Demand {
+        let allowed = cores
+            .iter()
+            .positions(|core| core.threads.intersects(&self.allowed))
+            .collect_vec();
+        Demand {
+            ranks,
+            home: self.home(cores, &allowed),
+            allowed,
         }
     }
-    let complete = |((binding, cpus), site): ((Binding, CpuList), &RankSite)| Binding {
-        is_remote: site.near.as_ref().is_some_and(|near| near.intersection(&cpus) != cpus),
-        cpus,
-        ..binding
-    };
-    bindings.into_iter().zip(cpus).zip(sites).map(complete).collect()
+
+    /// The best of the `allowed` cores. They are the local ones; failing those, the ones on the
+    /// sockets of the local CPUs; and failing those, all.
+    fn home(&self, cores: &[Core], allowed: &[usize]) -> Vec<usize> {
+        let Some(near) = &self.near else {
+            return allowed.to_vec();
+        };
+
+        let local_cpus = near.intersection(&self.allowed);
+        let mut local = allowed.to_vec();
+        local.retain(|&at| cores[at].threads.intersects(&local_cpus));
+        if !local.is_empty() {
+            return local;
+        }
+
+        let sockets = cores
+            .iter()
+            .filter(|core| core.threads.intersects(near))
+            .map(Core::socket)
+            .dedup()
+            .collect_vec();
+        let mut on_sockets = allowed.to_vec();
+        on_sockets.retain(|&at| sockets.contains(&cores[at].socket()));
+        if !on_sockets.is_empty() {
+            return on_sockets;
+        }
+
+        allowed.to_vec()
+    }
 }
 
-/// The ranks that want the same units, and what they want.
-fn groups(units: &[Core], sites: &[RankSite]) -> Vec<(Demand, Vec<usize>)> {
-    let mut groups: Vec<(Demand, Vec<usize>)> = Vec::new();
+/// One binding for each rank. Ranks get whole cores if there are enough, and else hardware threads.
+/// They overlap only if the threads are too few as well.
+pub fn plan_cores(layout: &CpuLayout, sites: &[RankSite]) -> Vec<Binding> {
+    let mut bindings = Vec::new();
+    for (cpus, site) in assign_cpus(layout, sites).into_iter().zip(sites) {
+        let is_remote = site
+            .near
+            .as_ref()
+            .is_some_and(|near| near.intersection(&cpus) != cpus);
+        bindings.push(Binding {
+            cpus,
+            is_remote,
+            ..Binding::default()
+        });
+    }
+
+    for core in &layout.cores {
+        let ranks = bindings
+            .iter()
+            .positions(|binding| binding.cpus.intersects(&core.threads))
+            .collect_vec();
+        for &rank in &ranks {
+            let binding = &mut bindings[rank];
+            binding.cores += 1;
+            if ranks.len() > 1 {
+                binding.is_crowded = true;
+            }
+            if let Some(node) = core.numa_node
+                && has_memory(layout, node)
+                && !binding.numa_nodes.contains(&node)
+            {
+                binding.numa_nodes.push(node);
+            }
+        }
+    }
+    bindings
+}
+
+/// Unless the kernel says which NUMA nodes have memory, all are taken to have some.
+fn has_memory(layout: &CpuLayout, numa_node: u32) -> bool {
+    layout
+        .with_memory
+        .as_ref()
+        .is_none_or(|nodes| nodes.contains(numa_node))
+}
+
+/// The CPUs of each rank.
+fn assign_cpus(layout: &CpuLayout, sites: &[RankSite]) -> Vec<CpuList> {
+    if let Some(cpus) = share_out(&layout.cores, sites) {
+        return cpus;
+    }
+
+    let threads = threads_as_cores(layout);
+    share_out(&threads, sites).unwrap_or_else(|| oversubscribe(&threads, sites))
+}
+
+/// Each hardware thread, as if it were a core of its own.
+fn threads_as_cores(layout: &CpuLayout) -> Vec<Core> {
+    let mut threads = Vec::new();
+    for core in &layout.cores {
+        for cpu in core.threads.iter() {
+            threads.push(Core {
+                threads: CpuList::from_iter([cpu]),
+                ..*core
+            });
+        }
+    }
+    threads
+}
+
+/// Ranks that want the same cores.
+struct Group {
+    demand: Demand,
+    /// The ranks, in ascending order.
+    ranks: Vec<usize>,
+}
+
+fn group_ranks(cores: &[Core], sites: &[RankSite]) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
     for site in sites.iter().unique() {
         let ranks = sites.iter().positions(|other| other == site).collect_vec();
-        let demand = site.demand(units, ranks.len());
-        match groups.iter_mut().find(|(other, _)| other.home == demand.home && other.allowed == demand.allowed) {
-            Some((other, members)) => {
-                other.ranks += ranks.len();
-                *members = members.iter().copied().merge(ranks).collect();
+        let demand = site.demand(cores, ranks.len());
+
+        let like_group = groups.iter_mut().find(|group| {
+            group.demand.home == demand.home && group.demand.allowed == demand.allowed
+        });
+        match like_group {
+            Some(group) => {
+                group.demand.ranks += ranks.len();
+                group.ranks.extend(ranks);
+                group.ranks.sort();
             }
-            None => groups.push((demand, ranks)),
+            None => groups.push(Group { demand, ranks }),
         }
     }
     groups
 }
 
-/// `None` if some rank would go without.
-fn share_out(units: &[Core], sites: &[RankSite]) -> Option<Vec<CpuList>> {
-    let (demands, members): (Vec<Demand>, Vec<Vec<usize>>) = groups(units, sites).into_iter().unzip();
+/// Gives each rank cores of its own. `None` if some rank would go without.
+fn share_out(cores: &[Core], sites: &[RankSite]) -> Option<Vec<CpuList>> {
+    let (demands, ranks_by_group): (Vec<Demand>, Vec<Vec<usize>>) = group_ranks(cores, sites)
+        .into_iter()
+        .map(|group| (group.demand, group.ranks))
+        .unzip();
+    let cores_by_group = allot(&demands, cores.len())?;
+
     let mut cpus = vec![CpuList::default(); sites.len()];
-    for (own, ranks) in allot(&demands, units.len())?.into_iter().zip(members) {
-        let own = own.into_iter().map(|at| &units[at]).collect_vec();
-        for (part, &rank) in divide(&own, ranks.len(), 0).into_iter().zip(&ranks) {
-            cpus[rank] = CpuList::union(part.iter().map(|unit| &unit.threads)).intersection(&sites[rank].allowed);
+    for (positions, ranks) in cores_by_group.into_iter().zip(ranks_by_group) {
+        let group_cores = positions.into_iter().map(|at| &cores[at]).collect_vec();
+        for (part, rank) in divide(&group_cores, ranks.len(), 0).into_iter().zip(ranks) {
+            let threads = CpuList::union(part.iter().map(|core| &core.threads));
+            cpus[rank] = threads.intersection(&sites[rank].allowed);
         }
     }
     Some(cpus)
 }
 
-/// For more ranks than hardware threads: each takes the least used of those that it wants.
-fn in_turn(threads: &[Core], sites: &[RankSite]) -> Vec<CpuList> {
+/// For more ranks than hardware threads: each rank takes the least used thread of its home.
+fn oversubscribe(threads: &[Core], sites: &[RankSite]) -> Vec<CpuList> {
     let mut cpus = vec![CpuList::default(); sites.len()];
     let mut loads = vec![0; threads.len()];
-    for (demand, ranks) in groups(threads, sites) {
-        for rank in ranks {
-            if let Some(&at) = demand.home.iter().min_by_key(|&&at| loads[at]) {
+    for group in group_ranks(threads, sites) {
+        for rank in group.ranks {
+            if let Some(&at) = group.demand.home.iter().min_by_key(|&&at| loads[at]) {
                 loads[at] += 1;
                 cpus[rank] = threads[at].threads.clone();
             }
@@ -139,141 +224,78 @@ fn in_turn(threads: &[Core], sites: &[RankSite]) -> Vec<CpuList> {
     cpus
 }
 
-/// Cuts cores into runs, at the widest boundaries from `level` down that leave no rank under half of an even part.
-/// There are at least as many cores as ranks.
-fn divide<'a>(cores: &'a [&'a Core], ranks: usize, level: usize) -> Vec<&'a [&'a Core]> {
+/// Consecutive cores of a group.
+type Run<'a> = &'a [&'a Core];
+
+/// Cuts cores into one run for each rank. There must be at least as many cores as ranks.
+///
+/// A domain is a socket, a NUMA node or a cache, and `level` says which. The cuts follow the widest
+/// domains from that level down that leave no rank with under half of an even part.
+fn divide(cores: Run<'_>, ranks: usize, level: usize) -> Vec<Run<'_>> {
     if level == Core::LEVELS || ranks == 1 {
-        return (0..ranks)
-            .map(|rank| &cores[even_cut(cores.len(), ranks, rank)..even_cut(cores.len(), ranks, rank + 1)])
-            .collect();
+        return split_evenly(cores, ranks);
     }
-    let domains = cores.chunk_by(|a, b| a.domains[..=level] == b.domains[..=level]).collect_vec();
+
+    let domains = cores
+        .chunk_by(|a, b| a.domains[..=level] == b.domains[..=level])
+        .collect_vec();
     let parts = if ranks <= domains.len() {
-        let start =
-            |rank: usize| domains[..even_cut(domains.len(), ranks, rank)].iter().map(|domain| domain.len()).sum();
-        (0..ranks).map(|rank| &cores[start(rank)..start(rank + 1)]).collect_vec()
+        give_whole_domains(cores, &domains, ranks)
     } else {
-        let mut counts = vec![1; domains.len()];
-        for _ in domains.len()..ranks {
-            // The next rank goes where the parts stay largest.
-            let room = |at: usize| std::cmp::Reverse((domains[at].len() << 16) / (counts[at] + 1));
-            let at = (0..domains.len()).map(room).position_min().unwrap_or(0);
-            counts[at] += 1;
-        }
-        domains.iter().zip(counts).flat_map(|(domain, count)| divide(domain, count, level + 1)).collect_vec()
+        divide_each_domain(&domains, ranks, level)
     };
-    let is_fair = parts.iter().all(|part| part.len() * ranks * 2 >= cores.len());
-    if is_fair { parts } else { divide(cores, ranks, level + 1) }
+
+    let is_fair = parts
+        .iter()
+        .all(|part| part.len() * ranks * 2 >= cores.len());
+    if is_fair {
+        parts
+    } else {
+        divide(cores, ranks, level + 1)
+    }
 }
 
-/// Where a part starts, if the first parts take what does not divide evenly.
-fn even_cut(total: usize, parts: usize, part: usize) -> usize {
-    part * (total / parts) + part.min(total % parts)
+/// Gives each rank about the same number of the domains that `cores` consists of.
+fn give_whole_domains<'a>(cores: Run<'a>, domains: &[Run<'a>], ranks: usize) -> Vec<Run<'a>> {
+    let mut parts = Vec::new();
+    let mut start = 0;
+    for own_domains in split_evenly(domains, ranks) {
+        let length: usize = own_domains.iter().map(|domain| domain.len()).sum();
+        parts.push(&cores[start..start + length]);
+        start += length;
+    }
+    parts
+}
+
+/// Spreads more ranks than there are domains over the domains, and divides each domain further.
+fn divide_each_domain<'a>(domains: &[Run<'a>], ranks: usize, level: usize) -> Vec<Run<'a>> {
+    let mut counts = vec![1; domains.len()];
+    for _ in domains.len()..ranks {
+        // The next rank goes to the first domain in which the parts stay largest.
+        let roomiest = (0..domains.len())
+            .min_by_key(|&at| Reverse(cores_per_rank(domains[at].len(), counts[at] + 1)))
+            .unwrap_or(0);
+        counts[roomiest] += 1;
+    }
+
+    let mut parts = Vec::new();
+    for (domain, count) in domains.iter().zip(counts) {
+        parts.extend(divide(domain, count, level + 1));
+    }
+    parts
+}
+
+/// Cuts a slice into `count` parts. The first parts take what does not divide evenly.
+fn split_evenly<T>(items: &[T], count: usize) -> Vec<&[T]> {
+    let mut parts = Vec::new();
+    let mut rest = items;
+    for parts_left in (1..=count).rev() {
+        let (part, after) = rest.split_at(rest.len().div_ceil(parts_left));
+        parts.push(part);
+        rest = after;
+    }
+    parts
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    fn list(text: &str) -> CpuList {
-        text.parse().unwrap()
-    }
-
-    /// One NUMA node a socket. Each core's threads are `threads(core)`, and `cached` cores share a level 3 cache.
-    fn layout(sockets: usize, cores: u32, cached: usize, threads: impl Fn(u32) -> CpuList) -> CpuLayout {
-        let cores = (0..cores).map(threads).collect_vec();
-        let sets = |size: usize| cores.chunks(size).map(CpuList::union).collect_vec();
-        let packages = sets(cores.len() / sockets);
-        CpuLayout::new(cores.clone(), [&packages, &packages, &sets(cached), &[]], &[0, 8, 16, 24])
-    }
-
-    /// Two POWER9 sockets, on each of which the first two cores are kept for the system.
-    fn lassen() -> CpuLayout {
-        layout(2, 44, 2, |core| (core * 4..core * 4 + 4).collect())
-    }
-
-    const LASSEN_JOB: &str = "8-87,96-175";
-    const LASSEN_SOCKETS: [&str; 2] = ["0-87", "88-175"];
-
-    fn plan(layout: &CpuLayout, allowed: &str, near: &[&str]) -> Vec<String> {
-        let site = |near: &&str| RankSite::new(list(allowed), Some(list(near)).filter(|near| !near.is_empty()));
-        let bindings = plan_cores(layout, &near.iter().map(site).collect_vec());
-        bindings.iter().map(|binding| binding.cpus.to_string()).collect()
-    }
-
-    /// The cores are those of mpibind's expected maps. `docs/launchers.md` explains where the threads differ.
-    #[test]
-    fn lassen_is_divided_as_mpibind_divides_it() {
-        let [first, second] = LASSEN_SOCKETS;
-        let each_core = (8..88).chain(96..176).step_by(4).map(|cpu| format!("{cpu}-{}", cpu + 3)).collect_vec();
-        assert_eq!(plan(&lassen(), LASSEN_JOB, &[[first; 20], [second; 20]].concat()), each_core);
-        assert_eq!(plan(&lassen(), LASSEN_JOB, &["0-175"]), [LASSEN_JOB]);
-        assert_eq!(plan(&lassen(), LASSEN_JOB, &[first, second]), ["8-87", "96-175"]);
-        assert_eq!(plan(&lassen(), "8-11", &[first; 4]), ["8", "9", "10", "11"]);
-        assert_eq!(plan(&lassen(), "8-87", &[first; 2]), ["8-47", "48-87"]);
-        assert_eq!(plan(&lassen(), "8", &[first; 8]), ["8"; 8]);
-    }
-
-    #[test]
-    fn quartz_is_divided_as_mpibind_divides_it() {
-        let quartz = layout(2, 36, 18, |core| CpuList::from_iter([core]));
-        assert_eq!(plan(&quartz, "0-35", &[""; 36]), (0..36).map(|cpu| cpu.to_string()).collect_vec());
-        assert_eq!(plan(&quartz, "0-35", &[""]), ["0-35"]);
-        assert_eq!(plan(&quartz, "0-35", &[""; 2]), ["0-17", "18-35"]);
-        assert_eq!(plan(&quartz, "0-17", &[""; 2]), ["0-8", "9-17"]);
-        assert_eq!(plan(&quartz, "0", &[""]), ["0"]);
-        assert_eq!(plan(&quartz, "0", &[""; 8]), ["0"; 8]);
-    }
-
-    #[test]
-    fn no_cache_is_split_unless_a_rank_would_starve() {
-        let epyc = layout(1, 24, 8, |core| CpuList::from_iter([core]));
-        assert_eq!(plan(&epyc, "0-23", &[""; 2]), ["0-15", "16-23"]);
-        assert_eq!(plan(&epyc, "0-23", &[""; 4]), ["0-3", "4-7", "8-15", "16-23"]);
-        assert_eq!(plan(&epyc, "7-15", &[""; 2]), ["7-11", "12-15"]);
-    }
-
-    #[test]
-    fn a_rank_that_cannot_be_local_takes_what_the_local_ones_leave() {
-        let [first, second] = LASSEN_SOCKETS;
-        let sites = [second, first].map(|near| RankSite::new(list("8-23"), Some(list(near))));
-        let facts = plan_cores(&lassen(), &sites).into_iter().map(|rank| (rank.cores, rank.is_remote, rank.numa_nodes));
-        assert_eq!(facts.collect_vec(), [(2, true, vec![0]), (2, false, vec![0])]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(16), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn ranks_are_apart_and_local_wherever_that_is_possible(
-            allowed in prop::collection::btree_set(0..64_u32, 1..64),
-            homes in prop::collection::vec(0..7_usize, 1..24),
-            cached in 1..9_usize,
-        ) {
-            const HOMES: [&str; 6] = ["0-7,32-39", "8-15,40-47", "16-23,48-55", "24-31,56-63", "0-15,32-47", "16-31,48-63"];
-            let layout = layout(4, 32, cached, |core| CpuList::from_iter([core, core + 32]));
-            let allowed = CpuList::from_iter(allowed);
-            let sites = homes.iter().map(|&home| RankSite::new(allowed.clone(), HOMES.get(home).map(|near| list(near)))).collect_vec();
-            let plan = plan_cores(&layout, &sites);
-            prop_assert_eq!(&plan, &plan_cores(&layout, &sites));
-            prop_assert!(plan.iter().all(|rank| !rank.cpus.is_empty() && rank.cpus.intersection(&allowed) == rank.cpus));
-            if sites.len() <= allowed.len() as usize {
-                prop_assert!(plan.iter().tuple_combinations().all(|(a, b)| !a.cpus.intersects(&b.cpus)));
-            }
-            let cores_in = |cpus: &CpuList| layout.cores.iter().filter(|core| core.threads.intersects(&allowed.intersection(cpus))).count();
-            if sites.len() <= cores_in(&allowed) {
-                prop_assert!(plan.iter().all(|rank| !rank.is_crowded));
-                // The homes nest, so all can be local exactly if none has more ranks within it than it has cores.
-                let has_room = |home: &&str| {
-                    let home = list(home);
-                    let is_within = |near: &&CpuList| near.intersection(&home) == **near;
-                    sites.iter().filter_map(|site| site.near.as_ref()).filter(is_within).count() <= cores_in(&home)
-                };
-                prop_assert_eq!(HOMES.iter().all(has_room), plan.iter().all(|rank| !rank.is_remote));
-            }
-        }
-    }
-}
+mod tests;

@@ -7,6 +7,7 @@ use crate::model::held::Held;
 /// What a caller would like, beyond the request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wish<'a> {
+    /// The caller will share its devices with others who ask to share.
     pub shared: bool,
     /// The CPUs that the holder runs on.
     pub near_cpus: Option<&'a CpuList>,
@@ -16,8 +17,9 @@ pub struct Wish<'a> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement<'a> {
-    /// In list order.
+    /// The devices, in the order of the inventory.
     pub held: Vec<Held<'a>>,
+    /// Why these devices were chosen.
     pub reason: String,
     pub warnings: Vec<String>,
 }
@@ -27,14 +29,16 @@ pub struct Placement<'a> {
 pub struct Refusal {
     pub why: String,
     pub outlook: Outlook,
-    /// The place in the request of the term that caused it. `None` where the terms fail only together.
+    /// The position in the request of the term that caused the refusal. `None` where the terms fail
+    /// only together.
     pub term_index: Option<usize>,
 }
 
+/// Whether a refused request could be granted later.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outlook {
     /// The request would fail even with every device in scope free and healthy.
     Never,
-    /// `wanted` is what the request could use.
+    /// The request can be granted later. `wanted` lists the devices that it could use.
     NotNow { wanted: Vec<DeviceId> },
 }

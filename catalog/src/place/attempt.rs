@@ -1,142 +1,286 @@
-//! The state of one try at a request, and what every kind of term asks of it.
+//! The state of one attempt at a request, and the queries that every kind of term makes of it.
+
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
 use crate::model::device::Device;
+use crate::model::family::{Family, Vendor};
 use crate::model::form::DeviceForm;
 use crate::model::inventory::Inventory;
+use crate::model::nic::Fabric;
 use crate::place::offer::{Offer, Units};
 use crate::place::outcome::Wish;
 use crate::select::request::Term;
 use crate::text;
 use crate::topology::Distance;
 
-/// A device's place in the inventory.
+/// A device's position in the inventory.
 pub(super) type Index = usize;
+
+/// The state of the node that an attempt assumes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum NodeState {
+    /// The devices are as busy and as healthy as they are now.
+    Actual,
+    /// Every device in scope is free and healthy.
+    Ideal,
+}
+
+/// A device that an attempt has given to a term.
+pub(super) struct Taken {
+    pub(super) index: Index,
+    /// `None` for the whole device.
+    pub(super) units: Option<Vec<u32>>,
+}
+
+/// One attempt at a request, term by term.
+pub(super) struct Attempt<'a, 'w> {
+    pub(super) inventory: &'a Inventory,
+    /// One offer for each of the inventory's devices.
+    pub(super) offers: &'w [Offer],
+    pub(super) wish: Wish<'w>,
+    pub(super) node_state: NodeState,
+    pub(super) taken: Vec<Taken>,
+    /// Why each term that was served got its devices.
+    pub(super) reasons: Vec<String>,
+    pub(super) warnings: Vec<String>,
+}
+
+/// What all the devices of a pool have in common.
+#[derive(PartialEq, Eq)]
+struct PoolKey {
+    family: Family,
+    vendor: Option<Vendor>,
+    /// `None` for an accelerator, and `Some(None)` for a NIC whose fabric is unknown.
+    fabric: Option<Option<Fabric>>,
+    is_integrated: bool,
+}
+
+impl PoolKey {
+    fn of(device: &Device) -> Self {
+        Self {
+            family: device.family,
+            vendor: device.vendor,
+            fabric: device.nic.as_ref().map(|nic| nic.fabric),
+            is_integrated: is_integrated(device),
+        }
+    }
+}
 
 pub(super) fn is_integrated(device: &Device) -> bool {
     device.form == Some(DeviceForm::Integrated)
 }
 
-/// One try at a request, term by term.
-pub(super) struct Attempt<'a, 'w> {
-    pub(super) inventory: &'a Inventory,
-    pub(super) offers: Vec<Offer>,
-    pub(super) wish: Wish<'w>,
-    pub(super) assumes_idle_node: bool,
-    pub(super) taken: Vec<(Index, Option<Vec<u32>>)>,
-    pub(super) reasons: Vec<String>,
-    pub(super) warnings: Vec<String>,
-}
-
-impl<'a, 'w> Attempt<'a, 'w> {
+impl<'a> Attempt<'a, '_> {
     pub(super) fn device(&self, index: Index) -> &'a Device {
         &self.inventory.devices[index]
     }
 
-    /// The devices that a term may choose among. Unless it names them, it keeps to the best grade of each role, busy or
-    /// sick as those devices may be.
+    pub(super) fn take_whole(&mut self, indices: &[Index]) {
+        for &index in indices {
+            self.taken.push(Taken { index, units: None });
+        }
+    }
+
+    pub(super) fn taken_indices(&self) -> impl Iterator<Item = Index> {
+        self.taken.iter().map(|taken| taken.index)
+    }
+
+    /// The devices that a term may choose among. Unless the term names them, it keeps to the best
+    /// grade of each role, however busy or unhealthy the devices of that grade are.
     pub(super) fn in_scope(&self, term: &Term) -> Vec<Index> {
         let mut matching = self.matching(term);
-        if !term.selector.is_named() {
-            let devices = matching.iter().map(|&index| self.device(index));
-            let grades = devices.filter_map(|device| Some((device.kind.role(), device.grade_to_wait_for()?)));
-            let best = grades.sorted().dedup_by(|a, b| a.0 == b.0).collect_vec();
-            let is_outranked = |device: &Device| {
-                best.iter().any(|&(role, grade)| role == device.kind.role() && Some(grade) < device.grade())
-            };
-            matching.retain(|&index| !is_outranked(self.device(index)));
+        if term.selector.is_named() {
+            return matching;
+        }
+
+        let mut best_grades = BTreeMap::new();
+        for &index in &matching {
+            let device = self.device(index);
+            if let Some(grade) = device.grade_to_wait_for() {
+                let best = best_grades.entry(device.kind.role()).or_insert(grade);
+                *best = grade.min(*best);
+            }
+        }
+
+        matching.retain(|&index| {
+            let device = self.device(index);
+            match best_grades.get(&device.kind.role()) {
+                Some(&best) => device.grade() <= Some(best),
+                None => true,
+            }
+        });
+        matching
+    }
+
+    /// The devices on offer that a term's selector matches, whatever their grade.
+    fn matching(&self, term: &Term) -> Vec<Index> {
+        let mut matching = Vec::new();
+        for (index, (device, offer)) in self.inventory.devices.iter().zip(self.offers).enumerate() {
+            let is_on_offer =
+                !offer.scope.is_empty() && !device.is_set_aside() && device.is_recognised();
+            if is_on_offer && term.selector.matches(device) {
+                matching.push(index);
+            }
         }
         matching
     }
 
-    fn matching(&self, term: &Term) -> Vec<Index> {
-        let is_on_offer = |device: &Device, offer: &Offer| {
-            !offer.scope.is_empty() && !device.is_set_aside() && device.is_recognised()
-        };
-        let pairs = self.inventory.devices.iter().zip(&self.offers);
-        pairs.positions(|(device, offer)| is_on_offer(device, offer) && term.selector.matches(device)).collect()
-    }
-
-    /// Tells a caller who has counted the node's devices why the term has fewer.
-    pub(super) fn passed_over(&self, term: &Term) -> Option<String> {
-        let in_scope = self.in_scope(term);
-        let left = self.matching(term).into_iter().filter(|index| !in_scope.contains(index));
-        let sort = |index: Index| self.device(index).form_noun().unwrap_or_else(|| "partition".to_owned());
-        let sorts = left.map(sort).unique().collect_vec();
-        (!sorts.is_empty())
-            .then(|| format!("no {} stands in, unless asked for by name or model", text::listed(sorts, "or")))
-    }
-
+    /// Whether the whole device can be taken now.
     pub(super) fn is_free(&self, index: Index) -> bool {
         self.offers[index].available() == Units::all(self.device(index))
+    }
+
+    pub(super) fn free_among(&self, indices: &[Index]) -> Vec<Index> {
+        indices
+            .iter()
+            .copied()
+            .filter(|&index| self.is_free(index))
+            .collect()
+    }
+
+    /// The devices that are usable in the state of the node that this attempt assumes.
+    pub(super) fn usable_among(&self, indices: &[Index]) -> Vec<Index> {
+        let mut usable = indices.to_vec();
+        if self.node_state == NodeState::Actual {
+            usable.retain(|&index| self.device(index).usable());
+        }
+        usable
+    }
+
+    pub(super) fn is_wholly_in_scope(&self, index: Index) -> bool {
+        self.offers[index].scope == Units::all(self.device(index))
+    }
+
+    /// Whether the caller wishes this device to be among those chosen.
+    pub(super) fn is_included(&self, index: Index) -> bool {
+        self.wish.include.contains(&self.device(index).id)
+    }
+
+    pub(super) fn is_degraded(&self, index: Index) -> bool {
+        !self.device(index).warnings.is_empty()
     }
 
     pub(super) fn distance(&self, a: Index, b: Index) -> Distance {
         Distance::between(&self.inventory.node, self.device(a), self.device(b))
     }
 
+    /// The cost of a device's distance from the caller's CPUs, or 0 if those are not known.
     pub(super) fn cpu_cost(&self, index: Index) -> u32 {
-        self.wish.near_cpus.map_or(0, |cpus| Distance::to_cpus(&self.inventory.node, self.device(index), cpus).cost())
-    }
-
-    /// The sets of candidates within which a term may choose: it never mixes vendors, fabrics, or cards and a CPU's own
-    /// graphics.
-    pub(super) fn pools(&self, candidates: &[Index]) -> Vec<Vec<Index>> {
-        let key = |&index: &Index| {
-            let device = self.device(index);
-            (device.family, device.vendor, device.nic.as_ref().map(|nic| nic.fabric), is_integrated(device))
-        };
-        let keys = candidates.iter().map(key).unique().collect_vec();
-        keys.into_iter()
-            .map(|wanted| candidates.iter().copied().filter(|index| key(index) == wanted).collect())
-            .collect()
-    }
-
-    /// Why no pool has `count` free devices.
-    pub(super) fn why_short(&self, pools: &[Vec<Index>], count: usize) -> String {
-        let free = |pool: &&Vec<Index>| pool.iter().filter(|&&index| self.is_free(index)).count();
-        let Some(pool) = pools.iter().max_by_key(free) else { return "nothing matches".to_owned() };
-        let kind = self.device(pool[0]).kind;
-        let alike = if pools.len() > 1 { " of one vendor and type" } else { "" };
-        if !self.assumes_idle_node {
-            return format!(
-                "{} of {}{alike} free, {count} needed",
-                free(&pool),
-                text::counted(pool.len(), kind.noun())
-            );
+        match self.wish.near_cpus {
+            Some(cpus) => Distance::to_cpus(&self.inventory.node, self.device(index), cpus).cost(),
+            None => 0,
         }
-        let has_more = self
+    }
+
+    /// Divides candidates into the pools within which a term may choose. A term never mixes
+    /// vendors, fabrics, or cards and a CPU's own graphics.
+    pub(super) fn pools(&self, candidates: &[Index]) -> Vec<Vec<Index>> {
+        let mut pools: Vec<Vec<Index>> = Vec::new();
+        for &index in candidates {
+            let key = PoolKey::of(self.device(index));
+            match pools
+                .iter_mut()
+                .find(|pool| PoolKey::of(self.device(pool[0])) == key)
+            {
+                Some(pool) => pool.push(index),
+                None => pools.push(vec![index]),
+            }
+        }
+        pools
+    }
+
+    /// Says why a term has fewer devices than a caller would count on the node. `None` if no device
+    /// was passed over for its grade.
+    pub(super) fn why_passed_over(&self, term: &Term) -> Option<String> {
+        let in_scope = self.in_scope(term);
+        let mut forms = Vec::new();
+        for index in self.matching(term) {
+            if !in_scope.contains(&index) {
+                let form = self.device(index).form_noun();
+                forms.push(form.unwrap_or_else(|| "partition".to_owned()));
+            }
+        }
+        if forms.is_empty() {
+            return None;
+        }
+
+        let forms = text::listed(forms.iter().unique(), "or");
+        Some(format!(
+            "no {forms} stands in, unless asked for by name or model"
+        ))
+    }
+
+    /// Says why no pool has `count` free devices.
+    pub(super) fn why_too_few(&self, pools: &[Vec<Index>], count: usize) -> String {
+        let Some(pool) = pools.iter().max_by_key(|pool| self.free_among(pool).len()) else {
+            return "nothing matches".to_owned();
+        };
+        let free = self.free_among(pool).len();
+        let kind = self.device(pool[0]).kind;
+        let alike = if pools.len() > 1 {
+            " of one vendor and type"
+        } else {
+            ""
+        };
+
+        if self.node_state == NodeState::Actual {
+            let total = text::counted(pool.len(), kind.noun());
+            return format!("{free} of {total}{alike} free, {count} needed");
+        }
+
+        let has_more_out_of_scope = self
             .inventory
             .devices
             .iter()
-            .zip(&self.offers)
+            .zip(self.offers)
             .any(|(device, offer)| device.kind == kind && offer.scope != Units::all(device));
-        let place = if has_more { "the caller's scope" } else { "this node" };
-        match free(&pool) {
-            0 => format!("{place} has no {} that fits", kind.noun()),
-            free => format!("{place} has only {}{alike} to match", text::counted(free, kind.noun())),
+        let subject = if has_more_out_of_scope {
+            "the caller's scope"
+        } else {
+            "this node"
+        };
+        if free == 0 {
+            return format!("{subject} has no {} that fits", kind.noun());
         }
+        let total = text::counted(free, kind.noun());
+        format!("{subject} has only {total}{alike} to match")
     }
 
+    /// Says why a term has no candidate at all.
     pub(super) fn why_none(&self, term: &Term) -> String {
-        let devices = &self.inventory.devices;
-        let matching = devices.iter().filter(|device| term.selector.matches(device)).collect_vec();
         if !self.in_scope(term).is_empty() {
-            "other terms take every device that matches".to_owned()
-        } else if matching.iter().any(|device| !device.is_set_aside()) {
-            "no device that matches is in the caller's scope".to_owned()
-        } else if let Some(device) = matching.first() {
-            format!("{} is not for jobs: {}", device.name, device.health().reason.as_deref().unwrap_or_default())
-        } else if let Some(note) = self.inventory.node.notes.first() {
-            format!("no device matches; {}", note.message)
-        } else if devices.is_empty() {
-            "this node has no devices".to_owned()
-        } else {
-            let sorts = devices
-                .iter()
-                .map(|device| [Some(device.kind.to_string()), device.model.clone()].into_iter().flatten().join(" "));
-            format!("no device matches; this node has {}", text::listed(sorts.unique(), "and"))
+            return "other terms take every device that matches".to_owned();
         }
+
+        let devices = &self.inventory.devices;
+        let matching = devices
+            .iter()
+            .filter(|device| term.selector.matches(device))
+            .collect_vec();
+        if matching.iter().any(|device| !device.is_set_aside()) {
+            return "no device that matches is in the caller's scope".to_owned();
+        }
+        if let Some(device) = matching.first() {
+            let reason = device.health().reason.as_deref().unwrap_or_default();
+            return format!("{} is not for jobs: {reason}", device.name);
+        }
+
+        if let Some(note) = self.inventory.node.notes.first() {
+            return format!("no device matches; {}", note.message);
+        }
+        if devices.is_empty() {
+            return "this node has no devices".to_owned();
+        }
+        let models = text::listed(devices.iter().map(kind_and_model).unique(), "and");
+        format!("no device matches; this node has {models}")
+    }
+}
+
+fn kind_and_model(device: &Device) -> String {
+    match &device.model {
+        Some(model) => format!("{} {model}", device.kind),
+        None => device.kind.to_string(),
     }
 }

@@ -1,18 +1,18 @@
 //! Chooses whole accelerators.
 
+use std::cmp::Ordering;
+
 use itertools::Itertools;
 
-use crate::model::device::{Device, Peer};
 use crate::model::family::Grouping;
-use crate::model::pci::PciAddress;
-use crate::place::attempt::{Attempt, Index, is_integrated};
+use crate::place::attempt::{Attempt, Index, NodeState, is_integrated};
 use crate::place::rule;
 use crate::place::search::{Cost, Item, SearchSpace};
 use crate::place::shortage::Shortage;
 use crate::select::request::{Count, Term};
 use crate::topology::Distance;
 
-/// The best set of one pool. Compared field by field.
+/// The best set of one pool. Compared field by field, and less is better.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Choice {
     is_integrated: bool,
@@ -22,21 +22,29 @@ struct Choice {
     set: Vec<Index>,
 }
 
-/// What devices have in common that makes them a group worth keeping whole.
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Tie<'a> {
-    Aligned {
-        size: u32,
-        ordinal: u32,
-    },
-    Card(PciAddress),
-    /// Named by the lowest address that the links reach.
-    Linked(PciAddress),
-    Bridge(&'a str),
-    NumaNode(u32),
+/// The search within one pool. Its sets are made of items, which are positions in `members`.
+struct PoolSearch {
+    /// The devices of the pool's family that earlier terms took, and then the pool's free devices.
+    members: Vec<Index>,
+    space: SearchSpace,
+    /// The items that the set must have: those of earlier terms, and those that the caller wishes
+    /// to include.
+    required: Vec<usize>,
+    optional: Vec<usize>,
+    /// The size of the set, with the devices of earlier terms.
+    size: usize,
+}
+
+/// What one of the request's terms for NICs means for the choice of accelerators.
+struct NicDemand {
+    /// The NICs that the term can use.
+    nics: Vec<Index>,
+    /// How many of them each accelerator should have near it.
+    per_accelerator: usize,
 }
 
 impl Attempt<'_, '_> {
+    /// Takes the best `count` devices of any one pool, and returns the reason for that choice.
     pub(super) fn take_devices(
         &mut self,
         candidates: &[Index],
@@ -44,96 +52,189 @@ impl Attempt<'_, '_> {
         nic_terms: &[&Term],
     ) -> Result<String, Shortage> {
         let pools = self.pools(candidates);
-        let (choices, problems): (Vec<_>, Vec<_>) =
-            pools.iter().map(|pool| self.choose(pool, count, nic_terms)).partition_result();
+        let mut choices = Vec::new();
+        let mut broken_rules = Vec::new();
+        for pool in &pools {
+            let free = self.free_among(pool);
+            if free.len() < count {
+                continue;
+            }
+            match self.choose(pool, free, count, nic_terms) {
+                Ok(choice) => choices.push(choice),
+                Err(shortage) => broken_rules.push(shortage),
+            }
+        }
+
         let Some(choice) = choices.into_iter().min() else {
-            let rule = problems.into_iter().flatten().next();
-            return Err(rule.unwrap_or_else(|| Shortage::TooFew(self.why_short(&pools, count))));
+            return Err(match broken_rules.into_iter().next() {
+                Some(shortage) => shortage,
+                None => Shortage::TooFew(self.why_too_few(&pools, count)),
+            });
         };
-        self.taken.extend(choice.set.iter().map(|&index| (index, None)));
-        Ok(self.explain(&choice, candidates, !nic_terms.is_empty()))
+        self.take_whole(&choice.set);
+        Ok(self.explain(&choice, candidates, nic_terms))
     }
 
-    /// Fails with the rule that stands in the way, or with nothing if too few devices are free.
-    fn choose(&self, pool: &[Index], count: usize, nic_terms: &[&Term]) -> Result<Choice, Option<Shortage>> {
-        let sample = self.device(pool[0]);
-        let grouping = sample.grouping();
+    /// Chooses `count` of a pool's `free` devices, or fails with the grouping rule that stands in
+    /// the way.
+    fn choose(
+        &self,
+        pool: &[Index],
+        mut free: Vec<Index>,
+        count: usize,
+        nic_terms: &[&Term],
+    ) -> Result<Choice, Shortage> {
         // Devices of this family that earlier terms took count towards the rule and the distances.
+        let first = self.device(pool[0]);
         let earlier = self
-            .taken
-            .iter()
-            .map(|(index, _)| *index)
-            .filter(|&index| self.device(index).family == sample.family)
+            .taken_indices()
+            .filter(|&index| self.device(index).family == first.family)
             .collect_vec();
-        let mut free = pool.iter().copied().filter(|&index| self.is_free(index)).collect_vec();
-        if free.len() < count {
-            return Err(None);
-        }
-        if !rule::allows_count(grouping, earlier.len() + count) {
-            let counts = (1..=pool.len()).filter(|count| rule::allows_count(grouping, earlier.len() + count));
-            return Err(Some(Shortage::GroupingRule(format!(
-                "{}; counts that would work here: {}",
-                rule::describe(sample),
-                counts.format(", ")
-            ))));
-        }
+        self.check_count(pool, earlier.len(), count)?;
 
         // The search gives a tie to the member that comes first.
         free.sort_by_key(|&index| self.offers[index].recency);
-        let members = [&earlier[..], &free[..]].concat();
-        let space = self.space(&members, pool, count, nic_terms);
-        let is_included = |item: &usize| self.wish.include.contains(&self.device(members[*item]).id);
-        let (included, optional): (Vec<usize>, Vec<usize>) = (earlier.len()..members.len()).partition(is_included);
-        let mut required = (0..earlier.len()).chain(included).collect_vec();
-        let size = earlier.len() + count;
-        let run = self.best_run(&space, &members, &required, size);
-        let is_unaligned = run.is_none();
-        let set = match (run, grouping) {
-            (Some(run), _) => run,
-            (None, Grouping::Consecutive | Grouping::Aligned(_)) if size > 1 => {
-                let lack = if self.assumes_idle_node { "in the caller's scope" } else { "free" };
-                return Err(Some(Shortage::GroupingRule(format!(
-                    "{}, and no such group of {size} is {lack}",
-                    rule::describe(sample)
-                ))));
-            }
-            (None, _) => {
-                // The least loaded devices are taken whatever their distance.
-                let load = |item: &usize| self.offers[members[*item]].load;
-                let missing = size.saturating_sub(required.len());
-                let limit = optional.iter().map(load).sorted_unstable().nth(missing.saturating_sub(1)).unwrap_or(0);
-                required.extend(optional.iter().filter(|item| load(item) < limit));
-                let tied = optional.into_iter().filter(|item| load(item) == limit).collect_vec();
-                let added = space.best(&required, &tied, size.saturating_sub(required.len()));
-                [required, added].concat()
-            }
+        let members = [earlier.as_slice(), free.as_slice()].concat();
+        let (required, optional) = (0..members.len())
+            .partition(|&item| item < earlier.len() || self.is_included(members[item]));
+        let search = PoolSearch {
+            space: self.search_space(&members, pool, count, nic_terms),
+            members,
+            required,
+            optional,
+            size: earlier.len() + count,
         };
-        let cost = space.cost(&set);
-        let set =
-            set.into_iter().filter(|&item| item >= earlier.len()).map(|item| members[item]).sorted().collect_vec();
-        let load = set.iter().map(|&index| self.offers[index].load).sum();
-        Ok(Choice { is_integrated: is_integrated(sample), load, is_unaligned, cost, set })
+
+        let run = self.best_run(&search);
+        let is_unaligned = run.is_none();
+        let items = match run {
+            Some(run) => run,
+            None if rule::needs_run(first.grouping(), search.size) => {
+                return Err(self.no_such_group(pool, search.size));
+            }
+            None => self.best_set(&search),
+        };
+
+        let set = items
+            .iter()
+            .filter(|&&item| item >= earlier.len())
+            .map(|&item| search.members[item])
+            .sorted()
+            .collect_vec();
+        Ok(Choice {
+            is_integrated: is_integrated(first),
+            load: set.iter().map(|&index| self.offers[index].load).sum(),
+            is_unaligned,
+            cost: search.space.cost(&items),
+            set,
+        })
     }
 
-    /// The cheapest set that is a run in the family's order. Among equals, the lowest.
-    fn best_run(&self, space: &SearchSpace, members: &[Index], required: &[usize], size: usize) -> Option<Vec<usize>> {
-        let grouping = self.device(members[0]).grouping();
-        if grouping == Grouping::Any || size == 1 {
+    /// Checks that the pool's rule allows `count` devices beside those that earlier terms took.
+    fn check_count(&self, pool: &[Index], earlier: usize, count: usize) -> Result<(), Shortage> {
+        let device = self.device(pool[0]);
+        let grouping = device.grouping();
+        if rule::allows_count(grouping, earlier + count) {
+            return Ok(());
+        }
+
+        let valid_counts =
+            (1..=pool.len()).filter(|count| rule::allows_count(grouping, earlier + count));
+        Err(Shortage::GroupingRule(format!(
+            "{}; counts that would work here: {}",
+            rule::describe(device),
+            valid_counts.format(", ")
+        )))
+    }
+
+    fn no_such_group(&self, pool: &[Index], size: usize) -> Shortage {
+        let rule = rule::describe(self.device(pool[0]));
+        let condition = match self.node_state {
+            NodeState::Actual => "free",
+            NodeState::Ideal => "in the caller's scope",
+        };
+        Shortage::GroupingRule(format!(
+            "{rule}, and no such group of {size} is {condition}"
+        ))
+    }
+
+    /// The cheapest set that is a run in the family's order. Among equals, the one with the lowest
+    /// items wins.
+    fn best_run(&self, search: &PoolSearch) -> Option<Vec<usize>> {
+        let grouping = self.device(search.members[0]).grouping();
+        if grouping == Grouping::Any || search.size == 1 {
             return None;
         }
-        let ordered =
-            members.iter().enumerate().filter_map(|(item, &index)| Some((self.device(index).position()?, item)));
-        let (positions, items): (Vec<u32>, Vec<usize>) = ordered.sorted().unzip();
-        let runs = positions.windows(size).zip(items.windows(size)).filter(|(positions, items)| {
-            rule::is_run(grouping, positions) && required.iter().all(|item| items.contains(item))
-        });
-        runs.map(|(_, items)| items.to_vec())
-            .min_by_key(|items| (space.cost(items), items.iter().sorted().copied().collect_vec()))
+
+        let mut by_position = Vec::new();
+        for (item, &index) in search.members.iter().enumerate() {
+            if let Some(position) = self.device(index).position() {
+                by_position.push((position, item));
+            }
+        }
+        by_position.sort_unstable();
+        let (positions, items): (Vec<u32>, Vec<usize>) = by_position.into_iter().unzip();
+
+        let mut runs = Vec::new();
+        for (positions, items) in positions
+            .windows(search.size)
+            .zip(items.windows(search.size))
+        {
+            if rule::is_run(grouping, positions)
+                && search.required.iter().all(|item| items.contains(item))
+            {
+                runs.push(items.to_vec());
+            }
+        }
+        runs.into_iter().min_by_key(|items| {
+            let sorted = items.iter().copied().sorted().collect_vec();
+            (search.space.cost(items), sorted)
+        })
     }
 
-    fn space(&self, members: &[Index], pool: &[Index], count: usize, nic_terms: &[&Term]) -> SearchSpace {
+    /// The best set, be it a run or not. The least loaded devices are taken whatever their
+    /// distance, so the search only decides among those with the highest load that is needed.
+    fn best_set(&self, search: &PoolSearch) -> Vec<usize> {
+        let loads = search
+            .optional
+            .iter()
+            .map(|&item| self.offers[search.members[item]].load)
+            .collect_vec();
+        let missing = search.size.saturating_sub(search.required.len());
+        let highest_load = loads
+            .iter()
+            .copied()
+            .sorted_unstable()
+            .nth(missing.saturating_sub(1))
+            .unwrap_or(0);
+
+        let mut set = search.required.clone();
+        let mut tied = Vec::new();
+        for (&item, load) in search.optional.iter().zip(loads) {
+            match load.cmp(&highest_load) {
+                Ordering::Less => set.push(item),
+                Ordering::Equal => tied.push(item),
+                Ordering::Greater => {}
+            }
+        }
+
+        let added = search
+            .space
+            .best(&set, &tied, search.size.saturating_sub(set.len()));
+        set.extend(added);
+        set
+    }
+
+    /// The costs of these members, for a term that takes `count` of them.
+    fn search_space(
+        &self,
+        members: &[Index],
+        pool: &[Index],
+        count: usize,
+        nic_terms: &[&Term],
+    ) -> SearchSpace {
         let mut distances = vec![vec![0; members.len()]; members.len()];
-        // A lone device has no pairs.
+        // A set of one device has no pairs, so its distances are not worked out.
         if count > 1 || !self.taken.is_empty() {
             for (a, b) in (0..members.len()).tuple_combinations() {
                 let cost = self.distance(members[a], members[b]).cost();
@@ -141,98 +242,150 @@ impl Attempt<'_, '_> {
                 distances[b][a] = cost;
             }
         }
-        let groups = self.free_groups(pool);
-        let nics = nic_terms.iter().map(|term| self.nic_demand(term, count)).collect_vec();
-        let item = |&index: &Index| Item {
-            cpus: self.cpu_cost(index),
-            nics: nics
-                .iter()
-                .flat_map(|(nics, share)| nics.iter().map(|&nic| self.distance(index, nic).cost()).k_smallest(*share))
-                .sum(),
-            degraded: self.degradation(index, nics.iter().flat_map(|(nics, _)| nics).copied()),
-            groups: groups
-                .iter()
-                .take(128)
-                .positions(|group| group.contains(&index))
-                .fold(0, |bits, group| bits | 1 << group),
-        };
-        SearchSpace { items: members.iter().map(item).collect(), distances }
-    }
 
-    /// Counts the device's own warnings, and those of the nearest of the NICs that it would get.
-    fn degradation(&self, index: Index, nics: impl Iterator<Item = Index>) -> u32 {
-        let is_degraded = |index: Index| !self.device(index).warnings.is_empty();
-        let nearest = nics.map(|nic| (self.distance(index, nic).cost(), is_degraded(nic))).min();
-        2 * u32::from(is_degraded(index)) + u32::from(nearest.is_some_and(|(_, is_degraded)| is_degraded))
-    }
-
-    /// The NICs that a term can use, and how many of them each of `count` accelerators should have near it.
-    fn nic_demand(&self, term: &Term, count: usize) -> (Vec<Index>, usize) {
-        let Count::Exactly(nics) = term.count else { return (Vec::new(), 0) };
-        (self.worthwhile_nics(&self.in_scope(term), nics as usize), (nics as usize).div_ceil(count))
-    }
-
-    /// The distinct groups of two or more that nobody uses.
-    pub(super) fn free_groups(&self, pool: &[Index]) -> Vec<Vec<Index>> {
-        let groups = pool
+        let free_groups = self.free_groups(pool);
+        let nic_demands = self.nic_demands(nic_terms, count);
+        let items = members
             .iter()
-            .flat_map(|&index| ties(self.device(index)).into_iter().map(move |tie| (tie, index)))
-            .into_group_map();
-        let is_idle = |&index: &Index| self.is_free(index) && self.offers[index].load == 0;
-        groups.into_values().filter(|group| group.len() > 1 && group.iter().all(is_idle)).sorted().dedup().collect()
+            .map(|&index| Item {
+                cpus: self.cpu_cost(index),
+                nics: self.nic_cost(index, &nic_demands),
+                degraded: self.degradation_cost(index, &nic_demands),
+                groups: group_bits(index, &free_groups),
+            })
+            .collect();
+        SearchSpace { items, distances }
     }
 
-    fn explain(&self, choice: &Choice, candidates: &[Index], has_nics: bool) -> String {
-        let sample = self.device(choice.set[0]);
-        let worst = choice
-            .set
+    /// A term for all NICs takes the same ones wherever the accelerators are, so it has no demand.
+    fn nic_demands(&self, nic_terms: &[&Term], accelerators: usize) -> Vec<NicDemand> {
+        let mut demands = Vec::new();
+        for term in nic_terms {
+            if let Count::Exactly(count) = term.count {
+                let count = count as usize;
+                demands.push(NicDemand {
+                    nics: self.worthwhile_nics(&self.in_scope(term), count),
+                    per_accelerator: count.div_ceil(accelerators),
+                });
+            }
+        }
+        demands
+    }
+
+    /// The sum of an accelerator's distances to as many of the nearest NICs as it should have.
+    fn nic_cost(&self, index: Index, demands: &[NicDemand]) -> u32 {
+        let mut total = 0;
+        for demand in demands {
+            let costs = demand
+                .nics
+                .iter()
+                .map(|&nic| self.distance(index, nic).cost());
+            total += costs.k_smallest(demand.per_accelerator).sum::<u32>();
+        }
+        total
+    }
+
+    /// An accelerator's own warnings cost 2. Those of the nearest NIC that it would get cost 1,
+    /// unless a sound NIC is as near.
+    fn degradation_cost(&self, index: Index, demands: &[NicDemand]) -> u32 {
+        let nearest_nic = demands
+            .iter()
+            .flat_map(|demand| &demand.nics)
+            .copied()
+            .min_by_key(|&nic| (self.distance(index, nic).cost(), self.is_degraded(nic)));
+
+        let mut cost = 0;
+        if self.is_degraded(index) {
+            cost += 2;
+        }
+        if nearest_nic.is_some_and(|nic| self.is_degraded(nic)) {
+            cost += 1;
+        }
+        cost
+    }
+
+    /// Says why a set was chosen.
+    fn explain(&self, choice: &Choice, candidates: &[Index], nic_terms: &[&Term]) -> String {
+        let is_by_load =
+            self.wish.shared && candidates.iter().any(|&index| self.offers[index].load > 0);
+        let Some(nearness) = self.describe_nearness(&choice.set) else {
+            if is_by_load {
+                return "the least loaded".to_owned();
+            }
+            let reason = self.explain_single(choice, candidates, nic_terms);
+            return self.with_grouping(choice, reason);
+        };
+
+        if is_by_load {
+            return format!("the least loaded, {nearness}");
+        }
+        self.with_grouping(choice, &nearness)
+    }
+
+    /// Describes the distance between the two farthest devices of a set. `None` for a single
+    /// device.
+    fn describe_nearness(&self, set: &[Index]) -> Option<String> {
+        let farthest = set
             .iter()
             .tuple_combinations()
             .map(|(&a, &b)| self.distance(a, b))
-            .max_by_key(|distance| distance.cost());
-        let count = choice.set.len();
-        let all = if choice.set.len() == 2 { "both" } else { "all" };
-        let nearness = match worst {
-            Some(Distance::System) => "across sockets".to_owned(),
-            Some(Distance::Unknown) => "their distance is unknown".to_owned(),
-            Some(distance) => format!("{all} {distance}"),
-            None if candidates.iter().any(|&index| self.cpu_cost(index) > choice.cost.cpus) => {
-                "nearest to the caller's CPUs".to_owned()
-            }
-            None if has_nics => "nearest to a NIC".to_owned(),
-            None if candidates.iter().any(|&index| self.offers[index].recency > self.offers[choice.set[0]].recency) => {
-                "the next in turn".to_owned()
-            }
-            None => "the first that keeps most free groups whole".to_owned(),
-        };
-        let is_loaded = |&index: &Index| self.offers[index].load > 0;
-        match sample.grouping() {
-            _ if self.wish.shared && candidates.iter().any(is_loaded) && count == 1 => "the least loaded".to_owned(),
-            _ if self.wish.shared && candidates.iter().any(is_loaded) => format!("the least loaded, {nearness}"),
-            Grouping::PreferAligned(_) if choice.is_unaligned && count > 1 => {
-                format!("no aligned group is free; {nearness}")
-            }
-            Grouping::Consecutive if !choice.is_unaligned => format!("consecutive, {nearness}"),
-            _ if !choice.is_unaligned => format!("an aligned group, {nearness}"),
-            _ => nearness,
+            .max_by_key(|distance| distance.cost())?;
+        Some(match farthest {
+            Distance::System => "across sockets".to_owned(),
+            Distance::Unknown => "their distance is unknown".to_owned(),
+            distance if set.len() == 2 => format!("both {distance}"),
+            distance => format!("all {distance}"),
+        })
+    }
+
+    /// Says why a single device was preferred to the other candidates.
+    fn explain_single(
+        &self,
+        choice: &Choice,
+        candidates: &[Index],
+        nic_terms: &[&Term],
+    ) -> &'static str {
+        let recency = self.offers[choice.set[0]].recency;
+        if candidates
+            .iter()
+            .any(|&index| self.cpu_cost(index) > choice.cost.cpus)
+        {
+            "nearest to the caller's CPUs"
+        } else if !nic_terms.is_empty() {
+            "nearest to a NIC"
+        } else if candidates
+            .iter()
+            .any(|&index| self.offers[index].recency > recency)
+        {
+            "the next in turn"
+        } else {
+            "the first that keeps most free groups whole"
         }
+    }
+
+    /// Puts before a reason what the grouping rule had to do with the choice.
+    fn with_grouping(&self, choice: &Choice, reason: &str) -> String {
+        let grouping = self.device(choice.set[0]).grouping();
+        if !choice.is_unaligned {
+            return match grouping {
+                Grouping::Consecutive => format!("consecutive, {reason}"),
+                _ => format!("an aligned group, {reason}"),
+            };
+        }
+        if matches!(grouping, Grouping::PreferAligned(_)) && choice.set.len() > 1 {
+            return format!("no aligned group is free; {reason}");
+        }
+        reason.to_owned()
     }
 }
 
-fn ties(device: &Device) -> Vec<Tie<'_>> {
-    if let (Grouping::Aligned(sizes) | Grouping::PreferAligned(sizes), Some(position)) =
-        (device.grouping(), device.position())
-    {
-        return sizes.iter().map(|&size| Tie::Aligned { size, ordinal: position / size }).collect();
+/// One bit for each group that has this device. Groups beyond the number of bits are ignored.
+fn group_bits(index: Index, groups: &[Vec<Index>]) -> u128 {
+    let mut bits = 0;
+    for (bit, group) in (0..u128::BITS).zip(groups) {
+        if group.contains(&index) {
+            bits |= 1 << bit;
+        }
     }
-    let peers =
-        device.links.iter().filter_map(|link| if let Peer::Pci(address) = link.to { Some(address) } else { None });
-    let path = device.pci_path.as_deref().unwrap_or_default();
-    let bridges = path.match_indices('/').map(|(end, _)| Tie::Bridge(&path[..end]));
-    let others = [
-        device.pci.map(Tie::Card),
-        peers.chain(device.pci).min().map(Tie::Linked),
-        device.numa_node.map(Tie::NumaNode),
-    ];
-    bridges.chain(others.into_iter().flatten()).collect()
+    bits
 }

@@ -1,25 +1,27 @@
 //! Places all of a job's ranks on a node at once.
 
-use std::collections::HashMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
 use itertools::Itertools;
 
 use crate::model::cpu_list::CpuList;
+use crate::model::device::DeviceId;
 use crate::model::family::Tenancy;
 use crate::model::held::Held;
 use crate::model::inventory::Inventory;
-use crate::place::attempt::Attempt;
+use crate::place::attempt::{Attempt, NodeState};
 use crate::place::offer::{Offer, Units};
 use crate::place::outcome::{Placement, Refusal, Wish};
 use crate::place::rule::broken_rule;
-use crate::place::terms::{Shortfall, judge};
+use crate::place::terms::{FailedAttempt, place_or_refuse};
 use crate::select::request::{Count, Request, Term};
 use crate::topology::Distance;
 
-const OTHER_LAUNCHES: &str = "if only some ranks ask, pass --local-size, and if each has devices of its own, --no-gang";
-
-/// One placement of `request` for each of `ranks`, or none at all. A whole that breaks a grouping rule is granted with
-/// a warning, since the ranks may not talk to each other.
+/// One placement of `request` for each of `ranks`, or none at all.
+///
+/// If the ranks' devices together break a grouping rule, they are granted with a warning, since the
+/// ranks might not talk to each other.
 pub fn place_gang<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
@@ -27,40 +29,18 @@ pub fn place_gang<'a>(
     wish: Wish<'_>,
     ranks: u32,
 ) -> Result<Vec<Placement<'a>>, Refusal> {
-    judge(offers, |mut offers, assumes_idle_node| {
-        keep_to_best_whole(inventory, &mut offers, request, wish, ranks);
-        let mut shares = Vec::new();
-        for rank in 0..ranks {
-            // Only the caller's own CPUs are known, and its peers run elsewhere.
-            let wish = Wish { near_cpus: wish.near_cpus.filter(|_| rank == 0), ..wish };
-            let share = Attempt::run(inventory, offers.clone(), request, wish, assumes_idle_node).map_err(|short| {
-                let why = match rank {
-                    0 => short.why,
-                    _ if assumes_idle_node => {
-                        let can_share = |id| inventory.device(id).is_some_and(|device| device.tenancy() == Tenancy::Shareable);
-                        let hint = if !wish.shared && short.wanted.iter().all(can_share) { ", or pass --shared" } else { "" };
-                        format!("{ranks} ranks on this node each ask for {request}, and there is room for {rank}; start fewer{hint}; {OTHER_LAUNCHES}")
-                    }
-                    _ => format!("{ranks} ranks on this node each ask for {request}, and there is room for {rank} now"),
-                };
-                Shortfall { why, ..short }
-            })?;
-            occupy(inventory, &mut offers, &share.held, wish.shared);
-            shares.push(share);
-        }
-        let mut shares = in_device_order(shares);
-        let whole = shares.iter().flat_map(|share| share.held.clone()).collect_vec();
-        if let Some(rule) = broken_rule(&whole) {
-            for share in &mut shares {
-                share.warnings.push(format!("the ranks' devices together may not work as one job: {rule}"));
-            }
-        }
-        Ok(shares)
-    })
+    let gang = Gang {
+        inventory,
+        request,
+        wish,
+        ranks,
+    };
+    place_or_refuse(offers, |offers, node_state| gang.place(offers, node_state))
 }
 
-/// As [`place_gang`], for ranks that each run on known CPUs. Each gets the devices nearest to those, and ranks on the
-/// same CPUs get theirs in device order. Which rank asks makes no difference.
+/// As [`place_gang`], for ranks that each run on known CPUs. Each gets the devices nearest to
+/// those, and ranks on the same CPUs get theirs in device order. Which rank asks makes no
+/// difference.
 pub fn place_bound_gang<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
@@ -68,113 +48,328 @@ pub fn place_bound_gang<'a>(
     wish: Wish<'_>,
     cpus: &[CpuList],
 ) -> Result<Vec<Placement<'a>>, Refusal> {
-    let all = CpuList::union(cpus);
+    let all_cpus = CpuList::union(cpus);
     let ranks = u32::try_from(cpus.len()).unwrap_or(u32::MAX);
-    let together = place_gang(inventory, offers, request, Wish { near_cpus: Some(&all), ..wish }, ranks)?;
+    let joint_wish = Wish {
+        near_cpus: Some(&all_cpus),
+        ..wish
+    };
+    let together = place_gang(inventory, offers, request, joint_wish, ranks)?;
     let together = match_to_ranks(inventory, together, cpus);
 
     // The best set as a whole may lie on one socket, though the ranks do not.
-    let mut left = offers.to_vec();
-    let place_alone = |cpus: &CpuList| {
-        let share =
-            Attempt::run(inventory, left.clone(), request, Wish { near_cpus: Some(cpus), ..wish }, false).ok()?;
-        occupy(inventory, &mut left, &share.held, wish.shared);
-        Some(share)
+    let Some(one_by_one) = place_one_by_one(inventory, offers, request, wish, cpus) else {
+        return Ok(together);
     };
-    let one_by_one: Option<Vec<_>> = cpus.iter().map(place_alone).collect();
-    let cost = |shares: &[Placement<'_>]| {
-        let whole = shares.iter().flat_map(|share| share.held.clone()).collect_vec();
-        let distance: u32 = shares.iter().zip(cpus).map(|(share, cpus)| remoteness(inventory, share, cpus)).sum();
-        (broken_rule(&whole).is_some(), distance)
-    };
-    let nearer = one_by_one.filter(|shares| !cost(shares).0 && cost(shares) < cost(&together));
-    Ok(nearer.map_or(together, |shares| match_to_ranks(inventory, in_device_order(shares), cpus)))
-}
-
-/// A NIC's distance counts only where there is nothing else.
-fn remoteness(inventory: &Inventory, share: &Placement<'_>, cpus: &CpuList) -> u32 {
-    let has_accelerator = share.held.iter().any(|held| !held.device.is_nic());
-    let devices = share.held.iter().map(|held| held.device).filter(|device| device.is_nic() != has_accelerator);
-    devices.map(|device| Distance::to_cpus(&inventory.node, device, cpus).cost()).sum()
-}
-
-/// Puts shares in the order of the ranks. The nearest pairs go first, and among equals the lowest rank and share.
-fn match_to_ranks<'a>(inventory: &Inventory, shares: Vec<Placement<'a>>, cpus: &[CpuList]) -> Vec<Placement<'a>> {
-    let pairs = (0..cpus.len()).cartesian_product(0..shares.len());
-    let pairs = pairs.sorted_by_cached_key(|&(rank, share)| remoteness(inventory, &shares[share], &cpus[rank]));
-    let mut left = shares.into_iter().map(Some).collect_vec();
-    let mut matched = vec![None; cpus.len()];
-    for (rank, share) in pairs {
-        if matched[rank].is_none() {
-            matched[rank] = left[share].take();
-        }
+    if rule_broken_together(&one_by_one).is_some() {
+        return Ok(together);
     }
-    matched.into_iter().flatten().collect()
+
+    let is_nearer =
+        total_cpu_cost(inventory, &one_by_one, cpus) < total_cpu_cost(inventory, &together, cpus);
+    if is_nearer || rule_broken_together(&together).is_some() {
+        return Ok(match_to_ranks(inventory, in_device_order(one_by_one), cpus));
+    }
+    Ok(together)
 }
 
 /// How many holders of `request` the offers can serve at once, counted up to `most`.
-pub fn count_fits(inventory: &Inventory, offers: &[Offer], request: &Request, wish: Wish<'_>, most: usize) -> usize {
+pub fn count_fits(
+    inventory: &Inventory,
+    offers: &[Offer],
+    request: &Request,
+    wish: Wish<'_>,
+    most: usize,
+) -> usize {
     let mut left = offers.to_vec();
-    let next = || {
-        let share = Attempt::run(inventory, left.clone(), request, wish, false).ok()?;
-        occupy(inventory, &mut left, &share.held, wish.shared);
-        Some(())
-    };
-    std::iter::from_fn(next).take(most).count()
-}
-
-/// Collectives expect ranks in the order of their devices. Those that double up on an accelerator come last.
-fn in_device_order(shares: Vec<Placement<'_>>) -> Vec<Placement<'_>> {
-    let mut rounds = HashMap::new();
-    let keyed = shares.into_iter().map(|share| {
-        let key = share.held.first().map(|held| {
-            let round = rounds.entry((&held.device.id, held.units.clone())).or_insert(0_u32);
-            *round += u32::from(!held.device.is_nic());
-            (*round, held.device.position(), held.device.runtime_order(), held.units.clone())
-        });
-        (key, share)
-    });
-    keyed.sorted_by(|a, b| a.0.cmp(&b.0)).map(|(_, share)| share).collect()
-}
-
-/// Narrows the accelerators on offer to the best set for all ranks together, if there is a valid one.
-fn keep_to_best_whole(inventory: &Inventory, offers: &mut [Offer], request: &Request, wish: Wish<'_>, ranks: u32) {
-    let is_for_nics =
-        |term: &&Term| inventory.devices.iter().any(|device| device.is_nic() && term.selector.matches(device));
-    let multiplied = |term: &Term| match term.count {
-        Count::Exactly(count) if !term.selector.is_named() => {
-            Some(Term { count: Count::Exactly(count.checked_mul(ranks)?), ..term.clone() })
-        }
-        _ => None,
-    };
-    let Some(terms) = request.terms.iter().filter(|term| !is_for_nics(term)).map(multiplied).collect() else { return };
-    let Ok(whole) = Attempt::run(inventory, offers.to_vec(), &Request { terms }, wish, false) else { return };
-    let mut narrowed = offers.to_vec();
-    for (device, offer) in inventory.devices.iter().zip(&mut narrowed).filter(|(device, _)| !device.is_nic()) {
-        let held = whole.held.iter().find(|held| held.device.id == device.id);
-        offer.free = held.map_or(Units::NONE, |held| Units::of(device, held.units.as_deref()));
+    let mut count = 0;
+    while count < most && take_share(inventory, &mut left, request, wish, NodeState::Actual).is_ok()
+    {
+        count += 1;
     }
-    // The whole need not divide into valid shares: four trn2 cores are one device, but four shares of three are not.
-    let mut trial = narrowed.clone();
-    let divides = (0..ranks).all(|_| {
-        let share = Attempt::run(inventory, trial.clone(), request, Wish::default(), false);
-        share.map(|share| occupy(inventory, &mut trial, &share.held, false)).is_ok()
-    });
-    if divides {
-        offers.copy_from_slice(&narrowed);
-    }
+    count
 }
 
-fn occupy(inventory: &Inventory, offers: &mut [Offer], share: &[Held<'_>], shared: bool) {
-    let latest = offers.iter().map(|offer| offer.recency).max().unwrap_or(0);
-    for (device, offer) in inventory.devices.iter().zip(offers) {
-        if let Some(held) = share.iter().find(|held| held.device.id == device.id) {
-            offer.load += 1;
-            if shared {
-                offer.recency = latest + 1;
-            } else if device.tenancy() != Tenancy::Shared {
-                offer.free = offer.free - Units::of(device, held.units.as_deref());
+/// The ranks of a job on this node, each of which makes the same request.
+struct Gang<'a, 'r> {
+    inventory: &'a Inventory,
+    request: &'r Request,
+    wish: Wish<'r>,
+    ranks: u32,
+}
+
+impl<'a> Gang<'a, '_> {
+    /// Places one share for each rank.
+    fn place(
+        &self,
+        offers: &[Offer],
+        node_state: NodeState,
+    ) -> Result<Vec<Placement<'a>>, FailedAttempt> {
+        let mut left = self
+            .narrow_to_best_whole(offers)
+            .unwrap_or_else(|| offers.to_vec());
+        let mut shares = Vec::new();
+        for rank in 0..self.ranks {
+            // Only the caller's own CPUs are known, and its peers run elsewhere.
+            let mut wish = self.wish;
+            if rank > 0 {
+                wish.near_cpus = None;
+            }
+
+            match take_share(self.inventory, &mut left, self.request, wish, node_state) {
+                Ok(share) => shares.push(share),
+                Err(failure) if rank == 0 => return Err(failure),
+                Err(failure) => {
+                    let why = self.why_no_room(rank, &failure.wanted, node_state);
+                    return Err(FailedAttempt { why, ..failure });
+                }
             }
         }
+
+        let mut shares = in_device_order(shares);
+        if let Some(rule) = rule_broken_together(&shares) {
+            let warning = format!("the ranks' devices together may not work as one job: {rule}");
+            for share in &mut shares {
+                share.warnings.push(warning.clone());
+            }
+        }
+        Ok(shares)
     }
+
+    /// Says that there is room for only `room` of the ranks. If there never will be more, it also
+    /// says what to do.
+    fn why_no_room(&self, room: u32, wanted: &[DeviceId], node_state: NodeState) -> String {
+        let shortage = format!(
+            "{} ranks on this node each ask for {}, and there is room for {room}",
+            self.ranks, self.request
+        );
+        if node_state == NodeState::Actual {
+            return format!("{shortage} now");
+        }
+
+        let could_share = !self.wish.shared && wanted.iter().all(|id| self.is_shareable(id));
+        let or_share = if could_share {
+            ", or pass --shared"
+        } else {
+            ""
+        };
+        format!(
+            "{shortage}; start fewer{or_share}; if only some ranks ask, pass --local-size, and if \
+             each has devices of its own, --no-gang"
+        )
+    }
+
+    fn is_shareable(&self, id: &DeviceId) -> bool {
+        self.inventory
+            .device(id)
+            .is_some_and(|device| device.tenancy() == Tenancy::Shareable)
+    }
+
+    /// The offers, with the accelerators narrowed to the best set for all ranks together. `None` if
+    /// there is no valid set.
+    fn narrow_to_best_whole(&self, offers: &[Offer]) -> Option<Vec<Offer>> {
+        let request = self.whole_request()?;
+        let Ok(whole) = Attempt::run(
+            self.inventory,
+            offers,
+            &request,
+            self.wish,
+            NodeState::Actual,
+        ) else {
+            return None;
+        };
+
+        let mut narrowed = offers.to_vec();
+        for (device, offer) in self.inventory.devices.iter().zip(&mut narrowed) {
+            if device.is_nic() {
+                continue;
+            }
+            offer.free = match whole.held.iter().find(|held| held.device.id == device.id) {
+                Some(held) => Units::of(device, held.units.as_deref()),
+                None => Units::NONE,
+            };
+        }
+
+        // The whole need not divide into valid shares: four trn2 cores are one device, but four
+        // shares of three are not.
+        let ranks = self.ranks as usize;
+        if count_fits(
+            self.inventory,
+            &narrowed,
+            self.request,
+            Wish::default(),
+            ranks,
+        ) < ranks
+        {
+            return None;
+        }
+        Some(narrowed)
+    }
+
+    /// One request for the accelerators of all ranks. `None` if a term names its devices or asks
+    /// for all, since such a term cannot be multiplied.
+    fn whole_request(&self) -> Option<Request> {
+        let mut terms = Vec::new();
+        for term in &self.request.terms {
+            if self.matches_a_nic(term) {
+                continue;
+            }
+            if term.selector.is_named() {
+                return None;
+            }
+            let Count::Exactly(count) = term.count else {
+                return None;
+            };
+            terms.push(Term {
+                selector: term.selector.clone(),
+                count: Count::Exactly(count.checked_mul(self.ranks)?),
+            });
+        }
+        Some(Request { terms })
+    }
+
+    fn matches_a_nic(&self, term: &Term) -> bool {
+        self.inventory
+            .devices
+            .iter()
+            .any(|device| device.is_nic() && term.selector.matches(device))
+    }
+}
+
+/// Places each rank in turn near its own CPUs. `None` if some rank gets nothing.
+fn place_one_by_one<'a>(
+    inventory: &'a Inventory,
+    offers: &[Offer],
+    request: &Request,
+    wish: Wish<'_>,
+    cpus: &[CpuList],
+) -> Option<Vec<Placement<'a>>> {
+    let mut left = offers.to_vec();
+    let mut shares = Vec::new();
+    for rank_cpus in cpus {
+        let wish = Wish {
+            near_cpus: Some(rank_cpus),
+            ..wish
+        };
+        let Ok(share) = take_share(inventory, &mut left, request, wish, NodeState::Actual) else {
+            return None;
+        };
+        shares.push(share);
+    }
+    Some(shares)
+}
+
+/// Places the request once, and takes what it gets out of the offers.
+fn take_share<'a>(
+    inventory: &'a Inventory,
+    offers: &mut [Offer],
+    request: &Request,
+    wish: Wish<'_>,
+    node_state: NodeState,
+) -> Result<Placement<'a>, FailedAttempt> {
+    let share = Attempt::run(inventory, offers, request, wish, node_state)?;
+
+    let latest = offers.iter().map(|offer| offer.recency).max().unwrap_or(0);
+    for (device, offer) in inventory.devices.iter().zip(offers) {
+        let Some(held) = share.held.iter().find(|held| held.device.id == device.id) else {
+            continue;
+        };
+        offer.load += 1;
+        if wish.shared {
+            offer.recency = latest + 1;
+        } else if device.tenancy() != Tenancy::Shared {
+            offer.free = offer.free - Units::of(device, held.units.as_deref());
+        }
+    }
+    Ok(share)
+}
+
+/// The grouping rule that the devices of all shares together break, if any.
+fn rule_broken_together(shares: &[Placement<'_>]) -> Option<String> {
+    let whole = shares
+        .iter()
+        .flat_map(|share| share.held.clone())
+        .collect_vec();
+    broken_rule(&whole)
+}
+
+/// The sum of each share's distance from the CPUs of its rank.
+fn total_cpu_cost(inventory: &Inventory, shares: &[Placement<'_>], cpus: &[CpuList]) -> u32 {
+    shares
+        .iter()
+        .zip(cpus)
+        .map(|(share, cpus)| cpu_cost(inventory, share, cpus))
+        .sum()
+}
+
+/// How far a share is from these CPUs. Its NICs count only if it has no accelerator.
+fn cpu_cost(inventory: &Inventory, share: &Placement<'_>, cpus: &CpuList) -> u32 {
+    let has_only_nics = share.held.iter().all(|held| held.device.is_nic());
+    share
+        .held
+        .iter()
+        .filter(|held| has_only_nics || !held.device.is_nic())
+        .map(|held| Distance::to_cpus(&inventory.node, held.device, cpus).cost())
+        .sum()
+}
+
+/// Puts shares in the order of the ranks. The nearest pairs are matched first, and among equals the
+/// lowest rank and share.
+fn match_to_ranks<'a>(
+    inventory: &Inventory,
+    shares: Vec<Placement<'a>>,
+    cpus: &[CpuList],
+) -> Vec<Placement<'a>> {
+    let pairs = (0..cpus.len())
+        .cartesian_product(0..shares.len())
+        .sorted_by_cached_key(|&(rank, share)| cpu_cost(inventory, &shares[share], &cpus[rank]));
+
+    let mut unmatched = shares.into_iter().map(Some).collect_vec();
+    let mut by_rank = BTreeMap::new();
+    for (rank, share) in pairs {
+        if let Entry::Vacant(entry) = by_rank.entry(rank)
+            && let Some(share) = unmatched[share].take()
+        {
+            entry.insert(share);
+        }
+    }
+    by_rank.into_values().collect()
+}
+
+/// Where a share comes among the ranks, by its first device. Compared field by field.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ShareOrder<RuntimeOrder> {
+    /// 1 for the first share on an accelerator, 2 for the second, and so on. It is 0 for a NIC.
+    round: u32,
+    position: Option<u32>,
+    runtime_order: RuntimeOrder,
+    units: Option<Vec<u32>>,
+}
+
+/// Collectives expect ranks in the order of their devices. Shares that double up on an accelerator
+/// come last.
+fn in_device_order(shares: Vec<Placement<'_>>) -> Vec<Placement<'_>> {
+    let mut rounds = HashMap::new();
+    let mut ordered = Vec::new();
+    for share in shares {
+        let Some(Held { device, units }) = share.held.first().cloned() else {
+            ordered.push((None, share));
+            continue;
+        };
+
+        let round = rounds.entry((&device.id, units.clone())).or_insert(0);
+        if !device.is_nic() {
+            *round += 1;
+        }
+        let order = ShareOrder {
+            round: *round,
+            position: device.position(),
+            runtime_order: device.runtime_order(),
+            units,
+        };
+        ordered.push((Some(order), share));
+    }
+
+    ordered.sort_by(|(a, _), (b, _)| a.cmp(b));
+    ordered.into_iter().map(|(_, share)| share).collect()
 }

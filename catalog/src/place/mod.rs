@@ -6,6 +6,7 @@ mod cpus;
 mod devices;
 mod fabric;
 mod gang;
+mod groups;
 mod nics;
 pub(crate) mod offer;
 pub(crate) mod outcome;

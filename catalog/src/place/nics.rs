@@ -3,58 +3,135 @@
 use itertools::Itertools;
 
 use crate::model::device::Device;
-use crate::model::nic_rank::{Handicap, NicRanking, is_ethernet};
-use crate::place::attempt::{Attempt, Index};
+use crate::model::nic_rank::{FabricRank, Handicap, NicRanking, is_ethernet};
+use crate::place::attempt::{Attempt, Index, NodeState};
 use crate::place::fabric::{fabric_of, lost_fabric, usual_fabric};
 use crate::place::shortage::Shortage;
 use crate::text;
 use crate::topology::Distance;
 
+/// The order of preference among pools of NICs. Compared field by field, and less is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct PoolRank {
+    has_no_included_nic: bool,
+    is_off_usual_fabric: bool,
+    fabric: FabricRank,
+}
+
+/// What counts for a NIC before its distance does. Compared field by field, and less is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Suitability {
+    is_not_included: bool,
+    handicap: Handicap,
+}
+
+/// What decides between NICs that are equally near. Compared field by field, and less is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct TieBreak {
+    load: u32,
+    is_degraded: bool,
+}
+
+/// A free NIC, with the cost of its distance to each accelerator.
+struct NicDistances {
+    nic: Index,
+    costs: Vec<u32>,
+}
+
+/// The order of preference in [`Attempt::spread`]. Compared field by field, and less is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SpreadRank {
+    suitability: Suitability,
+    /// The distance from the NIC to its nearest accelerator.
+    nearest: Option<u32>,
+    /// The sum of each accelerator's distance to its nearest NIC, once this one is chosen too.
+    total: u32,
+    tie_break: TieBreak,
+}
+
+/// A NIC for an accelerator, in [`Attempt::deal`]. Compared field by field, and less is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Pairing {
+    suitability: Suitability,
+    distance: u32,
+    tie_break: TieBreak,
+    nic: Index,
+    /// The accelerator's position among those that get NICs.
+    recipient: usize,
+}
+
 impl Attempt<'_, '_> {
-    pub(super) fn take_nics(&mut self, candidates: &[Index], count: usize) -> Result<String, Shortage> {
-        let mut accelerators =
-            self.taken.iter().map(|(index, _)| *index).filter(|&index| !self.device(index).is_nic()).collect_vec();
-        let is_for_callers = accelerators.is_empty();
-        if is_for_callers {
-            accelerators.extend(self.offers.iter().positions(|offer| offer.is_callers));
-        }
+    /// Takes `count` NICs of one fabric, and returns the reason for that choice.
+    pub(super) fn take_nics(
+        &mut self,
+        candidates: &[Index],
+        count: usize,
+    ) -> Result<String, Shortage> {
         self.check_fabric(candidates, count)?;
         let ranking = self.ranking(candidates);
-        let Some(pool) = self.best_fabric(candidates, &ranking, count) else {
-            return Err(Shortage::TooFew(self.why_short(&self.pools(candidates), count)));
+        let Some(pool) = self.best_pool(candidates, &ranking, count) else {
+            return Err(Shortage::TooFew(
+                self.why_too_few(&self.pools(candidates), count),
+            ));
         };
-        let free = pool.iter().copied().filter(|&index| self.is_free(index)).collect_vec();
+        let free = self.free_among(&pool);
         if free.len() < count {
-            return Err(Shortage::TooFew(self.why_short(&[pool], count)));
+            return Err(Shortage::TooFew(self.why_too_few(&[pool], count)));
         }
-        self.warnings.extend(self.fabric_passed_over(candidates, &pool, &ranking, count));
+        if let Some(warning) = self.better_fabric_warning(candidates, &pool, &ranking, count) {
+            self.warnings.push(warning);
+        }
+
+        let mut accelerators = self
+            .taken_indices()
+            .filter(|&index| !self.device(index).is_nic())
+            .collect_vec();
+        let accelerators_in_words = name_accelerators(accelerators.len(), count);
+        if accelerators.is_empty() {
+            accelerators = self
+                .offers
+                .iter()
+                .positions(|offer| offer.is_callers)
+                .collect();
+        }
+
         let set = if count < accelerators.len() {
             self.spread(&free, &accelerators, &ranking, count)
         } else {
             self.deal(&free, &accelerators, &ranking, count)
         };
-        self.taken.extend(set.iter().map(|&index| (index, None)));
-        let nearest = |&nic: &Index| {
-            accelerators.iter().map(|&index| self.distance(index, nic)).min_by_key(|distance| distance.cost())
-        };
-        let nics = if count == 1 { "NIC" } else { "NICs" };
-        let them = match accelerators.len() {
-            _ if is_for_callers => "the caller's own devices",
-            1 => "it",
-            more if more > count => "the nearest of them",
-            _ => "them",
-        };
-        Ok(match set.iter().filter_map(nearest).max_by_key(|distance| distance.cost()) {
-            None if self.wish.near_cpus.is_some() => format!("the least used {nics} near the caller's CPUs"),
+        self.take_whole(&set);
+        Ok(self.explain_nics(&set, &accelerators, accelerators_in_words))
+    }
+
+    /// Says why a set of NICs was chosen. `them` is what the reason calls the accelerators.
+    fn explain_nics(&self, set: &[Index], accelerators: &[Index], them: &str) -> String {
+        let nics = if set.len() == 1 { "NIC" } else { "NICs" };
+        let farthest = set
+            .iter()
+            .filter_map(|&nic| self.distance_to_nearest(nic, accelerators))
+            .max_by_key(|distance| distance.cost());
+        match farthest {
+            None if self.wish.near_cpus.is_some() => {
+                format!("the least used {nics} near the caller's CPUs")
+            }
             None | Some(Distance::Unknown) => format!("the least used {nics}"),
             Some(Distance::System) => format!("{nics} across sockets from {them}"),
             Some(distance) => format!("{nics} {distance} with {them}"),
-        })
+        }
     }
 
-    /// Fails if only another fabric than that of like nodes has `count` usable NICs.
+    fn distance_to_nearest(&self, nic: Index, accelerators: &[Index]) -> Option<Distance> {
+        accelerators
+            .iter()
+            .map(|&index| self.distance(index, nic))
+            .min_by_key(|distance| distance.cost())
+    }
+
+    /// Fails if the fabric that like nodes choose has fewer than `count` usable NICs, while another
+    /// has enough.
     pub(super) fn check_fabric(&self, candidates: &[Index], count: usize) -> Result<(), Shortage> {
-        if self.assumes_idle_node {
+        if self.node_state == NodeState::Ideal {
             return Ok(());
         }
         match lost_fabric(&self.devices(candidates), &self.inventory.devices, count) {
@@ -66,10 +143,15 @@ impl Attempt<'_, '_> {
     /// The free NICs among which only distance and load would decide.
     pub(super) fn worthwhile_nics(&self, candidates: &[Index], count: usize) -> Vec<Index> {
         let ranking = self.ranking(candidates);
-        let mut nics = self.best_fabric(candidates, &ranking, count).unwrap_or_default();
-        nics.retain(|&index| self.is_free(index));
-        let worst = ranking.worst_needed(&self.devices(&nics), count);
-        nics.retain(|&index| Some(ranking.handicap(self.device(index))) <= worst);
+        let Some(pool) = self.best_pool(candidates, &ranking, count) else {
+            return Vec::new();
+        };
+
+        let mut nics = self.free_among(&pool);
+        let Some(worst) = ranking.worst_needed(&self.devices(&nics), count) else {
+            return Vec::new();
+        };
+        nics.retain(|&index| ranking.handicap(self.device(index)) <= worst);
         nics
     }
 
@@ -81,105 +163,200 @@ impl Attempt<'_, '_> {
         indices.iter().map(|&index| self.device(index)).collect()
     }
 
-    /// The usable NICs of the best fabric that has enough. Neither the accelerators nor the load have a say, so every
-    /// rank of a job comes to the same fabric, on like nodes too.
-    fn best_fabric(&self, candidates: &[Index], ranking: &NicRanking, count: usize) -> Option<Vec<Index>> {
-        let usable = candidates.iter().copied().filter(|&index| self.assumes_idle_node || self.device(index).usable());
-        let pools = self.pools(&usable.collect_vec()).into_iter().filter(|pool| pool.len() >= count);
-        let usual = usual_fabric(&self.devices(candidates), &self.inventory.devices, count);
-        pools.min_by_key(|pool| {
-            (
-                !pool.iter().any(|&nic| self.is_included(nic)),
-                usual.is_some() && fabric_of(self.device(pool[0])) != usual,
-                ranking.fabric(&self.devices(pool), &self.inventory.devices, count),
-            )
+    /// The usable NICs of the best fabric that has enough. Neither the accelerators nor the load
+    /// have a say, so every rank of a job comes to the same fabric, on like nodes too.
+    fn best_pool(
+        &self,
+        candidates: &[Index],
+        ranking: &NicRanking,
+        count: usize,
+    ) -> Option<Vec<Index>> {
+        let installed = &self.inventory.devices;
+        let usual = usual_fabric(&self.devices(candidates), installed, count);
+
+        let mut pools = self.pools(&self.usable_among(candidates));
+        pools.retain(|pool| pool.len() >= count);
+        pools.into_iter().min_by_key(|pool| PoolRank {
+            has_no_included_nic: !pool.iter().any(|&nic| self.is_included(nic)),
+            is_off_usual_fabric: usual.is_some() && fabric_of(self.device(pool[0])) != usual,
+            fabric: ranking.fabric(&self.devices(pool), installed, count),
         })
     }
 
-    /// Warns if ports that have never had a link leave too few NICs on a fabric that like nodes may choose. It is no
-    /// refusal, because a port can have no cable on purpose.
-    fn fabric_passed_over(
+    /// Warns if ports that have never had a link leave too few NICs on a fabric that like nodes may
+    /// choose. That is no reason to refuse, because a port can have no cable on purpose.
+    fn better_fabric_warning(
         &self,
         candidates: &[Index],
         chosen: &[Index],
         ranking: &NicRanking,
         count: usize,
     ) -> Option<String> {
+        let installed = &self.inventory.devices;
         let chosen = self.devices(chosen);
-        let rank = |nics: &[&Device]| ranking.fabric(nics, &self.inventory.devices, 1);
-        self.pools(candidates).iter().filter(|pool| pool.len() >= count).find_map(|pool| {
-            let (usable, down): (Vec<_>, Vec<_>) = self.devices(pool).into_iter().partition(|nic| nic.usable());
-            let [lost, taken] = [down.first()?, chosen.first()?].map(|nic| nic.nic.as_ref().and_then(|nic| nic.fabric));
-            // A port that is down does not tell its rate.
-            let is_better = if usable.is_empty() { !is_ethernet(lost) } else { rank(&usable) < rank(&chosen) };
-            let (lost, taken) = lost.zip(taken)?;
-            (usable.len() < count && is_better).then(|| {
-                format!(
-                    "the NICs are on {taken}, but like nodes may choose {lost}, where this one cannot use {}; to keep a job on one fabric, name it in the request",
-                    text::folded(down.iter().map(|nic| nic.name.as_str()))
-                )
-            })
-        })
-    }
+        let chosen_fabric = fabric_of(chosen.first()?)?;
 
-    fn is_included(&self, nic: Index) -> bool {
-        self.wish.include.contains(&self.device(nic).id)
-    }
-
-    /// What counts before distance. Less is better.
-    fn standing(&self, nic: Index, ranking: &NicRanking) -> (bool, Handicap) {
-        (!self.is_included(nic), ranking.handicap(self.device(nic)))
-    }
-
-    /// What counts after distance. Less is better.
-    fn strain(&self, nic: Index) -> (u32, bool) {
-        (self.offers[nic].load, !self.device(nic).warnings.is_empty())
-    }
-
-    /// Picks NICs one at a time. Among the best ranked, each is the nearest to some accelerator; of those, the one that leaves
-    /// all accelerators nearest to a chosen NIC; and of those, the least used.
-    fn spread(&self, free: &[Index], accelerators: &[Index], ranking: &NicRanking, count: usize) -> Vec<Index> {
-        let distances =
-            |&nic: &Index| (nic, accelerators.iter().map(|&index| self.distance(index, nic).cost()).collect_vec());
-        let mut left = free.iter().map(distances).collect_vec();
-        let mut ways = vec![u32::MAX; accelerators.len()];
-        let mut set = Vec::new();
-        for _ in 0..count {
-            let key = |(nic, row): &(Index, Vec<u32>)| {
-                let all_ways: u32 = row.iter().zip(&ways).map(|(new, old)| new.min(old)).sum();
-                (self.standing(*nic, ranking), row.iter().copied().min(), all_ways, self.strain(*nic))
+        for pool in self.pools(candidates) {
+            let (usable, down): (Vec<&Device>, Vec<&Device>) = self
+                .devices(&pool)
+                .into_iter()
+                .partition(|nic| nic.usable());
+            if pool.len() < count || usable.len() >= count {
+                continue;
+            }
+            let Some(fabric) = fabric_of(down[0]) else {
+                continue;
             };
-            let Some(at) = left.iter().map(key).position_min() else { break };
-            let (nic, row) = left.remove(at);
-            ways.iter_mut().zip(row).for_each(|(old, new)| *old = new.min(*old));
+
+            // A port that is down does not report its rate, so a fabric with no usable port cannot
+            // be ranked.
+            let is_better = if usable.is_empty() {
+                !is_ethernet(Some(fabric))
+            } else {
+                ranking.fabric(&usable, installed, 1) < ranking.fabric(&chosen, installed, 1)
+            };
+            if is_better {
+                let names = text::folded(down.iter().map(|nic| nic.name.as_str()));
+                return Some(format!(
+                    "the NICs are on {chosen_fabric}, but like nodes may choose {fabric}, where \
+                     this one cannot use {names}; to keep a job on one fabric, name it in the \
+                     request"
+                ));
+            }
+        }
+        None
+    }
+
+    fn suitability(&self, nic: Index, ranking: &NicRanking) -> Suitability {
+        Suitability {
+            is_not_included: !self.is_included(nic),
+            handicap: ranking.handicap(self.device(nic)),
+        }
+    }
+
+    fn tie_break(&self, nic: Index) -> TieBreak {
+        TieBreak {
+            load: self.offers[nic].load,
+            is_degraded: self.is_degraded(nic),
+        }
+    }
+
+    /// Chooses fewer NICs than there are accelerators, one at a time.
+    ///
+    /// Among the most suitable, each is the nearest to some accelerator; of those, the one that
+    /// leaves all accelerators nearest to a chosen NIC; and of those, the least used.
+    fn spread(
+        &self,
+        free: &[Index],
+        accelerators: &[Index],
+        ranking: &NicRanking,
+        count: usize,
+    ) -> Vec<Index> {
+        let mut left = Vec::new();
+        for &nic in free {
+            let costs = accelerators
+                .iter()
+                .map(|&index| self.distance(index, nic).cost())
+                .collect();
+            left.push(NicDistances { nic, costs });
+        }
+
+        // Each accelerator's distance to the nearest of the NICs chosen so far.
+        let mut costs_so_far = vec![u32::MAX; accelerators.len()];
+        let mut set = Vec::new();
+        while set.len() < count {
+            let ranks = left
+                .iter()
+                .map(|candidate| self.spread_rank(candidate, &costs_so_far, ranking));
+            let Some(best) = ranks.position_min() else {
+                break;
+            };
+
+            let NicDistances { nic, costs } = left.remove(best);
+            for (so_far, cost) in costs_so_far.iter_mut().zip(costs) {
+                *so_far = cost.min(*so_far);
+            }
             set.push(nic);
         }
         set
     }
 
-    /// Deals NICs out in rounds, in which each accelerator gets one at most: the nearest pair first, and the idler NIC of
-    /// two that are as near.
-    fn deal(&self, free: &[Index], accelerators: &[Index], ranking: &NicRanking, count: usize) -> Vec<Index> {
-        let seats = accelerators.len().max(1);
-        let pair = |(&nic, seat): (&Index, usize)| {
-            let distance =
-                accelerators.get(seat).map_or_else(|| self.cpu_cost(nic), |&index| self.distance(index, nic).cost());
-            (self.standing(nic, ranking), distance, self.strain(nic), nic, seat)
-        };
-        let mut pairs = free.iter().cartesian_product(0..seats).map(pair).sorted_unstable().collect_vec();
+    fn spread_rank(
+        &self,
+        candidate: &NicDistances,
+        costs_so_far: &[u32],
+        ranking: &NicRanking,
+    ) -> SpreadRank {
+        let NicDistances { nic, costs } = candidate;
+        SpreadRank {
+            suitability: self.suitability(*nic, ranking),
+            nearest: costs.iter().copied().min(),
+            total: costs
+                .iter()
+                .zip(costs_so_far)
+                .map(|(cost, so_far)| cost.min(so_far))
+                .sum(),
+            tie_break: self.tie_break(*nic),
+        }
+    }
+
+    /// Deals NICs out in rounds, in which each accelerator gets one at most. The nearest pair goes
+    /// first, and of two NICs that are equally near, the less used. With no accelerator, the NICs
+    /// are dealt to the caller's CPUs.
+    fn deal(
+        &self,
+        free: &[Index],
+        accelerators: &[Index],
+        ranking: &NicRanking,
+        count: usize,
+    ) -> Vec<Index> {
+        let recipients = accelerators.len().max(1);
+        let mut pairings = Vec::new();
+        for &nic in free {
+            let suitability = self.suitability(nic, ranking);
+            let tie_break = self.tie_break(nic);
+            for recipient in 0..recipients {
+                let distance = match accelerators.get(recipient) {
+                    Some(&accelerator) => self.distance(accelerator, nic).cost(),
+                    None => self.cpu_cost(nic),
+                };
+                pairings.push(Pairing {
+                    suitability,
+                    distance,
+                    tie_break,
+                    nic,
+                    recipient,
+                });
+            }
+        }
+        pairings.sort_unstable();
+
         let mut set = Vec::new();
         let mut is_taken = vec![false; self.offers.len()];
         while set.len() < count {
-            let mut is_served = vec![false; seats];
-            for &(.., nic, seat) in &pairs {
-                if set.len() < count && !is_taken[nic] && !is_served[seat] {
-                    is_taken[nic] = true;
-                    is_served[seat] = true;
-                    set.push(nic);
+            let mut is_served = vec![false; recipients];
+            for pairing in &pairings {
+                if set.len() < count && !is_taken[pairing.nic] && !is_served[pairing.recipient] {
+                    is_taken[pairing.nic] = true;
+                    is_served[pairing.recipient] = true;
+                    set.push(pairing.nic);
                 }
             }
-            pairs.retain(|&(.., nic, _)| !is_taken[nic]);
+            pairings.retain(|pairing| !is_taken[pairing.nic]);
         }
         set
+    }
+}
+
+/// What the reason for a choice of NICs calls the accelerators, given how many the request took.
+fn name_accelerators(taken: usize, nics: usize) -> &'static str {
+    if taken == 0 {
+        "the caller's own devices"
+    } else if taken == 1 {
+        "it"
+    } else if taken > nics {
+        "the nearest of them"
+    } else {
+        "them"
     }
 }

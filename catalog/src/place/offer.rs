@@ -4,24 +4,25 @@ use std::ops::{BitAnd, BitOr, Sub};
 
 use crate::model::device::Device;
 
-/// Some of a device's units. A device that has none counts as one.
+/// A set of a device's units, with one bit for each. A device that has no units counts as one unit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Units(u64);
 
+/// What one device offers to one caller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offer {
-    /// What the caller could have if all were free and healthy.
+    /// The units that the caller could have if all were free and healthy.
     pub scope: Units,
-    /// What is healthy, and held by nobody whom the caller cannot join.
+    /// The units that are healthy, and have no holder with whom the caller cannot share them.
     pub free: Units,
-    /// Its present holders.
+    /// How many holders the device has now.
     pub load: u32,
-    /// Higher for a device that was given a shared holder more lately. Of devices that are otherwise equal, the lowest goes
-    /// first.
+    /// Higher for a device that was given a shared holder more recently. Of devices that are
+    /// otherwise equal, the lowest goes first.
     pub recency: usize,
-    /// The most holders that it may have now.
+    /// The most holders that the device may have now.
     pub capacity: u32,
-    /// The most holders that it could have once the present ones are gone.
+    /// The most holders that the device could have once the present ones are gone.
     pub ideal_capacity: u32,
     /// The caller already has this accelerator, so a request for NICs alone is served near it.
     pub is_callers: bool,
@@ -36,12 +37,25 @@ impl Units {
 
     /// These units, or the whole device for `None`.
     pub fn of(device: &Device, indices: Option<&[u32]>) -> Self {
-        let listed = |indices: &[u32]| indices.iter().fold(Self::NONE, |units, &index| units | Self::run(index, 1));
-        indices.map_or(Self::all(device), listed) & Self::all(device)
+        let Some(indices) = indices else {
+            return Self::all(device);
+        };
+
+        let mut units = Self::NONE;
+        for &index in indices {
+            units = units | Self::run(index, 1);
+        }
+        units & Self::all(device)
     }
 
+    /// The `count` consecutive units that start at `first`.
     pub(super) fn run(first: u32, count: u32) -> Self {
-        Self((!u64::MAX.unbounded_shl(count)).unbounded_shl(first))
+        let lowest = !u64::MAX.unbounded_shl(count);
+        Self(lowest.unbounded_shl(first))
+    }
+
+    pub(super) fn contains(self, other: Self) -> bool {
+        self & other == other
     }
 
     pub fn is_empty(self) -> bool {
@@ -53,7 +67,9 @@ impl Units {
     }
 
     pub(super) fn indices(self) -> Vec<u32> {
-        (0..u64::BITS).filter(|index| self.0 >> index & 1 == 1).collect()
+        (0..u64::BITS)
+            .filter(|index| self.0 & (1 << index) != 0)
+            .collect()
     }
 }
 
@@ -95,12 +111,22 @@ impl Offer {
         }
     }
 
+    /// This offer as it would be if the device were free and healthy.
     pub(super) fn ideal(&self) -> Self {
-        Self { free: self.scope, load: 0, capacity: self.ideal_capacity, ..*self }
+        Self {
+            free: self.scope,
+            load: 0,
+            capacity: self.ideal_capacity,
+            ..*self
+        }
     }
 
-    /// What can be taken now.
+    /// The units that can be taken now.
     pub fn available(&self) -> Units {
-        if self.load < self.capacity { self.free & self.scope } else { Units::NONE }
+        if self.load < self.capacity {
+            self.free & self.scope
+        } else {
+            Units::NONE
+        }
     }
 }

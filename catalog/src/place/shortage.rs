@@ -17,8 +17,14 @@ pub(super) enum Shortage {
     PartlyInScope,
     #[error("it is not free")]
     NotFree,
-    #[error("one term cannot mix {}; name one, as in {example}", text::listed(vendors, "and"))]
-    MixedVendors { vendors: Vec<Vendor>, example: String },
+    #[error(
+        "one term cannot mix {}; name one, as in {example}",
+        text::listed(vendors, "and")
+    )]
+    MixedVendors {
+        vendors: Vec<Vendor>,
+        example: String,
+    },
     #[error("{free} of {usable} usable devices are free")]
     NotAllFree { free: usize, usable: usize },
     #[error("the devices' core count is unknown")]

@@ -1,13 +1,16 @@
-//! Built-in machines. Each is a tree of files that the real discovery reads, so they are the tests' fixtures too.
+//! Built-in machines. Each is a tree of files that the real discovery reads, so they are the tests'
+//! fixtures too.
 //!
-//! They follow the drivers' file formats. As on real servers, minors, module ids and uverbs numbers are out of step
-//! with PCI order.
+//! They follow the drivers' file formats. As on real servers, minors, module ids and uverbs numbers
+//! are out of step with PCI order.
 
 mod accel;
 mod amd;
 mod board;
 mod grace;
 mod habana;
+mod intel;
+mod lab;
 mod machines;
 mod neuron;
 mod nvidia;
@@ -31,6 +34,9 @@ pub fn all() -> &'static [Demo] {
 }
 
 pub fn tree(name: &str) -> Result<Tree, UnknownDemo> {
-    let demo = all().iter().find(|demo| demo.name == name).ok_or_else(|| UnknownDemo(name.to_owned()))?;
-    Ok((demo.build)().finish(name))
+    let Some(demo) = all().iter().find(|demo| demo.name == name) else {
+        return Err(UnknownDemo(name.to_owned()));
+    };
+    let board = (demo.build)();
+    Ok(board.finish(name))
 }

@@ -1,104 +1,160 @@
-//! Sorts nodes into designs. A node that has lost a few devices stays with the nodes that it was built like.
+//! Sorts nodes into designs. A node that has lost a few devices stays with the nodes that it was
+//! built like.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use crate::fleet::report::{DeviceReport, Report};
-use crate::model::family::Kind;
+use crate::fleet::cards::CardCounts;
+use crate::fleet::report::Report;
 
-/// A node is tried against this many of its product's largest groups, so that the work grows only with the nodes.
-const MOST_CANDIDATES: usize = 64;
+/// A node is tried against this many of its product's largest designs, so that the work grows only
+/// in proportion to the number of nodes.
+const MAX_CANDIDATES: usize = 64;
 
-/// A kind, and a design of that kind.
-pub(super) type Sort<'a> = (&'a str, &'a str);
-
-pub(super) fn sort_of(device: &DeviceReport) -> Sort<'_> {
-    (&device.kind, &device.design)
-}
-
-/// How many cards of each sort a node has.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Census<'a>(pub BTreeMap<Sort<'a>, usize>);
-
+/// Nodes that were built alike.
 pub(super) struct Design<'a> {
-    pub census: Census<'a>,
-    /// Those with exactly that census come first.
+    pub product: Option<&'a str>,
+    pub cards: CardCounts<'a>,
+    /// The nodes that have exactly this product and these cards come first.
     pub nodes: Vec<&'a Report>,
-    pub complete: usize,
+    /// How many nodes have exactly this product and these cards.
+    exact_nodes: usize,
 }
 
-impl<'a> Census<'a> {
-    pub fn of(report: &'a Report, counts: impl Fn(&DeviceReport) -> bool) -> Self {
-        let mut census = BTreeMap::new();
-        report
-            .devices
-            .iter()
-            .filter(|device| counts(device))
-            .for_each(|device| *census.entry(sort_of(device)).or_default() += 1);
-        Self(census)
+/// The designs that have been found so far, starting with the one that has the most exact nodes.
+#[derive(Default)]
+struct Designs<'a> {
+    all: Vec<Design<'a>>,
+    /// Indices into `all`.
+    by_product: HashMap<Option<&'a str>, Vec<usize>>,
+}
+
+/// The largest design comes first.
+pub(super) fn designs(reports: &[Report]) -> Vec<Design<'_>> {
+    let mut designs = Designs::default();
+    for design in exact_designs(reports) {
+        designs.add(design);
     }
 
-    /// How many NICs, or how many accelerators, it has beyond those of `other`.
-    fn beyond(&self, other: &Self, of_nics: bool) -> usize {
-        let nic = Kind::Rdma.to_string();
-        let sorts = self.0.iter().filter(|((kind, _), _)| (*kind == nic) == of_nics);
-        sorts.map(|(sort, count)| count.saturating_sub(other.0.get(sort).copied().unwrap_or(0))).sum()
+    designs
+        .all
+        .sort_by_key(|design| Reverse(design.nodes.len()));
+    designs.all
+}
+
+/// One design for each distinct product and set of cards, starting with the most common.
+fn exact_designs(reports: &[Report]) -> Vec<Design<'_>> {
+    // A card that an agent reports as missing is still part of the node's design.
+    let groups = reports.iter().into_group_map_by(|report| {
+        (
+            report.machine.product.as_deref(),
+            CardCounts::of(report.cards()),
+        )
+    });
+
+    let mut designs = Vec::new();
+    for ((product, cards), nodes) in groups {
+        designs.push(Design {
+            product,
+            cards,
+            exact_nodes: nodes.len(),
+            nodes,
+        });
+    }
+    designs.sort_by_cached_key(|design| {
+        (
+            Reverse(design.exact_nodes),
+            Reverse(design.cards.totals().sum()),
+            design.cards.clone(),
+            design.product,
+        )
+    });
+    designs
+}
+
+impl<'a> Designs<'a> {
+    /// Adds the nodes to the first design that admits them. If none does, they stay a design of
+    /// their own.
+    fn add(&mut self, design: Design<'a>) {
+        for index in self.candidates(design.product) {
+            if self.all[index].admits(&design) {
+                self.all[index].nodes.extend(design.nodes);
+                return;
+            }
+        }
+
+        self.by_product
+            .entry(design.product)
+            .or_default()
+            .push(self.all.len());
+        self.all.push(design);
     }
 
-    fn total(&self, of_nics: bool) -> usize {
-        self.beyond(&Self(BTreeMap::new()), of_nics)
+    /// The designs to try for nodes of this product, in order. A product that is unknown on either
+    /// side does not keep two designs apart.
+    fn candidates(&self, product: Option<&'a str>) -> Vec<usize> {
+        let mut candidates = self.largest_of(product).to_vec();
+        if product.is_some() {
+            candidates.extend(self.largest_of(None));
+        } else {
+            candidates.extend(0..self.all.len().min(MAX_CANDIDATES));
+        }
+        candidates
+    }
+
+    fn largest_of(&self, product: Option<&'a str>) -> &[usize] {
+        match self.by_product.get(&product) {
+            Some(indices) => &indices[..indices.len().min(MAX_CANDIDATES)],
+            None => &[],
+        }
     }
 }
 
 impl Design<'_> {
-    /// Whether these nodes are likelier to be odd members of this design than a design of their own.
-    fn admits(&self, other: &Self, has_product: bool) -> bool {
-        let [own, theirs] = [&self.census, &other.census];
-        let change = |of_nics: bool| own.beyond(theirs, of_nics).max(theirs.beyond(own, of_nics));
-        let accelerators = own.total(false).max(theirs.total(false));
-        let is_replaced = theirs.total(false) > 0 && theirs.beyond(own, false) == theirs.total(false);
-        let is_near = !is_replaced && (change(false) <= 1 || 2 * change(false) < accelerators);
-        let is_few = other.complete <= (self.complete / 3).max(2);
-        let has_like_nics = change(true) <= (own.total(true) / 2).max(1);
-        // A whole baseboard, or all NICs, can drop off the bus.
-        let has_only_lost = theirs.beyond(own, false) + theirs.beyond(own, true) == 0;
-        let is_lone = other.complete == 1 && self.complete >= 3;
-        let is_rare = has_product && (is_lone || 10 * other.complete <= self.complete + other.complete);
-        (is_near && ((change(true) == 0 && theirs.total(false) > 0) || (is_few && has_like_nics)))
-            || (is_rare && has_only_lost)
+    /// Whether the other's nodes are likelier to be odd members of this design than a design of
+    /// their own.
+    fn admits(&self, other: &Self) -> bool {
+        self.is_close_to(other) || self.explains_losses_of(other)
     }
-}
 
-/// The largest design comes first.
-pub(super) fn designs<'a>(reports: &'a [Report]) -> Vec<Design<'a>> {
-    // A device that an agent misses is still part of the node's design.
-    let alike = reports.iter().into_group_map_by(|report| {
-        (report.machine.product.as_deref(), Census::of(report, |device| !device.repeats_card))
-    });
-    let mut designs = Vec::<Design<'_>>::new();
-    let mut by_product = HashMap::<Option<&str>, Vec<usize>>::new();
-    let in_order = alike.into_iter().sorted_by_cached_key(|((product, census), nodes)| {
-        (Reverse(nodes.len()), Reverse(census.0.values().sum::<usize>()), census.clone(), *product)
-    });
-    for ((product, census), nodes) in in_order {
-        let design = Design { census, complete: nodes.len(), nodes };
-        // A product that is unknown on one side is no difference.
-        let of =
-            |product: Option<&'a str>| by_product.get(&product).into_iter().flatten().copied().take(MOST_CANDIDATES);
-        let of_any = (0..designs.len()).take(if product.is_none() { MOST_CANDIDATES } else { 0 });
-        let home = of(product)
-            .find(|&at| designs[at].admits(&design, product.is_some()))
-            .or_else(|| of(None).chain(of_any).find(|&at| designs[at].admits(&design, false)));
-        match home {
-            Some(at) => designs[at].nodes.extend(design.nodes),
-            None => {
-                by_product.entry(product).or_default().push(designs.len());
-                designs.push(design);
-            }
+    /// Whether the two have nearly the same cards.
+    fn is_close_to(&self, other: &Self) -> bool {
+        let own = self.cards.totals();
+        let theirs = other.cards.totals();
+        let lost = self.cards.excess_over(&other.cards);
+        let gained = other.cards.excess_over(&self.cards);
+
+        let shares_no_accelerator =
+            theirs.accelerators > 0 && gained.accelerators == theirs.accelerators;
+        let accelerators = own.accelerators.max(theirs.accelerators);
+        let changed_accelerators = lost.accelerators.max(gained.accelerators);
+        let has_like_accelerators =
+            changed_accelerators <= 1 || 2 * changed_accelerators < accelerators;
+        if shares_no_accelerator || !has_like_accelerators {
+            return false;
         }
+
+        let changed_nics = lost.nics.max(gained.nics);
+        if changed_nics == 0 && theirs.accelerators > 0 {
+            return true;
+        }
+
+        let has_few_nodes = other.exact_nodes <= (self.exact_nodes / 3).max(2);
+        let has_like_nics = changed_nics <= (own.nics / 2).max(1);
+        has_few_nodes && has_like_nics
     }
-    designs.sort_by_key(|design| Reverse(design.nodes.len()));
-    designs
+
+    /// Whether the other's nodes are rare ones of this product that have only lost cards. They may
+    /// have lost many, since a whole baseboard, or all NICs, can drop off the bus.
+    fn explains_losses_of(&self, other: &Self) -> bool {
+        if self.product.is_none() || self.product != other.product {
+            return false;
+        }
+
+        let is_lone = other.exact_nodes == 1 && self.exact_nodes >= 3;
+        let is_rare = 10 * other.exact_nodes <= self.exact_nodes + other.exact_nodes;
+        (is_lone || is_rare) && other.cards.excess_over(&self.cards).sum() == 0
+    }
 }

@@ -1,55 +1,137 @@
-//! The fleet as text. Nodes of which the same is said share a line.
+//! The fleet as text. Nodes that have the same remark share a line.
 
+use std::collections::HashMap;
+
+use devagent_catalog::fleet::Group;
 use devagent_catalog::text;
 use devagent_exporters::slurm::fold_hostlist;
 use itertools::Itertools;
 
-use crate::cli::commands::fleet::overview::{Overview, Trouble};
+use crate::cli::commands::fleet::overview::Overview;
+use crate::cli::commands::fleet::remarks::{self, Remark, Remarks, Trouble};
 use crate::cli::terminal::{self, BOLD};
 
-const MOST_SKIPPED: usize = 8;
+/// How many skipped lines, or unreadable nodes, get a warning of their own.
+const MAX_WARNINGS: usize = 8;
+
+/// One remark, with all nodes that have it.
+struct Line<'a> {
+    trouble: Trouble,
+    remark: &'a str,
+    nodes: Vec<&'a str>,
+}
 
 pub(super) fn render(overview: &Overview) -> String {
-    let remarks = overview.remarks();
-    let mut text = String::new();
+    let remarks = remarks::by_node(overview);
+    let mut output = String::new();
+
     for group in &overview.comparison.groups {
-        let product = group.product.as_ref().map(|product| format!(" ({product})")).unwrap_or_default();
-        let title = terminal::wrapped(
-            "",
-            2,
-            &format!("{} with {}{product}", text::counted(group.nodes.len(), "node"), group.summary),
-        );
-        text += &format!("{BOLD}{}{BOLD:#}\n", title.trim_end());
-        text += &terminal::wrapped("  ", 2, &fold_hostlist(group.nodes.iter().map(String::as_str)));
+        output += &render_group(group);
     }
-    let by_remark =
-        remarks.iter().flat_map(|(node, lines)| lines.iter().map(move |line| (line, *node))).into_group_map();
-    let lines = by_remark.into_iter().sorted_by(|a, b| {
-        a.0.0.cmp(&b.0.0).then_with(|| text::natural(a.1[0], b.1[0])).then_with(|| text::natural(&a.0.1, &b.0.1))
+    for section in lines(&remarks).chunk_by(|a, b| a.trouble == b.trouble) {
+        output += &render_section(section[0].trouble, section);
+    }
+
+    let mut last_line = remarks::headline(overview, &remarks);
+    if overview.skipped_count > 0 {
+        last_line += &format!("; {}", passed_over(overview));
+    }
+    output += "\n";
+    output += &terminal::wrapped("", 2, &last_line);
+    output
+}
+
+fn render_group(group: &Group) -> String {
+    let count = text::counted(group.nodes.len(), "node");
+    let mut title = format!("{count} with {}", group.summary);
+    if let Some(product) = &group.product {
+        title += &format!(" ({product})");
+    }
+    let title = terminal::wrapped("", 2, &title);
+
+    let hostlist = fold_hostlist(group.nodes.iter().map(String::as_str));
+    let nodes = terminal::wrapped("  ", 2, &hostlist);
+    format!("{BOLD}{}{BOLD:#}\n{nodes}", title.trim_end())
+}
+
+/// The lines are sorted by their trouble, then by their first node, and then by their remark.
+fn lines<'a>(remarks: &'a Remarks<'a>) -> Vec<Line<'a>> {
+    let mut nodes_by_remark = HashMap::<&Remark, Vec<&str>>::new();
+    for (node, of_node) in remarks {
+        for remark in of_node {
+            nodes_by_remark.entry(remark).or_default().push(node);
+        }
+    }
+
+    let mut lines = nodes_by_remark
+        .into_iter()
+        .map(|(remark, nodes)| Line {
+            trouble: remark.trouble,
+            remark: &remark.text,
+            nodes,
+        })
+        .collect_vec();
+    lines.sort_by(|a, b| {
+        a.trouble
+            .cmp(&b.trouble)
+            .then_with(|| text::natural(a.nodes[0], b.nodes[0]))
+            .then_with(|| text::natural(a.remark, b.remark))
     });
-    for (trouble, lines) in &lines.chunk_by(|((trouble, _), _)| *trouble) {
-        let style = if trouble <= Trouble::Silent { terminal::BAD } else { terminal::DOUBTFUL };
-        text += &format!("\n{style}{trouble}{style:#}\n");
-        lines.for_each(|((_, remark), nodes)| {
-            text += &terminal::wrapped("  ", 4, &format!("{}  {remark}", fold_hostlist(nodes)))
-        });
+    lines
+}
+
+fn render_section(trouble: Trouble, lines: &[Line<'_>]) -> String {
+    let style = match trouble {
+        Trouble::Faulty | Trouble::Down | Trouble::Unreadable | Trouble::Silent => terminal::BAD,
+        Trouble::Odd | Trouble::Degraded | Trouble::Cordoned => terminal::DOUBTFUL,
+    };
+
+    let mut output = format!("\n{style}{trouble}{style:#}\n");
+    for line in lines {
+        let hostlist = fold_hostlist(line.nodes.iter().copied());
+        output += &terminal::wrapped("  ", 4, &format!("{hostlist}  {}", line.remark));
     }
-    let skipped = Some(overview.skipped_count).filter(|&count| count > 0);
-    let skipped = skipped.map(|count| format!("; passed over {}", text::counted(count, "line"))).unwrap_or_default();
-    text + "\n" + &terminal::wrapped("", 2, &(overview.headline(&remarks) + &skipped))
+    output
 }
 
-/// The warnings that stand in for the list of unreadable nodes when there is nothing to compare.
-pub(super) fn unreadable(overview: &Overview) -> Vec<String> {
-    let unsaid = overview.unreadable.iter().filter(|one| overview.skipped.iter().all(|line| line.reason != one.reason));
-    unsaid.take(MOST_SKIPPED).map(|one| format!("{}: {}", one.node, one.reason)).collect()
+/// The warnings that stand in for the list of unreadable nodes when there is nothing to compare. A
+/// reason that a skipped line has too is not repeated.
+pub(super) fn unreadable_warnings(overview: &Overview) -> Vec<String> {
+    overview
+        .unreadable
+        .iter()
+        .filter(|entry| {
+            overview
+                .skipped
+                .iter()
+                .all(|skipped| skipped.reason != entry.reason)
+        })
+        .take(MAX_WARNINGS)
+        .map(|entry| format!("{}: {}", entry.node, entry.reason))
+        .collect()
 }
 
-/// The warnings about what was passed over.
-pub(super) fn skipped(overview: &Overview) -> Vec<String> {
-    let named =
-        overview.skipped.iter().take(MOST_SKIPPED).map(|skipped| format!("{}: {}", skipped.source, skipped.reason));
-    let count = overview.skipped_count;
-    let hint = if count > MOST_SKIPPED { "; --json names more of them" } else { "" };
-    named.chain((count > 0).then(|| format!("passed over {}{hint}", text::counted(count, "line")))).collect()
+/// The warnings about the lines that were skipped.
+pub(super) fn skipped_warnings(overview: &Overview) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for skipped in overview.skipped.iter().take(MAX_WARNINGS) {
+        warnings.push(format!("{}: {}", skipped.source, skipped.reason));
+    }
+
+    if overview.skipped_count > MAX_WARNINGS {
+        warnings.push(format!(
+            "{}; --json names more of them",
+            passed_over(overview)
+        ));
+    } else if overview.skipped_count > 0 {
+        warnings.push(passed_over(overview));
+    }
+    warnings
+}
+
+fn passed_over(overview: &Overview) -> String {
+    format!(
+        "passed over {}",
+        text::counted(overview.skipped_count, "line")
+    )
 }

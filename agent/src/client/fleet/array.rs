@@ -1,12 +1,11 @@
-//! Splits a JSON array into its objects, so that a large one is never in memory as a whole.
+//! Splits a JSON array into its objects, so that a large array is never in memory as a whole.
 
-use std::io;
-use std::mem;
+use std::{io, mem};
 
 use crate::client::fleet::nesting::Nesting;
 
-/// For one object, with the blanks before it.
-const OBJECT_LIMIT: usize = 16 << 20;
+/// The limit for one object, together with the separators before it.
+const MAX_OBJECT_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Array {
@@ -25,20 +24,23 @@ pub(super) enum Step {
 /// What follows the bracket, if this line starts an array of objects.
 pub(super) fn start(line: &[u8]) -> Option<&[u8]> {
     let rest = line.strip_prefix(b"[")?;
-    matches!(rest.trim_ascii_start().first(), None | Some(b'{')).then_some(rest)
+    match rest.trim_ascii_start().first() {
+        None | Some(b'{') => Some(rest),
+        Some(_) => None,
+    }
 }
 
 impl Array {
-    /// Takes from `input` up to the end of the next object, or of the array.
+    /// Consumes `input` up to the end of the next object, or of the array.
     pub fn step(&mut self, input: &mut &[u8]) -> io::Result<Step> {
-        if self.bytes_since_object > OBJECT_LIMIT {
-            return Err(io::Error::other("its array has an item of more than 16 MiB"));
+        if self.bytes_since_object > MAX_OBJECT_BYTES {
+            return Err(io::Error::other(
+                "its array has an item of more than 16 MiB",
+            ));
         }
 
         if self.object.is_empty() {
-            let blanks = input.iter().take_while(|byte| byte.is_ascii_whitespace() || **byte == b',').count();
-            self.bytes_since_object += blanks;
-            *input = &input[blanks..];
+            self.skip_separators(input);
             match input.first() {
                 None => return Ok(Step::NeedsMore),
                 Some(b'{') => {}
@@ -46,18 +48,36 @@ impl Array {
                     *input = &input[1..];
                     return Ok(Step::End);
                 }
-                Some(_) => return Err(io::Error::other("its array has an item that is not a report")),
+                Some(_) => {
+                    return Err(io::Error::other(
+                        "its array has an item that is not a report",
+                    ));
+                }
             }
         }
 
+        Ok(self.continue_object(input))
+    }
+
+    fn skip_separators(&mut self, input: &mut &[u8]) {
+        let count = input
+            .iter()
+            .take_while(|&&byte| byte.is_ascii_whitespace() || byte == b',')
+            .count();
+        self.bytes_since_object += count;
+        *input = &input[count..];
+    }
+
+    fn continue_object(&mut self, input: &mut &[u8]) -> Step {
         let end = self.nesting.find_end(input);
-        let (taken, rest) = input.split_at(end.unwrap_or(input.len()));
-        self.object.extend(taken);
-        self.bytes_since_object += taken.len();
+        let (part, rest) = input.split_at(end.unwrap_or(input.len()));
+        self.object.extend(part);
+        self.bytes_since_object += part.len();
         *input = rest;
-        if end.is_none() {
-            return Ok(Step::NeedsMore);
+
+        match end {
+            Some(_) => Step::Object(mem::take(self).object),
+            None => Step::NeedsMore,
         }
-        Ok(Step::Object(mem::take(self).object))
     }
 }

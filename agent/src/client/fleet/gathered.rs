@@ -1,4 +1,4 @@
-//! The reports that have been read so far, the nodes that the input names, and what was passed over.
+//! The reports that have been read so far, the nodes that the input names, and what was skipped.
 
 use std::collections::HashMap;
 
@@ -7,14 +7,15 @@ use serde::Serialize;
 
 use crate::client::fleet::documents::Parser;
 
-/// So many of the skipped lines are named. The rest are only counted.
-const MOST_NAMED: usize = 1000;
-const EXCERPT: usize = 160;
+/// This many of the skipped lines are listed. The rest are only counted.
+const MAX_SKIPPED_LISTED: usize = 1000;
+const MAX_EXCERPT_CHARS: usize = 160;
 
-/// What the tool that gathered a report calls the place from which it came.
+/// What the tool that gathered a report calls the place from which the report came.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Label {
-    /// A name or an address by which one node was asked, or the path of a file with one node's answer.
+    /// A name or an address by which one node was asked, or the path of a file with one node's
+    /// answer.
     Node(String),
     /// A task's number. One node may run several tasks.
     Task { source: String, number: String },
@@ -25,16 +26,16 @@ pub(super) struct Answer {
     pub label: Option<Label>,
     /// A file and a line, or a node.
     pub source: String,
-    /// It is a scheduler's shortened copy of a report.
+    /// Whether the report is the shortened copy that a scheduler keeps.
     pub is_summary: bool,
 }
 
-/// What is known of a label, apart from its report.
+/// What the input says about a label, apart from its report.
 #[derive(Default)]
 pub(super) struct Mention {
-    /// The first thing that it printed. That is harmless if it also gave a report.
+    /// The first text that came under the label. It is harmless if a report came too.
     pub text: Option<String>,
-    /// This stands whatever else it gave.
+    /// The first failure. It makes the node unreadable even if a report came too.
     pub failure: Option<String>,
 }
 
@@ -44,7 +45,7 @@ pub struct Gathered {
     pub(super) mentions: HashMap<Label, Mention>,
     /// The nodes that their scheduler cannot reach.
     pub(super) down: Vec<String>,
-    /// The nodes that a scheduler has, with no summary that can be read.
+    /// The nodes that a scheduler lists with no summary that can be read.
     pub(super) without_summary: Vec<String>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) skipped_count: usize,
@@ -59,19 +60,32 @@ pub struct Skipped {
 }
 
 pub(super) fn excerpt(text: &str) -> String {
-    text.trim().chars().take(EXCERPT).collect()
+    text.trim().chars().take(MAX_EXCERPT_CHARS).collect()
+}
+
+impl Answer {
+    /// The label's text, unless there is no label or it is a task's number.
+    pub fn node_label(&self) -> Option<&str> {
+        match &self.label {
+            Some(Label::Node(label)) => Some(label),
+            Some(Label::Task { .. }) | None => None,
+        }
+    }
 }
 
 impl Gathered {
     pub(super) fn skip(&mut self, source: impl ToString, reason: impl ToString) {
         self.skipped_count += 1;
-        if self.skipped.len() < MOST_NAMED {
-            self.skipped.push(Skipped { source: source.to_string(), reason: reason.to_string() });
+        if self.skipped.len() < MAX_SKIPPED_LISTED {
+            self.skipped.push(Skipped {
+                source: source.to_string(),
+                reason: reason.to_string(),
+            });
         }
     }
 
-    /// Notes that a report is due from `label`, which has printed `text`.
-    pub(super) fn expect(&mut self, label: Label, text: &str) {
+    /// Notes that a report is due from `label`. If none comes, `text` is given as the reason.
+    pub(super) fn expect_report(&mut self, label: Label, text: &str) {
         let mention = self.mentions.entry(label).or_default();
         if mention.text.is_none() && !text.trim().is_empty() {
             mention.text = Some(excerpt(text));
@@ -79,6 +93,9 @@ impl Gathered {
     }
 
     pub(super) fn fail(&mut self, label: Label, reason: &str) {
-        self.mentions.entry(label).or_default().failure.get_or_insert_with(|| excerpt(reason));
+        let mention = self.mentions.entry(label).or_default();
+        if mention.failure.is_none() {
+            mention.failure = Some(excerpt(reason));
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the end of a JSON value that arrives in parts.
+//! Finds the end of a JSON object or array that arrives in parts.
 
 #[derive(Default)]
 pub(super) struct Nesting {
@@ -8,25 +8,38 @@ pub(super) struct Nesting {
 }
 
 impl Nesting {
-    /// Takes the next part of an object or an array. If that ends in this part, gives the length up to its end.
+    /// Scans the next part. If the object or array ends in this part, returns the length up to and
+    /// including its closing bracket.
     pub fn find_end(&mut self, part: &[u8]) -> Option<usize> {
-        for (at, byte) in part.iter().enumerate() {
+        for (offset, &byte) in part.iter().enumerate() {
+            if self.is_in_string {
+                self.scan_in_string(byte);
+                continue;
+            }
+
             match byte {
-                _ if self.is_escaped => self.is_escaped = false,
-                b'\\' if self.is_in_string => self.is_escaped = true,
-                b'"' => self.is_in_string = !self.is_in_string,
-                _ if self.is_in_string => {}
+                b'"' => self.is_in_string = true,
                 b'{' | b'[' => self.depth += 1,
                 b'}' | b']' => {
                     self.depth = self.depth.saturating_sub(1);
                     if self.depth == 0 {
-                        return Some(at + 1);
+                        return Some(offset + 1);
                     }
                 }
                 _ => {}
             }
         }
         None
+    }
+
+    fn scan_in_string(&mut self, byte: u8) {
+        if self.is_escaped {
+            self.is_escaped = false;
+        } else if byte == b'\\' {
+            self.is_escaped = true;
+        } else if byte == b'"' {
+            self.is_in_string = false;
+        }
     }
 }
 

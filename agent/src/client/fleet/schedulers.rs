@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use devagent_catalog::fleet::Report;
-use devagent_exporters::{kubernetes, slurm, summary};
+use devagent_exporters::summary::{self, SummaryError};
+use devagent_exporters::{kubernetes, slurm};
 
 use crate::base::failure::{Code, Result};
 use crate::base::runtime;
@@ -11,33 +12,68 @@ use crate::client::fleet::gathered::{Answer, Gathered};
 use crate::slurm::extra;
 use crate::slurm::tools::Tools;
 
+/// A node as its scheduler lists it.
+struct ListedNode {
+    name: String,
+    is_down: bool,
+    summary: Option<String>,
+}
+
 pub fn read_slurm(gathered: &mut Gathered) -> Result<()> {
     let nodes = extra::of_all_nodes(&Tools::default())?;
-    add(gathered, nodes.into_iter().map(|node| (node.name, node.is_down, slurm::summary_in_extra(&node.extra))));
+
+    let nodes = nodes.into_iter().map(|node| ListedNode {
+        name: node.name,
+        is_down: node.is_down,
+        summary: slurm::summary_in_extra(&node.extra),
+    });
+    add_nodes(gathered, nodes);
     Ok(())
 }
 
 pub fn read_kubernetes(gathered: &mut Gathered) -> Result<()> {
     let nodes = runtime::block_on(kubernetes::summaries())?
         .map_err(|error| Code::Failed.because(format!("cannot list the Nodes: {error}")))?;
-    add(gathered, nodes.into_iter().map(|node| (node.name, !node.is_ready, node.summary)));
+
+    let nodes = nodes.into_iter().map(|node| ListedNode {
+        name: node.name,
+        is_down: !node.is_ready,
+        summary: node.summary,
+    });
+    add_nodes(gathered, nodes);
     Ok(())
 }
 
-/// Each node has its name, whether it is down, and its summary.
-fn add(gathered: &mut Gathered, nodes: impl Iterator<Item = (String, bool, Option<String>)>) {
-    let mut decoded = HashMap::<String, Result<Report, summary::SummaryError>>::new();
-    for (name, is_down, text) in nodes {
-        gathered.down.extend(is_down.then(|| name.clone()));
-        match text.map(|text| &*decoded.entry(text).or_insert_with_key(|text| summary::decode(text))) {
-            Some(Ok(report)) => {
+fn add_nodes(gathered: &mut Gathered, nodes: impl Iterator<Item = ListedNode>) {
+    // Like nodes have equal summaries, so each distinct summary is decoded only once.
+    let mut decoded = HashMap::<String, Result<Report, SummaryError>>::new();
+
+    for node in nodes {
+        if node.is_down {
+            gathered.down.push(node.name.clone());
+        }
+        let Some(text) = node.summary else {
+            gathered.without_summary.push(node.name);
+            continue;
+        };
+
+        match decoded
+            .entry(text)
+            .or_insert_with_key(|text| summary::decode(text))
+        {
+            Ok(report) => {
                 let mut report = report.clone();
-                report.node = Some(name.clone());
-                gathered.answers.push(Answer { report, label: None, source: name, is_summary: true });
+                report.node = Some(node.name.clone());
+                gathered.answers.push(Answer {
+                    report,
+                    label: None,
+                    source: node.name,
+                    is_summary: true,
+                });
             }
-            other => {
-                other.and_then(|result| result.as_ref().err()).into_iter().for_each(|why| gathered.skip(&name, why));
-                gathered.without_summary.push(name);
+            Err(error) => {
+                gathered.skip(&node.name, error);
+                gathered.without_summary.push(node.name);
             }
         }
     }

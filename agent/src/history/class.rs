@@ -1,5 +1,5 @@
-//! The classes of events. Each has room of its own on the disk, in memory and in an answer, so that a flood of one class
-//! pushes out no other.
+//! The classes of events. Each has room of its own on the disk, in memory and in an answer, so that
+//! a flood of one class pushes out no other.
 
 use crate::protocol::events::Event;
 use crate::protocol::history::RecordKind;
@@ -7,36 +7,45 @@ use crate::protocol::history::RecordKind;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Class {
+    /// The beginnings and ends of leases, jobs and pods.
     Holds,
-    /// What else a user's program can cause at will.
+    /// The other events that a user's program can cause at will.
     Notices,
+    /// Changes of a device's health, and devices that come and go.
     Faults,
     /// What operators have done.
     Acts,
 }
 
 impl Class {
-    /// Those whose records outlast the segment that they were first written to.
+    /// The classes whose records outlast the segment that they were first written to.
     pub const KEPT: [Self; 3] = [Self::Notices, Self::Faults, Self::Acts];
 
     pub fn of(kind: RecordKind) -> Self {
         match kind {
             RecordKind::Held | RecordKind::Released => Self::Holds,
             RecordKind::Notice | RecordKind::Trespass | RecordKind::Unrecognised => Self::Notices,
-            RecordKind::Fault | RecordKind::Recovered | RecordKind::Added | RecordKind::Removed => Self::Faults,
+            RecordKind::Fault | RecordKind::Recovered | RecordKind::Added | RecordKind::Removed => {
+                Self::Faults
+            }
             RecordKind::Cordoned | RecordKind::Uncordoned | RecordKind::Forgotten => Self::Acts,
         }
     }
 
-    /// `None` for an event that has no record of its own.
+    /// Returns `None` for an event that has no record of its own.
     pub fn of_event(event: &Event) -> Option<Self> {
         match event {
             Event::LeaseBegan(_) | Event::LeaseEnded(..) => Some(Self::Holds),
             Event::Reported { fault, .. } if fault.remedy.is_some() => Some(Self::Faults),
             Event::HealthChanged { .. } => Some(Self::Faults),
-            Event::Reported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => Some(Self::Notices),
+            Event::Reported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
+                Some(Self::Notices)
+            }
             Event::OperatorActed { .. } => Some(Self::Acts),
-            Event::DevicesChanged { .. } | Event::LedgerChanged | Event::LedgerFollowed | Event::Sampled(_) => None,
+            Event::DevicesChanged { .. }
+            | Event::LedgerChanged
+            | Event::LedgerFollowed
+            | Event::Sampled(_) => None,
         }
     }
 }

@@ -1,0 +1,108 @@
+//! Records the beginnings and ends of jobs and pods, which show only in the inventory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::time::{Duration, SystemTime};
+
+use devagent_catalog::{HolderKind, Inventory};
+use itertools::Itertools;
+
+use crate::base::time::Moment;
+use crate::history::chronicle::hold::{OpenHold, key_of};
+use crate::history::chronicle::saved::Saved;
+use crate::protocol::history::{EndCause, Record};
+
+/// How long a new agent takes to learn of the jobs and pods that are still there.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Jobs {
+    /// The keys of the last agent's jobs and pods that this agent has not seen yet.
+    unconfirmed: BTreeSet<String>,
+    /// The uptime from which the unconfirmed ones are taken to have ended.
+    deadline: Duration,
+}
+
+impl Jobs {
+    pub fn new(saved: &Saved, now: Moment) -> Self {
+        let unconfirmed = saved
+            .holds
+            .iter()
+            .filter(|(_, hold)| !hold.is_lease())
+            .map(|(key, _)| key.clone())
+            .collect();
+        Self {
+            unconfirmed,
+            deadline: now.uptime + CONFIRMATION_TIMEOUT,
+        }
+    }
+
+    pub fn is_unconfirmed(&self, key: &str) -> bool {
+        self.unconfirmed.contains(key)
+    }
+
+    pub fn is_past_deadline(&self, now: Moment) -> bool {
+        now.uptime >= self.deadline
+    }
+
+    /// Ends the last agent's jobs and pods that this agent has not seen.
+    pub fn end_unconfirmed(
+        &mut self,
+        saved: &mut Saved,
+        cause: EndCause,
+        now: SystemTime,
+    ) -> Vec<Record> {
+        mem::take(&mut self.unconfirmed)
+            .iter()
+            .filter_map(|key| saved.end_hold_as_last_seen(key, cause, now))
+            .collect()
+    }
+
+    /// Makes the open jobs and pods those of the inventory.
+    pub fn update(
+        &mut self,
+        saved: &mut Saved,
+        inventory: &Inventory,
+        now: SystemTime,
+    ) -> Vec<Record> {
+        let present = holds_in(inventory, now);
+        self.unconfirmed.retain(|key| !present.contains_key(key));
+
+        let gone = saved
+            .holds
+            .iter()
+            .filter(|(_, hold)| !hold.is_lease())
+            .map(|(key, _)| key)
+            .filter(|key| !present.contains_key(*key) && !self.is_unconfirmed(key))
+            .cloned()
+            .collect_vec();
+        let mut records = gone
+            .iter()
+            .filter_map(|key| saved.end_hold(key, EndCause::Exited, now))
+            .collect_vec();
+
+        for (key, hold) in present {
+            match saved.holds.get_mut(&key) {
+                Some(known) => known.devices = hold.devices,
+                None => records.push(saved.begin_hold(hold, now)),
+            }
+        }
+        records
+    }
+}
+
+/// A new hold for each of the inventory's holders, apart from plain processes, by its key.
+fn holds_in(inventory: &Inventory, now: SystemTime) -> BTreeMap<String, OpenHold> {
+    let mut holds = BTreeMap::new();
+    for device in &inventory.devices {
+        for holder in &device.occupancy.holders {
+            if holder.kind == HolderKind::Process {
+                continue;
+            }
+            let hold = holds
+                .entry(key_of(holder))
+                .or_insert_with(|| OpenHold::new(holder.clone(), Vec::new(), now));
+            hold.devices.push(device.id.clone());
+        }
+    }
+    holds
+}

@@ -1,0 +1,160 @@
+//! The part of the chronicle that outlives the agent: the open holds, and the devices' names.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use devagent_catalog::{DeviceId, Holder};
+use serde::{Deserialize, Serialize};
+
+use crate::base::time::Moment;
+use crate::history::chronicle::hold::{OpenHold, key_of};
+use crate::history::log::Position;
+use crate::protocol::history::{EndCause, HoldUsage, Record, RecordKind};
+
+/// A smaller change of the offset between the two clocks comes from reading one after the other.
+const MIN_CLOCK_STEP_SECONDS: f64 = 0.1;
+
+pub(super) type DeviceNames = BTreeMap<DeviceId, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Saved {
+    pub(super) boot: String,
+    /// The open holds, by their holders' types and ids.
+    pub(super) holds: BTreeMap<String, OpenHold>,
+    /// The name of each device that is listed. This is `None` before the first inventory.
+    pub(super) devices: Option<DeviceNames>,
+    /// The wall clock less the uptime, in seconds. It changes when the wall clock is set.
+    clock_offset: Option<f64>,
+    /// The end of the log when this was saved. A file of the first release has none.
+    pub position: Option<Position>,
+}
+
+impl Saved {
+    pub fn knows_devices(&self) -> bool {
+        self.devices.is_some()
+    }
+
+    /// Catches up with a record that was written after this was saved.
+    pub fn replay(&mut self, record: Record) {
+        let Some(holder) = record.holders.into_iter().next() else {
+            return;
+        };
+
+        match record.kind {
+            RecordKind::Held => {
+                self.holds
+                    .entry(key_of(&holder))
+                    .or_insert_with(|| OpenHold::new(holder, record.devices, record.time));
+            }
+            RecordKind::Released => {
+                self.holds.remove(&key_of(&holder));
+            }
+            _ => {}
+        }
+    }
+
+    /// Notes that the open leases still existed at this time.
+    pub fn saw_leases(&mut self, time: SystemTime) {
+        for hold in self.holds.values_mut().filter(|hold| hold.is_lease()) {
+            hold.last_seen = hold.last_seen.max(time);
+        }
+    }
+
+    /// Shifts the open holds if the wall clock has been set, and returns whether it has.
+    pub(super) fn follow_clock(&mut self, now: Moment) -> bool {
+        let wall = now
+            .time
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        let offset = wall.as_secs_f64() - now.uptime.as_secs_f64();
+        let old_offset = *self.clock_offset.get_or_insert(offset);
+        let step = offset - old_offset;
+        if step.abs() < MIN_CLOCK_STEP_SECONDS {
+            return false;
+        }
+
+        for hold in self.holds.values_mut() {
+            hold.shift(step);
+        }
+        self.clock_offset = Some(offset);
+        true
+    }
+
+    /// A record with the devices' present names, and with none of the optional fields.
+    pub(super) fn new_record(
+        &self,
+        kind: RecordKind,
+        devices: Vec<DeviceId>,
+        holders: Vec<Holder>,
+        time: SystemTime,
+    ) -> Record {
+        Record {
+            time,
+            kind,
+            names: devices.iter().map(|device| self.name_of(device)).collect(),
+            devices,
+            holders,
+            reason: None,
+            cause: None,
+            usage: None,
+            by: None,
+        }
+    }
+
+    /// A device that is not listed goes by its id.
+    fn name_of(&self, device: &DeviceId) -> String {
+        if let Some(names) = &self.devices
+            && let Some(name) = names.get(device)
+        {
+            return name.clone();
+        }
+        device.to_string()
+    }
+
+    /// Opens a hold, and returns the record of its beginning.
+    pub(super) fn begin_hold(&mut self, hold: OpenHold, time: SystemTime) -> Record {
+        let holders = vec![hold.holder.clone()];
+        let record = self.new_record(RecordKind::Held, hold.devices.clone(), holders, time);
+        self.holds.insert(key_of(&hold.holder), hold);
+        record
+    }
+
+    /// Closes a hold that has lasted until now, and returns the record of its end.
+    pub(super) fn end_hold(
+        &mut self,
+        key: &str,
+        cause: EndCause,
+        now: SystemTime,
+    ) -> Option<Record> {
+        let hold = self.holds.remove(key)?;
+        let usage = hold.usage(now);
+        Some(self.record_of_end(hold, cause, usage, now))
+    }
+
+    /// Closes a hold whose end no agent saw, so that it counts only for as long as it was seen.
+    pub(super) fn end_hold_as_last_seen(
+        &mut self,
+        key: &str,
+        cause: EndCause,
+        now: SystemTime,
+    ) -> Option<Record> {
+        let hold = self.holds.remove(key)?;
+        let usage = hold.usage(hold.last_seen);
+        Some(self.record_of_end(hold, cause, usage, now))
+    }
+
+    fn record_of_end(
+        &self,
+        hold: OpenHold,
+        cause: EndCause,
+        usage: HoldUsage,
+        now: SystemTime,
+    ) -> Record {
+        Record {
+            cause: Some(cause),
+            usage: Some(usage),
+            ..self.new_record(RecordKind::Released, hold.devices, vec![hold.holder], now)
+        }
+    }
+}

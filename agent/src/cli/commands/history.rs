@@ -1,6 +1,7 @@
 //! `history`: what has happened on this node.
 
 use std::collections::HashSet;
+use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -17,10 +18,18 @@ use crate::config::global::{Global, STATE_DIR, state_link};
 use crate::history::log;
 use crate::history::query::Reader;
 use crate::machine::scanner::Purpose;
-use crate::protocol::history::{Actor, HistoryList, HistoryQuery, HoldUsage, Record, RecordKind, stamp};
+use crate::protocol::history::{
+    Actor, HistoryList, HistoryQuery, HoldUsage, Record, RecordKind, stamp,
+};
 use crate::protocol::privacy::Viewer;
 
 const TIME_FORMAT: &str = "%Y-%m-%d %H:%M:%S";
+/// The reason of every trespass starts with this, which would only repeat the line's type. The line
+/// cannot be made from the record's holders instead, since the trespassing process is taken out of
+/// those for a viewer who may not see its command.
+const TRESPASS_PREFIX: &str = "trespass: ";
+const JOULES_PER_WH: f64 = 3600.0;
+const JOULES_PER_KWH: f64 = 1000.0 * JOULES_PER_WH;
 
 #[derive(Debug, Args)]
 pub struct History {
@@ -39,8 +48,14 @@ pub struct History {
     /// Only this job's, or a pod's as NAMESPACE/NAME
     #[arg(long, value_name = "ID")]
     job: Option<String>,
-    /// Only these events: held, released, fault, recovered, notice, cordoned, uncordoned, forgotten, trespass, added, removed
-    #[arg(long = "type", value_name = "TYPE[,TYPE]", value_delimiter = ',', value_parser = RecordKind::parse)]
+    /// Only these events: held, released, fault, recovered, notice, cordoned, uncordoned,
+    /// forgotten, trespass, added, removed
+    #[arg(
+        long = "type",
+        value_name = "TYPE[,TYPE]",
+        value_delimiter = ',',
+        value_parser = RecordKind::parse
+    )]
     kinds: Vec<RecordKind>,
     /// Only the newest N events [default: 10000 each of holds, notices, faults and operators' acts]
     #[arg(long, short = 'n', value_name = "N")]
@@ -53,134 +68,255 @@ pub struct History {
     json: bool,
 }
 
-/// A date is read here, since the agent may be in another time zone.
+/// A date is parsed here and not by the agent, which may be in another time zone.
 fn parse_moment(text: &str) -> Result<SystemTime> {
     parse_past(text, SystemTime::now()).map_err(|error| Code::Usage.because(error))
 }
 
 impl History {
     pub fn execute(self, global: &Global) -> Result<()> {
-        if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
+        if let (Some(since), Some(until)) = (self.since, self.until)
+            && since > until
+        {
             return Err(Code::Usage.because("--since is later than --until"));
         }
-        let list = self.find(global)?;
-        list.warnings.iter().for_each(terminal::warn);
-        if list.truncated && self.limit != Some(list.events.len()) {
-            // An older agent does not say up to when.
-            let until = list.omitted_until.map(|time| format!(" {}", stamp(time))).unwrap_or_default();
-            terminal::note(format_args!("some older events are left out; --until{until} reaches them"));
+
+        let list = match &self.state_dir {
+            Some(state_dir) => search_named_folder(global, &self.query(), state_dir)?,
+            None => ask_agent(global, &self.query())?,
+        };
+
+        for warning in &list.warnings {
+            terminal::warn(warning);
         }
-        match (self.json, &list.events[..]) {
-            (true, _) => terminal::print_json(&list),
-            (false, []) => terminal::print("No events.\n"),
-            (false, events) => {
-                let is_wrapped = io::stdout().is_terminal();
-                let reused = reused_names(events);
-                terminal::print(&events.iter().map(|event| line(event, &reused, is_wrapped)).join(""))
-            }
+        let is_cut_as_asked = self.limit == Some(list.events.len());
+        if list.truncated && !is_cut_as_asked {
+            note_omitted_events(&list);
+        }
+
+        if self.json {
+            terminal::print_json(&list)
+        } else {
+            terminal::print(&render(&list.events))
         }
     }
 
-    fn find(&self, global: &Global) -> Result<HistoryList> {
-        let query = HistoryQuery {
-            select: Some(self.selectors.join(",")).filter(|terms| !terms.is_empty()),
+    fn query(&self) -> HistoryQuery {
+        HistoryQuery {
+            select: non_empty(self.selectors.join(",")),
             since: self.since.map(stamp),
             until: self.until.map(stamp),
             user: self.user.clone(),
-            job: self.job.as_ref().map(|job| job.trim_start_matches("slurm:").to_owned()),
-            types: (!self.kinds.is_empty()).then(|| self.kinds.iter().join(",")),
+            job: self
+                .job
+                .as_ref()
+                .map(|job| job.trim_start_matches("slurm:").to_owned()),
+            types: non_empty(self.kinds.iter().join(",")),
             limit: self.limit,
-        };
-        let read = |state_dir: &Path| {
-            let (_, inventory) = Backend::for_reading(global, Purpose::List, drop)?;
-            Reader::new(log::folder_in(state_dir)).search(&query, &inventory, Viewer::Everything, &|| false)
-        };
-        if let Some(state_dir) = &self.state_dir {
-            std::fs::read_dir(state_dir).map_err(cannot("read", state_dir))?;
-            if !log::folder_in(state_dir).exists() {
-                terminal::warn(format_args!(
-                    "{} has no folder named history; is it a state folder?",
-                    state_dir.display()
-                ));
-            }
-            return read(state_dir);
-        }
-        let saved = saved_state(global);
-        match backend::need_agent(global, "history").and_then(|agent| agent.history(&query)) {
-            Err(failure)
-                if failure.code == Code::Failed
-                    && let Some(state_dir) = saved =>
-            {
-                terminal::note(format_args!("{failure}; reading {} instead", state_dir.display()));
-                read(&state_dir)
-            }
-            answer => answer,
         }
     }
 }
 
-/// The state folder of the agent that this command would ask, if that has a history.
-fn saved_state(global: &Global) -> Option<PathBuf> {
-    let state_dir = match state_link(&global.agent_socket()?).canonicalize() {
-        Ok(linked) => linked,
+fn non_empty(text: String) -> Option<String> {
+    if text.is_empty() { None } else { Some(text) }
+}
+
+/// If the agent cannot answer, its state folder is read instead.
+fn ask_agent(global: &Global, query: &HistoryQuery) -> Result<HistoryList> {
+    let fallback = agent_state_dir(global);
+    let answer = backend::need_agent(global, "history").and_then(|agent| agent.history(query));
+
+    if let Err(failure) = &answer
+        && failure.code == Code::Failed
+        && let Some(state_dir) = fallback
+    {
+        terminal::note(format_args!(
+            "{failure}; reading {} instead",
+            state_dir.display()
+        ));
+        return search_folder(global, query, &state_dir);
+    }
+    answer
+}
+
+/// The state folder of the agent that this command would ask, if that folder has a history.
+fn agent_state_dir(global: &Global) -> Option<PathBuf> {
+    let link = state_link(&global.agent_socket()?);
+    let state_dir = match link.canonicalize() {
+        Ok(target) => target,
         Err(_) if global.socket.is_none() => PathBuf::from(STATE_DIR),
         Err(_) => return None,
     };
-    log::folder_in(&state_dir).exists().then_some(state_dir)
+
+    if !log::folder_in(&state_dir).exists() {
+        return None;
+    }
+    Some(state_dir)
 }
 
-/// The names that have meant several devices, as they do once a card is gone and the others move up.
-fn reused_names(events: &[Record]) -> HashSet<&String> {
-    let pairs = events.iter().flat_map(|event| event.names.iter().zip(&event.devices)).unique();
-    pairs.map(|(name, _)| name).duplicates().collect()
+/// Searches the folder that `--state-dir` names, which may not be a state folder at all.
+fn search_named_folder(
+    global: &Global,
+    query: &HistoryQuery,
+    state_dir: &Path,
+) -> Result<HistoryList> {
+    fs::read_dir(state_dir).map_err(cannot("read", state_dir))?;
+    if !log::folder_in(state_dir).exists() {
+        terminal::warn(format_args!(
+            "{} has no folder named history; is it a state folder?",
+            state_dir.display()
+        ));
+    }
+
+    search_folder(global, query, state_dir)
 }
 
-/// A terminal gets lines that fit it, and `grep` gets one line for each event.
-fn line(event: &Record, reused: &HashSet<&String>, is_wrapped: bool) -> String {
-    let head = format!("{}  {:10}  ", terminal::local_time(event.time, TIME_FORMAT), event.kind.to_string());
-    let details = Some(details(event)).filter(|details| !details.is_empty());
-    let ids =
-        event.names.iter().zip(&event.devices).filter(|(name, _)| reused.contains(name)).map(|(_, id)| id).join(", ");
-    let names = text::folded(event.names.iter().map(String::as_str));
-    let rest = [if ids.is_empty() { names } else { format!("{names} ({ids})") }].into_iter().chain(details).join(": ");
-    if is_wrapped { terminal::wrapped(&head, head.len(), &rest) } else { format!("{head}{}\n", text::printable(&rest)) }
+fn search_folder(global: &Global, query: &HistoryQuery, state_dir: &Path) -> Result<HistoryList> {
+    let (_, inventory) = Backend::for_reading(global, Purpose::List, drop)?;
+    let reader = Reader::new(log::folder_in(state_dir));
+    reader.search(query, &inventory, Viewer::Everything, &|| false)
 }
 
-fn details(event: &Record) -> String {
-    let holders = event.holders.iter().map(words::holder_in_full).join(", ");
-    let parts = match event.kind {
-        RecordKind::Held => vec![Some(holders), event.reason.as_ref().map(|request| format!("for {request}"))],
-        RecordKind::Released => vec![
-            Some(holders),
-            event.cause.zip(event.usage.as_ref()).map(|(cause, usage)| format!("{cause} after {}", usage_words(usage))),
-        ],
-        RecordKind::Trespass => {
-            vec![event.reason.as_ref().map(|reason| reason.trim_start_matches("trespass: ").to_owned())]
-        }
-        _ => vec![
-            event.reason.clone(),
-            event.by.as_ref().map(actor),
-            (!holders.is_empty()).then(|| format!("held by {holders}")),
-        ],
+fn note_omitted_events(list: &HistoryList) {
+    let option = match list.omitted_until {
+        Some(time) => format!("--until {}", stamp(time)),
+        // An older agent does not say up to when it has left events out.
+        None => "--until".to_owned(),
     };
-    parts.into_iter().flatten().join("; ")
+    terminal::note(format_args!(
+        "some older events are left out; {option} reaches them"
+    ));
 }
 
-fn actor(by: &Actor) -> String {
-    let user = by.user.clone().unwrap_or_else(|| format!("uid {}", by.uid));
-    by.login.as_ref().map_or(format!("by {user}"), |login| format!("by {login} as {user}"))
+/// A terminal gets lines that fit its width, and `grep` gets one line for each event.
+fn render(events: &[Record]) -> String {
+    if events.is_empty() {
+        return "No events.\n".to_owned();
+    }
+
+    let is_terminal = io::stdout().is_terminal();
+    let reused = reused_names(events);
+    let mut output = String::new();
+    for event in events {
+        let time = terminal::local_time(event.time, TIME_FORMAT);
+        let head = format!("{time}  {:10}  ", event.kind.to_string());
+
+        let mut body = describe_devices(event, &reused);
+        let details = details(event).join("; ");
+        if !details.is_empty() {
+            body += &format!(": {details}");
+        }
+
+        if is_terminal {
+            output += &terminal::wrapped(&head, head.len(), &body);
+        } else {
+            output += &format!("{head}{}\n", text::printable(&body));
+        }
+    }
+    output
+}
+
+/// The names that have meant several devices, as happens once a card is gone and the others move
+/// up.
+fn reused_names(events: &[Record]) -> HashSet<&String> {
+    events
+        .iter()
+        .flat_map(|event| event.names.iter().zip(&event.devices))
+        .unique()
+        .map(|(name, _)| name)
+        .duplicates()
+        .collect()
+}
+
+/// The devices' names, followed by the ids of those whose names are ambiguous.
+fn describe_devices(event: &Record, reused: &HashSet<&String>) -> String {
+    let names = text::folded(event.names.iter().map(String::as_str));
+    let ids = event
+        .names
+        .iter()
+        .zip(&event.devices)
+        .filter(|(name, _)| reused.contains(name))
+        .map(|(_, id)| id)
+        .join(", ");
+
+    if ids.is_empty() {
+        names
+    } else {
+        format!("{names} ({ids})")
+    }
+}
+
+fn details(event: &Record) -> Vec<String> {
+    let holders = event.holders.iter().map(words::holder_in_full).join(", ");
+
+    let mut details = Vec::new();
+    match event.kind {
+        RecordKind::Held => {
+            details.push(holders);
+            if let Some(request) = &event.reason {
+                details.push(format!("for {request}"));
+            }
+        }
+        RecordKind::Released => {
+            details.push(holders);
+            if let (Some(cause), Some(usage)) = (event.cause, &event.usage) {
+                details.push(format!("{cause} after {}", describe_usage(usage)));
+            }
+        }
+        RecordKind::Trespass => {
+            if let Some(reason) = &event.reason {
+                details.push(reason.trim_start_matches(TRESPASS_PREFIX).to_owned());
+            }
+        }
+        _ => {
+            if let Some(reason) = &event.reason {
+                details.push(reason.clone());
+            }
+            if let Some(actor) = &event.by {
+                details.push(describe_actor(actor));
+            }
+            if !holders.is_empty() {
+                details.push(format!("held by {holders}"));
+            }
+        }
+    }
+    details
+}
+
+/// `by root`, or `by alice as root` for someone who has used `sudo`.
+fn describe_actor(actor: &Actor) -> String {
+    let user = match &actor.user {
+        Some(user) => user.clone(),
+        None => format!("uid {}", actor.uid),
+    };
+
+    match &actor.login {
+        Some(login) => format!("by {login} as {user}"),
+        None => format!("by {user}"),
+    }
 }
 
 /// `2h 5m, 87% busy, peak 40 GiB, 1.20 kWh`
-fn usage_words(usage: &HoldUsage) -> String {
-    let energy = |joules: f64| {
-        if joules < 3.6e6 { format!("{:.1} Wh", joules / 3600.0) } else { format!("{:.2} kWh", joules / 3.6e6) }
-    };
-    let facts = [
-        Some(terminal::span(Duration::try_from_secs_f64(usage.seconds).unwrap_or_default())),
-        usage.mean_busy.map(|busy| format!("{} busy", terminal::percent(busy))),
-        usage.peak_memory_bytes.map(|bytes| format!("peak {}", terminal::fine_size(bytes))),
-        usage.energy_joules.map(energy),
-    ];
-    facts.into_iter().flatten().join(", ")
+fn describe_usage(usage: &HoldUsage) -> String {
+    let duration = Duration::try_from_secs_f64(usage.seconds).unwrap_or_default();
+
+    let mut parts = vec![terminal::span(duration)];
+    if let Some(busy) = usage.mean_busy {
+        parts.push(format!("{} busy", terminal::percent(busy)));
+    }
+    if let Some(bytes) = usage.peak_memory_bytes {
+        parts.push(format!("peak {}", terminal::fine_size(bytes)));
+    }
+    if let Some(joules) = usage.energy_joules {
+        parts.push(describe_energy(joules));
+    }
+    parts.join(", ")
+}
+
+fn describe_energy(joules: f64) -> String {
+    if joules < JOULES_PER_KWH {
+        format!("{:.1} Wh", joules / JOULES_PER_WH)
+    } else {
+        format!("{:.2} kWh", joules / JOULES_PER_KWH)
+    }
 }

@@ -1,23 +1,47 @@
 //! One card, from `/proc/driver/nvidia` and from NVML's answer.
 
-use itertools::Itertools;
+use std::io::ErrorKind;
 
 use crate::family::nvidia::labels;
-use crate::family::nvidia::report::{NvmlGpu, NvmlReport, Query};
+use crate::family::nvidia::report::{NvmlGpu, Query};
 use crate::family::rules::Scan;
 use crate::kernel::pci;
 use crate::model::device::{Device, LinkKind, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
 use crate::model::health::Health;
+use crate::model::inventory::Inventory;
 use crate::model::problem::Problem;
-use crate::root::Root;
+use crate::root::{Entry, Root};
 use crate::text;
 
 pub(super) const DRIVER: &str = "nvidia";
 
+pub(super) const SPEC: FamilySpec = FamilySpec {
+    selector_words: &["nvidia"],
+    node_folders: &["/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels"],
+    slurm_env_flag: Some("nvidia_gpu_env"),
+    is_plain_gpu: true,
+    dra_driver: Some("gpu.nvidia.com"),
+    ..FamilySpec::new(
+        Family::Nvidia,
+        Kind::Gpu,
+        Some(Vendor::Nvidia),
+        DeviceRole::Gpu,
+    )
+};
+
 /// Whether the driver has the card and lets it be opened.
 pub(super) fn is_driven(card: &Device) -> bool {
     card.family == Family::Nvidia && card.sysfs.is_some()
+}
+
+pub(super) fn driven_devices(inventory: &Inventory) -> impl Iterator<Item = &Device> {
+    inventory.devices.iter().filter(|device| is_driven(device))
+}
+
+/// Whether any GPU is under the driver, so that NVML has something to say.
+pub fn is_present(inventory: &Inventory) -> bool {
+    inventory.devices.iter().any(is_driven)
 }
 
 pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
@@ -29,26 +53,18 @@ pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Devi
         card.set_health(pci::unclaimed(&card, &[DRIVER]));
         return card;
     }
-    card.driver_version = card.driver_version.take().or_else(|| banner_version(scan.root));
-    let file = scan.root.proc(format_args!("driver/nvidia/gpus/{}/information", function.address));
-    let information = file.read().unwrap_or_else(|error| {
-        // A card that the driver has not started yet has no such file, which its health tells.
-        if error.kind() != std::io::ErrorKind::NotFound {
-            card.notes.push(Problem::note(format!("cannot read {}: {error}", file.path()), "read `dmesg`"));
-        }
-        String::new()
-    });
-    // What the driver does not know yet is question marks, or `Unknown`.
-    let field = |key: &str| {
-        text::field(&information, ':', key).filter(|value| !["", "Unknown"].contains(value) && !value.contains('?'))
-    };
-    card.model = field("Model").map(str::to_owned);
-    card.vitals.vbios_version = field("Video BIOS").map(str::to_owned);
-    card.vitals.firmware_version = field("GPU Firmware").filter(|version| *version != "N/A").map(str::to_owned);
-    card.uuid = field("GPU UUID").filter(|uuid| is_uuid(uuid)).map(str::to_owned);
-    card.numbers
-        .extend(field("Device Minor").and_then(|minor| minor.parse().ok()).map(|minor| (Numbering::Minor, minor)));
-    if field("GPU Excluded") == Some("Yes") {
+    if card.driver_version.is_none() {
+        card.driver_version = version_in_banner(scan.root);
+    }
+
+    let file = scan.root.proc(format_args!(
+        "driver/nvidia/gpus/{}/information",
+        function.address
+    ));
+    let information = read_information(&file, &mut card);
+    merge_information(&mut card, &information);
+
+    if known_field(&information, "GPU Excluded") == Some("Yes") {
         card.set_health(Health::incomplete(
             "the driver excludes it (NVreg_ExcludedGpus)",
             "the driver is loaded without that",
@@ -59,71 +75,131 @@ pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Devi
     card
 }
 
-fn is_uuid(text: &str) -> bool {
-    text.len() > 4 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte))
+/// The banner is like `NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.90.07  Fri May 31 …`.
+fn version_in_banner(root: &Root) -> Option<String> {
+    let banner = root.proc("driver/nvidia/version").text()?;
+    let version = banner.split_whitespace().find(|word| is_version(word))?;
+    Some(version.to_owned())
 }
 
-/// `NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.90.07  Fri May 31 …`
-fn banner_version(root: &Root) -> Option<String> {
-    let is_version = |word: &&str| word.contains('.') && word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    root.proc("driver/nvidia/version").text()?.split_whitespace().find(is_version).map(str::to_owned)
+fn is_version(word: &str) -> bool {
+    word.contains('.')
+        && word
+            .bytes()
+            .all(|byte| byte.is_ascii_digit() || byte == b'.')
 }
 
-/// The position of each card that NVML answered for, with its NVML index and the answer.
-///
-/// NVML gives no address for a GPU that it cannot reach. It counts in PCI order, so those answers go to the cards that
-/// are left, if the numbers agree.
-pub(super) fn match_answers<'a>(report: &'a NvmlReport, cards: &[Device]) -> Vec<(usize, u32, &'a NvmlGpu)> {
-    let (placed, unplaced): (Vec<_>, Vec<_>) = (0..).zip(&report.gpus).partition(|(_, gpu)| gpu.pci.is_some());
-    let card_of = |gpu: &NvmlGpu| cards.iter().position(|card| card.pci == gpu.pci);
-    let mut answers = placed.into_iter().filter_map(|(index, gpu)| Some((card_of(gpu)?, index, gpu))).collect_vec();
-    let left =
-        cards.iter().positions(is_driven).filter(|card| answers.iter().all(|(other, ..)| other != card)).collect_vec();
-    if left.len() == unplaced.len() {
-        answers.extend(left.into_iter().zip(unplaced).map(|(card, (index, gpu))| (card, index, gpu)));
+/// A file that cannot be read counts as empty, and the card gets a note on it.
+fn read_information(file: &Entry<'_>, card: &mut Device) -> String {
+    match file.read() {
+        Ok(information) => information,
+        // A card that the driver has not started yet has no such file. The card's health says so.
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        Err(error) => {
+            let problem = format!("cannot read {}: {error}", file.path());
+            card.notes.push(Problem::note(problem, "read `dmesg`"));
+            String::new()
+        }
     }
-    answers
 }
 
-pub(super) fn merge(card: &mut Device, index: u32, gpu: &NvmlGpu) {
-    card.numbers.insert(Numbering::NvmlIndex, index);
-    card.numbers.extend(gpu.minor.map(|minor| (Numbering::Minor, minor)));
-    card.uuid = gpu.uuid.clone().filter(|uuid| is_uuid(uuid)).or(card.uuid.take());
-    card.model = gpu.name.clone().filter(|name| !name.is_empty()).or(card.model.take());
+fn merge_information(card: &mut Device, information: &str) {
+    card.model = known_field(information, "Model").map(str::to_owned);
+    card.vitals.vbios_version = known_field(information, "Video BIOS").map(str::to_owned);
+    card.vitals.firmware_version = known_field(information, "GPU Firmware")
+        .filter(|version| *version != "N/A")
+        .map(str::to_owned);
+    card.uuid = known_field(information, "GPU UUID")
+        .filter(|uuid| is_uuid(uuid))
+        .map(str::to_owned);
+
+    if let Some(minor) = known_field(information, "Device Minor")
+        && let Ok(minor) = minor.parse()
+    {
+        card.numbers.insert(Numbering::Minor, minor);
+    }
+}
+
+/// For a value that it does not know yet, the driver writes question marks or `Unknown`.
+fn known_field<'a>(information: &'a str, key: &str) -> Option<&'a str> {
+    let value = text::field(information, ':', key)?;
+    if value.is_empty() || value == "Unknown" || value.contains('?') {
+        return None;
+    }
+    Some(value)
+}
+
+fn is_uuid(text: &str) -> bool {
+    text.len() > 4
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte))
+}
+
+/// NVML's values replace those from procfs, where NVML has them.
+pub(super) fn merge_answer(card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
+    card.numbers.insert(Numbering::NvmlIndex, nvml_index);
+    if let Some(minor) = gpu.minor {
+        card.numbers.insert(Numbering::Minor, minor);
+    }
+    if let Some(uuid) = &gpu.uuid
+        && is_uuid(uuid)
+    {
+        card.uuid = Some(uuid.clone());
+    }
+    if let Some(name) = &gpu.name
+        && !name.is_empty()
+    {
+        card.model = Some(name.clone());
+    }
+
     card.memory_bytes = gpu.memory_bytes;
-    card.compute_capability = gpu.compute_capability.map(|(major, minor)| format!("{major}.{minor}"));
-    card.architecture = gpu.compute_capability.map(|(major, minor)| format!("sm_{major}{minor}"));
+    card.compute_capability = gpu
+        .compute_capability
+        .map(|(major, minor)| format!("{major}.{minor}"));
+    card.architecture = gpu
+        .compute_capability
+        .map(|(major, minor)| format!("sm_{major}{minor}"));
     card.links.clone_from(&gpu.links);
-    card.note_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());
-    card.note_vendor_fact(labels::MIG_CAPABLE, gpu.is_mig_capable.then_some(true));
-    card.note_vendor_fact(labels::CLIQUE, gpu.clique.as_ref());
     card.vitals.live_links = live_links(gpu);
-    let causes = [
-        (gpu.power_brake, "the hardware power brake"),
-        (gpu.hardware_slowdown, "the board's protection against heat or too much power"),
-    ];
-    card.vitals.slowdown = causes.into_iter().find(|(is_on, _)| *is_on).map(|(_, cause)| cause.to_owned());
+    card.vitals.slowdown = slowdown_cause(gpu).map(str::to_owned);
+
+    card.note_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());
+    card.note_vendor_fact(labels::CLIQUE, gpu.clique.as_ref());
+    if gpu.is_mig_capable {
+        card.note_vendor_fact(labels::MIG_CAPABLE, Some(true));
+    }
 }
 
-/// A recording of the first release has only the peers. Through a switch, each link leads to every peer.
+fn slowdown_cause(gpu: &NvmlGpu) -> Option<&'static str> {
+    if gpu.power_brake {
+        Some("the hardware power brake")
+    } else if gpu.hardware_slowdown {
+        Some("the board's protection against heat or too much power")
+    } else {
+        None
+    }
+}
+
+/// How many of the card's NVLinks are up, where that is known.
 fn live_links(gpu: &NvmlGpu) -> Option<u32> {
-    let (switched, direct): (Vec<_>, Vec<_>) = gpu.links.iter().partition(|link| link.kind == LinkKind::NvSwitch);
-    let to_peers =
-        switched.iter().map(|link| link.count).max().unwrap_or(0) + direct.iter().map(|link| link.count).sum::<u32>();
-    let is_known = gpu.pci.is_some() && gpu.mig.is_none() && !gpu.failed.contains_key(&Query::Links);
-    is_known.then(|| u32::try_from(gpu.links_up).ok().filter(|&count| count > 0).unwrap_or(to_peers))
-}
+    if gpu.pci.is_none() || gpu.mig.is_some() || gpu.has_failed(Query::Links) {
+        return None;
+    }
+    if let Ok(count @ 1..) = u32::try_from(gpu.links_up) {
+        return Some(count);
+    }
 
-pub(super) fn shared_nodes(root: &Root) -> Vec<String> {
-    let optional = Some(root.dev("nvidia-uvm-tools")).filter(|node| node.exists());
-    [root.dev("nvidiactl"), root.dev("nvidia-uvm")].into_iter().chain(optional).map(|node| node.into_path()).collect()
+    // A recording by devagent's first release has no count, but only the peers.
+    let mut switched = 0;
+    let mut direct = 0;
+    for link in &gpu.links {
+        if link.kind == LinkKind::NvSwitch {
+            // Through a switch, each link leads to every peer.
+            switched = link.count.max(switched);
+        } else {
+            direct += link.count;
+        }
+    }
+    Some(switched + direct)
 }
-
-pub(super) const SPEC: FamilySpec = FamilySpec {
-    selector_words: &["nvidia"],
-    node_folders: &["/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels"],
-    slurm_env_flag: Some("nvidia_gpu_env"),
-    is_plain_gpu: true,
-    dra_driver: Some("gpu.nvidia.com"),
-    ..FamilySpec::new(Family::Nvidia, Kind::Gpu, Some(Vendor::Nvidia), DeviceRole::Gpu)
-};

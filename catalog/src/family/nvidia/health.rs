@@ -8,7 +8,7 @@ use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::text;
 
-const RESET: &str = "the GPU is reset";
+const CLEARS_ON_RESET: &str = "the GPU is reset";
 const FINISH_UPDATE: &str = "reboot, or reload the nvidia modules, to finish the driver update";
 
 /// All that is known of one card.
@@ -16,145 +16,255 @@ pub(super) struct Evidence<'a> {
     pub report: Option<&'a NvmlReport>,
     /// NVML's last answer for this card.
     pub gpu: Option<&'a NvmlGpu>,
-    /// The version of the installed libraries, where it is not the loaded driver's.
-    pub other_libraries: Option<&'a str>,
+    /// The version of the installed `libcuda`, where it is not the loaded driver's.
+    pub mismatched_libcuda: Option<&'a str>,
 }
 
-/// Whether the driver has a card that NVML has not opened. NVML looks for cards only when it starts.
+/// Whether the driver has a card that NVML has not opened. NVML looks for cards only when it
+/// starts.
 pub fn has_unopened_card(devices: &[Device], report: &NvmlReport) -> bool {
-    let is_opened = |card: &Device| report.gpus.iter().any(|gpu| gpu.pci == card.pci);
-    report.status == NvmlStatus::Answered
-        && devices.iter().any(|card| is_driven(card) && card.number(Numbering::Minor).is_some() && !is_opened(card))
+    if report.status != NvmlStatus::Answered {
+        return false;
+    }
+    devices
+        .iter()
+        .filter(|card| is_driven(card) && card.number(Numbering::Minor).is_some())
+        .any(|card| !report.has_gpu_at(card.pci))
 }
 
-pub(super) fn judge(root: &Root, card: &mut Device, evidence: &Evidence<'_>) {
-    let status = evidence.report.map(|report| &report.status);
-    let health = if card.nodes.is_empty() {
-        Health::incomplete("/proc/driver/nvidia does not give its minor", "the driver has set it up")
-    } else if status == Some(&NvmlStatus::Pending) {
-        let mut waiting = Health::incomplete("waiting for NVML's first answer", "NVML answers or times out");
-        waiting.awaits_first_answer = true;
-        waiting
-    } else if let Some(installed) = evidence.other_libraries {
-        let loaded = card.driver_version.as_deref().unwrap_or_default();
-        let problem = format!("libcuda {installed} does not match the loaded driver, {loaded}");
-        card.advise_on(Health::incomplete(problem, "the two match"), FINISH_UPDATE)
-    } else if let Some(fault) = evidence.gpu.and_then(fault) {
-        fault
-    } else {
-        without_fault(root, card, evidence)
-    };
+/// Sets the card's health, and adds the notes that go with it.
+pub(super) fn assess(root: &Root, card: &mut Device, evidence: &Evidence<'_>) {
+    let health = health_of(root, card, evidence);
     card.set_health(health);
-    card.notes.extend(evidence.gpu.and_then(recovery_note));
-}
 
-/// The faults that an operator can acknowledge come last, so that an acknowledgement hides no other.
-fn fault(gpu: &NvmlGpu) -> Option<Health> {
-    let of_memory = |health: Health| health.found_by(Check::Memory);
-    Some(match gpu {
-        NvmlGpu { lost: true, .. } => Health::unhealthy("NVML reports that the GPU is lost", "NVML reaches it again"),
-        NvmlGpu { unreachable: Some(why), .. } => {
-            Health::unhealthy(format!("NVML cannot open it: {why}"), "NVML reaches it again")
-        }
-        NvmlGpu { remap_failed: true, .. } => {
-            of_memory(Health::unhealthy("a row remapping has failed", "the GPU is replaced"))
-        }
-        NvmlGpu { remap_pending: true, .. } => of_memory(Health::unhealthy("a row remapping is pending", RESET)),
-        NvmlGpu { recovery_action: Some(RecoveryAction::Reboot), .. } => {
-            Health::unhealthy("the driver's recovery action is a reboot", "the node reboots")
-        }
-        NvmlGpu { recovery_action: Some(RecoveryAction::Reset | RecoveryAction::DrainAndReset), .. } => {
-            Health::unhealthy("the driver's recovery action is a reset", RESET)
-        }
-        NvmlGpu { fabric_fault: Some(fault), .. } => {
-            let reason = match fault {
-                FabricFault::Unfinished => "its NVLink fabric registration has not finished".to_owned(),
-                FabricFault::Failed(why) => format!("its NVLink fabric registration has failed: {why}"),
-                FabricFault::Unhealthy => "its NVLink fabric is unhealthy".to_owned(),
-            };
-            Health::unhealthy(reason, "Fabric Manager has registered it with a healthy fabric")
-        }
-        NvmlGpu { prohibited: true, .. } => {
-            Health::unhealthy("its compute mode is Prohibited", "`nvidia-smi -c` sets another mode")
-        }
-        NvmlGpu { retirement_pending: true, .. } => {
-            of_memory(Health::unhealthy("a page retirement after an ECC error is pending", RESET))
-        }
-        NvmlGpu { uncorrected_errors: 1.., .. } | NvmlGpu { links_lost: Some(1..), .. } => latched_fault(gpu),
-        _ => return None,
-    })
-}
-
-/// One reason names both kinds, so that a new error latches again after the other was acknowledged.
-fn latched_fault(gpu: &NvmlGpu) -> Health {
-    let errors = usize::try_from(gpu.uncorrected_errors).unwrap_or(usize::MAX);
-    let links = gpu.links_lost.unwrap_or(0);
-    let of_memory = format!("{} since its last reset", text::counted(errors, "uncorrected ECC error"));
-    let of_links = format!("it has lost {}", text::counted(links, "NVLink"));
-    let counts = Counts::from([("ecc".to_owned(), gpu.uncorrected_errors), ("links_lost".to_owned(), links as u64)]);
-    match (errors, links) {
-        (_, 0) => Health::counted(of_memory, RESET, counts).found_by(Check::Memory),
-        (0, _) => Health::counted(of_links, "they are up again", counts).found_by(Check::Links),
-        _ => Health::counted(format!("{of_memory}, and {of_links}"), RESET, counts),
+    if let Some(note) = evidence.gpu.and_then(recovery_note) {
+        card.notes.push(note);
     }
 }
 
-/// NVML's last answer shows no fault, which means only as much as NVML has checked.
-fn without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Health {
-    let Some(report) = evidence.report else { return Health::unchecked() };
-    let note = match &report.status {
+fn health_of(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Health {
+    if card.nodes.is_empty() {
+        return Health::incomplete(
+            "/proc/driver/nvidia does not give its minor",
+            "the driver has set it up",
+        );
+    }
+
+    if let Some(report) = evidence.report
+        && report.status == NvmlStatus::Pending
+    {
+        let mut health = Health::incomplete(
+            "waiting for NVML's first answer",
+            "NVML answers or times out",
+        );
+        health.awaits_first_answer = true;
+        return health;
+    }
+
+    if let Some(installed) = evidence.mismatched_libcuda {
+        let loaded = card.driver_version.as_deref().unwrap_or_default();
+        let reason = format!("libcuda {installed} does not match the loaded driver, {loaded}");
+        return card.advise_on(Health::incomplete(reason, "the two match"), FINISH_UPDATE);
+    }
+
+    if let Some(fault) = evidence.gpu.and_then(first_fault) {
+        return fault;
+    }
+    health_without_fault(root, card, evidence)
+}
+
+/// The faults that an operator can acknowledge come last, so that an acknowledgement hides no
+/// other.
+fn first_fault(gpu: &NvmlGpu) -> Option<Health> {
+    if gpu.lost {
+        return Some(Health::unhealthy(
+            "NVML reports that the GPU is lost",
+            "NVML reaches it again",
+        ));
+    }
+    if let Some(error) = &gpu.unreachable {
+        let reason = format!("NVML cannot open it: {error}");
+        return Some(Health::unhealthy(reason, "NVML reaches it again"));
+    }
+    if gpu.remap_failed {
+        return Some(memory_fault(
+            "a row remapping has failed",
+            "the GPU is replaced",
+        ));
+    }
+    if gpu.remap_pending {
+        return Some(memory_fault("a row remapping is pending", CLEARS_ON_RESET));
+    }
+    if let Some(fault) = gpu.recovery_action.and_then(recovery_fault) {
+        return Some(fault);
+    }
+    if let Some(fault) = &gpu.fabric_fault {
+        return Some(fabric_fault(fault));
+    }
+    if gpu.prohibited {
+        return Some(Health::unhealthy(
+            "its compute mode is Prohibited",
+            "`nvidia-smi -c` sets another mode",
+        ));
+    }
+    if gpu.retirement_pending {
+        return Some(memory_fault(
+            "a page retirement after an ECC error is pending",
+            CLEARS_ON_RESET,
+        ));
+    }
+    latched_fault(gpu)
+}
+
+fn memory_fault(reason: &str, clears: &str) -> Health {
+    Health::unhealthy(reason, clears).found_by(Check::Memory)
+}
+
+/// The fault for a recovery action that stops every job.
+fn recovery_fault(action: RecoveryAction) -> Option<Health> {
+    match action {
+        RecoveryAction::Reboot => Some(Health::unhealthy(
+            "the driver's recovery action is a reboot",
+            "the node reboots",
+        )),
+        RecoveryAction::Reset | RecoveryAction::DrainAndReset => Some(Health::unhealthy(
+            "the driver's recovery action is a reset",
+            CLEARS_ON_RESET,
+        )),
+        RecoveryAction::DrainPeerTraffic | RecoveryAction::RecoverImexDomain => None,
+    }
+}
+
+/// The note for a recovery action that stops only some jobs.
+fn recovery_note(gpu: &NvmlGpu) -> Option<Problem> {
+    match gpu.recovery_action? {
+        RecoveryAction::DrainPeerTraffic => Some(Problem::note(
+            "the driver asks for its peer-to-peer traffic to stop",
+            "end the jobs on it",
+        )),
+        RecoveryAction::RecoverImexDomain => Some(Problem::note(
+            "the driver asks for its IMEX domain to be recovered",
+            "restart nvidia-imex",
+        )),
+        RecoveryAction::Reboot | RecoveryAction::Reset | RecoveryAction::DrainAndReset => None,
+    }
+}
+
+fn fabric_fault(fault: &FabricFault) -> Health {
+    let reason = match fault {
+        FabricFault::Unfinished => "its NVLink fabric registration has not finished".to_owned(),
+        FabricFault::Failed(error) => format!("its NVLink fabric registration has failed: {error}"),
+        FabricFault::Unhealthy => "its NVLink fabric is unhealthy".to_owned(),
+    };
+    Health::unhealthy(
+        reason,
+        "Fabric Manager has registered it with a healthy fabric",
+    )
+}
+
+/// ECC errors and lost links make one fault, so that a new error of either kind latches again after
+/// the other kind was acknowledged.
+fn latched_fault(gpu: &NvmlGpu) -> Option<Health> {
+    let errors = usize::try_from(gpu.uncorrected_errors).unwrap_or(usize::MAX);
+    let links_lost = gpu.links_lost.unwrap_or(0);
+    if errors == 0 && links_lost == 0 {
+        return None;
+    }
+
+    let memory_reason = format!(
+        "{} since its last reset",
+        text::counted(errors, "uncorrected ECC error")
+    );
+    let links_reason = format!("it has lost {}", text::counted(links_lost, "NVLink"));
+    let counts = Counts::from([
+        ("ecc".to_owned(), gpu.uncorrected_errors),
+        ("links_lost".to_owned(), links_lost as u64),
+    ]);
+
+    let health = if links_lost == 0 {
+        Health::counted(memory_reason, CLEARS_ON_RESET, counts).found_by(Check::Memory)
+    } else if errors == 0 {
+        Health::counted(links_reason, "they are up again", counts).found_by(Check::Links)
+    } else {
+        let reason = format!("{memory_reason}, and {links_reason}");
+        Health::counted(reason, CLEARS_ON_RESET, counts)
+    };
+    Some(health)
+}
+
+/// The health of a card whose last answer shows no fault. That means only as much as NVML has
+/// checked.
+fn health_without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Health {
+    let Some(report) = evidence.report else {
+        return Health::unchecked();
+    };
+
+    match &report.status {
         NvmlStatus::Answered => match evidence.gpu {
-            Some(gpu) if !gpu.denied => return answered(gpu),
-            None if !is_denied(root, card, report) => {
-                return Health::unhealthy("the driver has it, but NVML does not count it", "NVML reaches it");
-            }
-            _ => Problem::note(
-                "this process may not open it, so NVML's facts are unknown",
-                "ask an agent, or run outside the job",
+            Some(gpu) if gpu.denied => note_denial(card),
+            Some(gpu) => health_as_far_as_checked(gpu),
+            None if is_denied(root, card, report) => note_denial(card),
+            None => Health::unhealthy(
+                "the driver has it, but NVML does not count it",
+                "NVML reaches it",
             ),
         },
-        NvmlStatus::Pending | NvmlStatus::Off => return Health::unchecked(),
+        NvmlStatus::Pending | NvmlStatus::Off => Health::unchecked(),
         NvmlStatus::Mismatch => {
-            let health = Health::unhealthy("NVML's version does not match the loaded driver", "the two match");
-            return card.advise_on(health, FINISH_UPDATE);
+            let health = Health::unhealthy(
+                "NVML's version does not match the loaded driver",
+                "the two match",
+            );
+            card.advise_on(health, FINISH_UPDATE)
         }
-        NvmlStatus::Failed(why) => {
-            let health = Health::unknown(format!("NVML failed: {why}"));
-            return card.advise_on(health, "see whether nvidia-smi answers, and read the kernel log");
+        NvmlStatus::Failed(error) => {
+            let health = Health::unknown(format!("NVML failed: {error}"));
+            card.advise_on(
+                health,
+                "see whether nvidia-smi answers, and read the kernel log",
+            )
         }
-        NvmlStatus::NoLibrary(why) => {
-            let problem = format!("memory, links and XID errors are unknown without NVML: {why}");
-            Problem::note(problem, "install the driver's libnvidia-ml.so.1, or name it with --nvml-library")
+        NvmlStatus::NoLibrary(error) => {
+            card.notes.push(Problem::note(
+                format!("memory, links and XID errors are unknown without NVML: {error}"),
+                "install the driver's libnvidia-ml.so.1, or name it with --nvml-library",
+            ));
+            Health::unchecked()
         }
-    };
-    card.notes.push(note);
+    }
+}
+
+/// NVML leaves out, or refuses, the cards that a device cgroup or a file's mode keeps from its
+/// process.
+fn is_denied(root: &Root, card: &Device, report: &NvmlReport) -> bool {
+    card.nodes.iter().any(|node| root.at(node).is_denied())
+        || report.gpus.iter().any(|gpu| gpu.denied)
+}
+
+/// Notes that this process may not open the card, and returns the health of such a card.
+fn note_denial(card: &mut Device) -> Health {
+    card.notes.push(Problem::note(
+        "this process may not open it, so NVML's facts are unknown",
+        "ask an agent, or run outside the job",
+    ));
     Health::unchecked()
 }
 
-/// NVML leaves out, or refuses, the cards that a device cgroup or a file's mode keeps from its process.
-fn is_denied(root: &Root, card: &Device, report: &NvmlReport) -> bool {
-    card.nodes.iter().any(|node| root.at(node).is_denied()) || report.gpus.iter().any(|gpu| gpu.denied)
-}
-
-fn answered(gpu: &NvmlGpu) -> Health {
-    if let Some((query, why)) = gpu.failed.iter().find(|(query, _)| query.can_find_fault()) {
-        return Health::unknown(format!("NVML failed to give its {query}: {why}"));
-    }
-    // A link that was down from the start may never have been connected, or may be one that an earlier agent saw fail.
-    let has_doubtful_links = gpu.links_down > 0 && gpu.links_lost.is_none();
-    let unchecked = [gpu.remap_hidden.then_some(Check::Memory), has_doubtful_links.then_some(Check::Links)];
-    Health::healthy_but_for(unchecked.into_iter().flatten())
-}
-
-/// What stops only some jobs.
-fn recovery_note(gpu: &NvmlGpu) -> Option<Problem> {
-    match gpu.recovery_action? {
-        RecoveryAction::DrainPeerTraffic => {
-            Some(Problem::note("the driver asks for its peer-to-peer traffic to stop", "end the jobs on it"))
+fn health_as_far_as_checked(gpu: &NvmlGpu) -> Health {
+    for (query, error) in &gpu.failed {
+        if query.can_find_fault() {
+            return Health::unknown(format!("NVML failed to give its {query}: {error}"));
         }
-        RecoveryAction::RecoverImexDomain => {
-            Some(Problem::note("the driver asks for its IMEX domain to be recovered", "restart nvidia-imex"))
-        }
-        _ => None,
     }
+
+    let mut unchecked = Vec::new();
+    if gpu.remap_hidden {
+        unchecked.push(Check::Memory);
+    }
+    // A link that was down from the start may never have been connected, or may be one that an
+    // earlier agent saw fail.
+    if gpu.links_down > 0 && gpu.links_lost.is_none() {
+        unchecked.push(Check::Links);
+    }
+    Health::healthy_but_for(unchecked)
 }

@@ -1,5 +1,5 @@
-//! What NVML said, as plain data. It crosses from the process that loads the library as JSON, and has the same form
-//! under `nvml` in `probes.json`.
+//! What NVML said, as plain data. It crosses from the process that loads the library as JSON, and
+//! has the same form under `nvml` in `probes.json`.
 
 use std::collections::BTreeMap;
 
@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 use crate::model::device::Link;
 use crate::model::pci::PciAddress;
 
-/// Its section of `probes.json`.
+/// The name of the report's section in `probes.json`.
 pub(crate) const SECTION: &str = "nvml";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NvmlReport {
     pub status: NvmlStatus,
-    /// The last answer. It outlives a later failure, so that MIG instances do not turn back into their parent.
+    /// The last answer. It outlives a later failure, so that MIG instances do not turn back into
+    /// their parent.
     pub(crate) gpus: Vec<NvmlGpu>,
     /// The last answers for the GPUs that NVML could open once, and cannot now.
     #[serde(skip)]
@@ -29,7 +30,7 @@ pub enum NvmlStatus {
     Answered,
     /// The first answer is still to come.
     Pending,
-    /// Turned off, or asked to let go of the driver.
+    /// The use of NVML is turned off, or the agent was asked to let go of the driver.
     Off,
     NoLibrary(String),
     /// The library's version is not the loaded driver's.
@@ -41,51 +42,56 @@ pub enum NvmlStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct NvmlGpu {
-    /// Unknown for a GPU that NVML cannot reach.
+    /// The address is unknown for a GPU that NVML cannot reach.
     pub pci: Option<PciAddress>,
     pub lost: bool,
     /// Any other error that says that the GPU cannot be used.
     pub unreachable: Option<String>,
-    /// This process may not open it, which is no fault of the GPU.
+    /// This process may not open the GPU, which is no fault of the GPU.
     pub denied: bool,
     pub uuid: Option<String>,
     pub name: Option<String>,
     pub minor: Option<u32>,
     pub memory_bytes: Option<u64>,
+    /// The major and the minor version.
     pub compute_capability: Option<(u32, u32)>,
-    /// The newest that the driver can run, as in `12.8`.
+    /// The newest CUDA version that the driver can run, as in `12.8`.
     pub cuda_version: Option<String>,
     pub is_mig_capable: bool,
-    /// Its NVLink domain and its partition of that.
+    /// The GPU's NVLink domain, and its partition of that domain.
     pub clique: Option<String>,
     pub links: Vec<Link>,
     pub links_up: usize,
     pub links_down: usize,
     /// How many links that were up in earlier answers are down. `None` until one has gone down.
     pub links_lost: Option<usize>,
-    /// `Some` while MIG mode is on.
+    /// The instances while MIG mode is on, and `None` while it is off.
     pub mig: Option<Vec<MigInstance>>,
     pub remap_pending: bool,
     pub remap_failed: bool,
-    /// The driver does not tell of remapped rows, as it may not while MIG instances exist.
+    /// The driver does not report remapped rows, which can happen while MIG instances exist.
     pub remap_hidden: bool,
-    /// These two are asked only of a card that cannot remap rows. The count is since its last reset.
+    /// The ECC errors since the last reset. This and `retirement_pending` are read only from a card
+    /// that cannot remap rows.
     pub uncorrected_errors: u64,
     pub retirement_pending: bool,
     pub recovery_action: Option<RecoveryAction>,
     pub fabric_fault: Option<FabricFault>,
-    /// Its compute mode admits no context.
+    /// The GPU's compute mode admits no context.
     pub prohibited: bool,
     pub hosts_vgpus: bool,
     pub power_brake: bool,
     pub hardware_slowdown: bool,
     pub processes: Vec<GpuProcess>,
-    /// The queries that failed, each with its error. Their fields hold the last values that are known.
+    /// The queries that failed, each with its error. Their fields hold the last values that are
+    /// known.
     pub failed: BTreeMap<Query, String>,
 }
 
-/// The calls that fail or answer together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+/// A group of calls that fail or answer together.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Query {
     Identity,
@@ -107,7 +113,8 @@ pub(crate) enum Query {
     Processes,
 }
 
-/// What the driver says must happen before the GPU is well again. It is a state, so it outlasts a missed XID.
+/// What the driver says must happen before the GPU is healthy again. The action is a state and not
+/// an event, so it still shows after an XID was missed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum RecoveryAction {
@@ -147,58 +154,77 @@ pub(crate) struct GpuProcess {
 }
 
 impl Query {
+    /// Whether the answer can show a fault, so that the GPU's health is unknown without it.
     pub fn can_find_fault(self) -> bool {
-        !matches!(self, Self::Identity | Self::Peers | Self::Virtualisation | Self::Throttling | Self::Processes)
+        !matches!(
+            self,
+            Self::Identity
+                | Self::Peers
+                | Self::Virtualisation
+                | Self::Throttling
+                | Self::Processes
+        )
     }
 }
 
 impl NvmlGpu {
-    /// Takes from an earlier answer what this one failed to tell.
+    pub(super) fn has_failed(&self, query: Query) -> bool {
+        self.failed.contains_key(&query)
+    }
+
+    /// Takes from an earlier answer the values that this one failed to give.
     fn keep_unanswered(&mut self, earlier: &Self) {
-        let hidden = self.remap_hidden.then_some(Query::Memory);
-        let unanswered: Vec<Query> = self.failed.keys().copied().chain(hidden).collect();
-        for query in unanswered {
-            match query {
-                Query::Identity => {
-                    self.uuid = self.uuid.take().or_else(|| earlier.uuid.clone());
-                    self.name = self.name.take().or_else(|| earlier.name.clone());
-                    self.minor = self.minor.or(earlier.minor);
-                    self.memory_bytes = self.memory_bytes.or(earlier.memory_bytes);
-                    self.compute_capability = self.compute_capability.or(earlier.compute_capability);
-                }
-                Query::Mig => self.mig.clone_from(&earlier.mig),
-                Query::Memory => {
-                    self.remap_pending |= earlier.remap_pending;
-                    self.remap_failed |= earlier.remap_failed;
-                    self.retirement_pending |= earlier.retirement_pending;
-                    self.uncorrected_errors = self.uncorrected_errors.max(earlier.uncorrected_errors);
-                }
-                Query::RecoveryAction => self.recovery_action = earlier.recovery_action,
-                Query::Fabric => {
-                    self.fabric_fault.clone_from(&earlier.fabric_fault);
-                    self.clique.clone_from(&earlier.clique);
-                }
-                Query::ComputeMode => self.prohibited = earlier.prohibited,
-                Query::Links => {
-                    self.links_up = earlier.links_up;
-                    self.links_down = earlier.links_down;
-                    self.links.clone_from(&earlier.links);
-                }
-                Query::Peers => self.links.clone_from(&earlier.links),
-                Query::Virtualisation => self.hosts_vgpus = earlier.hosts_vgpus,
-                Query::Throttling => {
-                    self.power_brake = earlier.power_brake;
-                    self.hardware_slowdown = earlier.hardware_slowdown;
-                }
-                Query::Processes => self.processes.clone_from(&earlier.processes),
+        let failed: Vec<Query> = self.failed.keys().copied().collect();
+        for query in failed {
+            self.keep_values_of(query, earlier);
+        }
+        if self.remap_hidden {
+            self.keep_values_of(Query::Memory, earlier);
+        }
+    }
+
+    fn keep_values_of(&mut self, query: Query, earlier: &Self) {
+        match query {
+            Query::Identity => {
+                self.uuid = self.uuid.take().or_else(|| earlier.uuid.clone());
+                self.name = self.name.take().or_else(|| earlier.name.clone());
+                self.minor = self.minor.or(earlier.minor);
+                self.memory_bytes = self.memory_bytes.or(earlier.memory_bytes);
+                self.compute_capability = self.compute_capability.or(earlier.compute_capability);
             }
+            Query::Mig => self.mig.clone_from(&earlier.mig),
+            Query::Memory => {
+                self.remap_pending |= earlier.remap_pending;
+                self.remap_failed |= earlier.remap_failed;
+                self.retirement_pending |= earlier.retirement_pending;
+                self.uncorrected_errors = self.uncorrected_errors.max(earlier.uncorrected_errors);
+            }
+            Query::RecoveryAction => self.recovery_action = earlier.recovery_action,
+            Query::Fabric => {
+                self.fabric_fault.clone_from(&earlier.fabric_fault);
+                self.clique.clone_from(&earlier.clique);
+            }
+            Query::ComputeMode => self.prohibited = earlier.prohibited,
+            Query::Links => {
+                self.links_up = earlier.links_up;
+                self.links_down = earlier.links_down;
+                self.links.clone_from(&earlier.links);
+            }
+            Query::Peers => self.links.clone_from(&earlier.links),
+            Query::Virtualisation => self.hosts_vgpus = earlier.hosts_vgpus,
+            Query::Throttling => {
+                self.power_brake = earlier.power_brake;
+                self.hardware_slowdown = earlier.hardware_slowdown;
+            }
+            Query::Processes => self.processes.clone_from(&earlier.processes),
         }
     }
 
     fn count_lost_links(&mut self, earlier: &Self) {
-        if self.mig.is_none() && (self.links_up < earlier.links_up || earlier.links_lost.is_some()) {
-            let most = earlier.links_up + earlier.links_lost.unwrap_or(0);
-            self.links_lost = Some(most.saturating_sub(self.links_up));
+        let has_ever_lost_one = self.links_up < earlier.links_up || earlier.links_lost.is_some();
+        if self.mig.is_none() && has_ever_lost_one {
+            let most_ever_up = earlier.links_up + earlier.links_lost.unwrap_or(0);
+            self.links_lost = Some(most_ever_up.saturating_sub(self.links_up));
         }
     }
 }
@@ -206,44 +232,85 @@ impl NvmlGpu {
 impl NvmlReport {
     /// A report with no answer in it.
     pub fn empty(status: NvmlStatus) -> Self {
-        Self { status, ..Self::default() }
+        Self {
+            status,
+            ..Self::default()
+        }
     }
 
-    /// Each card's UUID, which the inventory does not have for one that is divided.
+    /// Each card's UUID. The inventory does not have the UUID of a card that is divided.
     pub fn card_uuids(&self) -> BTreeMap<PciAddress, String> {
-        self.gpus.iter().filter_map(|gpu| gpu.pci.zip(gpu.uuid.clone())).collect()
+        let mut uuids = BTreeMap::new();
+        for gpu in &self.gpus {
+            if let (Some(pci), Some(uuid)) = (gpu.pci, &gpu.uuid) {
+                uuids.insert(pci, uuid.clone());
+            }
+        }
+        uuids
     }
 
-    /// Takes a newer report. What that one failed to tell keeps its last value.
+    /// Replaces this report with a newer one. What the newer one failed to give keeps its last
+    /// value.
     pub fn update(&mut self, mut newer: Self) {
         if newer.status != NvmlStatus::Answered {
-            return self.lapse(newer.status);
+            self.mark_stale(newer.status);
+            return;
         }
-        let known = self.gpus.iter().chain(&self.unopened).filter(|old| old.pci.is_some());
-        let earlier = |gpu: &NvmlGpu| known.clone().find(|old| old.pci == gpu.pci);
+
         for gpu in &mut newer.gpus {
-            if let Some(earlier) = earlier(gpu) {
+            if let Some(earlier) = self.last_answer_for(gpu) {
                 gpu.keep_unanswered(earlier);
             }
         }
-        // MIG mode turns a card's links off, and with them its peers' links to it.
-        let has_new_mig_parent =
-            newer.gpus.iter().any(|gpu| gpu.mig.is_some() && earlier(gpu).is_some_and(|old| old.mig.is_none()));
-        for gpu in newer.gpus.iter_mut().filter(|_| !has_new_mig_parent) {
-            if let Some(earlier) = earlier(gpu) {
-                gpu.count_lost_links(earlier);
+
+        // MIG mode turns a card's links off, and with them its peers' links to it. Those links are
+        // not lost.
+        if !newer.gpus.iter().any(|gpu| self.has_entered_mig_mode(gpu)) {
+            for gpu in &mut newer.gpus {
+                if let Some(earlier) = self.last_answer_for(gpu) {
+                    gpu.count_lost_links(earlier);
+                }
             }
         }
-        newer.unopened = known.filter(|old| newer.gpus.iter().all(|gpu| gpu.pci != old.pci)).cloned().collect();
+
+        newer.unopened = self
+            .last_answers()
+            .filter(|earlier| !newer.has_gpu_at(earlier.pci))
+            .cloned()
+            .collect();
         *self = newer;
     }
 
-    /// Keeps the lasting facts of this answer under a new status.
-    pub fn lapse(&mut self, status: NvmlStatus) {
+    /// Sets the status that says why there is no new answer, and keeps the lasting facts of the
+    /// last one.
+    fn mark_stale(&mut self, status: NvmlStatus) {
         self.status = status;
         for gpu in &mut self.gpus {
             gpu.processes.clear();
         }
+    }
+
+    pub(super) fn has_gpu_at(&self, pci: Option<PciAddress>) -> bool {
+        self.gpus.iter().any(|gpu| gpu.pci == pci)
+    }
+
+    /// The last answer for each GPU that NVML has ever opened.
+    fn last_answers(&self) -> impl Iterator<Item = &NvmlGpu> {
+        self.gpus
+            .iter()
+            .chain(&self.unopened)
+            .filter(|gpu| gpu.pci.is_some())
+    }
+
+    fn last_answer_for(&self, newer: &NvmlGpu) -> Option<&NvmlGpu> {
+        self.last_answers().find(|earlier| earlier.pci == newer.pci)
+    }
+
+    fn has_entered_mig_mode(&self, newer: &NvmlGpu) -> bool {
+        let was_whole = self
+            .last_answer_for(newer)
+            .is_some_and(|earlier| earlier.mig.is_none());
+        was_whole && newer.mig.is_some()
     }
 }
 
@@ -251,31 +318,61 @@ impl NvmlReport {
 mod tests {
     use super::*;
 
+    /// What is known of one GPU after these answers for it.
     fn after(answers: impl IntoIterator<Item = NvmlGpu>) -> NvmlGpu {
         let mut report = NvmlReport::default();
         for gpu in answers {
-            let gpus = vec![NvmlGpu { pci: "01:00.0".parse().ok(), ..gpu }];
-            report.update(NvmlReport { gpus, ..NvmlReport::default() });
+            let gpus = vec![NvmlGpu {
+                pci: "01:00.0".parse().ok(),
+                ..gpu
+            }];
+            report.update(NvmlReport {
+                gpus,
+                ..NvmlReport::default()
+            });
         }
         report.gpus.remove(0)
     }
 
+    fn up(links_up: usize) -> NvmlGpu {
+        NvmlGpu {
+            links_up,
+            ..NvmlGpu::default()
+        }
+    }
+
     #[test]
     fn only_an_answer_replaces_a_value() {
-        let sick = NvmlGpu { remap_failed: true, prohibited: true, ..NvmlGpu::default() };
-        let failed = NvmlGpu { failed: [(Query::Memory, "error".to_owned())].into(), ..NvmlGpu::default() };
-        let hidden = NvmlGpu { remap_hidden: true, ..NvmlGpu::default() };
-        let kept = after([sick.clone(), failed.clone(), hidden]);
-        assert_eq!((kept.remap_failed, kept.prohibited), (true, false));
-        assert!(!after([sick, failed, NvmlGpu::default()]).remap_failed);
+        let faulty = NvmlGpu {
+            remap_failed: true,
+            prohibited: true,
+            ..NvmlGpu::default()
+        };
+        let failed = NvmlGpu {
+            failed: [(Query::Memory, "error".to_owned())].into(),
+            ..NvmlGpu::default()
+        };
+        let hidden = NvmlGpu {
+            remap_hidden: true,
+            ..NvmlGpu::default()
+        };
+
+        let kept = after([faulty.clone(), failed.clone(), hidden]);
+        assert!(kept.remap_failed);
+        assert!(!kept.prohibited);
+        assert!(!after([faulty, failed, NvmlGpu::default()]).remap_failed);
     }
 
     #[test]
     fn a_link_is_lost_only_if_it_was_up() {
-        let up = |links_up| NvmlGpu { links_up, ..NvmlGpu::default() };
         assert_eq!(after([up(4), up(4), up(8)]).links_lost, None);
         assert_eq!(after([up(0), up(12), up(10), up(11)]).links_lost, Some(1));
         assert_eq!(after([up(12), up(0), up(12)]).links_lost, Some(0));
-        assert_eq!(after([up(12), NvmlGpu { mig: Some(Vec::new()), ..up(0) }]).links_lost, None);
+
+        let in_mig_mode = NvmlGpu {
+            mig: Some(Vec::new()),
+            ..up(0)
+        };
+        assert_eq!(after([up(12), in_mig_mode]).links_lost, None);
     }
 }

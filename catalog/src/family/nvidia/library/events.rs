@@ -1,13 +1,13 @@
-//! The errors that the driver announces.
+//! The errors that the driver announces as events.
 
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
-use nvml_wrapper::{EventSet, Nvml};
+use nvml_wrapper::{Device, EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
 
-use crate::family::nvidia::library::call::address;
+use crate::family::nvidia::library::call::OpenGpu;
 use crate::family::nvidia::xid;
 use crate::model::fault::Fault;
 use crate::model::pci::PciAddress;
@@ -20,68 +20,118 @@ const XID_DOUBLE_BIT_ECC: u32 = 48;
 pub(super) struct Events {
     nvml: &'static Nvml,
     set: Option<EventSet<'static>>,
-    /// Kept because a lost GPU can no longer be asked for its address.
-    watched: Vec<(nvmlDevice_t, PciAddress)>,
+    watched: Vec<WatchedGpu>,
+}
+
+#[derive(Debug)]
+struct WatchedGpu {
+    handle: nvmlDevice_t,
+    /// The address is kept because a lost GPU can no longer be asked for it.
+    pci: PciAddress,
 }
 
 impl Events {
     pub fn new(nvml: &'static Nvml) -> Self {
-        Self { nvml, set: None, watched: Vec::new() }
+        Self {
+            nvml,
+            set: None,
+            watched: Vec::new(),
+        }
     }
 
+    /// Subscribes to the errors of each GPU that is not watched yet.
     pub fn watch(&mut self) {
         if self.set.is_none() {
             self.set = self.nvml.create_event_set().ok();
         }
-        let (Some(events), Ok(register)) = (&self.set, &self.nvml.lib().nvmlDeviceRegisterEvents) else { return };
-        for device in
-            (0..self.nvml.device_count().unwrap_or(0)).filter_map(|index| self.nvml.device_by_index(index).ok())
-        {
-            let Ok(pci) = address(&device) else { continue };
-            if self.watched.iter().any(|&(_, watched)| watched == pci) {
+        let Some(set) = &self.set else { return };
+        if self.nvml.lib().nvmlDeviceRegisterEvents.is_err() {
+            return;
+        }
+
+        // The report tells of a failure to count the GPUs, or to open one of them.
+        let count = self.nvml.device_count().unwrap_or(0);
+        for index in 0..count {
+            let Ok(OpenGpu { device, pci }) = OpenGpu::open(self.nvml, index) else {
+                continue;
+            };
+            if self.watched.iter().any(|watched| watched.pci == pci) {
                 continue;
             }
-            let wanted = EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR;
-            let types = device.supported_event_types().map_or(wanted, |supported| supported & wanted);
-            // SAFETY: both handles are live. The crate's own call frees the whole set when one GPU refuses.
-            let (handle, status) =
-                unsafe { (device.handle(), register(device.handle(), types.bits(), events.handle())) };
-            if nvml_try(status).is_ok() {
-                self.watched.push((handle, pci));
+            if let Ok(handle) = register(&device, set) {
+                self.watched.push(WatchedGpu { handle, pci });
             }
         }
     }
 
+    /// Waits up to `timeout` for an error of a watched GPU. Where NVML cannot wait, this sleeps
+    /// instead, so that the caller's loop does not spin.
     pub fn next(&self, timeout: Duration) -> Option<Fault> {
-        let wait = |events: &EventSet<'_>| {
-            let wait = nvml_sym(self.nvml.lib().nvmlEventSetWait_v2.as_ref())?;
-            let mut data = nvmlEventData_t {
-                device: std::ptr::null_mut(),
-                eventType: 0,
-                eventData: 0,
-                gpuInstanceId: 0,
-                computeInstanceId: 0,
-            };
-            let milliseconds = timeout.as_millis().try_into().unwrap_or(u32::MAX);
-            // SAFETY: the set is live and `data` is writable. The crate's own call drops the instance ids.
-            nvml_try(unsafe { wait(events.handle(), &raw mut data, milliseconds) }).map(|()| data)
+        let Some(set) = &self.set else {
+            std::thread::sleep(timeout);
+            return None;
         };
-        let data = match self.set.as_ref().map(wait) {
-            Some(Ok(data)) => data,
-            Some(Err(NvmlError::Timeout)) => return None,
-            _ => {
+
+        match wait(self.nvml, set, timeout) {
+            Ok(event) => self.fault_of(&event),
+            Err(NvmlError::Timeout) => None,
+            Err(_) => {
                 std::thread::sleep(timeout);
-                return None;
+                None
             }
-        };
-        let &(_, pci) = self.watched.iter().find(|(handle, _)| *handle == data.device)?;
-        match EventTypes::from_bits_truncate(data.eventType) {
+        }
+    }
+
+    fn fault_of(&self, event: &nvmlEventData_t) -> Option<Fault> {
+        let gpu = self.watched.iter().find(|gpu| gpu.handle == event.device)?;
+
+        match EventTypes::from_bits_truncate(event.eventType) {
             EventTypes::CRITICAL_XID_ERROR => {
-                let gpu_instance = Some(data.gpuInstanceId).filter(|&id| id != NO_INSTANCE);
-                Some(xid::fault(data.eventData.try_into().ok()?, pci, gpu_instance))
+                let xid = u32::try_from(event.eventData).ok()?;
+                let gpu_instance = match event.gpuInstanceId {
+                    NO_INSTANCE => None,
+                    id => Some(id),
+                };
+                Some(xid::fault(xid, gpu.pci, gpu_instance))
             }
-            EventTypes::DOUBLE_BIT_ECC_ERROR => Some(xid::fault(XID_DOUBLE_BIT_ECC, pci, None)),
+            EventTypes::DOUBLE_BIT_ECC_ERROR => Some(xid::fault(XID_DOUBLE_BIT_ECC, gpu.pci, None)),
             _ => None,
         }
     }
+}
+
+/// Adds a GPU to the set, and returns the handle that its events will carry. The crate's own call
+/// frees the whole set when one GPU refuses.
+fn register(device: &Device<'_>, set: &EventSet<'_>) -> Result<nvmlDevice_t, NvmlError> {
+    let register_events = nvml_sym(device.nvml().lib().nvmlDeviceRegisterEvents.as_ref())?;
+    let mut types = EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR;
+    if let Ok(supported) = device.supported_event_types() {
+        types &= supported;
+    }
+    let types = types.bits();
+
+    // SAFETY: NVML is never shut down, so the handle stays live.
+    let handle = unsafe { device.handle() };
+    // SAFETY: both handles are live.
+    let status = unsafe { register_events(handle, types, set.handle()) };
+    nvml_try(status)?;
+    Ok(handle)
+}
+
+/// Waits for the set's next event. The crate's own call drops the instance ids.
+fn wait(nvml: &Nvml, set: &EventSet<'_>, timeout: Duration) -> Result<nvmlEventData_t, NvmlError> {
+    let wait_for_event = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
+    let milliseconds = u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX);
+    let mut event = nvmlEventData_t {
+        device: std::ptr::null_mut(),
+        eventType: 0,
+        eventData: 0,
+        gpuInstanceId: 0,
+        computeInstanceId: 0,
+    };
+
+    // SAFETY: the set is live and `event` is writable.
+    let status = unsafe { wait_for_event(set.handle(), &raw mut event, milliseconds) };
+    nvml_try(status)?;
+    Ok(event)
 }

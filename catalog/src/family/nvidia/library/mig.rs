@@ -2,79 +2,173 @@
 
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::struct_wrappers::device::DeviceAttributes;
+use nvml_wrapper_sys::bindings::NVML_DEVICE_MIG_ENABLE;
 
-use crate::family::nvidia::library::call::{ask, supported};
+use crate::family::nvidia::library::call::{supported, value_or_record};
 use crate::family::nvidia::report::{MigInstance, NvmlGpu, Query};
+
+/// What identifies a MIG device within its card.
+#[derive(Clone, Copy)]
+pub(super) struct InstanceIds {
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
 
 pub(super) fn read(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let layout = layout(device, gpu.memory_bytes);
-    gpu.mig = ask(gpu, Query::Mig, layout).flatten();
+    gpu.mig = value_or_record(gpu, Query::Mig, layout).flatten();
 }
 
-/// `None` while MIG mode is off. Half a layout is no answer, so one call that fails makes all of it fail.
-fn layout(parent: &Device<'_>, parent_memory: Option<u64>) -> Result<Option<Vec<MigInstance>>, NvmlError> {
-    if parent.mig_mode()?.current != 1 {
+pub(super) fn is_enabled(card: &Device<'_>) -> Result<bool, NvmlError> {
+    Ok(card.mig_mode()?.current == NVML_DEVICE_MIG_ENABLE)
+}
+
+/// Gives `None` while MIG mode is off. Half a layout is no answer, so one call that fails makes all
+/// of it fail.
+fn layout(
+    card: &Device<'_>,
+    card_memory: Option<u64>,
+) -> Result<Option<Vec<MigInstance>>, NvmlError> {
+    if !is_enabled(card)? {
         return Ok(None);
     }
-    let mut instances = Vec::new();
+
     // The count is the most that there can be, and the indices have holes.
-    for index in 0..supported(parent.mig_device_count())?.unwrap_or(0) {
-        let instance = parent.mig_device_by_index(index).and_then(|device| instance(&device, parent_memory));
-        instances.extend(supported(instance)?);
+    let count = supported(card.mig_device_count())?.unwrap_or(0);
+    let mut instances = Vec::new();
+    for index in 0..count {
+        if let Some(instance) = supported(read_instance(card, index, card_memory))? {
+            instances.push(instance);
+        }
     }
     Ok(Some(instances))
 }
 
-/// The ids of a MIG device's GPU instance and compute instance.
-pub(super) fn instance_ids(device: &Device<'_>) -> Result<[u32; 2], NvmlError> {
-    let library = device.nvml().lib();
-    let [gpu_instance, compute_instance] =
-        [&library.nvmlDeviceGetGpuInstanceId, &library.nvmlDeviceGetComputeInstanceId].map(|call| {
-            let call = nvml_sym(call.as_ref())?;
-            let mut id = 0;
-            // SAFETY: the handle is live and `id` is writable. The crate does not wrap these calls.
-            nvml_try(unsafe { call(device.handle(), &raw mut id) }).map(|()| id)
-        });
-    Ok([gpu_instance?, compute_instance?])
+fn read_instance(
+    card: &Device<'_>,
+    index: u32,
+    card_memory: Option<u64>,
+) -> Result<MigInstance, NvmlError> {
+    let device = card.mig_device_by_index(index)?;
+    let ids = instance_ids(&device)?;
+    let attributes = supported(device.attributes())?;
+    let memory = supported(device.memory_info())?;
+    let name = supported(device.name())?;
+    let uuid = supported(device.uuid())?;
+
+    let mut instance = MigInstance {
+        gpu_instance: ids.gpu_instance,
+        compute_instance: ids.compute_instance,
+        uuid,
+        memory_bytes: memory.map(|memory| memory.total),
+        profile: name.as_deref().and_then(profile_in_name),
+        multiprocessors: None,
+    };
+    if let Some(attributes) = attributes {
+        complete_from_attributes(&mut instance, &attributes, card_memory);
+    }
+    Ok(instance)
 }
 
-fn instance(device: &Device<'_>, parent_memory: Option<u64>) -> Result<MigInstance, NvmlError> {
-    let [gpu_instance, compute_instance] = instance_ids(device)?;
-    let shape = supported(device.attributes())?;
-    let memory = supported(device.memory_info())?;
-    let memory_bytes = memory.map(|memory| memory.total).or(shape.as_ref().map(|shape| shape.memory_size_mb << 20));
-    // The name ends in the profile, suffixes included: `NVIDIA A100-SXM4-40GB MIG 1g.5gb+me`.
-    let named = supported(device.name())?.and_then(|name| Some(name.split_once(" MIG ")?.1.to_owned()));
-    let derived = || {
-        let shape = shape.as_ref()?;
-        profile(shape.gpu_instance_slice_count, shape.compute_instance_slice_count, memory_bytes?, parent_memory?)
-    };
-    Ok(MigInstance {
-        gpu_instance,
-        compute_instance,
-        uuid: supported(device.uuid())?,
-        memory_bytes,
-        profile: named.or_else(derived),
-        multiprocessors: shape.as_ref().map(|shape| shape.multiprocessor_count).filter(|&count| count > 0),
+/// The crate does not wrap these two calls.
+pub(super) fn instance_ids(device: &Device<'_>) -> Result<InstanceIds, NvmlError> {
+    let gpu_instance = gpu_instance_id(device);
+    let compute_instance = compute_instance_id(device);
+    Ok(InstanceIds {
+        gpu_instance: gpu_instance?,
+        compute_instance: compute_instance?,
     })
 }
 
-/// `1g.10gb`, or `1c.3g.40gb` for part of a GPU instance. The size is in eighths of the card's memory in whole GiB.
-fn profile(gpu_slices: u32, compute_slices: u32, memory: u64, parent_memory: u64) -> Option<String> {
-    let eighths = memory.checked_mul(8)?.div_ceil(parent_memory.max(1));
-    let size = (eighths.checked_mul(parent_memory.div_ceil(1 << 30))? + 4) / 8;
-    let part = if compute_slices == gpu_slices { String::new() } else { format!("{compute_slices}c.") };
-    Some(format!("{part}{gpu_slices}g.{size}gb"))
+fn gpu_instance_id(device: &Device<'_>) -> Result<u32, NvmlError> {
+    let get_id = nvml_sym(device.nvml().lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
+    let mut id = 0;
+    // SAFETY: the handle is live and `id` is writable.
+    let status = unsafe { get_id(device.handle(), &raw mut id) };
+    nvml_try(status)?;
+    Ok(id)
+}
+
+fn compute_instance_id(device: &Device<'_>) -> Result<u32, NvmlError> {
+    let get_id = nvml_sym(device.nvml().lib().nvmlDeviceGetComputeInstanceId.as_ref())?;
+    let mut id = 0;
+    // SAFETY: the handle is live and `id` is writable.
+    let status = unsafe { get_id(device.handle(), &raw mut id) };
+    nvml_try(status)?;
+    Ok(id)
+}
+
+/// An instance's name ends in its profile, suffixes included: `NVIDIA A100-SXM4-40GB MIG
+/// 1g.5gb+me`.
+fn profile_in_name(name: &str) -> Option<String> {
+    let (_model, profile) = name.split_once(" MIG ")?;
+    Some(profile.to_owned())
+}
+
+/// Fills in what the other calls have not given.
+fn complete_from_attributes(
+    instance: &mut MigInstance,
+    attributes: &DeviceAttributes,
+    card_memory: Option<u64>,
+) {
+    if attributes.multiprocessor_count > 0 {
+        instance.multiprocessors = Some(attributes.multiprocessor_count);
+    }
+
+    let memory = instance
+        .memory_bytes
+        .unwrap_or(attributes.memory_size_mb << 20);
+    instance.memory_bytes = Some(memory);
+
+    if instance.profile.is_none()
+        && let Some(card_memory) = card_memory
+    {
+        instance.profile = derive_profile(
+            attributes.gpu_instance_slice_count,
+            attributes.compute_instance_slice_count,
+            memory,
+            card_memory,
+        );
+    }
+}
+
+/// Makes a name such as `1g.10gb`, or `1c.3g.40gb` for part of a GPU instance. The size is a whole
+/// number of eighths of the card's memory, which is counted in whole GiB.
+fn derive_profile(
+    gpu_slices: u32,
+    compute_slices: u32,
+    memory: u64,
+    card_memory: u64,
+) -> Option<String> {
+    let eighths = memory.checked_mul(8)?.div_ceil(card_memory.max(1));
+    let card_gib = card_memory.div_ceil(1 << 30);
+    let size = (eighths.checked_mul(card_gib)? + 4) / 8;
+
+    if compute_slices == gpu_slices {
+        Some(format!("{gpu_slices}g.{size}gb"))
+    } else {
+        Some(format!("{compute_slices}c.{gpu_slices}g.{size}gb"))
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::profile;
+    use super::derive_profile;
 
     #[test]
     fn profiles_are_named_as_the_vendor_names_them() {
-        assert_eq!(profile(1, 1, 4864 << 20, 40960 << 20).unwrap(), "1g.5gb");
-        assert_eq!(profile(3, 3, 40192 << 20, 81559 << 20).unwrap(), "3g.40gb");
-        assert_eq!(profile(3, 1, 19968 << 20, 40960 << 20).unwrap(), "1c.3g.20gb");
+        assert_eq!(
+            derive_profile(1, 1, 4864 << 20, 40960 << 20).unwrap(),
+            "1g.5gb"
+        );
+        assert_eq!(
+            derive_profile(3, 3, 40192 << 20, 81559 << 20).unwrap(),
+            "3g.40gb"
+        );
+        assert_eq!(
+            derive_profile(3, 1, 19968 << 20, 40960 << 20).unwrap(),
+            "1c.3g.20gb"
+        );
     }
 }

@@ -3,9 +3,11 @@
 
 mod call;
 mod events;
+mod fabric;
+mod gpm;
 mod links;
 mod mig;
-pub(crate) mod sampler;
+pub(super) mod sampler;
 mod state;
 
 use std::collections::HashMap;
@@ -14,10 +16,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use itertools::Itertools;
+use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
 
-use self::call::{address, ask};
+use self::call::{OpenGpu, value_or_record};
 use self::events::Events;
 use self::links::LinkCache;
 use self::sampler::NvmlSampler;
@@ -30,7 +32,7 @@ use crate::model::pci::PciAddress;
 pub struct NvmlLibrary {
     nvml: &'static Nvml,
     events: Events,
-    /// The facts that never change, of each GPU that has given all of them.
+    /// The facts that never change, for each GPU that has given all of them.
     identities: HashMap<PciAddress, NvmlGpu>,
     links: LinkCache,
 }
@@ -42,72 +44,62 @@ impl NvmlLibrary {
         if let Some(path) = path {
             builder.lib_path(path.as_os_str());
         }
-        match builder.init() {
-            Ok(nvml) => {
-                let nvml = Box::leak(Box::new(nvml));
-                Ok(Self { nvml, events: Events::new(nvml), identities: HashMap::new(), links: LinkCache::default() })
-            }
-            Err(NvmlError::LibloadingError(error)) => {
-                Err(NvmlStatus::NoLibrary(error.source().map_or_else(|| error.to_string(), ToString::to_string)))
-            }
-            Err(NvmlError::LibRmVersionMismatch) => Err(NvmlStatus::Mismatch),
-            Err(error) => Err(NvmlStatus::Failed(error.to_string())),
-        }
+        let nvml = builder.init().map_err(load_failure)?;
+        let nvml = Box::leak(Box::new(nvml));
+
+        Ok(Self {
+            nvml,
+            events: Events::new(nvml),
+            identities: HashMap::new(),
+            links: LinkCache::default(),
+        })
     }
 
-    /// Asks about every GPU. A call that fails leaves only its own field unknown, and is made again the next time.
+    /// Asks about every GPU. A call that fails leaves only its own field unknown, and is made again
+    /// for the next report.
     pub fn report(&mut self) -> NvmlReport {
-        let nvml = self.nvml;
-        let count = match nvml.device_count() {
+        let count = match self.nvml.device_count() {
             Ok(count) => count,
             Err(error) => return NvmlReport::empty(NvmlStatus::Failed(error.to_string())),
         };
-        let open = |index: u32| -> Result<(Device<'_>, PciAddress), NvmlError> {
-            let device = nvml.device_by_index(index)?;
-            let pci = address(&device)?;
-            Ok((device, pci))
-        };
-        let handles = (0..count).map(open).collect_vec();
-        let opened = handles.iter().flatten().collect_vec();
-        let describe = |handle: &Result<(Device<'_>, PciAddress), NvmlError>| match handle {
-            Ok((device, pci)) => {
-                let mut gpu = self.identity(device, *pci);
-                mig::read(device, &mut gpu);
-                state::read(device, &mut gpu);
-                self.links.read(device, *pci, &opened, &mut gpu);
-                gpu
-            }
-            Err(error) => call::unopened(error),
-        };
+        let attempts = (0..count)
+            .map(|index| OpenGpu::open(self.nvml, index))
+            .collect_vec();
+        let open_gpus = attempts.iter().flatten().collect_vec();
+
         let mut report = NvmlReport::empty(NvmlStatus::Answered);
-        report.gpus = handles.iter().map(describe).collect();
+        for attempt in &attempts {
+            let gpu = match attempt {
+                Ok(open) => self.describe(open, &open_gpus),
+                Err(error) => call::describe_unopened(error),
+            };
+            report.gpus.push(gpu);
+        }
         report
     }
 
-    fn identity(&mut self, device: &Device<'_>, pci: PciAddress) -> NvmlGpu {
-        if let Some(known) = self.identities.get(&pci) {
+    fn describe(&mut self, open: &OpenGpu, all: &[&OpenGpu]) -> NvmlGpu {
+        let mut gpu = self.identity(open);
+        mig::read(&open.device, &mut gpu);
+        state::read(&open.device, &mut gpu);
+        self.links.read(open, all, &mut gpu);
+        gpu
+    }
+
+    fn identity(&mut self, open: &OpenGpu) -> NvmlGpu {
+        if let Some(known) = self.identities.get(&open.pci) {
             return known.clone();
         }
-        let mut gpu = NvmlGpu { pci: Some(pci), ..NvmlGpu::default() };
-        gpu.uuid = ask(&mut gpu, Query::Identity, device.uuid());
-        gpu.name = ask(&mut gpu, Query::Identity, device.name());
-        gpu.minor = ask(&mut gpu, Query::Identity, device.minor_number());
-        gpu.memory_bytes = ask(&mut gpu, Query::Identity, device.memory_info()).map(|memory| memory.total);
-        gpu.compute_capability = ask(&mut gpu, Query::Identity, device.cuda_compute_capability())
-            .and_then(|capability| Some((capability.major.try_into().ok()?, capability.minor.try_into().ok()?)));
-        gpu.cuda_version = self
-            .nvml
-            .sys_cuda_driver_version()
-            .ok()
-            .map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
-        gpu.is_mig_capable = device.mig_mode().is_ok();
+
+        let gpu = read_identity(open);
         if gpu.failed.is_empty() {
-            self.identities.insert(pci, gpu.clone());
+            self.identities.insert(open.pci, gpu.clone());
         }
         gpu
     }
 
-    /// NVML may be called from several threads, so samples can be taken beside the wait for errors.
+    /// Returns a function that makes a sampler on another thread. NVML may be called from several
+    /// threads, so samples can be taken while this one waits for errors.
     pub fn sampler(&self) -> impl FnOnce() -> NvmlSampler + Send + use<> {
         let nvml = self.nvml;
         move || NvmlSampler::new(nvml)
@@ -122,4 +114,44 @@ impl NvmlLibrary {
     pub fn next_event(&self, timeout: Duration) -> Option<Fault> {
         self.events.next(timeout)
     }
+}
+
+fn load_failure(error: NvmlError) -> NvmlStatus {
+    match error {
+        NvmlError::LibloadingError(error) => match error.source() {
+            Some(cause) => NvmlStatus::NoLibrary(cause.to_string()),
+            None => NvmlStatus::NoLibrary(error.to_string()),
+        },
+        NvmlError::LibRmVersionMismatch => NvmlStatus::Mismatch,
+        error => NvmlStatus::Failed(error.to_string()),
+    }
+}
+
+fn read_identity(open: &OpenGpu) -> NvmlGpu {
+    let device = &open.device;
+    let mut gpu = NvmlGpu {
+        pci: Some(open.pci),
+        ..NvmlGpu::default()
+    };
+
+    gpu.uuid = value_or_record(&mut gpu, Query::Identity, device.uuid());
+    gpu.name = value_or_record(&mut gpu, Query::Identity, device.name());
+    gpu.minor = value_or_record(&mut gpu, Query::Identity, device.minor_number());
+
+    let memory = value_or_record(&mut gpu, Query::Identity, device.memory_info());
+    gpu.memory_bytes = memory.map(|memory| memory.total);
+
+    let capability = value_or_record(&mut gpu, Query::Identity, device.cuda_compute_capability());
+    if let Some(capability) = capability
+        && let Ok(major) = u32::try_from(capability.major)
+        && let Ok(minor) = u32::try_from(capability.minor)
+    {
+        gpu.compute_capability = Some((major, minor));
+    }
+
+    if let Ok(version) = device.nvml().sys_cuda_driver_version() {
+        gpu.cuda_version = Some(format!("{}.{}", version / 1000, version % 1000 / 10));
+    }
+    gpu.is_mig_capable = device.mig_mode().is_ok();
+    gpu
 }

@@ -1,20 +1,19 @@
-//! The calls that tell what a GPU is doing. A call that fails gives no reading.
+//! The calls that tell what a GPU is doing. Most GPUs lack some of them, so a call that fails just
+//! gives no reading.
 //!
 //! `pcie_throughput` is never called, because it measures for 20 ms.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::enums::gpm::GpmMetricId;
-use nvml_wrapper::gpm::{GpmSample, gpm_metrics_get};
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
-use crate::family::nvidia::library::call::{address, long_field};
-use crate::family::nvidia::library::mig::instance_ids;
+use crate::family::nvidia::library::call::{OpenGpu, field_u64};
+use crate::family::nvidia::library::gpm::{self, Gpm, Target};
+use crate::family::nvidia::library::mig::{self, InstanceIds};
 use crate::family::nvidia::library::state::remapped_rows;
 use crate::model::pci::PciAddress;
 use crate::model::sample::{Effort, ProbedSample, ProcessUse, Sample, Throttle};
@@ -23,203 +22,293 @@ const MEMORY_TEMPERATURE_FIELD: u32 = 82;
 const NVLINK_SENT_FIELD: u32 = 138;
 const NVLINK_RECEIVED_FIELD: u32 = 139;
 const ALL_LINKS: u32 = u32::MAX;
-const MIB: f64 = 1_048_576.0;
-const THROTTLE_BITS: [(u64, Throttle); 4] =
-    [(0x4, Throttle::Power), (0x60, Throttle::Thermal), (0x8, Throttle::Hardware), (0x80, Throttle::PowerBrake)];
-/// Each with its name in DCGM, and the factor to that one's unit.
-const GPM_METRICS: [(GpmMetricId, &str, f64); 5] = [
-    (GpmMetricId::GraphicsUtil, "PROF_GR_ENGINE_ACTIVE", 0.01),
-    (GpmMetricId::AnyTensorUtil, "PROF_PIPE_TENSOR_ACTIVE", 0.01),
-    (GpmMetricId::DramBwUtil, "PROF_DRAM_ACTIVE", 0.01),
-    (GpmMetricId::PcieTxPerSec, "PROF_PCIE_TX_BYTES", MIB),
-    (GpmMetricId::PcieRxPerSec, "PROF_PCIE_RX_BYTES", MIB),
+const THROTTLE_BITS: [(u64, Throttle); 4] = [
+    (0x4, Throttle::Power),
+    (0x60, Throttle::Thermal),
+    (0x8, Throttle::Hardware),
+    (0x80, Throttle::PowerBrake),
 ];
-/// Two GPM samples must be this far apart. Beyond the upper end, their mean says nothing of the present.
-const GPM_GAP: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(300);
-
-/// A card, and the GPU instance if it is about one.
-type Subject = (PciAddress, Option<u32>);
 
 pub struct NvmlSampler {
     nvml: &'static Nvml,
-    handles: HashMap<PciAddress, Device<'static>>,
-    last_gpm: HashMap<Subject, (Instant, GpmSample<'static>)>,
+    open_gpus: HashMap<PciAddress, OpenGpu>,
+    gpm: Gpm,
 }
 
 impl std::fmt::Debug for NvmlSampler {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("NvmlSampler").finish_non_exhaustive()
+        formatter
+            .debug_struct("NvmlSampler")
+            .finish_non_exhaustive()
     }
-}
-
-fn note(sample: &mut Sample, name: &str, value: Option<impl Into<f64>>) {
-    sample.vendor_fields.extend(value.map(|value| (name.to_owned(), value.into())));
 }
 
 impl NvmlSampler {
     pub(super) fn new(nvml: &'static Nvml) -> Self {
-        Self { nvml, handles: HashMap::new(), last_gpm: HashMap::new() }
+        Self {
+            nvml,
+            open_gpus: HashMap::new(),
+            gpm: Gpm::default(),
+        }
     }
 
     /// Samples these cards and their MIG instances, and touches no other.
     pub fn take(&mut self, cards: &[(PciAddress, Effort)]) -> Vec<ProbedSample> {
         let mut samples = Vec::new();
         for &(pci, effort) in cards {
-            if let Some(device) = self.handles.remove(&pci).or_else(|| self.open(pci)) {
-                self.sample_card(&device, pci, effort, &mut samples);
-                self.handles.insert(pci, device);
-            }
+            let Some(card) = self.open_gpus.remove(&pci).or_else(|| self.open(pci)) else {
+                continue;
+            };
+            samples.extend(self.sample_card(&card, effort));
+            self.open_gpus.insert(pci, card);
         }
         samples
     }
 
-    fn open(&self, pci: PciAddress) -> Option<Device<'static>> {
-        let nvml = self.nvml;
-        let mut all = (0..nvml.device_count().ok()?).filter_map(|index| nvml.device_by_index(index).ok());
-        all.find(|device| address(device).is_ok_and(|other| other == pci))
+    fn open(&self, pci: PciAddress) -> Option<OpenGpu> {
+        // The report tells of a failure to count the GPUs, or to open one of them.
+        let count = self.nvml.device_count().unwrap_or(0);
+        for index in 0..count {
+            if let Ok(gpu) = OpenGpu::open(self.nvml, index)
+                && gpu.pci == pci
+            {
+                return Some(gpu);
+            }
+        }
+        None
     }
 
-    fn sample_card(
-        &mut self,
-        device: &Device<'static>,
-        pci: PciAddress,
-        effort: Effort,
-        samples: &mut Vec<ProbedSample>,
-    ) {
-        let mut card = read_sensors(device);
-        let processes = processes(device);
-        let has_gpm = effort >= Effort::Held && device.gpm_support().is_ok_and(|is_supported| is_supported);
+    /// Returns a sample for each of the card's MIG instances, and then one for the card.
+    fn sample_card(&mut self, card: &OpenGpu, effort: Effort) -> Vec<ProbedSample> {
+        let device = &card.device;
+        let mut sample = read_sensors(device);
+        let processes = running_processes(device);
+        let has_gpm = effort >= Effort::Held && device.gpm_support().unwrap_or(false);
         if effort == Effort::Full {
-            read_counters(device, &mut card);
+            read_traffic(device, &mut sample);
+            read_error_counters(device, &mut sample);
+            read_memory_temperature(device, &mut sample);
         }
-        if !device.mig_mode().is_ok_and(|mode| mode.current == 1) {
-            read_memory(device, &mut card);
-            read_load(device, effort, &mut card);
-            card.processes = processes.map(|all| uses(all.iter()));
+
+        let mut samples = Vec::new();
+        if mig::is_enabled(device).unwrap_or(false) {
+            samples = self.sample_instances(card, processes.as_deref(), has_gpm);
+        } else {
+            read_memory(device, &mut sample);
+            read_load(device, effort, &mut sample);
+            sample.processes = processes.map(|processes| process_uses(processes.iter()));
             if has_gpm && effort == Effort::Full {
-                self.read_gpm(device, (pci, None), &mut card);
+                let target = Target {
+                    pci: card.pci,
+                    gpu_instance: None,
+                };
+                self.gpm.read(device, target, &mut sample);
             }
-            return samples.push(ProbedSample { pci, partition: None, sample: card });
         }
+
+        samples.push(ProbedSample {
+            pci: card.pci,
+            partition: None,
+            sample,
+        });
+        samples
+    }
+
+    fn sample_instances(
+        &mut self,
+        card: &OpenGpu,
+        processes: Option<&[ProcessInfo]>,
+        has_gpm: bool,
+    ) -> Vec<ProbedSample> {
         // The compute instances of one GPU instance share its counters.
         let mut by_gpu_instance = HashMap::<u32, Sample>::new();
-        let instances =
-            (0..device.mig_device_count().unwrap_or(0)).filter_map(|index| device.mig_device_by_index(index).ok());
-        for instance in instances {
-            let Ok(ids @ [gpu_instance, _]) = instance_ids(&instance) else { continue };
-            let shared = by_gpu_instance.entry(gpu_instance).or_insert_with(|| {
-                let mut shared = Sample::default();
-                read_memory(&instance, &mut shared);
-                if has_gpm {
-                    self.read_gpm(device, (pci, Some(gpu_instance)), &mut shared);
-                }
-                shared.busy = shared.vendor_fields.get(GPM_METRICS[0].1).map(|busy| busy.clamp(0.0, 1.0));
-                shared
-            });
-            let is_own =
-                |process: &&ProcessInfo| [process.gpu_instance_id, process.compute_instance_id] == ids.map(Some);
-            let own = processes.as_ref().map(|all| uses(all.iter().filter(is_own)));
+        let mut samples = Vec::new();
+
+        for index in 0..card.device.mig_device_count().unwrap_or(0) {
+            let Ok(instance) = card.device.mig_device_by_index(index) else {
+                continue;
+            };
+            let Ok(ids) = mig::instance_ids(&instance) else {
+                continue;
+            };
+
+            let mut sample = by_gpu_instance
+                .entry(ids.gpu_instance)
+                .or_insert_with(|| self.sample_gpu_instance(card, &instance, ids, has_gpm))
+                .clone();
+            if let Some(processes) = processes {
+                let own = processes.iter().filter(|process| runs_on(process, ids));
+                sample.processes = Some(process_uses(own));
+            }
+
             samples.push(ProbedSample {
-                pci,
-                partition: Some(ids),
-                sample: Sample { processes: own, ..shared.clone() },
+                pci: card.pci,
+                partition: Some([ids.gpu_instance, ids.compute_instance]),
+                sample,
             });
         }
-        samples.push(ProbedSample { pci, partition: None, sample: card });
+        samples
     }
 
-    /// GPM gives the mean since the last round, so the first round gives nothing.
-    fn read_gpm(&mut self, device: &Device<'static>, subject: Subject, sample: &mut Sample) {
-        let Ok(now) = subject.1.map_or_else(|| device.gpm_sample(), |instance| device.gpm_mig_sample(instance)) else {
-            return;
-        };
-        if let Some((_, last)) = self.last_gpm.get(&subject).filter(|(time, _)| GPM_GAP.contains(&time.elapsed())) {
-            let results = gpm_metrics_get(self.nvml, last, &now, &GPM_METRICS.map(|(id, ..)| id)).into_iter().flatten();
-            for (result, (_, name, factor)) in results.zip(GPM_METRICS) {
-                note(sample, name, result.ok().map(|metric| metric.value * factor).filter(|value| value.is_finite()));
-            }
+    fn sample_gpu_instance(
+        &mut self,
+        card: &OpenGpu,
+        instance: &Device<'_>,
+        ids: InstanceIds,
+        has_gpm: bool,
+    ) -> Sample {
+        let mut sample = Sample::default();
+        read_memory(instance, &mut sample);
+
+        if has_gpm {
+            let target = Target {
+                pci: card.pci,
+                gpu_instance: Some(ids.gpu_instance),
+            };
+            self.gpm.read(&card.device, target, &mut sample);
         }
-        self.last_gpm.insert(subject, (Instant::now(), now));
+        if let Some(active) = sample.vendor_fields.get(gpm::ENGINE_ACTIVE) {
+            sample.busy = Some(active.clamp(0.0, 1.0));
+        }
+        sample
     }
 }
 
-/// What belongs to the card, divided or not.
+fn set_dcgm_field(sample: &mut Sample, name: &str, value: impl Into<f64>) {
+    sample.vendor_fields.insert(name.to_owned(), value.into());
+}
+
+/// Reads what belongs to the card, whether it is divided or not.
 fn read_sensors(device: &Device<'_>) -> Sample {
-    let mut sample = Sample {
-        power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1000.0),
-        energy_joules: device.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1000.0),
-        temperature_celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
-        clock_mhz: device.clock_info(Clock::SM).ok(),
-        memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
-        throttled: device
-            .current_throttle_reasons()
-            .ok()
-            .map(|reasons| Throttle::from_bits(reasons.bits(), &THROTTLE_BITS)),
-        ..Sample::default()
-    };
-    // DCGM gives these on each MIG instance.
-    for (name, value) in [
-        ("DEV_POWER_USAGE", sample.power_watts),
-        ("DEV_TOTAL_ENERGY_CONSUMPTION", sample.energy_joules.map(|joules| (joules * 1000.0).round())),
-    ] {
-        note(&mut sample, name, value);
+    let mut sample = Sample::default();
+
+    // Power and energy are also kept as DCGM's fields, because DCGM gives them on each MIG
+    // instance.
+    if let Ok(milliwatts) = device.power_usage() {
+        let watts = f64::from(milliwatts) / 1000.0;
+        sample.power_watts = Some(watts);
+        set_dcgm_field(&mut sample, "DEV_POWER_USAGE", watts);
+    }
+    if let Ok(millijoules) = device.total_energy_consumption() {
+        let joules = millijoules as f64 / 1000.0;
+        sample.energy_joules = Some(joules);
+        set_dcgm_field(
+            &mut sample,
+            "DEV_TOTAL_ENERGY_CONSUMPTION",
+            (joules * 1000.0).round(),
+        );
+    }
+
+    if let Ok(celsius) = device.temperature(TemperatureSensor::Gpu) {
+        sample.temperature_celsius = Some(f64::from(celsius));
+    }
+    sample.clock_mhz = device.clock_info(Clock::SM).ok();
+    sample.memory_clock_mhz = device.clock_info(Clock::Memory).ok();
+    if let Ok(reasons) = device.current_throttle_reasons() {
+        sample.throttled = Some(Throttle::from_bits(reasons.bits(), &THROTTLE_BITS));
     }
     sample
 }
 
 fn read_memory(device: &Device<'_>, sample: &mut Sample) {
-    let Ok(memory) = device.memory_info() else { return };
+    let Ok(memory) = device.memory_info() else {
+        return;
+    };
     sample.memory_used_bytes = Some(memory.used);
-    for (name, bytes) in [("DEV_FB_FREE", memory.free), ("DEV_FB_RESERVED", memory.reserved)] {
-        note(sample, name, Some((bytes >> 20) as f64));
-    }
+    set_dcgm_field(sample, "DEV_FB_FREE", (memory.free >> 20) as f64);
+    set_dcgm_field(sample, "DEV_FB_RESERVED", (memory.reserved >> 20) as f64);
 }
 
 fn read_load(device: &Device<'_>, effort: Effort, sample: &mut Sample) {
-    let rates = device.utilization_rates().ok();
-    sample.busy = rates.as_ref().map(|rates| f64::from(rates.gpu.min(100)) / 100.0);
-    note(sample, "DEV_MEM_COPY_UTIL", rates.map(|rates| rates.memory));
+    if let Ok(rates) = device.utilization_rates() {
+        sample.busy = Some(f64::from(rates.gpu.min(100)) / 100.0);
+        set_dcgm_field(sample, "DEV_MEM_COPY_UTIL", rates.memory);
+    }
+
     if effort == Effort::Full {
-        note(sample, "DEV_ENC_UTIL", device.encoder_utilization().ok().map(|encoder| encoder.utilization));
-        note(sample, "DEV_DEC_UTIL", device.decoder_utilization().ok().map(|decoder| decoder.utilization));
+        if let Ok(encoder) = device.encoder_utilization() {
+            set_dcgm_field(sample, "DEV_ENC_UTIL", encoder.utilization);
+        }
+        if let Ok(decoder) = device.decoder_utilization() {
+            set_dcgm_field(sample, "DEV_DEC_UTIL", decoder.utilization);
+        }
     }
 }
 
-fn read_counters(device: &Device<'_>, sample: &mut Sample) {
-    let traffic = |field: u32| long_field(device, field, ALL_LINKS).ok()?.checked_mul(1024);
-    sample.sent_bytes = traffic(NVLINK_SENT_FIELD);
-    sample.received_bytes = traffic(NVLINK_RECEIVED_FIELD);
-    let ecc = |kind: MemoryError| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
-    let replays = device.pcie_replay_counter().ok();
-    let rows = remapped_rows(device).ok();
-    let errors = [
-        ("ecc_corrected", ecc(MemoryError::Corrected)),
-        ("ecc_uncorrected", ecc(MemoryError::Uncorrected)),
-        ("pcie_replays", replays.map(u64::from)),
-        ("remapped_rows", rows.as_ref().map(|rows| u64::from(rows.corrected) + u64::from(rows.uncorrected))),
-    ];
-    sample.errors = errors.into_iter().filter_map(|(name, count)| Some((name.to_owned(), count?))).collect();
-    note(sample, "DEV_PCIE_REPLAY_COUNTER", replays);
-    note(sample, "DEV_CORRECTABLE_REMAPPED_ROWS", rows.as_ref().map(|rows| rows.corrected));
-    note(sample, "DEV_UNCORRECTABLE_REMAPPED_ROWS", rows.as_ref().map(|rows| rows.uncorrected));
-    note(sample, "DEV_ROW_REMAP_FAILURE", rows.map(|rows| u8::from(rows.failed)));
-    note(
-        sample,
-        "DEV_MEMORY_TEMP",
-        long_field(device, MEMORY_TEMPERATURE_FIELD, 0).ok().and_then(|degrees| u16::try_from(degrees).ok()),
-    );
+fn read_traffic(device: &Device<'_>, sample: &mut Sample) {
+    if let Ok(kib) = field_u64(device, NVLINK_SENT_FIELD, ALL_LINKS) {
+        sample.sent_bytes = kib.checked_mul(1024);
+    }
+    if let Ok(kib) = field_u64(device, NVLINK_RECEIVED_FIELD, ALL_LINKS) {
+        sample.received_bytes = kib.checked_mul(1024);
+    }
 }
 
-/// NVML has three lists. `None` if it refuses the main one.
-fn processes(device: &Device<'_>) -> Option<Vec<ProcessInfo>> {
-    let others = [device.running_graphics_processes(), device.mps_running_compute_processes()];
-    Some(device.running_compute_processes().ok()?.into_iter().chain(others.into_iter().flatten().flatten()).collect())
+fn read_error_counters(device: &Device<'_>, sample: &mut Sample) {
+    if let Ok(replays) = device.pcie_replay_counter() {
+        sample
+            .errors
+            .insert("pcie_replays".to_owned(), u64::from(replays));
+        set_dcgm_field(sample, "DEV_PCIE_REPLAY_COUNTER", replays);
+    }
+
+    if let Ok(rows) = remapped_rows(device) {
+        let total = u64::from(rows.corrected) + u64::from(rows.uncorrected);
+        sample.errors.insert("remapped_rows".to_owned(), total);
+        set_dcgm_field(sample, "DEV_CORRECTABLE_REMAPPED_ROWS", rows.corrected);
+        set_dcgm_field(sample, "DEV_UNCORRECTABLE_REMAPPED_ROWS", rows.uncorrected);
+        set_dcgm_field(sample, "DEV_ROW_REMAP_FAILURE", u8::from(rows.failed));
+    }
+
+    for (name, kind) in [
+        ("ecc_corrected", MemoryError::Corrected),
+        ("ecc_uncorrected", MemoryError::Uncorrected),
+    ] {
+        if let Ok(count) = device.total_ecc_errors(kind, EccCounter::Volatile) {
+            sample.errors.insert(name.to_owned(), count);
+        }
+    }
 }
 
-fn uses<'a>(processes: impl Iterator<Item = &'a ProcessInfo>) -> Vec<ProcessUse> {
-    let usage = |process: &ProcessInfo| ProcessUse {
-        pid: process.pid,
-        memory_bytes: if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes) } else { None },
+fn read_memory_temperature(device: &Device<'_>, sample: &mut Sample) {
+    if let Ok(celsius) = field_u64(device, MEMORY_TEMPERATURE_FIELD, 0)
+        && let Ok(celsius) = u16::try_from(celsius)
+    {
+        set_dcgm_field(sample, "DEV_MEMORY_TEMP", celsius);
+    }
+}
+
+/// Joins NVML's three lists of processes. Gives `None` if NVML refuses the list of compute
+/// processes, which is the main one.
+fn running_processes(device: &Device<'_>) -> Option<Vec<ProcessInfo>> {
+    let graphics = device.running_graphics_processes().unwrap_or_default();
+    let mps = device.mps_running_compute_processes().unwrap_or_default();
+    let mut processes = device.running_compute_processes().ok()?;
+
+    processes.extend(graphics);
+    processes.extend(mps);
+    Some(processes)
+}
+
+fn runs_on(process: &ProcessInfo, ids: InstanceIds) -> bool {
+    process.gpu_instance_id == Some(ids.gpu_instance)
+        && process.compute_instance_id == Some(ids.compute_instance)
+}
+
+fn process_uses<'a>(processes: impl Iterator<Item = &'a ProcessInfo>) -> Vec<ProcessUse> {
+    processes
+        .unique_by(|process| process.pid)
+        .map(process_use)
+        .collect()
+}
+
+fn process_use(process: &ProcessInfo) -> ProcessUse {
+    let memory_bytes = match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Some(bytes),
+        UsedGpuMemory::Unavailable => None,
     };
-    processes.unique_by(|process| process.pid).map(usage).collect()
+    ProcessUse {
+        pid: process.pid,
+        memory_bytes,
+    }
 }

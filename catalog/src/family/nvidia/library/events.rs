@@ -1,5 +1,7 @@
 //! The errors that the driver announces as events.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -21,6 +23,8 @@ pub(super) struct Events {
     nvml: &'static Nvml,
     set: Option<EventSet<'static>>,
     watched: Vec<WatchedGpu>,
+    /// A step that fails is tried again in every round, but its failure is logged only once.
+    logged: RefCell<HashSet<Failure>>,
 }
 
 #[derive(Debug)]
@@ -30,22 +34,39 @@ struct WatchedGpu {
     pci: PciAddress,
 }
 
+/// A way in which watching for XIDs can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Failure {
+    CreateSet,
+    /// The library lacks the call that registers a GPU.
+    NoRegisterCall,
+    /// The GPU has no events, which is normal for some models.
+    Unsupported(PciAddress),
+    Register(PciAddress),
+    Wait,
+}
+
 impl Events {
     pub fn new(nvml: &'static Nvml) -> Self {
         Self {
             nvml,
             set: None,
             watched: Vec::new(),
+            logged: RefCell::default(),
         }
     }
 
     /// Subscribes to the errors of each GPU that is not watched yet.
     pub fn watch(&mut self) {
         if self.set.is_none() {
-            self.set = self.nvml.create_event_set().ok();
+            match self.nvml.create_event_set() {
+                Ok(set) => self.set = Some(set),
+                Err(error) => self.log_once(Failure::CreateSet, &error),
+            }
         }
         let Some(set) = &self.set else { return };
-        if self.nvml.lib().nvmlDeviceRegisterEvents.is_err() {
+        if let Err(error) = nvml_sym(self.nvml.lib().nvmlDeviceRegisterEvents.as_ref()) {
+            self.log_once(Failure::NoRegisterCall, &error);
             return;
         }
 
@@ -58,8 +79,12 @@ impl Events {
             if self.watched.iter().any(|watched| watched.pci == pci) {
                 continue;
             }
-            if let Ok(handle) = register(&device, set) {
-                self.watched.push(WatchedGpu { handle, pci });
+            match register(&device, set) {
+                Ok(handle) => self.watched.push(WatchedGpu { handle, pci }),
+                Err(error @ NvmlError::NotSupported) => {
+                    self.log_once(Failure::Unsupported(pci), &error)
+                }
+                Err(error) => self.log_once(Failure::Register(pci), &error),
             }
         }
     }
@@ -75,9 +100,35 @@ impl Events {
         match wait(self.nvml, set, timeout) {
             Ok(event) => self.fault_of(&event),
             Err(NvmlError::Timeout) => None,
-            Err(_) => {
+            Err(error) => {
+                self.log_once(Failure::Wait, &error);
                 std::thread::sleep(timeout);
                 None
+            }
+        }
+    }
+
+    fn log_once(&self, failure: Failure, error: &NvmlError) {
+        let is_new = self.logged.borrow_mut().insert(failure);
+        if !is_new {
+            return;
+        }
+
+        match failure {
+            Failure::CreateSet => {
+                tracing::warn!("XIDs are not watched: cannot create NVML's event set: {error}");
+            }
+            Failure::NoRegisterCall => {
+                tracing::warn!("XIDs are not watched: cannot register for events: {error}");
+            }
+            Failure::Unsupported(pci) => {
+                tracing::debug!("the XIDs of GPU {pci} are not watched: it has no events");
+            }
+            Failure::Register(pci) => tracing::warn!(
+                "the XIDs of GPU {pci} are not watched: cannot register for its events: {error}"
+            ),
+            Failure::Wait => {
+                tracing::warn!("XIDs may be missed: cannot wait for NVML's events: {error}");
             }
         }
     }

@@ -1,4 +1,5 @@
-//! The devices under `/sys/class/accel` that no other family has (`Documentation/accel/introduction.rst`).
+//! The devices under `/sys/class/accel` that no other family has
+//! (`Documentation/accel/introduction.rst`).
 
 use itertools::Itertools;
 
@@ -16,9 +17,10 @@ use crate::root::Entry;
 struct Driver {
     name: &'static str,
     vendor: u16,
+    /// The name for each PCI device id.
     models: &'static [(u16, &'static str)],
     resource: &'static str,
-    /// Its devices are part of a CPU.
+    /// Whether its devices are part of a CPU.
     is_integrated: bool,
 }
 
@@ -26,7 +28,11 @@ const DRIVERS: [Driver; 3] = [
     Driver {
         name: "qaic",
         vendor: 0x17cb,
-        models: &[(0xa080, "Cloud AI 80"), (0xa100, "Cloud AI 100"), (0xa110, "Cloud AI 200")],
+        models: &[
+            (0xa080, "Cloud AI 80"),
+            (0xa100, "Cloud AI 100"),
+            (0xa110, "Cloud AI 200"),
+        ],
         resource: "qualcomm.com/qaic",
         is_integrated: false,
     },
@@ -53,7 +59,8 @@ const DRIVERS: [Driver; 3] = [
     },
 ];
 
-/// The classes that those devices have. A server has hundreds of other functions of the same vendors.
+/// The PCI classes that the known drivers' devices have. A server has hundreds of other functions
+/// of the same vendors.
 const PCI_CLASSES: [u32; 3] = [0x0b40, 0x1180, 0x1200];
 
 const SPEC: FamilySpec = FamilySpec {
@@ -63,18 +70,33 @@ const SPEC: FamilySpec = FamilySpec {
 };
 
 impl Driver {
+    /// The driver that is bound to a device, or that knows the device's PCI id.
     fn of(device: &Device) -> Option<&'static Self> {
-        DRIVERS.iter().find(|driver| device.driver.as_deref() == Some(driver.name) || driver.model(device).is_some())
+        DRIVERS.iter().find(|driver| {
+            device.driver.as_deref() == Some(driver.name) || driver.model_of(device).is_some()
+        })
     }
 
-    fn model(&self, device: &Device) -> Option<&'static str> {
-        let id = device.pci_id.filter(|id| id.vendor == self.vendor)?;
-        self.models.iter().find(|(known, _)| *known == id.device).map(|(_, model)| *model)
+    fn model_of(&self, device: &Device) -> Option<&'static str> {
+        let id = device.pci_id?;
+        if id.vendor != self.vendor {
+            return None;
+        }
+        self.model_name(id.device)
     }
 
-    fn knows(&self, function: &Function<'_>) -> bool {
-        function.class().is_some_and(|class| PCI_CLASSES.contains(&class))
-            && function.id().is_some_and(|id| self.models.iter().any(|(known, _)| *known == id.device))
+    fn model_name(&self, product: u16) -> Option<&'static str> {
+        let (_, name) = self.models.iter().find(|(id, _)| *id == product)?;
+        Some(name)
+    }
+
+    fn supports(&self, function: &Function<'_>) -> bool {
+        function
+            .class()
+            .is_some_and(|class| PCI_CLASSES.contains(&class))
+            && function
+                .id()
+                .is_some_and(|id| self.model_name(id.device).is_some())
     }
 }
 
@@ -90,53 +112,28 @@ impl Rules for Accel {
     }
 
     fn discover_others(&self, scan: &Scan<'_>, found: &[Device]) -> Vec<Device> {
-        let is_new = |device: &Device| device.pci.is_none() || found.iter().all(|other| other.pci != device.pci);
-        let entries = scan.root.sys("class/accel").numbered("accel");
-        let entries =
-            entries.iter().filter(|(number, _)| found.iter().all(|other| !other.nodes.contains(&file(*number))));
-        let mut devices =
-            entries.filter_map(|(number, entry)| driven(scan, *number, entry)).filter(is_new).collect_vec();
-        for driver in &DRIVERS {
-            for function in scan.pci.find(driver.vendor, &[], |function| driver.knows(function)) {
-                if devices.iter().all(|device| device.pci != Some(function.address)) {
-                    let mut device = scan.pci.device(&SPEC, &function);
-                    device.name = function.address.to_string();
-                    device.set_health(pci::unclaimed(&device, &[driver.name]));
-                    devices.push(device);
-                }
-            }
-        }
+        let mut devices = discover_driven(scan, found);
+        add_undriven(scan, &mut devices);
+
         for device in &mut devices {
-            let driver = Driver::of(device);
-            let listed = || device.pci_id.and_then(|id| scan.pci.name(id));
-            device.model = driver
-                .and_then(|driver| driver.model(device))
-                .map(str::to_owned)
-                .or_else(listed)
-                .or(device.driver.clone());
-            // What is not on PCI is on the CPU's own chip.
-            device.form =
-                driver.map_or(device.pci.is_none(), |driver| driver.is_integrated).then_some(DeviceForm::Integrated);
+            device.model = model(scan, device);
+            if is_integrated(device) {
+                device.form = Some(DeviceForm::Integrated);
+            }
         }
         devices
     }
 
-    /// The files are those of `intel_vpu`. Reading its time takes a lock that jobs need, so an idle one is left alone.
-    fn sample(&self, sampling: &Sampling<'_>, directory: &Entry<'_>, devices: &[&Device]) -> Vec<Sample> {
-        let parent = directory.join("device");
-        let hwmon = Hwmon::of(&parent);
-        let busy = (sampling.effort >= Effort::Held).then(|| parent.join("npu_busy_time_us").parse::<u64>()).flatten();
-        let memory_used_bytes = parent.join("npu_memory_utilization").parse();
-        let sample = |device: &&Device| Sample {
-            busy_seconds: busy.map(|microseconds| microseconds as f64 / 1e6),
-            memory_used_bytes,
-            clock_mhz: parent.join("npu_current_frequency_mhz").parse(),
-            power_watts: hwmon.watts(),
-            temperature_celsius: hwmon.celsius(&[]),
-            processes: sampling.open_files.users(&device.nodes, memory_used_bytes),
-            ..Sample::default()
-        };
-        devices.iter().map(sample).collect()
+    fn sample(
+        &self,
+        sampling: &Sampling<'_>,
+        directory: &Entry<'_>,
+        devices: &[&Device],
+    ) -> Vec<Sample> {
+        devices
+            .iter()
+            .map(|device| sample(sampling, directory, device))
+            .collect()
     }
 
     fn sample_source(&self) -> SampleSource {
@@ -144,7 +141,10 @@ impl Rules for Accel {
     }
 
     fn class(&self, device: &Device) -> String {
-        Driver::of(device).map_or("devagent.io/accel", |driver| driver.resource).to_owned()
+        match Driver::of(device) {
+            Some(driver) => driver.resource.to_owned(),
+            None => "devagent.io/accel".to_owned(),
+        }
     }
 
     fn tenancy(&self) -> Tenancy {
@@ -153,37 +153,136 @@ impl Rules for Accel {
 
     /// None of these runtimes has a variable whose numbering is published.
     fn expose(&self, view: &View<'_>, environment: &mut Environment) {
-        let has_namesake = |own: &Device| {
-            view.accessible
-                .iter()
-                .any(|other| other.driver == own.driver && view.devices().all(|held| held.id != other.id))
-        };
-        if matches!(view.site, Site::Host { .. }) && view.devices().any(has_namesake) {
+        if matches!(view.site, Site::Host { .. }) && can_open_others(view) {
             let files = view.devices().flat_map(|device| &device.nodes).join(", ");
-            environment
-                .warn(format!("no variable keeps a program to {files}; have it open only that, or use a container"));
+            environment.warn(format!(
+                "no variable keeps a program to {files}; have it open only that, or use a container"
+            ));
         }
     }
 }
 
-fn file(number: u32) -> String {
-    format!("/dev/accel/accel{number}")
+/// Whether the holder can open a device that was not granted, and that has the same driver as one
+/// that was.
+fn can_open_others(view: &View<'_>) -> bool {
+    view.accessible.iter().any(|other| {
+        let is_granted = view.devices().any(|held| held.id == other.id);
+        !is_granted && view.devices().any(|held| held.driver == other.driver)
+    })
 }
 
-/// `None` for an entry that has no parent, and so nothing that would identify it after a reboot.
-fn driven(scan: &Scan<'_>, number: u32, entry: &Entry<'_>) -> Option<Device> {
-    let last_part = |link: String| link.rsplit('/').next().map(str::to_owned);
+/// The class's devices, without those that other families have `found`.
+fn discover_driven(scan: &Scan<'_>, found: &[Device]) -> Vec<Device> {
+    let mut devices = Vec::new();
+    for (number, entry) in scan.root.sys("class/accel").numbered("accel") {
+        let node = node_path(number);
+        if found.iter().any(|other| other.nodes.contains(&node)) {
+            continue;
+        }
+        let Some(device) = describe_driven(scan, number, &entry) else {
+            continue;
+        };
+        if device.pci.is_some() && found.iter().any(|other| other.pci == device.pci) {
+            continue;
+        }
+        devices.push(device);
+    }
+    devices
+}
+
+/// Returns `None` for an entry that has no parent, and so nothing that would identify it after a
+/// reboot.
+fn describe_driven(scan: &Scan<'_>, number: u32, entry: &Entry<'_>) -> Option<Device> {
     let mut device = match scan.pci.above(entry) {
         Some(function) => scan.pci.device(&SPEC, &function),
         None => {
-            let mut device = Device::new(&SPEC, entry.join("device").link().and_then(last_part)?);
-            device.driver = entry.join("device/driver").link().and_then(last_part);
+            let parent = link_target_name(&entry.join("device"))?;
+            let mut device = Device::new(&SPEC, parent);
+            device.driver = link_target_name(&entry.join("device/driver"));
             device
         }
     };
+
     device.name = format!("accel{number}");
     device.numbers.insert(Numbering::Index, number);
-    device.nodes.push(file(number));
+    device.nodes.push(node_path(number));
     device.sysfs = Some(entry.path().to_owned());
     Some(device)
+}
+
+fn node_path(number: u32) -> String {
+    format!("/dev/accel/accel{number}")
+}
+
+fn link_target_name(link: &Entry<'_>) -> Option<String> {
+    let target = link.link()?;
+    target.rsplit('/').next().map(str::to_owned)
+}
+
+/// Adds the known PCI functions for which no driver has made a class device.
+fn add_undriven(scan: &Scan<'_>, devices: &mut Vec<Device>) {
+    for driver in &DRIVERS {
+        for function in scan
+            .pci
+            .find(driver.vendor, &[], |function| driver.supports(function))
+        {
+            if devices
+                .iter()
+                .any(|device| device.pci == Some(function.address))
+            {
+                continue;
+            }
+            let mut device = scan.pci.device(&SPEC, &function);
+            device.name = function.address.to_string();
+            device.set_health(pci::unclaimed(&device, &[driver.name]));
+            devices.push(device);
+        }
+    }
+}
+
+/// The name in [`DRIVERS`], or else in the system's list of PCI ids, or else the driver's name.
+fn model(scan: &Scan<'_>, device: &Device) -> Option<String> {
+    if let Some(driver) = Driver::of(device)
+        && let Some(name) = driver.model_of(device)
+    {
+        return Some(name.to_owned());
+    }
+    if let Some(id) = device.pci_id
+        && let Some(name) = scan.pci.name(id)
+    {
+        return Some(name);
+    }
+    device.driver.clone()
+}
+
+fn is_integrated(device: &Device) -> bool {
+    match Driver::of(device) {
+        Some(driver) => driver.is_integrated,
+        // A device that is not on PCI is on the CPU's own chip.
+        None => device.pci.is_none(),
+    }
+}
+
+/// Reads the files that `intel_vpu` provides.
+fn sample(sampling: &Sampling<'_>, directory: &Entry<'_>, device: &Device) -> Sample {
+    let parent = directory.join("device");
+    let hwmon = Hwmon::of(&parent);
+    let mut sample = Sample::default();
+
+    // Reading the busy time takes a lock that jobs need, so a device that nobody holds or watches
+    // is left alone.
+    if sampling.effort >= Effort::Held
+        && let Some(microseconds) = parent.join("npu_busy_time_us").parse::<u64>()
+    {
+        sample.busy_seconds = Some(microseconds as f64 / 1e6);
+    }
+
+    sample.memory_used_bytes = parent.join("npu_memory_utilization").parse();
+    sample.clock_mhz = parent.join("npu_current_frequency_mhz").parse();
+    sample.power_watts = hwmon.watts();
+    sample.temperature_celsius = hwmon.celsius(&[]);
+    sample.processes = sampling
+        .open_files
+        .users(&device.nodes, sample.memory_used_bytes);
+    sample
 }

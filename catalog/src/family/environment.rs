@@ -14,18 +14,20 @@ use crate::model::inventory::Inventory;
 /// Where the holder runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Site<'a> {
-    /// Among all the node's devices, less those that it cannot open.
+    /// The holder sees all of the node's devices, except the `hidden` ones, which it cannot open.
     Host { hidden: &'a [DeviceId] },
-    /// With the granted nodes alone. `vendor_runtime` leaves the driver's libraries to the vendor's container runtime.
+    /// The holder has only the granted device files. `vendor_runtime` leaves the driver's libraries
+    /// to the vendor's container runtime.
     Container { vendor_runtime: bool },
 }
 
+/// The changes to a holder's variables that confine it to its devices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Environment {
     pub set: BTreeMap<String, String>,
     /// Variables that would stack on those in `set`, or contradict them.
     pub unset: BTreeSet<String>,
-    /// Those in `set` whose values are the same for any set of the node's devices.
+    /// The variables in `set` whose values are the same for any set of the node's devices.
     pub constant: BTreeSet<String>,
     /// What the holder should know about using these devices in this way.
     pub warnings: Vec<String>,
@@ -37,7 +39,8 @@ pub struct Environment {
 pub struct Preferences {
     /// Numbers in place of UUIDs.
     pub indices: bool,
-    /// Those of the caller's own variables that change what is written, such as `NEURON_LOGICAL_NC_CONFIG`.
+    /// Those of the caller's own variables that change what is written, such as
+    /// `NEURON_LOGICAL_NC_CONFIG`.
     pub variables: BTreeMap<String, String>,
 }
 
@@ -51,41 +54,61 @@ pub struct Visibility {
 /// One family's part of a grant.
 pub(crate) struct View<'a> {
     pub inventory: &'a Inventory,
+    /// The family's granted devices, all of which the holder is to see.
     pub held: Vec<&'a Held<'a>>,
-    /// The devices that the holder's runtime will find, in its order.
+    /// The devices that the holder's runtime will find, in the runtime's order.
     pub accessible: Vec<&'a Device>,
     pub site: Site<'a>,
     pub preferences: &'a Preferences,
+    /// The granted devices that the holder is to use. A rank may also see those of its peers.
     pub(crate) own: &'a [Held<'a>],
 }
 
-/// One family's part of a caller's surroundings.
+/// A caller's variables, and the devices of one family that the caller can open.
 pub(crate) struct Inherited<'a> {
     pub inventory: &'a Inventory,
     pub accessible: Vec<&'a Device>,
     pub(crate) variables: &'a dyn Fn(&str) -> Option<String>,
 }
 
-/// Applies a list of indices and UUID prefixes as CUDA and ROCr do: the first bad entry ends it. That also covers an
-/// empty list, `-1` and Slurm's `NoDevFiles`.
+/// Applies a list of indices and UUID prefixes as CUDA and ROCr do: the first bad entry ends the
+/// list. That rule also covers an empty list, `-1` and Slurm's `NoDevFiles`.
 pub(crate) fn pick<'a>(list: &str, devices: &[&'a Device]) -> Vec<&'a Device> {
-    let find = |entry: &str| match entry.parse::<usize>() {
-        Ok(index) => devices.get(index).copied(),
-        Err(_) if entry.len() > "GPU-".len() => {
-            let entry = entry.to_ascii_lowercase();
-            let named = |device: &&Device| {
-                device.uuid.as_ref().is_some_and(|uuid| uuid.to_ascii_lowercase().starts_with(&entry))
-            };
-            devices.iter().copied().filter(named).exactly_one().ok()
-        }
-        Err(_) => None,
+    list.split(',')
+        .map_while(|entry| find_listed(entry.trim(), devices))
+        .unique_by(|device| &device.id)
+        .collect()
+}
+
+/// The device that an entry names, by its index or by a prefix that only its UUID has.
+fn find_listed<'a>(entry: &str, devices: &[&'a Device]) -> Option<&'a Device> {
+    if let Ok(index) = entry.parse::<usize>() {
+        return devices.get(index).copied();
+    }
+    if entry.len() <= "GPU-".len() {
+        return None;
+    }
+
+    let prefix = entry.to_ascii_lowercase();
+    let matching = devices
+        .iter()
+        .filter(|device| has_uuid_prefix(device, &prefix));
+    matching.copied().exactly_one().ok()
+}
+
+fn has_uuid_prefix(device: &Device, lowercase_prefix: &str) -> bool {
+    let Some(uuid) = &device.uuid else {
+        return false;
     };
-    list.split(',').map(str::trim).map_while(find).unique_by(|device| &device.id).collect()
+    uuid.to_ascii_lowercase().starts_with(lowercase_prefix)
 }
 
 impl Visibility {
     pub fn whole(device: &Device) -> Self {
-        Self { device: device.id.clone(), units: None }
+        Self {
+            device: device.id.clone(),
+            units: None,
+        }
     }
 }
 
@@ -99,13 +122,23 @@ impl<'a> View<'a> {
         self.own.iter().any(|held| held.device.id == device.id)
     }
 
+    /// The devices that the holder is to use.
+    pub fn own_devices(&self) -> impl Iterator<Item = &'a Device> {
+        self.devices().filter(|device| self.is_own(device))
+    }
+
+    /// The number that the holder's runtime gives the device.
     pub fn index(&self, device: &Device) -> Option<usize> {
-        self.accessible.iter().position(|other| other.id == device.id)
+        self.accessible
+            .iter()
+            .position(|other| other.id == device.id)
     }
 
     /// The UUIDs, if every device has one. They mean the same everywhere, unlike indices.
     pub fn uuids(&self) -> Option<Vec<&'a str>> {
-        self.devices().map(|device| device.uuid.as_deref()).collect()
+        self.devices()
+            .map(|device| device.uuid.as_deref())
+            .collect()
     }
 }
 
@@ -121,7 +154,9 @@ impl Environment {
     }
 
     pub(crate) fn set_all(&mut self, variables: &[(&str, &str)]) {
-        variables.iter().for_each(|(name, value)| self.set(name, value));
+        for (name, value) in variables {
+            self.set(name, value);
+        }
     }
 
     pub(crate) fn set_constant(&mut self, name: &str, value: impl Display) {
@@ -129,11 +164,14 @@ impl Environment {
         self.constant.insert(name.to_owned());
     }
 
-    /// An empty list unsets: to most runtimes an empty value means something else.
+    /// An empty list unsets the variable, because to most runtimes an empty value means something
+    /// else.
     pub(crate) fn set_list(&mut self, name: &str, items: impl IntoIterator<Item = impl Display>) {
-        match items.into_iter().join(",") {
-            list if list.is_empty() => self.unset(name),
-            list => self.set(name, list),
+        let list = items.into_iter().join(",");
+        if list.is_empty() {
+            self.unset(name);
+        } else {
+            self.set(name, list);
         }
     }
 

@@ -1,4 +1,5 @@
-//! One module for each driver. A family says how its devices are found, checked, grouped and made visible.
+//! One module for each driver. A family says how its devices are found, checked, grouped and made
+//! visible.
 //!
 //! `rules.rs` says what a family must provide, and `registry.rs` lists the families.
 

@@ -1,9 +1,12 @@
-//! The list of families. The rest of devagent learns what is particular to a family only through this file.
+//! The list of families. The rest of devagent learns what is particular to a family only through
+//! this file.
 
 use itertools::Itertools;
 
 use crate::family::rules::{Labelling, Rules};
-use crate::family::{accel, amd, habana, intel, neuron, nvidia, slingshot, tenstorrent, tpu, unrecognised, verbs};
+use crate::family::{
+    accel, amd, habana, intel, neuron, nvidia, slingshot, tenstorrent, tpu, unrecognised, verbs,
+};
 use crate::kernel::recording::Answers;
 use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy};
@@ -23,7 +26,7 @@ pub(crate) const FAMILIES: &[&dyn Rules] = &[
     &slingshot::Slingshot,
 ];
 
-/// A report as the section of `probes.json` that its family reads.
+/// Turns an NVML report into the section of `probes.json` that the NVIDIA family reads.
 pub(crate) fn answers_of(report: Option<&nvidia::report::NvmlReport>) -> Answers {
     let mut answers = Answers::default();
     if let Some(report) = report {
@@ -38,24 +41,51 @@ pub(crate) fn specs() -> impl Iterator<Item = &'static FamilySpec> + Clone {
 
 /// The folders in which the families' device files appear.
 pub fn node_folders() -> Vec<&'static str> {
-    ["/dev"].into_iter().chain(specs().flat_map(|spec| spec.node_folders).copied()).unique().collect()
+    let mut folders = vec!["/dev"];
+    for spec in specs() {
+        folders.extend(spec.node_folders);
+    }
+    folders.into_iter().unique().collect()
 }
 
 /// The udev subsystems whose events can change an inventory.
 pub fn udev_subsystems() -> Vec<&'static str> {
-    ["pci"].into_iter().chain(specs().flat_map(|spec| spec.udev_subsystems).copied()).unique().collect()
+    let mut subsystems = vec!["pci"];
+    for spec in specs() {
+        subsystems.extend(spec.udev_subsystems);
+    }
+    subsystems.into_iter().unique().collect()
 }
 
-/// The labels that the vendors' own labellers would give a node with these devices. `is_card` says whether a partition is
-/// offered under the name of a whole card.
-pub fn vendor_labels(node: &Node, devices: &[&Device], is_card: &dyn Fn(&Device) -> bool) -> Vec<(String, String)> {
-    let of_family = |(family, devices): (Family, Vec<&Device>)| {
-        let counts_partitions_as_cards = devices.iter().all(|device| device.partition.is_some() && is_card(device));
-        family.rules().vendor_labels(&Labelling { node, devices, counts_partitions_as_cards })
-    };
-    let by_family =
-        devices.iter().copied().filter(|device| device.sysfs.is_some()).into_group_map_by(|device| device.family);
-    by_family.into_iter().flat_map(of_family).filter_map(|(key, value)| Some((key, value?))).collect()
+/// The labels that the vendors' own labellers would give a node with these devices. `is_card` says
+/// whether a partition is offered under the name of a whole card.
+pub fn vendor_labels(
+    node: &Node,
+    devices: &[&Device],
+    is_card: &dyn Fn(&Device) -> bool,
+) -> Vec<(String, String)> {
+    let driven = devices
+        .iter()
+        .copied()
+        .filter(|device| device.sysfs.is_some());
+
+    let mut labels = Vec::new();
+    for (family, devices) in driven.into_group_map_by(|device| device.family) {
+        let counts_partitions_as_cards = devices
+            .iter()
+            .all(|device| device.partition.is_some() && is_card(device));
+        let labelling = Labelling {
+            node,
+            devices,
+            counts_partitions_as_cards,
+        };
+        for (key, value) in family.rules().vendor_labels(&labelling) {
+            if let Some(value) = value {
+                labels.push((key, value));
+            }
+        }
+    }
+    labels
 }
 
 impl Kind {
@@ -67,7 +97,11 @@ impl Kind {
 
 impl Family {
     pub(crate) fn rules(self) -> &'static dyn Rules {
-        FAMILIES.iter().copied().find(|rules| rules.spec().family == self).unwrap_or(&unrecognised::Unrecognised)
+        FAMILIES
+            .iter()
+            .copied()
+            .find(|rules| rules.spec().family == self)
+            .unwrap_or(&unrecognised::Unrecognised)
     }
 }
 
@@ -81,47 +115,51 @@ impl Device {
         self.family.rules().spec().is_plain_gpu && self.partition.is_none()
     }
 
-    /// Whether its runtime locks more memory than a container may by default.
+    /// Whether the device's runtime locks more memory than a container may by default.
     pub fn locks_memory(&self) -> bool {
         self.is_nic() || self.rdma_device.is_some() || self.family.rules().spec().locks_memory
     }
 
-    /// The name of the group of devices, on this node and others, that direct links join it to.
+    /// The name of the group of devices, on this node and others, to which direct links join this
+    /// device.
     pub fn clique(&self) -> Option<String> {
         self.family.rules().clique(self)
     }
 
-    /// The flag of gres.conf that has Slurm set its index variable.
+    /// The flag in gres.conf that makes Slurm set the device's index variable.
     pub fn slurm_env_flag(&self) -> Option<&'static str> {
         self.family.rules().spec().slurm_env_flag
     }
 
-    /// The name of its vendor's own DRA driver.
+    /// The name of the vendor's own DRA driver.
     pub fn dra_driver(&self) -> Option<&'static str> {
         self.family.rules().spec().dra_driver
     }
 
-    /// What an operator can do about it while it is incomplete, where that is not simply to load its driver.
+    /// What an operator can do about the device while it is incomplete, where that is not simply to
+    /// load its driver.
     pub fn repair_advice(&self) -> Option<String> {
         self.family.rules().repair_advice(self)
     }
 
-    /// The vendor's own `domain/name` for such a device, as in `amd.com/gpu`.
+    /// The vendor's own resource name for such a device, as in `amd.com/gpu`.
     pub fn class(&self) -> String {
         self.family.rules().class(self)
     }
 
-    /// The same for one of its units, as in `aws.amazon.com/neuroncore`.
+    /// The vendor's own resource name for one of the device's units, as in
+    /// `aws.amazon.com/neuroncore`.
     pub fn unit_class(&self) -> Option<&'static str> {
         self.family.rules().unit_class()
     }
 
-    /// What the vendor's own tools call it, where that is known.
+    /// What the vendor's own tools call the device, where that is known.
     pub fn vendor_id(&self) -> Option<String> {
         self.family.rules().vendor_id(self)
     }
 
-    /// The variables that lead programs in a container to the mounts of its family's `driver_files`.
+    /// The variables that lead programs in a container to the mounts of the family's
+    /// `driver_files`.
     pub fn driver_file_variables(&self) -> &'static [(&'static str, &'static str)] {
         self.family.rules().driver_file_variables()
     }
@@ -131,7 +169,7 @@ impl Device {
         self.family.rules().runtime_switch()
     }
 
-    /// Whether its collectives need each rank to see all of the job's devices.
+    /// Whether the family's collectives need each rank to see all of the job's devices.
     pub fn ranks_see_job(&self) -> bool {
         self.family.rules().ranks_see_job()
     }
@@ -144,14 +182,16 @@ impl Device {
         self.family.rules().grouping(self)
     }
 
-    /// Where it stands in its grouping.
+    /// Where the device stands in its grouping.
     pub fn position(&self) -> Option<u32> {
         self.family.rules().position(self)
     }
 
-    /// Sorts a family's devices as its runtime numbers them.
+    /// A key that sorts a family's devices as its runtime numbers them.
     pub fn runtime_order(&self) -> impl Ord + use<> {
-        (self.family.rules().runtime_key(self), self.pci, self.partition.as_ref().map(|partition| partition.index))
+        let runtime_key = self.family.rules().runtime_key(self);
+        let partition_index = self.partition.as_ref().map(|partition| partition.index);
+        (runtime_key, self.pci, partition_index)
     }
 
     /// The variable that selects such devices by their place in the runtime's order.
@@ -159,28 +199,27 @@ impl Device {
         self.family.rules().index_variable()
     }
 
-    /// The variables that make the runtime count in that order.
+    /// The variables that make the runtime count in the order that [`Self::index_variable`] relies
+    /// on.
     pub fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
         self.family.rules().order_variables()
     }
 
-    /// Fills in the lasting facts that a failed probe left unknown from an earlier sight of the same device.
+    /// Fills in the lasting facts that a failed probe left unknown. They are taken from `earlier`,
+    /// which is the same device as an earlier scan saw it.
     pub fn recall(&mut self, earlier: &Self) {
-        fn fill<T: Clone>(fact: &mut Option<T>, earlier: &Option<T>) {
-            if fact.is_none() {
-                fact.clone_from(earlier);
-            }
-        }
-        fill(&mut self.model, &earlier.model);
-        fill(&mut self.memory_bytes, &earlier.memory_bytes);
-        fill(&mut self.uuid, &earlier.uuid);
-        fill(&mut self.serial, &earlier.serial);
-        fill(&mut self.module_id, &earlier.module_id);
+        fill_if_unknown(&mut self.model, &earlier.model);
+        fill_if_unknown(&mut self.memory_bytes, &earlier.memory_bytes);
+        fill_if_unknown(&mut self.uuid, &earlier.uuid);
+        fill_if_unknown(&mut self.serial, &earlier.serial);
+        fill_if_unknown(&mut self.module_id, &earlier.module_id);
+
         if self.vendor_id().is_none() && earlier.vendor_id().is_some() {
             self.uuid.clone_from(&earlier.uuid);
             self.model.clone_from(&earlier.model);
             self.partition.clone_from(&earlier.partition);
         }
+
         if self.pci.is_none() {
             self.pci = earlier.pci;
             self.pci_id = earlier.pci_id;
@@ -188,5 +227,11 @@ impl Device {
             self.numa_node = earlier.numa_node;
             self.cpus.clone_from(&earlier.cpus);
         }
+    }
+}
+
+fn fill_if_unknown<T: Clone>(fact: &mut Option<T>, earlier: &Option<T>) {
+    if fact.is_none() {
+        fact.clone_from(earlier);
     }
 }

@@ -1,5 +1,7 @@
 //! What a family must provide, and the helpers that families share.
 
+use std::io;
+
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::nvidia::report::NvmlReport;
 use crate::kernel::open_files::OpenFiles;
@@ -11,6 +13,7 @@ use crate::model::health::Health;
 use crate::model::holder::{Holder, HolderKind};
 use crate::model::inventory::Node;
 use crate::model::mount::Mount;
+use crate::model::pci::PciAddress;
 use crate::model::problem::Problem;
 use crate::model::sample::{Effort, ProbedSample, Sample};
 use crate::root::{Entry, Root};
@@ -21,15 +24,19 @@ pub(crate) struct Scan<'r> {
     pub root: &'r Root,
     pub pci: pci::Bus<'r>,
     pub recording: Recording<'r>,
-    /// What the scan's caller has heard from NVML, which counts before a recording's own answer.
+    /// The NVML report that the scan's caller has. It takes precedence over a recording's own.
     pub nvml: Option<&'r NvmlReport>,
 }
 
+/// What a family's samples need beside its sysfs files.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SampleSource {
+    /// The driver's files give everything.
     Files,
-    /// Its driver does not list its users, so they are found by the device files that they have open.
+    /// The driver does not list a device's users, so they are found by the device files that they
+    /// have open.
     OpenFiles,
+    /// The samples come from the vendor's library.
     Library,
 }
 
@@ -47,7 +54,7 @@ pub(crate) struct Labelling<'a> {
     pub node: &'a Node,
     /// The family's devices that have a driver. There is at least one.
     pub devices: Vec<&'a Device>,
-    /// Its partitions are offered under the name of a whole card.
+    /// Whether the family's partitions are offered under the name of a whole card.
     pub counts_partitions_as_cards: bool,
 }
 
@@ -58,20 +65,23 @@ pub(crate) type Labels = Vec<(String, Option<String>)>;
 pub(crate) trait Rules: Sync {
     fn spec(&self) -> &'static FamilySpec;
 
-    /// Lists the family's devices, also those that have no driver. It reads only through `scan`.
+    /// Lists the family's devices, including those that have no driver. It reads only through
+    /// `scan`.
     fn discover(&self, scan: &Scan<'_>) -> Vec<Device>;
 
-    /// Lists devices of a class that several families share, once those have `found` theirs.
+    /// Lists the remaining devices of a class that several families share. `found` has the devices
+    /// that those families have already listed.
     fn discover_others(&self, _scan: &Scan<'_>, _found: &[Device]) -> Vec<Device> {
         Vec::new()
     }
 
-    /// Tells of this family's hardware that discovery cannot list. `found` is what it did list.
+    /// Reports hardware of this family that discovery cannot list. `found` is what it did list.
     fn unlisted(&self, _root: &Root, _found: &[Device]) -> Option<Problem> {
         None
     }
 
-    /// Reads the health files in the device's `sysfs` directory. `None` leaves what discovery found.
+    /// Reads the health files in the device's `sysfs` directory. `None` leaves what discovery
+    /// found.
     fn check(&self, _directory: &Entry<'_>, _device: &mut Device) -> Option<Health> {
         None
     }
@@ -79,17 +89,22 @@ pub(crate) trait Rules: Sync {
     /// Reads the versions and error counters in the device's `sysfs` directory, at each scan.
     fn read_vitals(&self, _directory: &Entry<'_>, _device: &mut Device) {}
 
-    /// Whether a poll finds the device so changed that it must be discovered again.
+    /// Whether the device has changed so much since the scan that it must be discovered again.
     fn has_changed(&self, _directory: &Entry<'_>, _device: &Device) -> bool {
         false
     }
 
-    /// Sets the holders of this family's devices to the processes that its files name.
+    /// Fills in the `processes` of this family's devices from the driver's files.
     fn find_users(&self, _root: &Root, _devices: &mut [Device]) {}
 
-    /// Reads what a card is doing, and gives a sample for each of `devices`, which are the card or its partitions.
-    /// `directory` is their `sysfs`. It is not called for a card that is suspended.
-    fn sample(&self, _sampling: &Sampling<'_>, _directory: &Entry<'_>, _devices: &[&Device]) -> Vec<Sample> {
+    /// Reads what a card is doing, and gives a sample for each of `devices`, which are the card or
+    /// its partitions. `directory` is their `sysfs`. It is not called for a card that is suspended.
+    fn sample(
+        &self,
+        _sampling: &Sampling<'_>,
+        _directory: &Entry<'_>,
+        _devices: &[&Device],
+    ) -> Vec<Sample> {
         Vec::new()
     }
 
@@ -98,26 +113,33 @@ pub(crate) trait Rules: Sync {
         SampleSource::Files
     }
 
-    /// Whether [`Self::check`] finds a device healthy only if it has answered, so that a poll need not look for it too.
+    /// Whether [`Self::check`] calls a device healthy only if the device has answered. A poll then
+    /// needs no separate check that the device is present.
     fn health_shows_presence(&self) -> bool {
         false
     }
 
-    /// What an operator can do about an incomplete device, where the family knows better than to load its driver.
+    /// What an operator can do about an incomplete device, where the family has better advice than
+    /// to load the driver.
     fn repair_advice(&self, _device: &Device) -> Option<String> {
         None
     }
 
-    /// The text of a file that discovery reads, without what identifies the machine. `None` leaves the file as it is.
-    /// `alias` gives each distinct secret a number.
-    fn anonymise(&self, _file_name: &str, _text: &str, _alias: &mut dyn FnMut(&str) -> usize) -> Option<String> {
+    /// Removes what identifies the machine from the text of a file that discovery reads. `None`
+    /// leaves the file as it is. `alias` gives each distinct secret a number.
+    fn anonymise(
+        &self,
+        _file_name: &str,
+        _text: &str,
+        _alias: &mut dyn FnMut(&str) -> usize,
+    ) -> Option<String> {
         None
     }
 
-    /// The vendor's own `domain/name` for such a device.
+    /// The vendor's own resource name for such a device, as `domain/name`.
     fn class(&self, device: &Device) -> String;
 
-    /// The vendor's own `domain/name` for one of a device's units.
+    /// The vendor's own resource name for one of a device's units, as `domain/name`.
     fn unit_class(&self) -> Option<&'static str> {
         None
     }
@@ -127,7 +149,8 @@ pub(crate) trait Rules: Sync {
         Vec::new()
     }
 
-    /// The name of the group of devices, on this node and others, that direct links join it to.
+    /// The name of the group of devices, on this node and others, to which direct links join this
+    /// device.
     fn clique(&self, _device: &Device) -> Option<String> {
         None
     }
@@ -137,12 +160,13 @@ pub(crate) trait Rules: Sync {
         None
     }
 
-    /// The host's files that a container needs beside the nodes. `None` where an image brings its own.
+    /// The host's files that a container needs beside the device files. `None` where an image
+    /// brings its own.
     fn driver_files(&self, _root: &Root, _device: &Device) -> Option<Vec<Mount>> {
         None
     }
 
-    /// The variables that lead programs to those files.
+    /// The variables that lead programs to the files of [`Self::driver_files`].
     fn driver_file_variables(&self) -> &'static [(&'static str, &'static str)] {
         &[]
     }
@@ -180,12 +204,13 @@ pub(crate) trait Rules: Sync {
         None
     }
 
-    /// The variables that make the runtime count in that order.
+    /// The variables that make the runtime count in the order that [`Self::index_variable`] relies
+    /// on.
     fn order_variables(&self) -> &'static [(&'static str, &'static str)] {
         &[]
     }
 
-    /// Adds what must stand beside an index variable that a scheduler has set.
+    /// Adds the variables that must accompany an index variable which a scheduler has set.
     fn complete_indices(&self, _inherited: &Inherited<'_>, environment: &mut Environment) {
         environment.set_all(self.order_variables());
     }
@@ -198,28 +223,57 @@ pub(crate) trait Rules: Sync {
     /// Makes the held devices the only ones that the family's runtime uses.
     fn expose(&self, view: &View<'_>, environment: &mut Environment);
 
-    /// What the variables that a caller inherited leave visible. `None` is no limit.
+    /// The devices that a caller's inherited variables leave visible. `None` means no limit.
     fn inherit(&self, _inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
         None
     }
 
-    /// Why the inherited variables could mean other devices than [`Self::inherit`] takes them for, and the remedy.
+    /// Why the inherited variables could mean other devices than [`Self::inherit`] takes them for,
+    /// and the remedy.
     fn ambiguity(&self, _inherited: &Inherited<'_>) -> Option<String> {
         None
     }
 }
 
+/// Describes a process that has a device open. One that has gone has no user and no command.
 pub(super) fn process_holder(root: &Root, pid: u32) -> Holder {
-    let status = root.proc(format_args!("{pid}/status")).contents().unwrap_or_default();
-    let uid = text::field(&status, ':', "Uid").and_then(|ids| ids.split_whitespace().next()?.parse().ok());
-    let command = text::field(&status, ':', "Name").map(str::to_owned);
-    Holder { uid, pid: Some(pid), command, ..Holder::new(HolderKind::Process, pid.to_string()) }
+    let status_file = root.proc(format_args!("{pid}/status"));
+    let status = status_file.contents().unwrap_or_default();
+
+    Holder {
+        uid: real_uid(&status),
+        pid: Some(pid),
+        command: text::field(&status, ':', "Name").map(str::to_owned),
+        ..Holder::new(HolderKind::Process, pid.to_string())
+    }
 }
 
-/// The health of a device whose health file gave an error, or nothing that the driver would write.
-pub(super) fn unreadable(what: &str, result: &std::io::Result<String>) -> Health {
-    Health::unknown(match result {
-        Ok(_) => format!("{what} is garbled"),
-        Err(error) => format!("cannot read {what}: {error}"),
-    })
+/// The first of the four user ids in the text of `/proc/PID/status`.
+fn real_uid(status: &str) -> Option<u32> {
+    let uids = text::field(status, ':', "Uid")?;
+    uids.split_whitespace().next()?.parse().ok()
+}
+
+/// The health of a device whose health file could not be read, or held a value that the driver
+/// would not write.
+pub(super) fn unreadable(what: &str, result: &io::Result<String>) -> Health {
+    match result {
+        Ok(_) => Health::unknown(format!("{what} is garbled")),
+        Err(error) => Health::unknown(format!("cannot read {what}: {error}")),
+    }
+}
+
+/// The address of function 0 in the same slot. All the functions of a card have the same one.
+pub(super) fn first_function(address: PciAddress) -> PciAddress {
+    PciAddress {
+        function: 0,
+        ..address
+    }
+}
+
+/// Adds up the counters of a device's parts. There is no sum if there are no parts, or if one
+/// part's counter is unknown, because the sum would then be too small.
+pub(super) fn complete_sum(counters: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
+    let counters: Vec<u64> = counters.into_iter().collect::<Option<_>>()?;
+    counters.into_iter().reduce(u64::saturating_add)
 }

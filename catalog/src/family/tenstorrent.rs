@@ -1,6 +1,9 @@
 //! Tenstorrent cards: `/sys/class/tenstorrent` (tt-kmd's `docs/sysfs-attributes.md`).
 //!
-//! Nothing here opens a device file, since that powers the chip up and waits for an exclusive holder.
+//! Nothing here opens a device file, since that powers the chip up and waits for an exclusive
+//! holder.
+
+use std::collections::HashMap;
 
 use itertools::Itertools;
 
@@ -12,23 +15,31 @@ use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy, Vendor};
 use crate::model::health::{Counts, Health};
 use crate::model::mount::Mount;
+use crate::model::pci::PciAddress;
 use crate::model::sample::{ProcessUse, Sample};
 use crate::root::pulse::Beat;
 use crate::root::{Entry, Root};
 
 const VENDOR: u16 = 0x1e52;
 const DRIVER: &str = "tenstorrent";
-/// The kernel writes the slash of `/dev/tenstorrent/N` so in a directory's name.
-const STEM: &str = "tenstorrent!";
+/// In a class device's name, the kernel writes the slash of `/dev/tenstorrent/N` as `!`.
+const CLASS_DEVICE_PREFIX: &str = "tenstorrent!";
 const VISIBLE: &str = "TT_VISIBLE_DEVICES";
 /// The runtime needs these pages where there is no IOMMU.
 const HUGE_PAGES: &str = "/dev/hugepages-1G";
 const THERMAL_TRIPS: &str = "thermal_trips";
+/// The value that PCIe gives for a read that nothing answers.
+const NO_ANSWER: u32 = u32::MAX;
 
 const SPEC: FamilySpec = FamilySpec {
     node_folders: &["/dev/tenstorrent"],
     udev_subsystems: &["tenstorrent"],
-    ..FamilySpec::new(Family::Tenstorrent, Kind::Tenstorrent, Some(Vendor::Tenstorrent), DeviceRole::Npu)
+    ..FamilySpec::new(
+        Family::Tenstorrent,
+        Kind::Tenstorrent,
+        Some(Vendor::Tenstorrent),
+        DeviceRole::Npu,
+    )
 };
 
 pub(super) struct Tenstorrent;
@@ -43,51 +54,36 @@ impl Rules for Tenstorrent {
         if functions.is_empty() {
             return Vec::new();
         }
-        let entries = scan.root.sys("class/tenstorrent").numbered(STEM);
-        let entries = entries
-            .into_iter()
-            .filter_map(|(number, entry)| Some((scan.pci.above(&entry)?.address, (number, entry))))
-            .into_group_map();
-        let describe = |function: &pci::Function<'_>| {
+
+        let class_devices = class_devices(scan);
+        let mut devices = Vec::new();
+        for function in &functions {
             let mut device = scan.pci.device(&SPEC, function);
-            device.architecture = device.pci_id.and_then(|id| architecture(id.device)).map(str::to_owned);
-            match entries.get(&function.address).and_then(|entries| entries.first()) {
-                Some((number, entry)) => attach(scan.root, &mut device, *number, entry),
-                None => {
-                    device.name = function.address.to_string();
-                    device.set_health(pci::unclaimed(&device, &[DRIVER]));
-                }
+            device.architecture = device
+                .pci_id
+                .and_then(|id| architecture(id.device))
+                .map(str::to_owned);
+            if let Some(class_device) = class_devices.get(&function.address) {
+                class_device.describe(scan.root, &mut device);
+            } else {
+                device.name = function.address.to_string();
+                device.set_health(pci::unclaimed(&device, &[DRIVER]));
             }
-            device
-        };
-        functions.iter().map(describe).collect()
+            devices.push(device);
+        }
+        devices
     }
 
     fn check(&self, directory: &Entry<'_>, _device: &mut Device) -> Option<Health> {
-        if let Some(trips) = thermal_trips(directory).filter(|&trips| trips > 0) {
-            let reason = format!("heat has shut the chip down {trips} times since it was powered on");
-            return Some(Health::counted(
-                reason,
-                "it is powered off and on",
-                Counts::from([(THERMAL_TRIPS.to_owned(), trips)]),
-            ));
+        if let Some(trips) = thermal_trips(directory)
+            && trips > 0
+        {
+            let reason =
+                format!("heat has shut the chip down {trips} times since it was powered on");
+            let counts = Counts::from([(THERMAL_TRIPS.to_owned(), trips)]);
+            return Some(Health::counted(reason, "it is powered off and on", counts));
         }
-        let heartbeat = directory.join("tt_heartbeat");
-        if !heartbeat.exists() {
-            return Some(Health::healthy());
-        }
-        let text = heartbeat.read();
-        let dead = |reason: &str| Health::unhealthy(reason, "its heartbeat moves again, as after a reset");
-        Some(match text.as_deref().ok().and_then(|text| text.parse::<u32>().ok()) {
-            None => unreadable("its heartbeat", &text),
-            // What PCIe gives for a read that nothing answers.
-            Some(u32::MAX) => dead("the chip does not answer"),
-            Some(count) => match heartbeat.beat(count.into()) {
-                Beat::Moving | Beat::Recorded => Health::healthy(),
-                Beat::Stopped => dead("its firmware's heartbeat has stopped"),
-                Beat::Undecided => Health::unchecked(),
-            },
-        })
+        Some(check_heartbeat(&directory.join("tt_heartbeat")))
     }
 
     fn read_vitals(&self, directory: &Entry<'_>, device: &mut Device) {
@@ -95,29 +91,40 @@ impl Rules for Tenstorrent {
     }
 
     fn find_users(&self, root: &Root, devices: &mut [Device]) {
-        for device in devices.iter_mut().filter(|device| device.family == SPEC.family) {
-            device.processes = users(root, device).into_iter().flatten().map(|pid| process_holder(root, pid)).collect();
+        for device in devices {
+            if device.family != SPEC.family {
+                continue;
+            }
+            let pids = user_pids(root, device).unwrap_or_default();
+            device.processes = pids
+                .into_iter()
+                .map(|pid| process_holder(root, pid))
+                .collect();
         }
     }
 
-    fn sample(&self, sampling: &Sampling<'_>, directory: &Entry<'_>, devices: &[&Device]) -> Vec<Sample> {
-        let sample = |device: &&Device| {
-            let hwmon = device.pci.map(|pci| Hwmon::of(&sampling.root.sys(format_args!("bus/pci/devices/{pci}"))));
-            let process = |pid: u32| ProcessUse { pid, memory_bytes: None };
-            Sample {
-                power_watts: hwmon.as_ref().and_then(Hwmon::watts),
-                temperature_celsius: hwmon.and_then(|hwmon| hwmon.celsius(&[])),
-                clock_mhz: directory.join("tt_aiclk").parse().filter(|&mhz| mhz != u32::MAX),
-                errors: thermal_trips(directory).map(|trips| (THERMAL_TRIPS.to_owned(), trips)).into_iter().collect(),
-                processes: users(sampling.root, device).map(|pids| pids.into_iter().map(process).collect()),
-                ..Sample::default()
-            }
-        };
-        devices.iter().map(sample).collect()
+    fn sample(
+        &self,
+        sampling: &Sampling<'_>,
+        directory: &Entry<'_>,
+        devices: &[&Device],
+    ) -> Vec<Sample> {
+        devices
+            .iter()
+            .map(|device| sample(sampling.root, directory, device))
+            .collect()
     }
 
-    fn anonymise(&self, file_name: &str, text: &str, alias: &mut dyn FnMut(&str) -> usize) -> Option<String> {
-        (file_name == "tt_serial").then(|| format!("{:016X}\n", alias(text.trim())))
+    fn anonymise(
+        &self,
+        file_name: &str,
+        text: &str,
+        alias: &mut dyn FnMut(&str) -> usize,
+    ) -> Option<String> {
+        if file_name != "tt_serial" {
+            return None;
+        }
+        Some(format!("{:016X}\n", alias(text.trim())))
     }
 
     fn class(&self, _device: &Device) -> String {
@@ -132,38 +139,49 @@ impl Rules for Tenstorrent {
         device.number(Numbering::Index).map(u64::from)
     }
 
-    /// A reset can change a card's number, but not its address.
+    /// Cards are listed by address unless the caller asks for indices, because a reset can change a
+    /// card's number.
     fn expose(&self, view: &View<'_>, environment: &mut Environment) {
-        let entry = |device: &Device| match view.preferences.indices {
-            true => view.index(device).map(|index| index.to_string()),
-            false => device.pci.map(|pci| pci.to_string()),
+        let list = if view.preferences.indices {
+            view.devices()
+                .filter_map(|device| view.index(device))
+                .join(",")
+        } else {
+            view.devices().filter_map(|device| device.pci).join(",")
         };
-        environment.set(VISIBLE, view.devices().filter_map(entry).join(","));
+        environment.set(VISIBLE, list);
     }
 
-    /// An entry is a place among the device files, or any part of an address.
     fn inherit(&self, inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
         let list = inherited.variable(VISIBLE)?.to_ascii_lowercase();
-        let is_listed = |&(index, device): &(usize, &&Device)| {
-            list.split(',').map(str::trim).any(|entry| match entry.contains([':', '.']) {
-                true => device.pci.is_some_and(|pci| pci.to_string().contains(entry)),
-                false => entry.parse() == Ok(index),
-            })
-        };
-        Some(
-            inherited
-                .accessible
-                .iter()
-                .enumerate()
-                .filter(is_listed)
-                .map(|(_, device)| Visibility::whole(device))
-                .collect(),
-        )
+
+        let mut visible = Vec::new();
+        for (index, device) in inherited.accessible.iter().enumerate() {
+            if list
+                .split(',')
+                .any(|entry| selects(entry.trim(), index, device))
+            {
+                visible.push(Visibility::whole(device));
+            }
+        }
+        Some(visible)
     }
 }
 
-fn architecture(id: u16) -> Option<&'static str> {
-    Some(match id {
+/// Whether an entry of `TT_VISIBLE_DEVICES` selects the device. An entry is an index among the
+/// device files, or any part of an address.
+fn selects(entry: &str, index: usize, device: &Device) -> bool {
+    if entry.contains([':', '.']) {
+        device
+            .pci
+            .is_some_and(|pci| pci.to_string().contains(entry))
+    } else {
+        entry.parse() == Ok(index)
+    }
+}
+
+fn architecture(product: u16) -> Option<&'static str> {
+    Some(match product {
         0x401e => "wormhole",
         0xb140 => "blackhole",
         0xfaca => "grayskull",
@@ -171,27 +189,113 @@ fn architecture(id: u16) -> Option<&'static str> {
     })
 }
 
-fn attach(root: &Root, device: &mut Device, number: u32, entry: &Entry<'_>) {
-    device.name = format!("{DRIVER}{number}");
-    device.numbers.insert(Numbering::Index, number);
-    device.nodes.push(format!("/dev/tenstorrent/{number}"));
-    device.sysfs = Some(entry.path().to_owned());
-    device.serial = entry.join("tt_serial").text();
-    device.model = entry.join("tt_card_type").text().filter(|card| card != "unknown").or(device.architecture.clone());
-    device
-        .policy
-        .extras
-        .mounts
-        .extend(root.exists(HUGE_PAGES).then(|| Mount { writable: true, ..Mount::in_place(HUGE_PAGES) }));
+/// An entry of `/sys/class/tenstorrent`.
+struct ClassDevice<'r> {
+    number: u32,
+    directory: Entry<'r>,
+}
+
+impl ClassDevice<'_> {
+    fn describe(&self, root: &Root, device: &mut Device) {
+        let Self { number, directory } = self;
+        device.name = format!("{DRIVER}{number}");
+        device.numbers.insert(Numbering::Index, *number);
+        device.nodes.push(format!("/dev/tenstorrent/{number}"));
+        device.sysfs = Some(directory.path().to_owned());
+        device.serial = directory.join("tt_serial").text();
+        device.model = match directory.join("tt_card_type").text() {
+            Some(card_type) if card_type != "unknown" => Some(card_type),
+            _ => device.architecture.clone(),
+        };
+
+        if root.exists(HUGE_PAGES) {
+            device.policy.extras.mounts.push(Mount {
+                writable: true,
+                ..Mount::in_place(HUGE_PAGES)
+            });
+        }
+    }
+}
+
+/// The first class device of each PCI function.
+fn class_devices<'r>(scan: &Scan<'r>) -> HashMap<PciAddress, ClassDevice<'r>> {
+    let class = scan.root.sys("class/tenstorrent");
+
+    let mut by_address = HashMap::new();
+    for (number, directory) in class.numbered(CLASS_DEVICE_PREFIX) {
+        if let Some(function) = scan.pci.above(&directory) {
+            by_address
+                .entry(function.address)
+                .or_insert(ClassDevice { number, directory });
+        }
+    }
+    by_address
+}
+
+fn check_heartbeat(heartbeat: &Entry<'_>) -> Health {
+    const CLEARS: &str = "its heartbeat moves again, as after a reset";
+
+    if !heartbeat.exists() {
+        return Health::healthy();
+    }
+
+    let text = heartbeat.read();
+    let Ok(Ok(count)) = text.as_deref().map(str::parse::<u32>) else {
+        return unreadable("its heartbeat", &text);
+    };
+    if count == NO_ANSWER {
+        return Health::unhealthy("the chip does not answer", CLEARS);
+    }
+
+    match heartbeat.beat(count.into()) {
+        Beat::Moving | Beat::Recorded => Health::healthy(),
+        Beat::Stopped => Health::unhealthy("its firmware's heartbeat has stopped", CLEARS),
+        Beat::Undecided => Health::unchecked(),
+    }
+}
+
+fn sample(root: &Root, directory: &Entry<'_>, device: &Device) -> Sample {
+    let mut sample = Sample::default();
+    if let Some(pci) = device.pci {
+        let hwmon = Hwmon::of(&root.sys(format_args!("bus/pci/devices/{pci}")));
+        sample.power_watts = hwmon.watts();
+        sample.temperature_celsius = hwmon.celsius(&[]);
+    }
+
+    sample.clock_mhz = read_telemetry(directory, "tt_aiclk");
+    if let Some(trips) = thermal_trips(directory) {
+        sample.errors.insert(THERMAL_TRIPS.to_owned(), trips);
+    }
+
+    if let Some(pids) = user_pids(root, device) {
+        let processes = pids.into_iter().map(|pid| ProcessUse {
+            pid,
+            memory_bytes: None,
+        });
+        sample.processes = Some(processes.collect());
+    }
+    sample
 }
 
 fn thermal_trips(directory: &Entry<'_>) -> Option<u64> {
-    directory.join("tt_therm_trip_count").parse::<u32>().filter(|&trips| trips != u32::MAX).map(u64::from)
+    read_telemetry(directory, "tt_therm_trip_count").map(u64::from)
 }
 
-/// The driver writes a line for each descriptor, and 0 for a process of another PID namespace.
-fn users(root: &Root, device: &Device) -> Option<Vec<u32>> {
-    let list =
-        root.proc(format_args!("driver/tenstorrent/{}/pids", device.number(Numbering::Index)?)).contents().ok()?;
-    Some(list.lines().filter_map(|pid| pid.trim().parse().ok()).filter(|&pid| pid != 0).unique().collect())
+/// Reads a value that the driver fetches from the chip. There is none if the chip does not answer.
+fn read_telemetry(directory: &Entry<'_>, file: &str) -> Option<u32> {
+    directory
+        .join(file)
+        .parse()
+        .filter(|&value| value != NO_ANSWER)
+}
+
+/// The processes that have the device open. The driver writes a line for each descriptor, and 0 for
+/// a process of another PID namespace.
+fn user_pids(root: &Root, device: &Device) -> Option<Vec<u32>> {
+    let number = device.number(Numbering::Index)?;
+    let file = root.proc(format_args!("driver/tenstorrent/{number}/pids"));
+    let list = file.contents().ok()?;
+
+    let pids = list.lines().filter_map(|line| line.trim().parse().ok());
+    Some(pids.filter(|&pid| pid != 0).unique().collect())
 }

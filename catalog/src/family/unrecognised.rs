@@ -5,7 +5,12 @@ use crate::family::rules::{Rules, Scan};
 use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy};
 
-const SPEC: FamilySpec = FamilySpec::new(Family::Unrecognised, Kind::Unrecognised, None, DeviceRole::Npu);
+const SPEC: FamilySpec = FamilySpec::new(
+    Family::Unrecognised,
+    Kind::Unrecognised,
+    None,
+    DeviceRole::Npu,
+);
 
 pub(super) struct Unrecognised;
 

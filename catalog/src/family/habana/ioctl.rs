@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::ioctl::call;
 use crate::root::{Entry, Root};
 
-/// Its section of `probes.json`, where answers go by PCI address.
+/// This ioctl's section of `probes.json`, in which answers are keyed by PCI address.
 pub(crate) const SECTION: &str = "habana";
 
 /// `struct hl_info_args` of `habanalabs.h`.
@@ -33,41 +33,66 @@ const MODULE_ID: usize = 36;
 const CARD_NAME: usize = 200;
 const REPLY_SIZE: u32 = 216;
 
-/// Asks a control node. The card's main node must never be opened: it has one opener, and Gaudi 2 resets on close.
-pub(super) fn habana_info(root: &Root, control_node: &Entry<'_>) -> io::Result<HabanaFacts> {
-    query(root, control_node, HABANA_INFO_HW_IP).map(|reply| habana_facts(&reply))
+/// Asks a card's control node for the card's facts. The main node must never be opened: only one
+/// process can have it open, and a Gaudi 2 resets when it is closed.
+pub(super) fn read_facts(root: &Root, control_node: &Entry<'_>) -> io::Result<HabanaFacts> {
+    let reply = query(root, control_node, HABANA_INFO_HW_IP)?;
+    Ok(parse_facts(&reply))
 }
 
-/// The answer to one `op`.
+/// Returns the driver's reply to one `op`.
 pub(super) fn query(root: &Root, control_node: &Entry<'_>, op: u32) -> io::Result<Vec<u8>> {
     control_node.watched(|| {
-        let ask = |request: Opcode| {
-            let mut reply = vec![0_u8; REPLY_SIZE as usize];
-            let return_pointer = reply.as_mut_ptr().expose_provenance() as u64;
-            let mut args = HabanaInfoArgs { return_pointer, return_size: REPLY_SIZE, op, unused: [0; 2] };
-            // SAFETY: `HabanaInfoArgs` has the layout that both requests take, and points at `return_size` bytes that
-            // outlive the call.
-            unsafe { call(root, control_node, OpenOptions::new().read(true), request, &mut args) }.map(|()| reply)
-        };
-        // Early accel drivers kept the old number, so the node's name does not tell which one works.
-        match ask(HABANA_INFO_ACCEL) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTTY | libc::EINVAL)) => ask(HABANA_INFO_LEGACY),
+        // Early accel drivers kept the old request number, so the node's name does not show which
+        // one works.
+        match send(root, control_node, HABANA_INFO_ACCEL, op) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTTY | libc::EINVAL)) => {
+                send(root, control_node, HABANA_INFO_LEGACY, op)
+            }
             result => result,
         }
     })
 }
 
-fn habana_facts(reply: &[u8]) -> HabanaFacts {
-    fn bytes<const N: usize>(reply: &[u8], at: usize) -> Option<[u8; N]> {
-        reply.get(at..)?.first_chunk().copied()
-    }
-    let name = bytes::<16>(reply, CARD_NAME).unwrap_or_default();
-    let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default());
+/// `request` is [`HABANA_INFO_ACCEL`] or [`HABANA_INFO_LEGACY`].
+fn send(root: &Root, control_node: &Entry<'_>, request: Opcode, op: u32) -> io::Result<Vec<u8>> {
+    let mut reply = vec![0_u8; REPLY_SIZE as usize];
+    let mut args = HabanaInfoArgs {
+        return_pointer: reply.as_mut_ptr().expose_provenance() as u64,
+        return_size: REPLY_SIZE,
+        op,
+        unused: [0; 2],
+    };
+    let mut mode = OpenOptions::new();
+    mode.read(true);
+
+    // SAFETY: `HabanaInfoArgs` has the layout that both requests take, and points at `return_size`
+    // bytes that outlive the call.
+    unsafe { call(root, control_node, &mode, request, &mut args) }?;
+    Ok(reply)
+}
+
+fn parse_facts(reply: &[u8]) -> HabanaFacts {
+    let memory_bytes = bytes_at(reply, DRAM_SIZE).map(u64::from_ne_bytes);
     HabanaFacts {
-        card_name: Some(name.trim().to_owned()).filter(|name| !name.is_empty()),
-        memory_bytes: bytes(reply, DRAM_SIZE).map(u64::from_ne_bytes).filter(|&size| size > 0),
-        module_id: bytes(reply, MODULE_ID).map(u32::from_ne_bytes),
+        card_name: parse_card_name(reply),
+        memory_bytes: memory_bytes.filter(|&size| size > 0),
+        module_id: bytes_at(reply, MODULE_ID).map(u32::from_ne_bytes),
     }
+}
+
+/// The name is padded with NUL bytes.
+fn parse_card_name(reply: &[u8]) -> Option<String> {
+    let field: [u8; 16] = bytes_at(reply, CARD_NAME)?;
+    let name = String::from_utf8_lossy(field.split(|&byte| byte == 0).next()?);
+    match name.trim() {
+        "" => None,
+        name => Some(name.to_owned()),
+    }
+}
+
+fn bytes_at<const N: usize>(reply: &[u8], offset: usize) -> Option<[u8; N]> {
+    reply.get(offset..)?.first_chunk().copied()
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,7 +119,8 @@ mod tests {
         assert_eq!(HABANA_INFO_LEGACY, 0xc018_4801);
     }
 
-    /// Has the C compiler hold our layout to the kernel's own header, in whichever of its two places it is installed.
+    /// Has the C compiler check our layout against the kernel's own header, in whichever of its two
+    /// places it is installed.
     #[test]
     fn the_habana_layout_is_the_kernel_headers() {
         let source = format!(
@@ -107,11 +133,14 @@ mod tests {
         #else
         #error NO_HEADER
         #endif
-        #define AT(type, field, offset) _Static_assert(offsetof(struct type, field) == offset, #field)
+        #define AT(type, field, offset) \
+            _Static_assert(offsetof(struct type, field) == offset, #field)
         _Static_assert(sizeof(struct hl_info_args) == {}, "size");
         _Static_assert(HL_INFO_HW_IP_INFO == {HABANA_INFO_HW_IP}, "op");
-        AT(hl_info_args, return_size, {}); AT(hl_info_args, op, {});
-        AT(hl_info_hw_ip_info, dram_size, {DRAM_SIZE}); AT(hl_info_hw_ip_info, module_id, {MODULE_ID});
+        AT(hl_info_args, return_size, {});
+        AT(hl_info_args, op, {});
+        AT(hl_info_hw_ip_info, dram_size, {DRAM_SIZE});
+        AT(hl_info_hw_ip_info, module_id, {MODULE_ID});
         AT(hl_info_hw_ip_info, card_name, {REPLY_SIZE} - HL_INFO_CARD_NAME_MAX_LEN);
         AT(hl_info_hw_ip_info, card_name, {CARD_NAME});"#,
             size_of::<HabanaInfoArgs>(),
@@ -120,11 +149,18 @@ mod tests {
         );
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("layout.c"), source).unwrap();
-        let output = Command::new("cc").args(["-fsyntax-only", "layout.c"]).current_dir(&folder).output().unwrap();
+
+        let output = Command::new("cc")
+            .args(["-fsyntax-only", "layout.c"])
+            .current_dir(&folder)
+            .output()
+            .unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         if errors.contains("#error NO_HEADER") && std::env::var_os("CI").is_none() {
             // The test harness would swallow `eprintln!`.
-            return writeln!(std::io::stderr(), "SKIPPED: the kernel's Habana header is not installed").unwrap();
+            let reason = "the kernel's Habana header is not installed";
+            writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+            return;
         }
         assert!(output.status.success(), "{errors}");
     }
@@ -135,11 +171,11 @@ mod tests {
         reply[16..24].copy_from_slice(&(32_u64 << 30).to_ne_bytes());
         reply[36..40].copy_from_slice(&5_u32.to_ne_bytes());
         reply[200..205].copy_from_slice(b"HL205");
-        let facts = habana_facts(&reply);
-        assert_eq!(
-            (facts.card_name.as_deref(), facts.memory_bytes, facts.module_id),
-            (Some("HL205"), Some(32 << 30), Some(5))
-        );
+
+        let facts = parse_facts(&reply);
+        assert_eq!(facts.card_name.as_deref(), Some("HL205"));
+        assert_eq!(facts.memory_bytes, Some(32 << 30));
+        assert_eq!(facts.module_id, Some(5));
     }
 
     #[test]
@@ -147,9 +183,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("node"), "").unwrap();
         let root = Root::open(folder.path()).unwrap();
-        // qemu-user gives the second for a request that it does not know.
+
+        let error = read_facts(&root, &root.at("/node")).unwrap_err();
+        // qemu-user gives ENOSYS for a request that it does not know.
         assert!(matches!(
-            habana_info(&root, &root.at("/node")).unwrap_err().raw_os_error(),
+            error.raw_os_error(),
             Some(libc::ENOTTY | libc::ENOSYS)
         ));
     }

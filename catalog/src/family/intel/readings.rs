@@ -1,32 +1,34 @@
-//! What an Intel GPU is doing. Sysfs has no figure for the card's memory in use, so that stays unknown.
+//! What an Intel GPU is doing. Sysfs has no figure for the card's memory in use, so that stays
+//! unknown.
+
+use std::collections::{BTreeMap, HashSet};
 
 use crate::family::rules::Sampling;
-use crate::model::device::Device;
-use crate::model::sample::{Effort, Sample};
-use crate::root::Entry;
-use itertools::Itertools;
-
 use crate::kernel::hwmon::Hwmon;
-use crate::model::device::Numbering;
-use crate::model::sample::{ProcessUse, Throttle};
+use crate::model::device::{Device, Numbering};
+use crate::model::sample::{Effort, ProcessUse, Sample, Throttle};
+use crate::root::Entry;
 use crate::text;
 
 /// The names that one driver gives the files of a graphics unit.
 struct Files {
     idle_milliseconds: &'static str,
     clock: &'static str,
-    /// What comes before a reason's own name.
-    throttle: &'static str,
+    /// What comes before a reason's name in the path of its file.
+    throttle_prefix: &'static str,
 }
 
-const I915: Files =
-    Files { idle_milliseconds: "rc6_residency_ms", clock: "rps_act_freq_mhz", throttle: "throttle_reason_" };
+const I915: Files = Files {
+    idle_milliseconds: "rc6_residency_ms",
+    clock: "rps_act_freq_mhz",
+    throttle_prefix: "throttle_reason_",
+};
 const XE: Files = Files {
     idle_milliseconds: "gtidle/idle_residency_ms",
     clock: "freq0/act_freq",
-    throttle: "freq0/throttle/reason_",
+    throttle_prefix: "freq0/throttle/reason_",
 };
-const REASONS: [(&str, Throttle); 5] = [
+const THROTTLE_REASONS: [(&str, Throttle); 5] = [
     ("pl1", Throttle::Power),
     ("pl2", Throttle::Power),
     ("pl4", Throttle::Current),
@@ -34,91 +36,175 @@ const REASONS: [(&str, Throttle); 5] = [
     ("prochot", Throttle::Hardware),
 ];
 
-pub(super) fn take(sampling: &Sampling<'_>, function: &Entry<'_>, devices: &[&Device]) -> Vec<Sample> {
-    devices.iter().map(|device| sample(sampling, function, device)).collect()
-}
-
-/// The graphics unit of each tile. A media unit comes after it.
-fn units<'r>(function: &Entry<'r>, device: &Device) -> (Vec<Entry<'r>>, &'static Files) {
-    let tiles = function.numbered("tile");
-    if !tiles.is_empty() {
-        return (
-            tiles.iter().filter_map(|(_, tile)| tile.numbered("gt").into_iter().next()).map(|(_, unit)| unit).collect(),
-            &XE,
-        );
-    }
-    let card = device.number(Numbering::Card).map(|card| function.join(format_args!("drm/card{card}/gt")));
-    let units = card.iter().flat_map(|card| card.numbered("gt")).map(|(_, unit)| unit);
-    (units.take(device.cores.unwrap_or(1) as usize).collect(), &I915)
-}
-
-fn sample(sampling: &Sampling<'_>, function: &Entry<'_>, device: &Device) -> Sample {
-    // Each read puts off the card's going to sleep, so a card that nobody holds or watches is left alone.
-    if sampling.effort == Effort::Cheap && function.join("power/control").text().as_deref() == Some("auto") {
+pub(super) fn sample(sampling: &Sampling<'_>, function: &Entry<'_>, device: &Device) -> Sample {
+    // Each read delays the card's going to sleep, so a card that nobody holds or watches is left
+    // alone.
+    if sampling.effort == Effort::Cheap && may_sleep(function) {
         return Sample::default();
     }
+
     let hwmon = Hwmon::of(function);
-    let (units, files) = units(function, device);
-    let idle: Option<Vec<u64>> = units.iter().map(|unit| unit.join(files.idle_milliseconds).parse()).collect();
-    let flags = units.iter().cartesian_product(REASONS).filter_map(|(unit, (name, reason))| {
-        Some((unit.join(format_args!("{}{name}", files.throttle)).parse::<u8>()? != 0, reason))
-    });
-    let flags = flags.collect_vec();
+    let units = GraphicsUnits::find(function, device);
     Sample {
-        idle_seconds: idle
-            .filter(|idle| !idle.is_empty())
-            .map(|idle| idle.iter().map(|&ms| ms as f64).sum::<f64>() / 1000.0 / idle.len() as f64),
+        idle_seconds: units.mean_idle_seconds(),
+        throttled: units.throttle_reasons(),
         energy_joules: hwmon.joules(),
         temperature_celsius: hwmon.celsius(&["pkg"]),
-        clock_mhz: units.iter().filter_map(|unit| unit.join(files.clock).parse()).max(),
-        throttled: (!flags.is_empty())
-            .then(|| flags.iter().filter(|(is_set, _)| *is_set).map(|(_, reason)| *reason).unique().collect()),
+        clock_mhz: units.highest_clock_mhz(),
         processes: users(sampling, device),
         ..Sample::default()
     }
 }
 
-/// A process may have one client open as several descriptors.
-fn users(sampling: &Sampling<'_>, device: &Device) -> Option<Vec<ProcessUse>> {
-    let client = |(pid, descriptor): (u32, u32)| {
-        let info = sampling.root.proc(format_args!("{pid}/fdinfo/{descriptor}")).contents().unwrap_or_default();
-        (pid, text::field(&info, ':', "drm-client-id").map(str::to_owned), resident_bytes(&info))
-    };
-    let clients = sampling
-        .open_files
-        .descriptors(&device.nodes)?
-        .into_iter()
-        .map(client)
-        .unique_by(|(pid, id, _)| (*pid, id.clone()));
-    let by_pid = clients.into_group_map_by(|(pid, ..)| *pid).into_iter().sorted_by_key(|(pid, _)| *pid);
-    Some(
-        by_pid
-            .map(|(pid, clients)| ProcessUse {
-                pid,
-                memory_bytes: clients.iter().filter_map(|client| client.2).reduce(u64::saturating_add),
-            })
-            .collect(),
-    )
+fn may_sleep(function: &Entry<'_>) -> bool {
+    function.join("power/control").text().as_deref() == Some("auto")
 }
 
-/// Lines are like `drm-resident-vram0: 1024 KiB`.
-fn resident_bytes(info: &str) -> Option<u64> {
-    let bytes = |line: &str| {
-        let (_, value) = line
-            .split_once(':')
-            .filter(|(key, _)| key.starts_with("drm-resident-vram") || key.starts_with("drm-resident-local"))?;
-        let (number, unit) = value.trim().split_once(' ').unwrap_or((value.trim(), ""));
-        let factor = [("", 1), ("KiB", 1 << 10), ("MiB", 1 << 20)].into_iter().find(|(name, _)| *name == unit)?.1;
-        number.parse::<u64>().ok()?.checked_mul(factor)
+/// The graphics unit of each of a GPU's tiles.
+struct GraphicsUnits<'r> {
+    directories: Vec<Entry<'r>>,
+    files: &'static Files,
+}
+
+impl<'r> GraphicsUnits<'r> {
+    /// Both drivers list a media unit after the graphics units. It is left out.
+    fn find(function: &Entry<'r>, device: &Device) -> Self {
+        let mut directories = Vec::new();
+
+        let xe_tiles = function.numbered("tile");
+        if !xe_tiles.is_empty() {
+            for (_, tile) in xe_tiles {
+                if let Some((_, unit)) = tile.numbered("gt").into_iter().next() {
+                    directories.push(unit);
+                }
+            }
+            return Self {
+                directories,
+                files: &XE,
+            };
+        }
+
+        if let Some(card) = device.number(Numbering::Card) {
+            let units = function
+                .join(format_args!("drm/card{card}/gt"))
+                .numbered("gt");
+            let tile_count = device.cores.unwrap_or(1) as usize;
+            directories.extend(units.into_iter().take(tile_count).map(|(_, unit)| unit));
+        }
+        Self {
+            directories,
+            files: &I915,
+        }
+    }
+
+    /// Returns `None` unless every unit's idle time can be read.
+    fn mean_idle_seconds(&self) -> Option<f64> {
+        if self.directories.is_empty() {
+            return None;
+        }
+
+        let mut total_milliseconds = 0.0;
+        for unit in &self.directories {
+            let milliseconds: u64 = unit.join(self.files.idle_milliseconds).parse()?;
+            total_milliseconds += milliseconds as f64;
+        }
+        Some(total_milliseconds / 1000.0 / self.directories.len() as f64)
+    }
+
+    /// The reasons for which any unit is slowed down. Returns `None` if no reason's file can be
+    /// read.
+    fn throttle_reasons(&self) -> Option<Vec<Throttle>> {
+        let mut has_read_a_flag = false;
+        let mut reasons = Vec::new();
+        for unit in &self.directories {
+            for (name, reason) in THROTTLE_REASONS {
+                let file = unit.join(format_args!("{}{name}", self.files.throttle_prefix));
+                let Some(flag) = file.parse::<u8>() else {
+                    continue;
+                };
+                has_read_a_flag = true;
+                if flag != 0 && !reasons.contains(&reason) {
+                    reasons.push(reason);
+                }
+            }
+        }
+
+        if has_read_a_flag { Some(reasons) } else { None }
+    }
+
+    fn highest_clock_mhz(&self) -> Option<u32> {
+        self.directories
+            .iter()
+            .filter_map(|unit| unit.join(self.files.clock).parse())
+            .max()
+    }
+}
+
+/// The processes that have the GPU open, in the order of their pids.
+fn users(sampling: &Sampling<'_>, device: &Device) -> Option<Vec<ProcessUse>> {
+    let mut seen_clients = HashSet::new();
+    let mut processes = BTreeMap::new();
+    for (pid, descriptor) in sampling.open_files.descriptors(&device.nodes)? {
+        let file = sampling
+            .root
+            .proc(format_args!("{pid}/fdinfo/{descriptor}"));
+        let fdinfo = file.contents().unwrap_or_default();
+
+        // A process may have one DRM client open as several descriptors.
+        let client_id = text::field(&fdinfo, ':', "drm-client-id").map(str::to_owned);
+        if !seen_clients.insert((pid, client_id)) {
+            continue;
+        }
+
+        let process = processes.entry(pid).or_insert(ProcessUse {
+            pid,
+            memory_bytes: None,
+        });
+        if let Some(bytes) = resident_bytes(&fdinfo) {
+            let total = process.memory_bytes.get_or_insert(0);
+            *total = total.saturating_add(bytes);
+        }
+    }
+    Some(processes.into_values().collect())
+}
+
+/// How much of the card's own memory a client uses.
+fn resident_bytes(fdinfo: &str) -> Option<u64> {
+    fdinfo
+        .lines()
+        .filter_map(parse_resident_line)
+        .reduce(u64::saturating_add)
+}
+
+/// Returns the bytes of a line such as `drm-resident-vram0: 1024 KiB`.
+fn parse_resident_line(line: &str) -> Option<u64> {
+    let (key, value) = line.split_once(':')?;
+    if !key.starts_with("drm-resident-vram") && !key.starts_with("drm-resident-local") {
+        return None;
+    }
+
+    let value = value.trim();
+    let (number, unit) = value.split_once(' ').unwrap_or((value, ""));
+    let unit_bytes = match unit {
+        "" => 1,
+        "KiB" => 1 << 10,
+        "MiB" => 1 << 20,
+        _ => return None,
     };
-    info.lines().filter_map(bytes).reduce(u64::saturating_add)
+    number.parse::<u64>().ok()?.checked_mul(unit_bytes)
 }
 
 #[cfg(test)]
 mod tests {
+    use super::resident_bytes;
+
     #[test]
     fn only_the_cards_own_memory_counts() {
-        let info = "drm-resident-system:\t9 MiB\ndrm-resident-vram0:\t2 KiB\ndrm-resident-vram1:\t5\ndrm-total-vram0:\t7 MiB\n";
-        assert_eq!([info, "pos:\t0"].map(super::resident_bytes), [Some(2053), None]);
+        let fdinfo = "drm-resident-system:\t9 MiB\n\
+                      drm-resident-vram0:\t2 KiB\n\
+                      drm-resident-vram1:\t5\n\
+                      drm-total-vram0:\t7 MiB\n";
+        assert_eq!(resident_bytes(fdinfo), Some(2053));
+        assert_eq!(resident_bytes("pos:\t0"), None);
     }
 }

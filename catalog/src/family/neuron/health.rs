@@ -1,59 +1,124 @@
 //! A device's health files: its unhealthy components, its last reset and its ECC counters.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 
 use crate::family::rules::unreadable;
 use crate::model::health::{Counts, Health};
 use crate::root::Entry;
 use crate::text;
 
+// Drivers of different versions keep these files in different places.
+const COMPONENT_FILES: [&str; 2] = [
+    "health_status/unhealthy_components",
+    "stats/hardware/health_status/unhealthy_components",
+];
+const RESET_FILES: [&str; 2] = ["ctrl/reset", "reset"];
+
+// The values of a reset file.
+const RESET_RUNNING: &str = "0";
+const RESET_SUCCEEDED: &str = "1";
+const RESET_FAILED: &str = "2";
+
+/// Each ECC counter's file, and what a message calls one of its errors.
+const ECC_COUNTERS: [(&str, &str); 3] = [
+    ("mem_ecc_uncorrected", "uncorrected memory error"),
+    ("mem_ecc_repairable_uncorrected", "repairable memory error"),
+    ("sram_ecc_uncorrected", "uncorrected SRAM error"),
+];
+
 pub(super) fn check(directory: &Entry<'_>) -> Health {
-    // A file that this driver version lacks, or shows only to root, says nothing.
-    let read = |places: &[&str]| {
-        let mut results = places.iter().map(|place| directory.join(place).read());
-        results.find(|result| {
-            !result.as_ref().is_err_and(|e| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied))
-        })
-    };
-    let mut doubt = None;
-    match read(&["health_status/unhealthy_components", "stats/hardware/health_status/unhealthy_components"]) {
-        Some(Ok(parts)) if parts.is_empty() => {}
-        Some(Ok(parts)) if parts.bytes().all(|b| b.is_ascii_alphanumeric() || b"_, ".contains(&b)) => {
-            return Health::unhealthy(format!("the driver reports unhealthy: {parts}"), "the driver reports none");
-        }
-        Some(result) => doubt = Some(unreadable("unhealthy_components", &result)),
-        None => {}
-    }
-    let reset = read(&["ctrl/reset", "reset"]);
-    match reset.as_ref().map(|result| (result.as_deref(), result)) {
-        Some((Ok("2"), _)) => return Health::unhealthy("its last reset failed", "a reset succeeds"),
-        Some((Ok("0" | "1"), _)) | None => {}
-        Some((_, result)) => doubt = Some(unreadable("its reset state", result)),
-    }
-    let mut errors = Vec::new();
-    let mut zeroes = Vec::new();
-    let mut counts = Counts::new();
-    for (file, noun) in [
-        ("mem_ecc_uncorrected", "uncorrected memory error"),
-        ("mem_ecc_repairable_uncorrected", "repairable memory error"),
-        ("sram_ecc_uncorrected", "uncorrected SRAM error"),
-    ] {
-        let Some(result) = read(&[&format!("stats/hardware/{file}")]) else { continue };
-        match result.as_ref().ok().and_then(|count| count.parse().ok()) {
-            Some(0) => zeroes.push(file.to_owned()),
-            Some(count) => {
-                errors.push(text::counted(count, noun));
-                counts.insert(file.to_owned(), count as u64);
+    // A file that cannot be read makes the health unknown, unless a later file shows a fault.
+    let mut unknown = None;
+
+    if let Some(components) = read_first(directory, &COMPONENT_FILES) {
+        match components.as_deref() {
+            Ok("") => {}
+            Ok(list) if is_component_list(list) => {
+                let reason = format!("the driver reports unhealthy: {list}");
+                return Health::unhealthy(reason, "the driver reports none");
             }
-            None => doubt = Some(unreadable(file, &result)),
+            _ => unknown = Some(unreadable("unhealthy_components", &components)),
         }
     }
-    if errors.is_empty() {
-        let resetting = matches!(reset, Some(Ok(state)) if state == "0");
-        doubt.unwrap_or_else(
-            || if resetting { Health::routine("resetting") } else { Health::healthy_with_zeroes(zeroes) },
-        )
-    } else {
-        Health::counted(format!("ECC: {}", errors.join(", ")), "the counters return to 0", counts)
+
+    let mut is_resetting = false;
+    if let Some(state) = read_first(directory, &RESET_FILES) {
+        match state.as_deref() {
+            Ok(RESET_RUNNING) => is_resetting = true,
+            Ok(RESET_SUCCEEDED) => {}
+            Ok(RESET_FAILED) => {
+                return Health::unhealthy("its last reset failed", "a reset succeeds");
+            }
+            _ => unknown = Some(unreadable("its reset state", &state)),
+        }
     }
+
+    let ecc = EccCounters::read(directory);
+    if !ecc.descriptions.is_empty() {
+        let reason = format!("ECC: {}", ecc.descriptions.join(", "));
+        return Health::counted(reason, "the counters return to 0", ecc.counts);
+    }
+
+    if let Some(unknown) = ecc.unknown.or(unknown) {
+        return unknown;
+    }
+    if is_resetting {
+        return Health::routine("resetting");
+    }
+    Health::healthy_with_zeroes(ecc.zeroes)
+}
+
+fn is_component_list(text: &str) -> bool {
+    text.bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"_, ".contains(&byte))
+}
+
+#[derive(Default)]
+struct EccCounters {
+    /// The counters that are above 0.
+    counts: Counts,
+    /// A phrase for each of `counts`, such as `2 uncorrected memory errors`.
+    descriptions: Vec<String>,
+    /// The names of the counters that are at 0.
+    zeroes: Vec<String>,
+    /// The health that results from the last counter that could not be read.
+    unknown: Option<Health>,
+}
+
+impl EccCounters {
+    fn read(directory: &Entry<'_>) -> Self {
+        let mut ecc = Self::default();
+        for (file, noun) in ECC_COUNTERS {
+            let path = format!("stats/hardware/{file}");
+            let Some(result) = read_first(directory, &[&path]) else {
+                continue;
+            };
+
+            match result.as_deref().map(str::parse::<usize>) {
+                Ok(Ok(0)) => ecc.zeroes.push(file.to_owned()),
+                Ok(Ok(count)) => {
+                    ecc.descriptions.push(text::counted(count, noun));
+                    ecc.counts.insert(file.to_owned(), count as u64);
+                }
+                _ => ecc.unknown = Some(unreadable(file, &result)),
+            }
+        }
+        ecc
+    }
+}
+
+/// Reads the first of these files that is available. A file that this version of the driver does
+/// not have, or shows only to root, says nothing about the device's health.
+fn read_first(directory: &Entry<'_>, files: &[&str]) -> Option<io::Result<String>> {
+    for file in files {
+        match directory.join(file).read() {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::PermissionDenied
+                ) => {}
+            result => return Some(result),
+        }
+    }
+    None
 }

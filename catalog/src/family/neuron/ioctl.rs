@@ -12,7 +12,7 @@ use crate::model::pci::PciAddress;
 use crate::root::shape::invalid;
 use crate::root::{Entry, Root};
 
-/// Its section of `probes.json`, where answers go by device name.
+/// This ioctl's section of `probes.json`, in which answers are keyed by device name.
 pub(crate) const SECTION: &str = "neuron";
 
 /// `struct neuron_ioctl_device_bdf_ext` of `neuron_ioctl.h`.
@@ -29,15 +29,31 @@ struct NeuronBdf {
 /// `NEURON_IOCTL_DEVICE_BDF_EXT`. The header sizes it by a pointer to the struct.
 const NEURON_DEVICE_BDF_EXT: Opcode = opcode::read::<*const NeuronBdf>(b'N', 106);
 
-pub(super) fn neuron_address(root: &Root, node: &Entry<'_>, index: u32) -> io::Result<PciAddress> {
-    let address = node.watched(|| {
-        let mut bdf = NeuronBdf { index, ..NeuronBdf::default() };
-        // Write-only is the driver's side door. Any other mode attaches this process and waits out resets.
-        // SAFETY: `NeuronBdf` has the layout that this request reads and writes, and holds no pointer.
-        unsafe { call(root, node, OpenOptions::new().write(true), NEURON_DEVICE_BDF_EXT, &mut bdf) }?;
-        Ok(format!("{:x}:{:x}:{:x}.{:x}", bdf.domain, bdf.bus, bdf.slot, bdf.function).into_bytes())
-    })?;
-    String::from_utf8_lossy(&address).parse().map_err(|_| invalid("the answer is not a PCI address"))
+/// Asks the driver for the PCI address of the device with this `index`.
+pub(super) fn read_facts(root: &Root, node: &Entry<'_>, index: u32) -> io::Result<NeuronFacts> {
+    let address = node.watched(|| query_address(root, node, index).map(String::into_bytes))?;
+    match String::from_utf8_lossy(&address).parse() {
+        Ok(pci) => Ok(NeuronFacts { pci }),
+        Err(_) => Err(invalid("the answer is not a PCI address")),
+    }
+}
+
+fn query_address(root: &Root, node: &Entry<'_>, index: u32) -> io::Result<String> {
+    let mut bdf = NeuronBdf {
+        index,
+        ..NeuronBdf::default()
+    };
+    // The driver treats a write-only open as one that only makes queries. Any other mode attaches
+    // this process to the device, and waits for a reset to end.
+    let mut mode = OpenOptions::new();
+    mode.write(true);
+
+    // SAFETY: `NeuronBdf` has the layout that this request reads and writes, and holds no pointer.
+    unsafe { call(root, node, &mode, NEURON_DEVICE_BDF_EXT, &mut bdf) }?;
+    Ok(format!(
+        "{:x}:{:x}:{:x}.{:x}",
+        bdf.domain, bdf.bus, bdf.slot, bdf.function
+    ))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,7 +78,8 @@ mod tests {
             offset_of!(NeuronBdf, slot),
             offset_of!(NeuronBdf, function),
         ];
-        assert_eq!((offsets, size_of::<NeuronBdf>()), ([4, 8, 12, 13], 16));
+        assert_eq!(offsets, [4, 8, 12, 13]);
+        assert_eq!(size_of::<NeuronBdf>(), 16);
     }
 
     #[test]
@@ -70,9 +87,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("node"), "").unwrap();
         let root = Root::open(folder.path()).unwrap();
-        // qemu-user gives the second for a request that it does not know.
+
+        let error = read_facts(&root, &root.at("/node"), 0).unwrap_err();
+        // qemu-user gives ENOSYS for a request that it does not know.
         assert!(matches!(
-            neuron_address(&root, &root.at("/node"), 0).unwrap_err().raw_os_error(),
+            error.raw_os_error(),
             Some(libc::ENOTTY | libc::ENOSYS)
         ));
     }

@@ -4,6 +4,8 @@
 
 mod readings;
 
+use std::io;
+
 use crate::family::environment::{Environment, Site, View};
 use crate::family::rules::{Rules, Sampling, Scan, unreadable};
 use crate::kernel::pci;
@@ -12,19 +14,34 @@ use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy, Vendor
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, LostLink, Nic, NicForm, Port};
 use crate::model::pci::PciId;
-use crate::model::sample::Sample;
+use crate::model::sample::{Effort, Sample};
 use crate::root::Entry;
 
 const DRIVER: &str = "cxi_ss1";
 const MODEL: &str = "Cassini";
-const CARDS: [PciId; 2] = [PciId { vendor: 0x17db, device: 0x0501 }, PciId { vendor: 0x1590, device: 0x0371 }];
-/// `NET_ADDR_SET`: a program has set the address, which is how the fabric's own gets there.
+const CARDS: [PciId; 2] = [
+    PciId {
+        vendor: 0x17db,
+        device: 0x0501,
+    },
+    PciId {
+        vendor: 0x1590,
+        device: 0x0371,
+    },
+];
+/// `NET_ADDR_SET`, which says that a program has set the netdev's address. That is how a netdev
+/// gets its fabric address.
 const ADDRESS_WAS_SET: u32 = 3;
 
 const SPEC: FamilySpec = FamilySpec {
     selector_words: &["slingshot"],
     udev_subsystems: &["cxi", "cxi_user", "net"],
-    ..FamilySpec::new(Family::Slingshot, Kind::Rdma, Some(Vendor::Hpe), DeviceRole::Nic)
+    ..FamilySpec::new(
+        Family::Slingshot,
+        Kind::Rdma,
+        Some(Vendor::Hpe),
+        DeviceRole::Nic,
+    )
 };
 
 pub(super) struct Slingshot;
@@ -35,12 +52,12 @@ impl Rules for Slingshot {
     }
 
     fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
-        let entries = scan.root.sys("class/cxi").numbered("cxi");
-        let mut devices: Vec<Device> = entries.into_iter().map(|(number, entry)| driven(scan, number, entry)).collect();
-        let is_card = |function: &pci::Function<'_>| {
-            CARDS.iter().any(|card| function.product() == Some(card.device) && function.vendor() == Some(card.vendor))
-        };
-        for function in scan.pci.network_functions(&devices, is_card) {
+        let mut devices = Vec::new();
+        for (number, entry) in scan.root.sys("class/cxi").numbered("cxi") {
+            devices.push(describe_driven(scan, number, entry));
+        }
+
+        for function in scan.pci.network_functions(&devices, is_slingshot_card) {
             let mut device = scan.pci.undriven_nic(&SPEC, &function, Fabric::Slingshot);
             device.model = Some(MODEL.to_owned());
             device.set_health(pci::unclaimed(&device, &[DRIVER]));
@@ -50,50 +67,71 @@ impl Rules for Slingshot {
     }
 
     fn has_changed(&self, directory: &Entry<'_>, device: &Device) -> bool {
-        let known = device.nic.iter().flat_map(|nic| &nic.ports).find_map(|port| port.netdev.as_deref());
-        netdev(directory).as_ref().map(Entry::name) != known
+        let netdev = find_netdev(directory);
+        netdev.as_ref().map(Entry::name) != known_netdev(device)
     }
 
     fn check(&self, directory: &Entry<'_>, device: &mut Device) -> Option<Health> {
         let port = device.nic.as_mut()?.ports.first_mut()?;
         let netdev = directory.join(format_args!("device/net/{}", port.netdev.as_ref()?));
         let name = netdev.name();
-        let state = netdev.join("operstate").read();
-        let has_no_link = directory.join("device/properties/link").text().as_deref() == Some("0");
-        port.active = match state.as_deref() {
-            _ if has_no_link => Some(false),
-            Ok("up") => Some(true),
-            Ok("unknown") => netdev.join("carrier").text().map(|carrier| carrier != "0"),
-            Ok("down" | "lowerlayerdown" | "dormant" | "notpresent" | "testing") => Some(false),
-            _ => {
+
+        port.active = match read_link_state(directory, &netdev) {
+            LinkState::Up => Some(true),
+            LinkState::Down => Some(false),
+            LinkState::Unknown => None,
+            LinkState::Unreadable(operstate) => {
                 port.active = None;
-                return Some(unreadable(&format!("the state of {name}"), &state));
+                return Some(unreadable(&format!("the state of {name}"), &operstate));
             }
         };
-        Some(if port.active == Some(false) {
+
+        let health = if port.active == Some(false) {
             Health::unhealthy(format!("{name} is down"), "its link is up again")
-        } else if lacks_fabric_address(&netdev) {
-            Health::unhealthy(format!("{name} has no fabric address"), "its algorithmic MAC address is set")
+        } else if is_without_fabric_address(&netdev) {
+            Health::unhealthy(
+                format!("{name} has no fabric address"),
+                "its algorithmic MAC address is set",
+            )
         } else {
             Health::healthy()
-        })
+        };
+        Some(health)
     }
 
     fn read_vitals(&self, directory: &Entry<'_>, device: &mut Device) {
-        let Some(netdev) = netdev(directory) else { return };
+        let Some(netdev) = find_netdev(directory) else {
+            return;
+        };
+
         if let Some(nic) = &mut device.nic
             && !nic.has_active_port()
-            && netdev.join("carrier_up_count").parse::<u64>() > Some(0)
+            && let Some(times_up) = netdev.join("carrier_up_count").parse::<u64>()
+            && times_up > 0
         {
             nic.lost_link = Some(LostLink::new(None));
         }
 
-        let flaps = netdev.join("carrier_down_count").parse::<u64>();
-        device.vitals.errors.extend(flaps.filter(|&count| count > 0).map(|count| ("link_downed".to_owned(), count)));
+        if let Some(times_down) = netdev.join("carrier_down_count").parse::<u64>()
+            && times_down > 0
+        {
+            device
+                .vitals
+                .errors
+                .insert("link_downed".to_owned(), times_down);
+        }
     }
 
-    fn sample(&self, sampling: &Sampling<'_>, directory: &Entry<'_>, devices: &[&Device]) -> Vec<Sample> {
-        readings::take(sampling, directory, devices)
+    fn sample(
+        &self,
+        sampling: &Sampling<'_>,
+        directory: &Entry<'_>,
+        devices: &[&Device],
+    ) -> Vec<Sample> {
+        if sampling.effort < Effort::Full {
+            return Vec::new();
+        }
+        vec![readings::sample(directory); devices.len()]
     }
 
     fn class(&self, _device: &Device) -> String {
@@ -109,50 +147,116 @@ impl Rules for Slingshot {
     }
 
     fn expose(&self, view: &View<'_>, environment: &mut Environment) {
-        environment.set_list(
-            "FI_CXI_DEVICE_NAME",
-            view.devices().filter(|device| view.is_own(device)).map(|device| &device.name),
-        );
+        let names = view.own_devices().map(|device| &device.name);
+        environment.set_list("FI_CXI_DEVICE_NAME", names);
+
         if let Site::Container { .. } = view.site {
-            environment.warn("libfabric finds a Slingshot NIC only in a container that has the host's network");
+            environment.warn(
+                "libfabric finds a Slingshot NIC only in a container that has the host's network",
+            );
         }
     }
 }
 
-fn netdev<'r>(directory: &Entry<'r>) -> Option<Entry<'r>> {
+fn is_slingshot_card(function: &pci::Function<'_>) -> bool {
+    CARDS.iter().any(|card| {
+        function.product() == Some(card.device) && function.vendor() == Some(card.vendor)
+    })
+}
+
+fn find_netdev<'r>(directory: &Entry<'r>) -> Option<Entry<'r>> {
     directory.join("device/net").list().into_iter().next()
 }
 
-fn driven(scan: &Scan<'_>, number: u32, entry: Entry<'_>) -> Device {
+/// The name of the netdev that the last scan found.
+fn known_netdev(device: &Device) -> Option<&str> {
+    let nic = device.nic.as_ref()?;
+    nic.ports.iter().find_map(|port| port.netdev.as_deref())
+}
+
+fn describe_driven(scan: &Scan<'_>, number: u32, entry: Entry<'_>) -> Device {
     let mut device = match scan.pci.above(&entry) {
         Some(function) => scan.pci.device(&SPEC, &function),
         None => Device::new(&SPEC, entry.name()),
     };
-    let netdev = netdev(&entry);
-    if netdev.is_none() {
-        device
-            .set_health(Health::incomplete("it has no netdev, which libfabric needs", "the cxi_eth module is loaded"));
-    }
-    let megabits = netdev.as_ref().and_then(|netdev| netdev.join("speed").parse::<u32>());
-    let port = Port {
+
+    let mut port = Port {
         number: 1,
         active: None,
-        rate_gbps: megabits.map(|megabits| f64::from(megabits) / 1000.0),
-        netdev: netdev.map(|netdev| netdev.name().to_owned()),
+        rate_gbps: None,
+        netdev: None,
     };
-    let form = if entry.join("device/physfn").exists() { NicForm::Vf } else { NicForm::Physical };
+    if let Some(netdev) = find_netdev(&entry) {
+        let megabits = netdev.join("speed").parse::<u32>();
+        port.rate_gbps = megabits.map(|megabits| f64::from(megabits) / 1000.0);
+        port.netdev = Some(netdev.name().to_owned());
+    } else {
+        device.set_health(Health::incomplete(
+            "it has no netdev, which libfabric needs",
+            "the cxi_eth module is loaded",
+        ));
+    }
+
+    let form = if entry.join("device/physfn").exists() {
+        NicForm::Vf
+    } else {
+        NicForm::Physical
+    };
     device.nic = Some(Nic::new(Some(Fabric::Slingshot), form, vec![port]));
     device.model = Some(MODEL.to_owned());
-    entry.name().clone_into(&mut device.name);
+    device.name = entry.name().to_owned();
     device.numbers.insert(Numbering::Index, number);
     device.nodes.push(scan.root.dev(entry.name()).into_path());
     device.sysfs = Some(entry.into_path());
     device
 }
 
-/// A fabric address is one that was set, and that is unicast and locally administered.
-fn lacks_fabric_address(netdev: &Entry<'_>) -> bool {
-    let first_byte = || u8::from_str_radix(netdev.join("address").text()?.split(':').next()?, 16).ok();
-    netdev.join("addr_assign_type").parse::<u32>().is_some_and(|kind| kind != ADDRESS_WAS_SET)
-        || first_byte().is_some_and(|byte| byte & 0b11 != 0b10)
+enum LinkState {
+    Up,
+    Down,
+    /// The netdev does not know its state, and its carrier cannot be read.
+    Unknown,
+    /// Reading the netdev's `operstate` gave this error, or this garbled text.
+    Unreadable(io::Result<String>),
+}
+
+fn read_link_state(directory: &Entry<'_>, netdev: &Entry<'_>) -> LinkState {
+    let operstate = netdev.join("operstate").read();
+    if directory.join("device/properties/link").text().as_deref() == Some("0") {
+        return LinkState::Down;
+    }
+
+    match operstate.as_deref() {
+        Ok("up") => LinkState::Up,
+        Ok("down" | "lowerlayerdown" | "dormant" | "notpresent" | "testing") => LinkState::Down,
+        Ok("unknown") => match netdev.join("carrier").text().as_deref() {
+            Some("0") => LinkState::Down,
+            Some(_) => LinkState::Up,
+            None => LinkState::Unknown,
+        },
+        _ => LinkState::Unreadable(operstate),
+    }
+}
+
+/// A fabric address is one that a program has set, and that is unicast and locally administered. A
+/// file that cannot be read does not count against the address.
+fn is_without_fabric_address(netdev: &Entry<'_>) -> bool {
+    const MULTICAST: u8 = 0b01;
+    const LOCALLY_ADMINISTERED: u8 = 0b10;
+
+    if let Some(assign_type) = netdev.join("addr_assign_type").parse::<u32>()
+        && assign_type != ADDRESS_WAS_SET
+    {
+        return true;
+    }
+
+    let Some(byte) = first_address_byte(netdev) else {
+        return false;
+    };
+    byte & MULTICAST != 0 || byte & LOCALLY_ADMINISTERED == 0
+}
+
+fn first_address_byte(netdev: &Entry<'_>) -> Option<u8> {
+    let address = netdev.join("address").text()?;
+    u8::from_str_radix(address.split(':').next()?, 16).ok()
 }

@@ -1,28 +1,36 @@
 //! A Slingshot NIC's traffic and errors.
 
-use crate::family::rules::Sampling;
 use crate::kernel::counters;
-use crate::model::device::Device;
-use crate::model::sample::{Effort, Sample};
+use crate::model::sample::Sample;
 use crate::root::Entry;
 
-const ERRORS: [&str; 3] = ["pct_spt_timeouts", "pct_sct_timeouts", "hni_pcs_uncorrected_cw"];
+const PCIE_ERRORS: [&str; 2] = ["pcie_corr_err", "pcie_uncorr_err"];
+const TELEMETRY_ERRORS: [&str; 3] = [
+    "pct_spt_timeouts",
+    "pct_sct_timeouts",
+    "hni_pcs_uncorrected_cw",
+];
 
-pub(super) fn take(sampling: &Sampling<'_>, directory: &Entry<'_>, devices: &[&Device]) -> Vec<Sample> {
-    if sampling.effort < Effort::Full {
-        return Vec::new();
+pub(super) fn sample(directory: &Entry<'_>) -> Sample {
+    let mut errors = counters::read(&directory.join("device/properties"), &PCIE_ERRORS);
+    for name in TELEMETRY_ERRORS {
+        if let Some(count) = read_telemetry(directory, name) {
+            errors.insert(name.to_owned(), count);
+        }
     }
-    // `VALUE@SECONDS.NANOSECONDS`
-    let counter = |name: &str| {
-        directory.join(format_args!("device/telemetry/{name}")).text()?.split('@').next()?.parse::<u64>().ok()
-    };
-    let mut errors = counters::read(&directory.join("device/properties"), &["pcie_corr_err", "pcie_uncorr_err"]);
-    errors.extend(ERRORS.into_iter().filter_map(|name| Some((name.to_owned(), counter(name)?))));
-    let sample = Sample {
-        sent_bytes: counter("hni_sts_tx_ok_octets"),
-        received_bytes: counter("hni_sts_rx_ok_octets"),
+
+    Sample {
+        sent_bytes: read_telemetry(directory, "hni_sts_tx_ok_octets"),
+        received_bytes: read_telemetry(directory, "hni_sts_rx_ok_octets"),
         errors,
         ..Sample::default()
-    };
-    vec![sample; devices.len()]
+    }
+}
+
+/// Reads a counter, whose file has the form `VALUE@SECONDS.NANOSECONDS`.
+fn read_telemetry(directory: &Entry<'_>, name: &str) -> Option<u64> {
+    let text = directory
+        .join(format_args!("device/telemetry/{name}"))
+        .text()?;
+    text.split('@').next()?.parse().ok()
 }

@@ -1,45 +1,73 @@
 //! The value of `NCCL_IB_HCA`, read as NCCL reads it: `[^][=]NAME[:PORT[:RAIL:PLANE]],…`.
 
 pub(super) struct HcaList<'a> {
-    /// `^`: the entries are the ports to leave out.
+    /// The list starts with `^`, so its entries are the ports to leave out.
     excludes: bool,
-    /// `=`: an entry is a whole name, and not its start.
+    /// The list has `=`, so an entry is a NIC's whole name, and not just a prefix.
     is_exact: bool,
-    entries: Vec<(&'a str, Option<u32>)>,
+    entries: Vec<HcaEntry<'a>>,
+}
+
+struct HcaEntry<'a> {
+    name: &'a str,
+    /// `None` stands for every port.
+    port: Option<u32>,
 }
 
 impl<'a> HcaList<'a> {
     pub fn parse(value: &'a str) -> Self {
-        let after_caret = value.strip_prefix('^');
-        let after_equals = after_caret.unwrap_or(value).strip_prefix('=');
-        let entry = |text: &'a str| {
-            let mut fields = text.trim().split(':');
-            let name = fields.next().filter(|name| !name.is_empty())?;
-            Some((name, fields.next().and_then(|port| port.parse().ok())))
-        };
-        let list = after_equals.or(after_caret).unwrap_or(value);
+        let excludes = value.starts_with('^');
+        let value = value.strip_prefix('^').unwrap_or(value);
+
+        let is_exact = value.starts_with('=');
+        let value = value.strip_prefix('=').unwrap_or(value);
+
         Self {
-            excludes: after_caret.is_some(),
-            is_exact: after_equals.is_some(),
-            entries: list.split(',').filter_map(entry).collect(),
+            excludes,
+            is_exact,
+            entries: value.split(',').filter_map(HcaEntry::parse).collect(),
         }
     }
 
-    /// Whether an entry is about this NIC, for it or against it.
+    /// Whether an entry names this NIC, to include it or to exclude it.
     pub fn mentions(&self, nic: &str) -> bool {
-        self.ports_of(nic).next().is_some()
+        self.entries
+            .iter()
+            .any(|entry| self.matches_name(entry, nic))
     }
 
     pub fn allows(&self, nic: &str, port: u32) -> bool {
-        let is_listed =
-            self.entries.is_empty() || self.ports_of(nic).any(|listed| listed.is_none_or(|listed| listed == port));
-        is_listed != self.excludes
+        let is_listed = self.entries.is_empty()
+            || self
+                .entries
+                .iter()
+                .any(|entry| self.matches_name(entry, nic) && entry.matches_port(port));
+        if self.excludes { !is_listed } else { is_listed }
     }
 
-    /// `None` is every port.
-    fn ports_of(&self, nic: &str) -> impl Iterator<Item = Option<u32>> {
-        let names = move |name: &str| if self.is_exact { nic == name } else { nic.starts_with(name) };
-        self.entries.iter().filter(move |(name, _)| names(name)).map(|(_, port)| *port)
+    fn matches_name(&self, entry: &HcaEntry<'_>, nic: &str) -> bool {
+        if self.is_exact {
+            nic == entry.name
+        } else {
+            nic.starts_with(entry.name)
+        }
+    }
+}
+
+impl<'a> HcaEntry<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        let mut fields = text.trim().split(':');
+        let name = fields.next()?;
+        if name.is_empty() {
+            return None;
+        }
+
+        let port = fields.next().and_then(|port| port.parse().ok());
+        Some(Self { name, port })
+    }
+
+    fn matches_port(&self, port: u32) -> bool {
+        self.port.is_none_or(|listed| listed == port)
     }
 }
 
@@ -61,7 +89,11 @@ mod tests {
             ("ib", [false, false, false, false]),
         ] {
             let list = HcaList::parse(value);
-            assert_eq!(ports.map(|(nic, port)| list.allows(nic, port)), allowed, "{value}");
+            assert_eq!(
+                ports.map(|(nic, port)| list.allows(nic, port)),
+                allowed,
+                "{value}"
+            );
         }
     }
 }

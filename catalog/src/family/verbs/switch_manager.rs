@@ -1,27 +1,41 @@
-//! The ConnectX functions of an HGX B200 or B300 board, through which Fabric Manager reaches the NVSwitches.
+//! The ConnectX functions of an HGX B200 or B300 board, through which Fabric Manager reaches the
+//! NVSwitches.
 //!
-//! They look like InfiniBand NICs with an active port. Only their vital product data tells them apart.
+//! They look like InfiniBand NICs with an active port. Only their vital product data tells them
+//! apart.
 
 use std::io::ErrorKind;
 
 use crate::family::rules::Scan;
+use crate::family::verbs::ports::fabric_of;
 use crate::family::verbs::products::MELLANOX;
 use crate::model::device::Device;
 use crate::model::form::DeviceForm;
 use crate::model::nic::{Fabric, NicForm};
 use crate::model::pci::PciId;
 
-pub(crate) const MARKER: &str = "SMDL=SW_MNG";
-/// The kernel fetches this file from the card four bytes at a time, and the marker is near its start.
+/// The text that such a function has in its `vpd` file.
+pub(super) const MARKER: &str = "SMDL=SW_MNG";
+/// The kernel fetches the `vpd` file from the card four bytes at a time, and the marker is near its
+/// start.
 const READ_LIMIT: usize = 1024;
 
 pub(super) fn set_aside(scan: &Scan<'_>, devices: &mut [Device]) {
-    let has_efa = devices.iter().any(|device| device.nic.as_ref().is_some_and(|nic| nic.fabric == Some(Fabric::Efa)));
-    for device in devices.iter_mut().filter(|device| may_manage(device)) {
+    let has_efa = devices
+        .iter()
+        .any(|device| fabric_of(device) == Some(Fabric::Efa));
+
+    for device in devices {
+        if !could_be_manager(device) {
+            continue;
+        }
         let Some(address) = device.pci else { continue };
-        let is_manager = match scan.pci.function(address).directory.join("vpd").head(READ_LIMIT) {
+
+        let vpd = scan.pci.function(address).directory.join("vpd");
+        let is_manager = match vpd.head(READ_LIMIT) {
             Ok(data) => String::from_utf8_lossy(&data).contains(MARKER),
-            // Only root may read the file. An instance with EFAs has no InfiniBand network.
+            // Only root may read the file. An instance with EFAs has no InfiniBand network, so
+            // there the function can only be a manager.
             Err(error) => has_efa && error.kind() == ErrorKind::PermissionDenied,
         };
         if is_manager {
@@ -33,11 +47,16 @@ pub(super) fn set_aside(scan: &Scan<'_>, devices: &mut [Device]) {
     }
 }
 
-/// ConnectX-7 and later.
-fn may_manage(device: &Device) -> bool {
-    matches!(device.pci_id, Some(PciId { vendor: MELLANOX, device: 0x1021..=0x10ff }))
-        && device
-            .nic
-            .as_ref()
-            .is_some_and(|nic| nic.fabric == Some(Fabric::InfiniBand) && nic.form == NicForm::Physical)
+fn could_be_manager(device: &Device) -> bool {
+    let Some(nic) = &device.nic else { return false };
+    let is_connectx_7_or_later = matches!(
+        device.pci_id,
+        Some(PciId {
+            vendor: MELLANOX,
+            device: 0x1021..=0x10ff
+        })
+    );
+    is_connectx_7_or_later
+        && nic.fabric == Some(Fabric::InfiniBand)
+        && nic.form == NicForm::Physical
 }

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::verbs::hca_list::HcaList;
+use crate::family::verbs::ports::fabric_of;
 use crate::model::device::{Device, Numbering};
 use crate::model::inventory::Inventory;
 use crate::model::nic::{Fabric, Port};
@@ -11,91 +12,177 @@ use crate::model::nic_rank::NicRanking;
 use crate::text;
 
 const NCCL: &str = "NCCL_IB_HCA";
+const LIBFABRIC_VERBS: &str = "FI_VERBS_DEVICE_NAME";
 
-fn fabric(device: &Device) -> Option<Fabric> {
-    device.nic.as_ref()?.fabric
+fn is_efa(device: &Device) -> bool {
+    fabric_of(device) == Some(Fabric::Efa)
 }
 
-fn live_ports(device: &Device) -> impl Iterator<Item = &Port> {
-    device.nic.iter().flat_map(|nic| nic.live_ports())
+/// The ports that are not known to be down.
+fn live_ports(device: &Device) -> Vec<&Port> {
+    match &device.nic {
+        Some(nic) => nic.live_ports().collect(),
+        None => Vec::new(),
+    }
+}
+
+/// The live ports that the caller's own list allows.
+fn allowed_ports<'a>(nic: &'a Device, limit: &HcaList<'_>) -> Vec<&'a Port> {
+    let mut ports = live_ports(nic);
+    ports.retain(|port| limit.allows(&nic.name, port.number));
+    ports
+}
+
+/// `mlx5_0:1`
+fn port_name(nic: &Device, port: &Port) -> String {
+    format!("{}:{}", nic.name, port.number)
 }
 
 pub(super) fn expose(view: &View<'_>, environment: &mut Environment) {
-    let own = view.devices().filter(|device| view.is_own(device));
-    let (efas, others): (Vec<_>, Vec<_>) = own.partition(|device| fabric(device) == Some(Fabric::Efa));
+    let (efas, nics): (Vec<_>, Vec<_>) = view.own_devices().partition(|device| is_efa(device));
     if !efas.is_empty() {
         environment.set_list("FI_EFA_IFACE", efas.iter().map(|efa| &efa.name));
     }
+
     let limit = HcaList::parse(view.preferences.variable(NCCL).unwrap_or_default());
-    let ports =
-        |nic: &Device| live_ports(nic).filter(|port| limit.allows(&nic.name, port.number)).cloned().collect_vec();
-    let named = |nic: &Device| ports(nic).iter().map(|port| format!("{}:{}", nic.name, port.number)).collect_vec();
-    // An empty list would select every NIC.
-    if others.iter().all(|nic| ports(nic).is_empty()) {
+    // With no port to list, nothing is set, because an empty list would select every NIC.
+    if nics.iter().all(|nic| allowed_ports(nic, &limit).is_empty()) {
         return;
     }
 
+    expose_to_nccl(&nics, &limit, view.inventory, environment);
+    expose_to_ucx(&nics, &limit, environment);
+    expose_to_libfabric(&nics, environment);
+}
+
+/// NCCL connects a port to any port of a peer, and fails where the two are on different fabrics. It
+/// is therefore given only the NICs of one fabric.
+fn expose_to_nccl(
+    nics: &[&Device],
+    limit: &HcaList<'_>,
+    inventory: &Inventory,
+    environment: &mut Environment,
+) {
+    let best = on_best_fabric(nics, inventory);
+    if best.len() < nics.len() {
+        let names = text::listed(best.iter().map(|nic| &nic.name), "and");
+        environment.warn(format!(
+            "the NICs are on several fabrics, which NCCL cannot mix, so {NCCL} has only {names}"
+        ));
+    }
+
+    let mut entries = Vec::new();
+    for nic in best {
+        for port in allowed_ports(nic, limit) {
+            entries.push(port_name(nic, port));
+        }
+    }
     // Without `=`, mlx5_1 also takes mlx5_10.
-    let for_nccl = on_best_fabric(&others, view.inventory, environment).into_iter().flat_map(named).join(",");
-    environment.set(NCCL, format!("={for_nccl}"));
-    // UCX has no iWARP transport, and this list also chooses its TCP interfaces.
-    let for_ucx = others.iter().flat_map(|nic| match fabric(nic) {
-        Some(Fabric::Iwarp) => ports(nic).into_iter().filter_map(|port| port.netdev).collect(),
-        _ => named(nic),
-    });
-    environment.set_list("UCX_NET_DEVICES", for_ucx.unique());
+    environment.set(NCCL, format!("={}", entries.join(",")));
+}
+
+fn on_best_fabric<'a>(nics: &[&'a Device], inventory: &Inventory) -> Vec<&'a Device> {
+    let mut by_fabric = Vec::new();
+    for fabric in nics.iter().map(|nic| fabric_of(nic)).unique() {
+        let on_fabric = nics.iter().copied().filter(|nic| fabric_of(nic) == fabric);
+        by_fabric.push(on_fabric.collect_vec());
+    }
+
+    let ranking = NicRanking::among(nics.iter().copied());
+    by_fabric
+        .into_iter()
+        .min_by_key(|on_fabric| ranking.fabric(on_fabric, &inventory.devices, 1))
+        .unwrap_or_default()
+}
+
+/// UCX has no iWARP transport. Its list also chooses its TCP interfaces, so an iWARP NIC is listed
+/// by its netdevs.
+fn expose_to_ucx(nics: &[&Device], limit: &HcaList<'_>, environment: &mut Environment) {
+    let mut entries = Vec::new();
+    for nic in nics {
+        for port in allowed_ports(nic, limit) {
+            if fabric_of(nic) != Some(Fabric::Iwarp) {
+                entries.push(port_name(nic, port));
+            } else if let Some(netdev) = &port.netdev {
+                entries.push(netdev.clone());
+            }
+        }
+    }
+    environment.set_list("UCX_NET_DEVICES", entries.iter().unique());
+}
+
+fn expose_to_libfabric(nics: &[&Device], environment: &mut Environment) {
     // Before 2.6, libfabric takes the whole value for one name, so a list would leave it no NIC.
-    environment.set_list("FI_VERBS_DEVICE_NAME", others.iter().map(|nic| &nic.name).exactly_one().ok());
-    if let Ok(unit) = others.iter().filter_map(|nic| nic.number(Numbering::Index)).exactly_one() {
+    match nics {
+        [nic] => environment.set(LIBFABRIC_VERBS, &nic.name),
+        _ => environment.unset(LIBFABRIC_VERBS),
+    }
+
+    // Only Omni-Path NICs have an index.
+    let omni_path_units = nics.iter().filter_map(|nic| nic.number(Numbering::Index));
+    if let Ok(unit) = omni_path_units.exactly_one() {
         environment.set("FI_OPX_HFI_SELECT", unit);
     }
 }
 
-/// NCCL connects a port to any port of a peer, and fails where the two are on different fabrics.
-fn on_best_fabric<'a>(nics: &[&'a Device], inventory: &Inventory, environment: &mut Environment) -> Vec<&'a Device> {
-    let ranking = NicRanking::among(nics.iter().copied());
-    let on = |wanted: Option<Fabric>| nics.iter().copied().filter(|nic| fabric(nic) == wanted).collect_vec();
-    let fabrics = nics.iter().map(|nic| fabric(nic)).unique().collect_vec();
-    let best = fabrics
-        .iter()
-        .map(|&fabric| on(fabric))
-        .min_by_key(|nics| ranking.fabric(nics, &inventory.devices, 1))
-        .unwrap_or_default();
-    if fabrics.len() > 1 {
-        let names = text::listed(best.iter().map(|nic| &nic.name), "and");
-        environment.warn(format!("the NICs are on several fabrics, which NCCL cannot mix, so {NCCL} has only {names}"));
-    }
-    best
-}
-
-/// A NIC is left to the caller if its list allows a port that is up, or any port of a NIC that has none up.
 pub(super) fn inherit(inherited: &Inherited<'_>) -> Option<Vec<Visibility>> {
     let value = inherited.variable(NCCL)?;
     let list = HcaList::parse(&value);
-    let is_efa = |nic: &Device| fabric(nic) == Some(Fabric::Efa);
-    // NCCL reaches EFAs through libfabric, so a list that a site sets for its other NICs is not about them.
-    let limits_efas = inherited.accessible.iter().any(|nic| is_efa(nic) && list.mentions(&nic.name));
-    let is_allowed = |nic: &Device| {
-        let mut ports = nic.nic.iter().flat_map(|nic| &nic.ports).peekable();
-        // A NIC that has gone, or has lost its driver, lists no ports.
-        if ports.peek().is_none() {
-            return list.allows(&nic.name, 1);
+    // NCCL reaches EFAs through libfabric, so a list that a site sets for its other NICs is not
+    // about them.
+    let limits_efas = inherited
+        .accessible
+        .iter()
+        .any(|nic| is_efa(nic) && list.mentions(&nic.name));
+
+    let mut visible = Vec::new();
+    for nic in &inherited.accessible {
+        let is_exempt = is_efa(nic) && !limits_efas;
+        if is_exempt || allows_nic(&list, nic) {
+            visible.push(Visibility::whole(nic));
         }
-        let is_down = live_ports(nic).next().is_none();
-        ports.any(|port| (is_down || port.active != Some(false)) && list.allows(&nic.name, port.number))
-    };
-    let visible = inherited.accessible.iter().filter(|nic| (is_efa(nic) && !limits_efas) || is_allowed(nic));
-    Some(visible.map(|nic| Visibility::whole(nic)).collect())
+    }
+    Some(visible)
 }
 
-/// The caller's list, where it allows only some ports of a NIC. Any other limit is met by the choice of NICs.
+/// A list allows a NIC if it allows a port that is up, or any port of a NIC that has none up.
+fn allows_nic(list: &HcaList<'_>, device: &Device) -> bool {
+    let mut ports = live_ports(device);
+    if ports.is_empty()
+        && let Some(nic) = &device.nic
+    {
+        ports = nic.ports.iter().collect();
+    }
+
+    // A NIC that has gone, or has lost its driver, lists no ports.
+    if ports.is_empty() {
+        return list.allows(&device.name, 1);
+    }
+    ports
+        .iter()
+        .any(|port| list.allows(&device.name, port.number))
+}
+
+/// The caller's list, where it allows only some ports of a NIC. Any other limit is met by the
+/// choice of NICs.
 pub(super) fn preferences(inherited: &Inherited<'_>) -> Vec<(&'static str, String)> {
-    let divides_a_nic = |value: &String| {
-        let list = HcaList::parse(value);
-        inherited
-            .accessible
-            .iter()
-            .any(|nic| !live_ports(nic).map(|port| list.allows(&nic.name, port.number)).all_equal())
+    let Some(value) = inherited.variable(NCCL) else {
+        return Vec::new();
     };
-    Vec::from_iter(inherited.variable(NCCL).filter(divides_a_nic).map(|value| (NCCL, value)))
+
+    let list = HcaList::parse(&value);
+    let divides_a_nic = inherited
+        .accessible
+        .iter()
+        .any(|nic| allows_only_some_ports(&list, nic));
+    if divides_a_nic {
+        vec![(NCCL, value)]
+    } else {
+        Vec::new()
+    }
+}
+
+fn allows_only_some_ports(list: &HcaList<'_>, nic: &Device) -> bool {
+    let allowed = allowed_ports(nic, list).len();
+    allowed > 0 && allowed < live_ports(nic).len()
 }

@@ -24,43 +24,77 @@ pub(super) struct Stored {
 
 /// An empty ledger of this boot.
 pub(super) fn empty(path: PathBuf, boot: &str) -> Journal {
-    Journal::new(path, Entries::from([("version".to_owned(), raw(&VERSION)), ("boot".to_owned(), raw(&boot))]))
+    let entries = [
+        ("version".to_owned(), raw(&VERSION)),
+        ("boot".to_owned(), raw(&boot)),
+    ];
+    Journal::new(path, Entries::from(entries))
 }
 
+/// The edits of the journal by which these changes are saved.
 pub(super) fn edits(changes: &[Change]) -> Edits {
-    let edit = |change: &Change| match change {
-        Change::Lease(id, lease) => (format!("lease {id}"), lease.as_ref().map(raw)),
-        Change::Waiter(ticket, waiter) => (format!("waiter {ticket}"), waiter.as_ref().map(raw)),
-        Change::Gang(key, gang) => (format!("gang {key}"), gang.as_ref().map(raw)),
-        Change::Served(key, ranks) => (format!("served {key}"), ranks.as_ref().map(raw)),
-        Change::Turns(turns) => ("turns".to_owned(), (!turns.is_empty()).then(|| raw(turns))),
-        Change::Adopted(id) => (format!("adopted {id}"), Some(raw(&true))),
+    let mut edits = Edits::new();
+    for change in changes {
+        let (key, value) = match change {
+            Change::Lease(id, lease) => (format!("lease {id}"), lease.as_ref().map(raw)),
+            Change::Waiter(ticket, waiter) => {
+                (format!("waiter {ticket}"), waiter.as_ref().map(raw))
+            }
+            Change::Gang(key, gang) => (format!("gang {key}"), gang.as_ref().map(raw)),
+            Change::Served(key, ranks) => (format!("served {key}"), ranks.as_ref().map(raw)),
+            Change::Turns(turns) if turns.is_empty() => ("turns".to_owned(), None),
+            Change::Turns(turns) => ("turns".to_owned(), Some(raw(turns))),
+            Change::Adopted(id) => (format!("adopted {id}"), Some(raw(&true))),
+        };
+        edits.insert(key, value);
+    }
+    edits
+}
+
+/// The change that an entry stands for. `None` if the entry is of no kind that this release knows.
+fn parse_entry(key: &str, json: &str) -> serde_json::Result<Option<Change>> {
+    let (kind, name) = key.split_once(' ').unwrap_or((key, ""));
+    let name = name.to_owned();
+    let change = match kind {
+        "lease" => Change::Lease(name, serde_json::from_str(json)?),
+        "waiter" => Change::Waiter(name, serde_json::from_str(json)?),
+        "gang" => Change::Gang(name, serde_json::from_str(json)?),
+        "served" => Change::Served(name, serde_json::from_str(json)?),
+        "turns" => Change::Turns(serde_json::from_str(json)?),
+        "adopted" => Change::Adopted(name),
+        _ => return Ok(None),
     };
-    changes.iter().map(edit).collect()
+    Ok(Some(change))
+}
+
+fn is_lease(key: &str) -> bool {
+    key.starts_with("lease ")
 }
 
 /// Whether any of these edits is of a lease.
 pub(super) fn has_lease(edits: &Edits) -> bool {
-    edits.keys().any(|key| key.starts_with("lease "))
+    edits.keys().any(|key| is_lease(key))
 }
 
-/// A whole ledger of only the leases, without what their user may not want others to read. `None` if there are none.
+/// A whole ledger of only the leases, without what their user may not want others to read. `None`
+/// if there are none.
 pub(super) fn public_part(entries: &Entries) -> serde_json::Result<Option<Entries>> {
     let mut public = Entries::new();
-    for (key, value) in entries.iter().filter(|(key, _)| key.starts_with("lease ")) {
-        if let Some(lease) = serde_json::from_str::<Lease>(value.get())?.public_part() {
+    for (key, value) in entries.iter().filter(|(key, _)| is_lease(key)) {
+        let lease: Lease = serde_json::from_str(value.get())?;
+        if let Some(lease) = lease.public_part() {
             public.insert(key.clone(), raw(&lease));
         }
     }
     if public.is_empty() {
         return Ok(None);
     }
-    public.extend(
-        entries
-            .iter()
-            .filter(|(key, _)| ["version", "boot"].contains(&key.as_str()))
-            .map(|(key, value)| (key.clone(), value.clone())),
-    );
+
+    for key in ["version", "boot"] {
+        if let Some(value) = entries.get(key) {
+            public.insert(key.to_owned(), value.clone());
+        }
+    }
     Ok(Some(public))
 }
 
@@ -70,34 +104,40 @@ pub(super) fn boot_of(base: &[u8]) -> Option<String> {
     struct Header {
         boot: String,
     }
-    serde_json::from_slice::<Header>(base).ok().map(|header| header.boot)
+
+    let header: Header = serde_json::from_slice(base).ok()?;
+    Some(header.boot)
 }
 
+/// Reads a ledger from the content of its base file and the lines of its journal.
 pub(super) fn decode(path: PathBuf, base: &[u8], lines: &[u8]) -> Result<Stored, Unreadable> {
     let journal = match versioned::version_of(base, VERSION)? {
         VERSION => Journal::parse(path, base, lines)?,
         _ => Journal::new(path, from_version_1(base)?),
     };
+
     let mut ledger = Ledger::default();
     for (key, value) in journal.entries() {
-        let (kind, name) = key.split_once(' ').unwrap_or((key, ""));
-        let name = name.to_owned();
-        ledger.apply(match kind {
-            "lease" => Change::Lease(name, serde_json::from_str(value.get())?),
-            "waiter" => Change::Waiter(name, serde_json::from_str(value.get())?),
-            "gang" => Change::Gang(name, serde_json::from_str(value.get())?),
-            "served" => Change::Served(name, serde_json::from_str(value.get())?),
-            "turns" => Change::Turns(serde_json::from_str(value.get())?),
-            "adopted" => Change::Adopted(name),
-            _ => continue,
-        });
+        if let Some(change) = parse_entry(key, value.get())? {
+            ledger.apply(change);
+        }
     }
-    let boot = serde_json::from_str(journal.entries().get("boot").map_or("null", |boot| boot.get()))?;
-    Ok(Stored { journal, ledger, boot })
+
+    let boot_json = journal
+        .entries()
+        .get("boot")
+        .map_or("null", |boot| boot.get());
+    let boot = serde_json::from_str(boot_json)?;
+    Ok(Stored {
+        journal,
+        ledger,
+        boot,
+    })
 }
 
 fn from_version_1(bytes: &[u8]) -> serde_json::Result<Entries> {
     type Record = Map<String, Value>;
+
     #[derive(serde::Deserialize)]
     struct Document {
         leases: Vec<Record>,
@@ -106,13 +146,26 @@ fn from_version_1(bytes: &[u8]) -> serde_json::Result<Entries> {
         #[serde(flatten)]
         rest: Record,
     }
-    let Document { leases, queue, gangs, rest } = serde_json::from_slice(bytes)?;
-    let mut entries: Entries = rest.iter().map(|(key, value)| (key.clone(), raw(value))).collect();
+
+    let Document {
+        leases,
+        queue,
+        gangs,
+        rest,
+    } = serde_json::from_slice(bytes)?;
+    let mut entries: Entries = rest
+        .iter()
+        .map(|(key, value)| (key.clone(), raw(value)))
+        .collect();
     entries.insert("version".to_owned(), raw(&VERSION));
+
     for (kind, name_field, records) in [("lease", "id", leases), ("waiter", "ticket", queue)] {
         for (number, mut record) in records.into_iter().enumerate() {
             record.insert("number".to_owned(), json!(number));
-            let name = record.get(name_field).and_then(Value::as_str).unwrap_or_default();
+            let name = record
+                .get(name_field)
+                .and_then(Value::as_str)
+                .unwrap_or_default();
             entries.insert(format!("{kind} {name}"), raw(&record));
         }
     }

@@ -1,4 +1,4 @@
-//! The cores for the holder of a lease.
+//! Chooses the cores for the holder of a lease.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use devagent_catalog::place::{self, Binding, RankSite};
 use devagent_catalog::{CpuLayout, CpuList, Device, Inventory, Root};
 use itertools::Itertools;
 
-use crate::leases::ledger::lease::Hold;
+use crate::leases::ledger::lease::{Hold, Lease};
 use crate::leases::ledger::request::Decision;
 use crate::protocol::leases::{BindRequest, LeaseRequest};
 
@@ -14,37 +14,62 @@ use crate::protocol::leases::{BindRequest, LeaseRequest};
 #[derive(Default)]
 pub struct LayoutCache {
     root: Option<Root>,
-    /// With the sockets' CPUs at that time.
-    known: Option<(Vec<CpuList>, Arc<CpuLayout>)>,
+    layout: Option<Arc<CpuLayout>>,
+    /// The CPUs of each socket at the time when the layout was read.
+    socket_cpus: Vec<CpuList>,
 }
 
 impl LayoutCache {
     pub fn new(root: Root) -> Self {
-        Self { root: Some(root), known: None }
+        Self {
+            root: Some(root),
+            ..Self::default()
+        }
     }
 
     pub(super) fn get(&mut self, inventory: &Inventory) -> Arc<CpuLayout> {
-        let sockets = &inventory.node.socket_cpus;
-        self.known.take_if(|(then, _)| then != sockets);
-        let read = || (sockets.clone(), Arc::new(self.root.as_ref().map(CpuLayout::read).unwrap_or_default()));
-        self.known.get_or_insert_with(read).1.clone()
+        if let Some(layout) = &self.layout
+            && self.socket_cpus == inventory.node.socket_cpus
+        {
+            return layout.clone();
+        }
+
+        let layout = Arc::new(self.root.as_ref().map(CpuLayout::read).unwrap_or_default());
+        self.layout = Some(layout.clone());
+        self.socket_cpus.clone_from(&inventory.node.socket_cpus);
+        layout
     }
 }
 
-/// The devices whose place decides where their holder should run. A NIC counts only where there is nothing else.
-fn leading<'a>(holds: &[Hold], inventory: &'a Inventory) -> Vec<&'a Device> {
-    let mut devices = Hold::resolve(holds, inventory).iter().map(|held| held.device).collect_vec();
-    let has_accelerator = devices.iter().any(|device| !device.is_nic());
-    devices.retain(|device| device.is_nic() != has_accelerator);
+/// One of `count` equal parts into which some cores are divided.
+struct Part {
+    index: usize,
+    count: usize,
+}
+
+/// The devices whose place decides where their holder should run. A NIC counts only where there is
+/// nothing else.
+fn leading_devices<'a>(holds: &[Hold], inventory: &'a Inventory) -> Vec<&'a Device> {
+    let mut devices = Hold::resolve(holds, inventory)
+        .iter()
+        .map(|held| held.device)
+        .collect_vec();
+    if devices.iter().any(|device| !device.is_nic()) {
+        devices.retain(|device| !device.is_nic());
+    }
     devices
 }
 
-/// `None` if they are unknown for one of the devices.
+/// The CPUs near the held devices. `None` if they are unknown for one of the devices.
 pub(super) fn local_cpus(holds: &[Hold], inventory: &Inventory) -> Option<CpuList> {
-    let lists: Option<Vec<&CpuList>> = leading(holds, inventory).iter().map(|device| device.cpus.as_ref()).collect();
-    lists.map(CpuList::union)
+    let mut lists = Vec::new();
+    for device in leading_devices(holds, inventory) {
+        lists.push(device.cpus.as_ref()?);
+    }
+    Some(CpuList::union(lists))
 }
 
+/// Plans the cores of all of the launch's ranks, and returns those of the caller.
 pub(super) fn choose(
     layout: &CpuLayout,
     inventory: &Inventory,
@@ -53,39 +78,81 @@ pub(super) fn choose(
     decision: &Decision,
 ) -> Binding {
     let lease = &decision.lease;
-    let seat = lease.seat.as_ref().map(|seat| seat.number as usize).filter(|&seat| seat < decision.shares.len());
-    let (sites, own) = match seat {
-        Some(own) => {
-            let rank_cpus = request.gang.as_ref().map_or(&[][..], |gang| &gang.rank_cpus);
-            let site = |(seat, share): (usize, &Vec<Hold>)| {
-                let allowed = rank_cpus.get(seat).filter(|_| seat != own).unwrap_or(&bind.cpus);
-                RankSite::new(allowed.clone(), local_cpus(if seat == own { &lease.holds } else { share }, inventory))
-            };
-            (decision.shares.iter().enumerate().map(site).collect(), own)
+    let seat = lease.seat.as_ref().map(|seat| seat.number as usize);
+    let (sites, own_index) = match seat {
+        Some(seat) if seat < decision.shares.len() => {
+            (gang_sites(inventory, request, bind, decision, seat), seat)
         }
-        None => {
-            let (own, parts) = part_without_gang(inventory, bind, decision);
-            let site = RankSite::new(bind.cpus.clone(), local_cpus(&lease.holds, inventory)).kept_near(layout);
-            (vec![site; parts], own)
+        _ => {
+            let part = part_without_gang(inventory, bind, lease);
+            let site = RankSite::new(bind.cpus.clone(), local_cpus(&lease.holds, inventory));
+            (vec![site.kept_near(layout); part.count], part.index)
         }
     };
-    place::plan_cores(layout, &sites).into_iter().nth(own).unwrap_or_default()
+
+    place::plan_cores(layout, &sites)
+        .into_iter()
+        .nth(own_index)
+        .unwrap_or_default()
 }
 
-/// Which part of the nearby cores a rank takes, and of how many, when it does not know its peers' devices. Its place
-/// among the ranks sets it apart from them, and so does a device that it does not share. The fewer parts the better.
-fn part_without_gang(inventory: &Inventory, bind: &BindRequest, decision: &Decision) -> (usize, usize) {
-    let by_rank = bind.rank.zip(bind.size).map(|(rank, size)| ((rank % size) as usize, size.get() as usize));
-    let lease = &decision.lease;
-    let by_device = leading(&lease.holds, inventory).first().and_then(|own| {
-        let neighbours =
-            inventory.devices.iter().filter(|other| other.kind == own.kind && other.cpus == own.cpus).collect_vec();
-        Some((neighbours.iter().position(|other| other.id == own.id)?, neighbours.len(), !own.is_nic()))
-    });
-    let is_alone = !lease.sharing.is_shared() && lease.holds.iter().all(|hold| hold.units.is_none());
-    match (by_rank, by_device) {
-        (Some((_, ranks)), Some((own, devices, true))) if is_alone && devices < ranks => (own, devices),
-        (Some(by_rank), _) => by_rank,
-        (None, by_device) => by_device.map_or((0, 1), |(own, devices, _)| (own, devices)),
+/// For each seat of a gang, the CPUs that its rank may use and those that are near its devices.
+fn gang_sites(
+    inventory: &Inventory,
+    request: &LeaseRequest,
+    bind: &BindRequest,
+    decision: &Decision,
+    own_seat: usize,
+) -> Vec<RankSite> {
+    let mut sites = Vec::new();
+    for (seat, share) in decision.shares.iter().enumerate() {
+        let (allowed, holds) = if seat == own_seat {
+            (&bind.cpus, &decision.lease.holds)
+        } else {
+            let rank_cpus = request
+                .gang
+                .as_ref()
+                .and_then(|gang| gang.rank_cpus.get(seat));
+            (rank_cpus.unwrap_or(&bind.cpus), share)
+        };
+        sites.push(RankSite::new(allowed.clone(), local_cpus(holds, inventory)));
     }
+    sites
+}
+
+/// The part of the nearby cores that a rank takes when it does not know its peers' devices. Its
+/// place among the ranks sets it apart from them, and so does an accelerator that it does not
+/// share. Where it has both, the one that gives fewer and larger parts wins.
+fn part_without_gang(inventory: &Inventory, bind: &BindRequest, lease: &Lease) -> Part {
+    let device = leading_devices(&lease.holds, inventory).first().copied();
+    let by_device = device.and_then(|device| part_by_device(inventory, device));
+    let (Some(rank), Some(size)) = (bind.rank, bind.size) else {
+        return by_device.unwrap_or(Part { index: 0, count: 1 });
+    };
+    let by_rank = Part {
+        index: (rank % size) as usize,
+        count: size.get() as usize,
+    };
+
+    let has_accelerator = device.is_some_and(|device| !device.is_nic());
+    let is_sole_holder =
+        !lease.sharing.is_shared() && lease.holds.iter().all(|hold| hold.units.is_none());
+    match by_device {
+        Some(part) if has_accelerator && is_sole_holder && part.count < by_rank.count => part,
+        _ => by_rank,
+    }
+}
+
+/// A device's place among the devices of its kind that are near the same CPUs.
+fn part_by_device(inventory: &Inventory, device: &Device) -> Option<Part> {
+    let peers = inventory
+        .devices
+        .iter()
+        .filter(|other| other.kind == device.kind && other.cpus == device.cpus)
+        .collect_vec();
+    let index = peers.iter().position(|other| other.id == device.id)?;
+    Some(Part {
+        index,
+        count: peers.len(),
+    })
 }

@@ -1,5 +1,5 @@
-//! Learns which holders have exited. A pidfd tells so at no cost. Where there is none, as on RHEL 8 or without an agent,
-//! the process is looked for in `/proc`.
+//! Learns which holders have exited. A pidfd reports that at no cost. Where there is none, as on
+//! RHEL 8 or without an agent, the process is looked for in `/proc`.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::base::process::Process;
 
 /// How many processes a quick check looks for in `/proc`.
-const SAMPLE: usize = 64;
+const SAMPLE_SIZE: usize = 64;
+const EVENTS_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
@@ -25,13 +27,30 @@ pub enum Depth {
 pub struct ExitWatch {
     epoll: Option<Arc<OwnedFd>>,
     most_pidfds: usize,
-    pidfds: HashMap<u64, (Process, OwnedFd)>,
+    /// The processes that have a pidfd, by their pid, which is also their key in the epoll set.
+    watched: HashMap<u64, Watched>,
+    /// The processes that have none.
     polled: HashSet<Process>,
+}
+
+struct Watched {
+    process: Process,
+    pidfd: OwnedFd,
 }
 
 impl ExitWatch {
     pub fn with_pidfds(most_pidfds: usize) -> Self {
-        Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC).ok().map(Arc::new), most_pidfds, ..Self::default() }
+        match epoll::create(epoll::CreateFlags::CLOEXEC) {
+            Ok(epoll) => Self {
+                epoll: Some(Arc::new(epoll)),
+                most_pidfds,
+                ..Self::default()
+            },
+            Err(error) => {
+                tracing::debug!("cannot create an epoll set, so holders are polled: {error}");
+                Self::default()
+            }
+        }
     }
 
     /// A descriptor that is readable once a process with a pidfd has exited.
@@ -46,65 +65,127 @@ impl ExitWatch {
 
     /// Whether a quick check may miss an exit.
     pub fn is_sampled(&self) -> bool {
-        self.polled.len() > SAMPLE
+        self.polled.len() > SAMPLE_SIZE
     }
 
     pub fn add(&mut self, process: Process) {
         let key = u64::from(process.pid);
-        let known = self.pidfds.get(&key).map(|(known, _)| *known);
-        if known == Some(process) || self.polled.contains(&process) {
+        let same_pid = self.watched.get(&key).map(|watched| watched.process);
+        if same_pid == Some(process) || self.polled.contains(&process) {
             return;
         }
-        match known.is_none().then(|| self.open(process)).flatten() {
-            Some(pidfd) => drop(self.pidfds.insert(key, (process, pidfd))),
-            None => drop(self.polled.insert(process)),
+
+        if same_pid.is_none()
+            && let Some(pidfd) = self.open_pidfd(process)
+        {
+            self.watched.insert(key, Watched { process, pidfd });
+        } else {
+            self.polled.insert(process);
         }
     }
 
-    fn open(&self, process: Process) -> Option<OwnedFd> {
-        let epoll =
-            self.epoll.as_ref().filter(|_| self.pidfds.len() < self.most_pidfds && process.is_in_own_namespace())?;
-        let pidfd = pidfd_open(Pid::from_raw(process.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-        // The id may have gone to another process.
-        Process::of(process.pid).filter(|found| *found == process)?;
-        epoll::add(epoll, &pidfd, epoll::EventData::new_u64(process.pid.into()), epoll::EventFlags::IN).ok()?;
-        Some(pidfd)
+    /// Opens a pidfd and adds it to the epoll set. `None` if the process has to be polled.
+    fn open_pidfd(&self, process: Process) -> Option<OwnedFd> {
+        let epoll = self.epoll.as_ref()?;
+        if self.watched.len() >= self.most_pidfds || !process.is_in_own_namespace() {
+            return None;
+        }
+
+        match register(epoll, process) {
+            Ok(pidfd) => Some(pidfd),
+            Err(error) => {
+                tracing::debug!(
+                    "process {} gets no pidfd, so it is polled: {error}",
+                    process.pid
+                );
+                None
+            }
+        }
     }
 
     pub fn retain(&mut self, is_holder: impl Fn(Process) -> bool) {
-        let idle: Vec<u64> =
-            self.pidfds.iter().filter(|(_, (process, _))| !is_holder(*process)).map(|(key, _)| *key).collect();
-        for key in idle {
-            self.close(key);
+        let former_holders: Vec<u64> = self
+            .watched
+            .iter()
+            .filter(|(_, watched)| !is_holder(watched.process))
+            .map(|(key, _)| *key)
+            .collect();
+        for key in former_holders {
+            self.unwatch(key);
         }
         self.polled.retain(|process| is_holder(*process));
     }
 
-    fn close(&mut self, key: u64) -> Option<Process> {
-        let (process, pidfd) = self.pidfds.remove(&key)?;
-        // A child that is just being started has a copy, which would keep it in the set.
-        let _ = epoll::delete(self.epoll.as_ref()?, &pidfd);
+    fn unwatch(&mut self, key: u64) -> Option<Process> {
+        let Watched { process, pidfd } = self.watched.remove(&key)?;
+        // Closing the pidfd is not enough. A child that is just being started has a copy, which
+        // would keep it in the set.
+        if let Err(error) = epoll::delete(self.epoll.as_ref()?, &pidfd) {
+            tracing::debug!("cannot stop watching process {}: {error}", process.pid);
+        }
         Some(process)
     }
 
     /// The processes that have exited since the last call.
     pub fn take_exited(&mut self, depth: Depth) -> Vec<Process> {
         let mut exited = Vec::new();
-        while let Some(keys) = self.ready().filter(|keys| !keys.is_empty()) {
-            exited.extend(keys.into_iter().filter_map(|key| self.close(key)));
+        loop {
+            let keys = self.ready_keys();
+            if keys.is_empty() {
+                break;
+            }
+            exited.extend(keys.into_iter().filter_map(|key| self.unwatch(key)));
         }
-        // A set's order differs in each command, and so does the sample.
-        if depth == Depth::Thorough || !self.polled.iter().take(SAMPLE).all(|process| process.is_alive()) {
+
+        if depth == Depth::Thorough || self.sample_has_exit() {
             exited.extend(self.polled.extract_if(|process| !process.is_alive()));
         }
         exited
     }
 
-    fn ready(&self) -> Option<Vec<u64>> {
-        let mut events = Vec::<epoll::Event>::with_capacity(64);
-        epoll::wait(self.epoll.as_ref()?, spare_capacity(&mut events), Some(&Timespec::default())).ok()?;
-        Some(events.iter().map(|event| event.data.u64()).filter(|key| self.pidfds.contains_key(key)).collect())
+    /// The order of a set differs in each command, so each command checks another sample.
+    fn sample_has_exit(&self) -> bool {
+        self.polled
+            .iter()
+            .take(SAMPLE_SIZE)
+            .any(|process| !process.is_alive())
     }
+
+    /// The keys of some watched processes that have exited. This does not block.
+    fn ready_keys(&self) -> Vec<u64> {
+        let Some(epoll) = &self.epoll else {
+            return Vec::new();
+        };
+        let mut events = Vec::<epoll::Event>::with_capacity(EVENTS_AT_ONCE);
+        if let Err(error) = epoll::wait(
+            epoll,
+            spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        ) {
+            tracing::debug!("cannot ask which holders have exited: {error}");
+        }
+        events
+            .iter()
+            .map(|event| event.data.u64())
+            .filter(|key| self.watched.contains_key(key))
+            .collect()
+    }
+}
+
+fn register(epoll: &OwnedFd, process: Process) -> Result<OwnedFd, Errno> {
+    let pid = i32::try_from(process.pid)
+        .ok()
+        .and_then(Pid::from_raw)
+        .ok_or(Errno::SRCH)?;
+    let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
+    // The pid may have gone to another process.
+    if Process::of(process.pid) != Some(process) {
+        return Err(Errno::SRCH);
+    }
+
+    let key = epoll::EventData::new_u64(process.pid.into());
+    epoll::add(epoll, &pidfd, key, epoll::EventFlags::IN)?;
+    Ok(pidfd)
 }
 
 #[cfg(test)]
@@ -122,7 +203,9 @@ mod tests {
             watch.add(Process::of(std::process::id()).unwrap());
             watch.add(process);
             assert_eq!(watch.take_exited(Depth::Quick), []);
-            child.kill().and_then(|()| child.wait()).unwrap();
+
+            child.kill().unwrap();
+            child.wait().unwrap();
             assert_eq!(watch.take_exited(Depth::Quick), [process]);
             assert_eq!(watch.take_exited(Depth::Thorough), []);
         }

@@ -1,9 +1,11 @@
-//! A decision, as all that its holder needs.
+//! Turns a decision into a grant, which has all that the holder needs to use its devices.
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{DeviceId, Environment, Held, Site};
-use devagent_exporters::{Format, Options, Subject, docker_arguments};
+use devagent_catalog::{Device, DeviceId, Environment, Held, Inventory, Site};
+use devagent_exporters::{
+    Format, HpcRuntime, Options, Output, Settings, Subject, docker_arguments,
+};
 use itertools::Itertools;
 
 use crate::base::failure::Result;
@@ -13,129 +15,217 @@ use crate::leases::published::PublishedInventory;
 use crate::leases::{binding, export};
 use crate::protocol::leases::{Grant, LeaseRequest, Visible, container_mark};
 
+const SHIFTING_NUMBERS: &str = "these devices go by numbers that shift as other users lease \
+                                theirs; open them soon after the start";
+const DIFFERENT_ORDERS: &str = "the ranks' bindings could not be learnt, so ranks see the job's \
+                                devices in different orders";
+const SHARED_BY_RANKS: &str = "ranks share devices, so a local rank is not a device's index; use \
+                               --visible=rank and device 0";
+
 /// `closed` are the devices that other users' leases keep the holder from opening.
-pub(super) fn of(
+pub(super) fn build(
     published: &PublishedInventory,
     request: &LeaseRequest,
     decision: &Decision,
-    closed: Vec<DeviceId>,
+    closed: &[DeviceId],
 ) -> Result<Grant> {
     let inventory = &*published.inventory;
     let lease = &decision.lease;
     let held = Hold::resolve(&lease.holds, inventory);
-    let mut warnings = decision.warnings.clone();
-    let visible = Visible::resolve(request.gang.as_ref().and_then(|gang| gang.visible), &held);
-    let shown = if visible == Visible::Job && !decision.shares.is_empty() {
-        of_job(published, decision, request.gang.as_ref().map(|gang| gang.local_rank), &mut warnings)
-    } else {
-        held.clone()
-    };
-    let settings = &published.settings;
-    let variables =
-        |hidden: &[DeviceId]| Environment::new(inventory, &shown, &held, Site::Host { hidden }, &request.preferences);
-    let hidden = [&request.hidden[..], &closed].concat();
-    let Environment { set: mut env, mut unset, warnings: more, .. } = variables(&hidden);
-    warnings.extend(more);
-    if inventory.node.enforces_leases && !request.container && request.runtime.is_none() {
-        let is_other = |id: &&DeviceId| shown.iter().all(|held| held.device.id != **id);
-        let others = inventory.devices.iter().map(|device| &device.id).filter(is_other).cloned().collect_vec();
-        if variables(&others).set != variables(&request.hidden).set {
-            warnings.push(
-                "these devices go by numbers that shift as other users lease theirs; open them soon after the start"
-                    .to_owned(),
-            );
-        }
-    }
-
     let devices = held.iter().map(|held| held.device).collect_vec();
-    let name = if request.dry_run { "dry-run" } else { &lease.id };
+    let name = if request.dry_run {
+        "dry-run"
+    } else {
+        &lease.id
+    };
     let subject = Subject {
         inventory,
-        held: held.clone(),
+        held,
         numbering: &devices,
         grant: Some(name),
-        hidden: &hidden,
+        hidden: &[&request.hidden[..], closed].concat(),
         preferences: &request.preferences,
     };
-    let mut container_args = Vec::new();
-    if request.container {
-        let (arguments, more) = docker_arguments(&subject, settings);
-        container_args = [arguments, container_mark(name).to_vec()].concat();
-        warnings.extend(more);
+
+    let mut warnings = decision.warnings.clone();
+    let shown = shown_devices(&subject, request, decision, &mut warnings);
+    let environment = host_environment(&subject, &shown, subject.hidden);
+    warnings.extend(environment.warnings);
+    if numbers_may_shift(&subject, &shown, request) {
+        warnings.push(SHIFTING_NUMBERS.to_owned());
     }
-    if let Some(runtime) = request.runtime {
-        let launch = runtime.launch(&Subject { held: shown.clone(), ..subject.clone() }, settings);
-        // What tells a rank its own device among the job's is the same in a container.
-        let whole_job =
-            Environment::new(inventory, &shown, &shown, Site::Host { hidden: &hidden }, &request.preferences);
-        let (own, of_host): (BTreeMap<_, _>, _) =
-            env.into_iter().partition(|(name, value)| whole_job.set.get(name) != Some(value));
-        container_args = launch.arguments;
-        container_args.extend(own.iter().flat_map(|(name, value)| runtime.variable(name, value)));
-        env = launch.env.into_iter().chain(own).collect();
-        unset.extend(of_host.into_keys());
-        unset.retain(|name| !env.contains_key(name));
-        warnings.extend(launch.warnings);
-    }
-    let warnings = warnings.into_iter().unique().collect_vec();
-    let mut output = request.format.map(|format| format.render(&subject, settings, &Options::default())).transpose()?;
-    if let Some(output) = &mut output {
-        output.warnings.retain(|warning| !warnings.contains(warning));
-        if request.format == Some(Format::Env) && !request.dry_run {
-            export::enter_lease(output, &lease.id);
-        }
-    }
-    Ok(Grant {
-        lease: (!request.dry_run).then(|| lease.id.clone()),
+
+    let mut grant = Grant {
+        lease: if request.dry_run {
+            None
+        } else {
+            Some(lease.id.clone())
+        },
+        devices: devices.iter().copied().cloned().collect(),
         units: lease.units(),
-        nodes: devices
-            .iter()
-            .flat_map(|device| &device.nodes)
-            .chain(devices.iter().flat_map(|device| &device.shared_nodes))
-            .unique()
-            .cloned()
-            .collect(),
-        env,
-        unset,
+        nodes: device_files(&devices),
+        env: environment.set,
+        unset: environment.unset,
         cpus: binding::local_cpus(&lease.holds, inventory),
         binding: None,
         fits: decision.fits,
         reason: lease.reason.clone(),
         warnings,
-        output,
-        container_args,
-        devices: devices.into_iter().cloned().collect(),
-    })
+        output: None,
+        container_args: Vec::new(),
+    };
+    if request.container {
+        adapt_to_docker(&mut grant, &subject, &published.settings, name);
+    }
+    if let Some(runtime) = request.runtime {
+        let in_container = Subject {
+            held: shown,
+            ..subject.clone()
+        };
+        adapt_to_runtime(&mut grant, &in_container, &published.settings, runtime);
+    }
+    grant.warnings = grant.warnings.into_iter().unique().collect();
+
+    if let Some(format) = request.format {
+        grant.output = Some(render(&grant, &subject, &published.settings, format)?);
+    }
+    Ok(grant)
 }
 
-/// The job's devices in local-rank order. A runtime takes no device twice, so ranks that share one see it once.
-fn of_job<'a>(
-    published: &'a PublishedInventory,
+/// The devices' own files, and then those that they share.
+fn device_files(devices: &[&Device]) -> Vec<String> {
+    let own = devices.iter().flat_map(|device| &device.nodes);
+    let shared = devices.iter().flat_map(|device| &device.shared_nodes);
+    own.chain(shared).unique().cloned().collect()
+}
+
+/// The devices that the holder's variables name: its own, or those of its whole job.
+fn shown_devices<'a>(
+    subject: &Subject<'a>,
+    request: &LeaseRequest,
     decision: &Decision,
-    rank: Option<u32>,
+    warnings: &mut Vec<String>,
+) -> Vec<Held<'a>> {
+    let asked = request.gang.as_ref().and_then(|gang| gang.visible);
+    if Visible::resolve(asked, &subject.held) == Visible::Job && !decision.shares.is_empty() {
+        job_devices(subject.inventory, request, decision, warnings)
+    } else {
+        subject.held.clone()
+    }
+}
+
+/// The job's devices in local-rank order. A runtime takes no device twice, so ranks that share one
+/// see it once.
+fn job_devices<'a>(
+    inventory: &'a Inventory,
+    request: &LeaseRequest,
+    decision: &Decision,
     warnings: &mut Vec<String>,
 ) -> Vec<Held<'a>> {
     let mut shares = decision.shares.iter().collect_vec();
-    let seats = decision.lease.seat.as_ref().zip(rank).map(|(seat, rank)| [seat.number as usize, rank as usize]);
-    if let Some([seat, rank]) =
-        seats.filter(|[seat, rank]| shares.get(*seat) != shares.get(*rank) && *seat.max(rank) < shares.len())
-    {
-        // It has taken a nearer share than its own, and must still find that at its local rank.
-        shares.swap(seat, rank);
-        warnings.push(
-            "the ranks' bindings could not be learnt, so ranks see the job's devices in different orders".to_owned(),
-        );
+    if let (Some(seat), Some(gang)) = (&decision.lease.seat, &request.gang) {
+        let seat = seat.number as usize;
+        let rank = gang.local_rank as usize;
+        if seat.max(rank) < shares.len() && shares[seat] != shares[rank] {
+            // This rank has taken a nearer share than its own, and must still find that share at
+            // the index of its local rank.
+            shares.swap(seat, rank);
+            warnings.push(DIFFERENT_ORDERS.to_owned());
+        }
     }
-    let all = shares.into_iter().flatten().cloned().collect_vec();
-    let distinct = Hold::resolve(&all, &published.inventory)
-        .into_iter()
+
+    let holds = shares.into_iter().flatten().cloned().collect_vec();
+    let all = Hold::resolve(&holds, inventory);
+    let distinct = all
+        .iter()
+        .cloned()
         .unique_by(|held| (&held.device.id, held.units.clone()))
         .collect_vec();
-    let accelerators = |held: &[Held<'_>]| held.iter().filter(|held| !held.device.is_nic()).count();
-    if accelerators(&distinct) < accelerators(&Hold::resolve(&all, &published.inventory)) {
-        warnings.push(
-            "ranks share devices, so a local rank is not a device's index; use --visible=rank and device 0".to_owned(),
-        );
+    if count_accelerators(&distinct) < count_accelerators(&all) {
+        warnings.push(SHARED_BY_RANKS.to_owned());
     }
     distinct
+}
+
+fn count_accelerators(held: &[Held<'_>]) -> usize {
+    held.iter().filter(|held| !held.device.is_nic()).count()
+}
+
+/// The variables for a process on the host that is shown these devices, and cannot open `hidden`.
+fn host_environment(subject: &Subject<'_>, shown: &[Held<'_>], hidden: &[DeviceId]) -> Environment {
+    Environment::new(
+        subject.inventory,
+        shown,
+        &subject.held,
+        Site::Host { hidden },
+        subject.preferences,
+    )
+}
+
+/// Whether the variables would differ if enforcement closed all other devices to the holder.
+fn numbers_may_shift(subject: &Subject<'_>, shown: &[Held<'_>], request: &LeaseRequest) -> bool {
+    let inventory = subject.inventory;
+    if !inventory.node.enforces_leases || request.container || request.runtime.is_some() {
+        return false;
+    }
+
+    let others = inventory
+        .devices
+        .iter()
+        .filter(|device| shown.iter().all(|held| held.device.id != device.id))
+        .map(|device| device.id.clone())
+        .collect_vec();
+    let all_closed = host_environment(subject, shown, &others);
+    let none_closed = host_environment(subject, shown, &request.hidden);
+    all_closed.set != none_closed.set
+}
+
+fn adapt_to_docker(grant: &mut Grant, subject: &Subject<'_>, settings: &Settings, name: &str) {
+    let (arguments, warnings) = docker_arguments(subject, settings);
+    grant.container_args = arguments;
+    grant.container_args.extend(container_mark(name));
+    grant.warnings.extend(warnings);
+}
+
+/// Replaces the host's variables with those for an HPC container runtime. `subject` has the devices
+/// that the container is shown.
+fn adapt_to_runtime(
+    grant: &mut Grant,
+    subject: &Subject<'_>,
+    settings: &Settings,
+    runtime: HpcRuntime,
+) {
+    // The variables that tell a rank its own device among the job's are the same in a container.
+    // They are those in which the rank differs from a holder of all of the job's devices.
+    let whole_job = host_environment(subject, &subject.held, subject.hidden);
+    let (of_rank, of_host): (BTreeMap<_, _>, _) = std::mem::take(&mut grant.env)
+        .into_iter()
+        .partition(|(name, value)| whole_job.set.get(name) != Some(value));
+
+    let launch = runtime.launch(subject, settings);
+    grant.container_args = launch.arguments;
+    for (name, value) in &of_rank {
+        grant.container_args.extend(runtime.variable(name, value));
+    }
+    grant.env = launch.env.into_iter().chain(of_rank).collect();
+    grant.unset.extend(of_host.into_keys());
+    grant.unset.retain(|name| !grant.env.contains_key(name));
+    grant.warnings.extend(launch.warnings);
+}
+
+/// The grant in the format that was asked for, without the warnings that the grant itself has.
+fn render(
+    grant: &Grant,
+    subject: &Subject<'_>,
+    settings: &Settings,
+    format: Format,
+) -> Result<Output> {
+    let mut output = format.render(subject, settings, &Options::default())?;
+    output
+        .warnings
+        .retain(|warning| !grant.warnings.contains(warning));
+    if let (Format::Env, Some(lease)) = (format, &grant.lease) {
+        export::enter_lease(&mut output, lease);
+    }
+    Ok(output)
 }

@@ -3,22 +3,27 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use devagent_catalog::{Device, DeviceId, Holder, HolderKind, Inventory, Occupancy, Owner, Tenancy};
+use devagent_catalog::{
+    Device, DeviceId, Holder, HolderKind, Inventory, Occupancy, Owner, Tenancy,
+};
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Failure, Result};
 use crate::base::time::Moment;
 use crate::base::users;
-use crate::leases::attribution::attribute;
+use crate::leases::attribution::{attribute, listed_holder};
 use crate::leases::ledger::lease::{HeldDevices, Hold, Lease, Waiter};
 use crate::leases::published::PublishedInventory;
 use crate::occupancy::sightings::LedgerReport;
 use crate::protocol::leases::{LeaseEntry, LeaseList, WaitEntry};
 use crate::protocol::usage::ProcessEntry;
 
+/// The processes that the last samples found on each device.
+pub type SampledProcesses = BTreeMap<DeviceId, Vec<u32>>;
+
 #[derive(Clone, Default)]
 pub struct Holdings {
-    /// Those that have not ended, oldest first.
+    /// The leases that have not ended, oldest first.
     leases: Vec<Arc<Lease>>,
     waiters: Vec<Arc<Waiter>>,
     /// Why the ledger cannot be read.
@@ -26,77 +31,8 @@ pub struct Holdings {
     /// The processes on each device that are still running.
     processes: HashMap<DeviceId, Vec<ProcessEntry>>,
     user_names: HashMap<u32, String>,
-    /// What the ledger was following. `None` where there is no ledger.
+    /// The inventory that the ledger was working with. `None` where there is no ledger.
     published: Option<PublishedInventory>,
-}
-
-pub type SampledProcesses = BTreeMap<DeviceId, Vec<u32>>;
-
-pub(super) fn no_such_lease(id: &str) -> Failure {
-    Code::Unknown.because(format!("there is no lease {id:?}; `devagent leases` lists them"))
-}
-
-/// Those that a driver lists come first. This reads `/proc`.
-fn processes_on(
-    device: &Device,
-    leases: &[Arc<Lease>],
-    sampled: &[u32],
-    published: &PublishedInventory,
-) -> Vec<ProcessEntry> {
-    let listed = device.occupancy.holders.iter().filter_map(|holder| holder.pid).collect_vec();
-    let entry = |&pid: &u32| {
-        let entry = attribute(pid, device, leases);
-        // Only a sample finds a display server, which is at home on any GPU.
-        let may_trespass = listed.contains(&pid) || device.tenancy() != Tenancy::Shareable;
-        ProcessEntry { trespass_on: entry.trespass_on.clone().filter(|_| may_trespass), ..entry }
-    };
-    listed.iter().chain(sampled).unique().filter(|&&pid| published.is_running(pid)).map(entry).collect()
-}
-
-fn process_holder(process: &ProcessEntry) -> Holder {
-    let mut holder = Holder::new(HolderKind::Process, process.pid.to_string());
-    holder.pid = Some(process.pid);
-    holder.uid = process.uid;
-    holder.user.clone_from(&process.user);
-    holder.command.clone_from(&process.command);
-    holder.trespass_on.clone_from(&process.trespass_on);
-    holder
-}
-
-/// The processes on a device that no lease, job or pod accounts for, and then its leases.
-fn local_holders(
-    device: &Device,
-    leases: &[Arc<Lease>],
-    processes: &[ProcessEntry],
-    name: impl Fn(u32) -> Option<String>,
-) -> Vec<Holder> {
-    let has_pod = device.occupancy.holders.iter().any(|holder| holder.kind == HolderKind::Pod);
-    let is_listed = |pid: u32| device.occupancy.holders.iter().any(|holder| holder.pid == Some(pid));
-    let is_own_holder = |process: &&ProcessEntry| {
-        process.trespass_on.is_some() || (process.holder.is_none() && !has_pod && is_listed(process.pid))
-    };
-    let mut holders = processes.iter().filter(is_own_holder).map(process_holder).collect_vec();
-    for lease in leases {
-        let mut holder = lease.holder();
-        holder.user = name(lease.uid);
-        holder.shared |= device.tenancy() == Tenancy::Shared;
-        holder.units = lease.hold_on(&device.id).and_then(|hold| hold.units.clone());
-        holders.push(holder);
-    }
-    holders
-}
-
-/// The process of a lease that was given a device which `others` already had.
-fn contender(lease: &Lease, others: &[Holder], user: Option<String>) -> Option<Holder> {
-    let pid = lease.process?.pid;
-    let mut holder = Holder::new(HolderKind::Process, pid.to_string());
-    holder.owner = Some(Owner::Local);
-    holder.pid = Some(pid);
-    holder.uid = Some(lease.uid);
-    holder.user = user;
-    holder.command = lease.holder().command;
-    holder.trespass_on = others.iter().find(|other| other.kind == HolderKind::Lease).map(|other| other.id.clone());
-    Some(holder)
 }
 
 impl Holdings {
@@ -105,28 +41,42 @@ impl Holdings {
         Self::default()
     }
 
+    /// For a node whose ledger cannot be read.
+    pub fn unknown(failure: Failure, published: &PublishedInventory) -> Self {
+        Self {
+            failure: Some(failure),
+            published: Some(published.clone()),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn new(
         leases: Vec<Arc<Lease>>,
         waiters: Vec<Arc<Waiter>>,
         published: &PublishedInventory,
         sampled: &SampledProcesses,
     ) -> Self {
-        let uids = leases.iter().map(|lease| lease.uid).chain(waiters.iter().map(|waiter| waiter.uid));
-        let user_names = uids.unique().filter_map(|uid| Some((uid, users::name(uid)?))).collect();
-        let mut holdings = Self { leases, waiters, user_names, published: Some(published.clone()), ..Self::default() };
-        let inventory = &published.inventory;
-        if !sampled.is_empty() || inventory.devices.iter().any(|device| !device.occupancy.holders.is_empty()) {
-            let leases = holdings.by_device(inventory);
-            let of_device = |device: &Device| {
-                let sampled = sampled.get(&device.id).map_or(&[][..], Vec::as_slice);
-                (
-                    device.id.clone(),
-                    processes_on(device, leases.get(&device.id).map_or(&[], Vec::as_slice), sampled, published),
-                )
-            };
-            holdings.processes = inventory.devices.iter().map(of_device).collect();
+        let holder_uids = leases.iter().map(|lease| lease.uid);
+        let waiter_uids = waiters.iter().map(|waiter| waiter.uid);
+        let user_names = holder_uids
+            .chain(waiter_uids)
+            .unique()
+            .filter_map(|uid| Some((uid, users::name(uid)?)))
+            .collect();
+
+        Self {
+            processes: processes_by_device(&leases, published, sampled),
+            leases,
+            waiters,
+            failure: None,
+            user_names,
+            published: Some(published.clone()),
         }
-        holdings
+    }
+
+    /// The inventory that the ledger was working with when this copy was made.
+    pub fn published(&self) -> Option<&PublishedInventory> {
+        self.published.as_ref()
     }
 
     pub fn processes(&self, device: &DeviceId) -> &[ProcessEntry] {
@@ -135,86 +85,93 @@ impl Holdings {
 
     /// Each process that uses another user's lease, with its device.
     pub fn trespassers(&self) -> impl Iterator<Item = (&DeviceId, Holder)> {
-        let all = self
-            .processes
-            .iter()
-            .flat_map(|(device, processes)| processes.iter().map(move |process| (device, process)));
-        all.filter(|(_, process)| process.trespass_on.is_some())
-            .map(|(device, process)| (device, process_holder(process)))
+        self.processes.iter().flat_map(|(device, processes)| {
+            processes
+                .iter()
+                .filter(|process| process.trespass_on.is_some())
+                .map(move |process| (device, process_holder(process)))
+        })
     }
 
     /// How many leases and how many waiters there are, if the ledger can be read.
     pub fn counts(&self) -> Option<(usize, usize)> {
-        self.failure.is_none().then_some((self.leases.len(), self.waiters.len()))
+        if self.failure.is_some() {
+            return None;
+        }
+        Some((self.leases.len(), self.waiters.len()))
     }
 
     pub fn leased_devices(&self) -> HashSet<&DeviceId> {
-        self.leases.iter().flat_map(|lease| &lease.holds).map(|hold| &hold.device).collect()
+        self.leases
+            .iter()
+            .flat_map(|lease| &lease.holds)
+            .map(|hold| &hold.device)
+            .collect()
     }
 
-    pub fn unknown(failure: Failure, published: &PublishedInventory) -> Self {
-        Self { failure: Some(failure), published: Some(published.clone()), ..Self::default() }
-    }
-
-    /// Adds these leases, and no others, to a device's holders.
-    pub(super) fn add_only(leases: &[Arc<Lease>], device: &mut Device, published: &PublishedInventory) {
-        let processes = processes_on(device, leases, &[], published);
-        let local = local_holders(device, leases, &processes, users::name);
-        device.occupancy.holders.retain(|holder| holder.kind != HolderKind::Process);
-        device.occupancy.holders.extend(local);
-    }
-
-    fn check(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    fn by_device<'a>(&self, inventory: &'a Inventory) -> HashMap<&'a DeviceId, Vec<Arc<Lease>>> {
-        let devices = HeldDevices::new(inventory);
-        let mut by_device = HashMap::<_, Vec<Arc<Lease>>>::new();
-        for lease in &self.leases {
-            for device in lease.holds.iter().flat_map(|hold| devices.of(hold)) {
-                let leases = by_device.entry(&device.id).or_default();
-                if leases.last().is_none_or(|last| last.id != lease.id) {
-                    leases.push(lease.clone());
-                }
-            }
+    fn check_readable(&self) -> Result<()> {
+        match &self.failure {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
         }
-        by_device
+    }
+
+    fn user_name(&self, uid: u32) -> Option<String> {
+        self.user_names.get(&uid).cloned()
     }
 
     pub fn find(&self, id: &str) -> Result<&Lease> {
-        self.check()?;
-        self.leases.iter().find(|lease| lease.id == id).map(AsRef::as_ref).ok_or_else(|| no_such_lease(id))
-    }
-
-    /// What the ledger was following when this copy was made.
-    pub fn published(&self) -> Option<&PublishedInventory> {
-        self.published.as_ref()
+        self.check_readable()?;
+        match self.leases.iter().find(|lease| lease.id == id) {
+            Some(lease) => Ok(lease),
+            None => Err(no_such_lease(id)),
+        }
     }
 
     /// Who uses the devices, leases included.
     pub fn occupancy(&self) -> Option<Occupancy> {
         let published = self.published.as_ref()?;
         let inventory = &published.inventory;
-        let name = |uid: u32| self.user_names.get(&uid).cloned();
-        let leases = self.by_device(inventory);
+
+        let mut leases = leases_by_device(&self.leases, inventory);
         let mut holders = HashMap::new();
         for device in &inventory.devices {
-            let own = leases.get(&device.id).map_or(&[][..], Vec::as_slice);
-            holders.insert(device.id.clone(), local_holders(device, own, self.processes(&device.id), name));
+            let leases = leases.remove(&device.id).unwrap_or_default();
+            let processes = self.processes(&device.id);
+            let local = local_holders(device, &leases, processes, |uid| self.user_name(uid));
+            holders.insert(device.id.clone(), local);
         }
         for lease in &self.leases {
             for hold in &lease.contested {
-                let others = holders.entry(hold.device.clone()).or_default();
-                let Some(contender) = contender(lease, others, name(lease.uid)) else { continue };
-                others.retain(|other| other.kind != HolderKind::Process || other.pid != contender.pid);
-                others.push(contender);
+                self.add_contender(holders.entry(hold.device.clone()).or_default(), lease);
             }
         }
 
-        let failure = self.failure.as_ref().map(ToString::to_string);
-        let report = LedgerReport { generation: published.generation(), failure, holders };
+        let report = LedgerReport {
+            generation: published.generation(),
+            failure: self.failure.as_ref().map(ToString::to_string),
+            holders,
+        };
         Some(published.sightings.occupancy(inventory, Some(report)))
+    }
+
+    /// Adds the process of a lease that was given a device which `holders` already had.
+    fn add_contender(&self, holders: &mut Vec<Holder>, lease: &Lease) {
+        let Some(process) = lease.process else { return };
+        let rightful = holders
+            .iter()
+            .find(|holder| holder.kind == HolderKind::Lease);
+
+        let mut contender = Holder::new(HolderKind::Process, process.pid.to_string());
+        contender.owner = Some(Owner::Local);
+        contender.pid = Some(process.pid);
+        contender.uid = Some(lease.uid);
+        contender.user = self.user_name(lease.uid);
+        contender.command = lease.holder().command;
+        contender.trespass_on = rightful.map(|holder| holder.id.clone());
+
+        holders.retain(|holder| holder.kind != HolderKind::Process || holder.pid != contender.pid);
+        holders.push(contender);
     }
 
     /// The inventory as clients see it.
@@ -227,37 +184,205 @@ impl Holdings {
     }
 
     pub fn list(&self, inventory: &Inventory, now: Moment) -> Result<LeaseList> {
-        self.check()?;
-        let name =
-            |hold: &Hold| inventory.device(&hold.device).map_or(hold.device.to_string(), |device| device.name.clone());
-        let entry = |lease: &Arc<Lease>| LeaseEntry {
+        self.check_readable()?;
+        let leases = self
+            .leases
+            .iter()
+            .map(|lease| self.lease_entry(lease, inventory, now));
+        let waiting = self.waiters.iter().map(|waiter| self.wait_entry(waiter));
+        Ok(LeaseList {
+            schema: 1,
+            leases: leases.collect(),
+            waiting: waiting.collect(),
+        })
+    }
+
+    fn lease_entry(&self, lease: &Lease, inventory: &Inventory, now: Moment) -> LeaseEntry {
+        LeaseEntry {
             id: lease.id.clone(),
             state: lease.role,
             uid: lease.uid,
             pid: lease.process.map(|process| process.pid),
             request: lease.request.clone(),
             devices: lease.holds.iter().map(|hold| hold.device.clone()).collect(),
-            names: lease.holds.iter().map(name).collect(),
+            names: lease
+                .holds
+                .iter()
+                .map(|hold| device_name(hold, inventory))
+                .collect(),
             units: lease.units(),
             shared: lease.sharing.is_shared(),
             since: lease.since,
-            expires: lease.deadline.map(|deadline| now.time + deadline.saturating_sub(now.uptime)),
+            expires: lease
+                .deadline
+                .map(|deadline| now.time + deadline.saturating_sub(now.uptime)),
             parent: lease.parent.clone(),
             job: lease.only_blocks().cloned(),
             gang: lease.seat.as_ref().map(|seat| seat.gang.clone()),
-            user: self.user_names.get(&lease.uid).cloned(),
+            user: self.user_name(lease.uid),
             note: lease.note.clone(),
             memory_bytes: lease.memory_bytes,
-        };
-        let waiting = self.waiters.iter().map(|waiter| WaitEntry {
+        }
+    }
+
+    fn wait_entry(&self, waiter: &Waiter) -> WaitEntry {
+        WaitEntry {
             id: Some(waiter.ticket.clone()),
             pid: waiter.process.map(|process| process.pid),
             job: waiter.job.clone(),
             uid: waiter.uid,
-            user: self.user_names.get(&waiter.uid).cloned(),
+            user: self.user_name(waiter.uid),
             request: waiter.request.clone(),
             since: waiter.since,
-        });
-        Ok(LeaseList { schema: 1, leases: self.leases.iter().map(entry).collect(), waiting: waiting.collect() })
+        }
     }
+}
+
+pub(super) fn no_such_lease(id: &str) -> Failure {
+    Code::Unknown.because(format!(
+        "there is no lease {id:?}; `devagent leases` lists them"
+    ))
+}
+
+/// Adds these leases, and no others, to a device's holders. This reads `/proc`.
+pub(super) fn add_leases(
+    device: &mut Device,
+    leases: &[Arc<Lease>],
+    published: &PublishedInventory,
+) {
+    let processes = processes_on(device, leases, &[], published);
+    let local = local_holders(device, leases, &processes, users::name);
+
+    let holders = &mut device.occupancy.holders;
+    holders.retain(|holder| holder.kind != HolderKind::Process);
+    holders.extend(local);
+}
+
+/// The name of a held device, or its id if it is no longer in the inventory.
+fn device_name(hold: &Hold, inventory: &Inventory) -> String {
+    match inventory.device(&hold.device) {
+        Some(device) => device.name.clone(),
+        None => hold.device.to_string(),
+    }
+}
+
+fn leases_by_device<'a>(
+    leases: &[Arc<Lease>],
+    inventory: &'a Inventory,
+) -> HashMap<&'a DeviceId, Vec<Arc<Lease>>> {
+    let devices = HeldDevices::new(inventory);
+    let mut by_device = HashMap::<_, Vec<Arc<Lease>>>::new();
+    for lease in leases {
+        for device in lease.holds.iter().flat_map(|hold| devices.of(hold)) {
+            let on_device = by_device.entry(&device.id).or_default();
+            if on_device.last().is_none_or(|last| last.id != lease.id) {
+                on_device.push(lease.clone());
+            }
+        }
+    }
+    by_device
+}
+
+/// The running processes on each device. This reads `/proc`.
+fn processes_by_device(
+    leases: &[Arc<Lease>],
+    published: &PublishedInventory,
+    sampled: &SampledProcesses,
+) -> HashMap<DeviceId, Vec<ProcessEntry>> {
+    let devices = &published.inventory.devices;
+    if sampled.is_empty()
+        && devices
+            .iter()
+            .all(|device| device.occupancy.holders.is_empty())
+    {
+        return HashMap::new();
+    }
+
+    let mut leases = leases_by_device(leases, &published.inventory);
+    let mut by_device = HashMap::new();
+    for device in devices {
+        let leases = leases.remove(&device.id).unwrap_or_default();
+        let sampled = sampled
+            .get(&device.id)
+            .map(Vec::as_slice)
+            .unwrap_or_default();
+        by_device.insert(
+            device.id.clone(),
+            processes_on(device, &leases, sampled, published),
+        );
+    }
+    by_device
+}
+
+/// The running processes on one device. Those that its driver lists come before those that only a
+/// sample has found.
+fn processes_on(
+    device: &Device,
+    leases: &[Arc<Lease>],
+    sampled: &[u32],
+    published: &PublishedInventory,
+) -> Vec<ProcessEntry> {
+    let listed = device
+        .occupancy
+        .holders
+        .iter()
+        .filter_map(|holder| holder.pid)
+        .collect_vec();
+
+    let mut entries = Vec::new();
+    for &pid in listed.iter().chain(sampled).unique() {
+        if !published.is_running(pid) {
+            continue;
+        }
+        let mut entry = attribute(pid, device, leases);
+        // A process that only a sample finds may be a display server, which may use any GPU.
+        if !listed.contains(&pid) && device.tenancy() == Tenancy::Shareable {
+            entry.trespass_on = None;
+        }
+        entries.push(entry);
+    }
+    entries
+}
+
+/// The processes on a device that no lease, job or pod accounts for, and then its leases.
+fn local_holders(
+    device: &Device,
+    leases: &[Arc<Lease>],
+    processes: &[ProcessEntry],
+    user_name: impl Fn(u32) -> Option<String>,
+) -> Vec<Holder> {
+    let has_pod = device
+        .occupancy
+        .holders
+        .iter()
+        .any(|holder| holder.kind == HolderKind::Pod);
+
+    let mut holders = Vec::new();
+    for process in processes {
+        let is_unaccounted =
+            process.holder.is_none() && !has_pod && listed_holder(device, process.pid).is_some();
+        if is_unaccounted || process.trespass_on.is_some() {
+            holders.push(process_holder(process));
+        }
+    }
+    for lease in leases {
+        let mut holder = lease.holder();
+        holder.user = user_name(lease.uid);
+        holder.shared |= device.tenancy() == Tenancy::Shared;
+        holder.units = lease
+            .hold_on(&device.id)
+            .and_then(|hold| hold.units.clone());
+        holders.push(holder);
+    }
+    holders
+}
+
+fn process_holder(process: &ProcessEntry) -> Holder {
+    let mut holder = Holder::new(HolderKind::Process, process.pid.to_string());
+    holder.pid = Some(process.pid);
+    holder.uid = process.uid;
+    holder.user.clone_from(&process.user);
+    holder.command.clone_from(&process.command);
+    holder.trespass_on.clone_from(&process.trespass_on);
+    holder
 }

@@ -1,6 +1,8 @@
-//! Leases. `ledger/` decides who holds what, and `service.rs` joins it to the clock, `/proc` and its file.
+//! Leases. `ledger/` decides who holds what, and `service/` joins it to the clock, `/proc` and its
+//! files.
 //!
-//! The daemon runs one service for every user of the node. A command with no agent runs one in its own process.
+//! The daemon runs one service for every user of the node. A command with no agent runs one in its
+//! own process.
 
 mod attribution;
 pub mod binding;
@@ -19,4 +21,3 @@ pub mod neighbours;
 pub mod published;
 pub mod service;
 pub mod store;
-mod take_over;

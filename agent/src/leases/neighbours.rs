@@ -1,68 +1,60 @@
-//! The leases that a command with no agent must reckon with beside its user's own: those of the other users, and those
-//! that an agent left when it went away. They are in its ledger while it decides, and are never saved.
+//! The leases that a command with no agent must reckon with beside its user's own: those of the
+//! other users, and those that an agent left when it went away. They are in the command's ledger
+//! while it decides, and are never saved.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use devagent_catalog::DeviceId;
 
-use crate::base::process::Process;
-use crate::leases::ledger::adopt::{Occasion, ProcessFacts};
 use crate::leases::ledger::change::Change;
-use crate::leases::ledger::decide::LEASES_PER_USER;
 use crate::leases::ledger::state::Ledger;
-use crate::leases::service::{Home, LeaseService};
-use crate::leases::take_over::{MOST_FOREIGN_PROCESSES, has_foreign_process};
 
-impl LeaseService {
-    /// A user's file is that user's word alone. So all of its leases are that user's, whatever they say.
-    pub fn add_neighbour(&mut self, home: Home, ledger: &Ledger) {
-        if home == Home::AbsentAgent {
-            // What the agent took over from this ledger while nobody looked is no longer this ledger's.
-            for id in ledger.adopted_ids() {
-                self.let_go(id);
-            }
-        }
+/// Whose ledger a neighbour's lease is in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Home {
+    User(u32),
+    AbsentAgent,
+}
 
-        let published = self.published.clone();
-        let mut transfers = ledger.transfers();
-        if home != Home::AbsentAgent {
-            transfers.truncate(LEASES_PER_USER);
-        }
-        self.glanced.extend(ledger.current().map(|lease| lease.id.clone()));
-        let mut foreign = 0;
-        for transfer in &transfers {
-            let lease = &transfer.lease;
-            foreign += usize::from(has_foreign_process(lease));
-            let uid = match home {
-                Home::User(_) if has_foreign_process(lease) && foreign > MOST_FOREIGN_PROCESSES => continue,
-                Home::User(uid) => uid,
-                Home::AbsentAgent => lease.uid,
-            };
-            if !lease.process.is_none_or(Process::is_alive) && !self.has_heir(lease) {
-                continue;
-            }
-            let adoption = published.adoption(uid, Occasion::Glance);
-            if !self.ledger.adopt(&adoption, transfer, &ProcessFacts::default()).outcome.changes.is_empty() {
-                lease.process.into_iter().for_each(|process| self.exits.add(process));
-                self.neighbours.insert(lease.id.clone(), home);
-            }
-        }
+#[derive(Default)]
+pub struct Neighbours {
+    /// The home of each lease that has been copied from a neighbour's ledger, by its id.
+    homes: HashMap<String, Home>,
+    /// The ids of all leases that those ledgers had when they were read, copied or not.
+    seen: HashSet<String>,
+}
 
-        // What the agent has taken over from a user is the agent's to end, though that user's file may still have it.
-        if home == Home::AbsentAgent {
-            ledger.adopted_ids().for_each(|id| self.ledger.apply(Change::Adopted(id.clone())));
-        }
+impl Neighbours {
+    pub(super) fn mark_seen(&mut self, ledger: &Ledger) {
+        self.seen
+            .extend(ledger.current().map(|lease| lease.id.clone()));
     }
 
-    /// Who keeps a lease, if it is not this ledger's own.
+    pub(super) fn add_lease(&mut self, id: String, home: Home) {
+        self.homes.insert(id, home);
+    }
+
+    /// Who keeps a lease, if it is a neighbour's.
     pub fn home_of(&self, id: &str) -> Option<Home> {
-        self.neighbours.get(id).copied()
+        self.homes.get(id).copied()
     }
 
-    /// Whether another user's ledger has got a lease on one of these devices since it was added.
-    pub fn is_overtaken_by(&self, ledger: &Ledger, devices: &HashSet<&DeviceId>) -> bool {
-        ledger.current().any(|lease| {
-            !self.glanced.contains(&lease.id) && lease.holds.iter().any(|hold| devices.contains(&hold.device))
-        })
+    /// The changes among these that are not to a neighbour's lease.
+    pub(super) fn own_changes(&self, changes: &[Change]) -> Vec<Change> {
+        changes
+            .iter()
+            .filter(|change| !matches!(change, Change::Lease(id, _) if self.homes.contains_key(id)))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether a neighbour's ledger has got a lease on one of these devices since it was first
+    /// read.
+    pub fn has_new_lease_on(&self, ledger: &Ledger, devices: &HashSet<&DeviceId>) -> bool {
+        ledger
+            .current()
+            .filter(|lease| !self.seen.contains(&lease.id))
+            .flat_map(|lease| &lease.holds)
+            .any(|hold| devices.contains(&hold.device))
     }
 }

@@ -1,53 +1,318 @@
-//! A blocking client for the agent's socket. A launch pays for it, so it starts no runtime and makes one request a
-//! connection.
+//! A blocking client for the agent's socket. It makes one request on each connection, and tries
+//! again while the agent restarts.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use devagent_exporters::{Format, Output};
+use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use ureq_proto::http::Method;
 
 use crate::base::beacon;
 use crate::base::failure::{Code, Failure, Result};
-use crate::client::http;
+use crate::client::http::{self, Answer};
 use crate::protocol::agent::{Feature, Status};
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::history::{HistoryList, HistoryQuery};
-use crate::protocol::leases::{GangRequest, Grant, HandOver, LeaseRequest, TakenOver};
+use crate::protocol::leases::{Grant, HandOver, LeaseRequest, TakenOver};
 use crate::protocol::recovery::Recovery;
 
 /// How long an agent may be away, as it is during a restart.
-const RETRY: Duration = Duration::from_secs(3);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// The timeout of a caller that can do without the agent.
+const SHORT_ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// Well below the time for which a new agent keeps a waiter's place.
+/// This is well below the time for which a new agent keeps a waiter's place.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const ANSWER: Duration = Duration::from_secs(15);
-/// For a caller that can do without the agent.
-const QUICK_ANSWER: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Debug)]
 pub struct Client {
     socket: PathBuf,
-    retry: Duration,
-    timeout: Duration,
+    restart_timeout: Duration,
+    answer_timeout: Duration,
     is_minimal: bool,
 }
 
-/// One segment of a path.
-pub fn encode(text: &str) -> String {
+/// What is sent to the agent, once or several times.
+struct Call<'a> {
+    method: &'a Method,
+    path: &'a str,
+    /// `Null` for a request with no body.
+    body: Value,
+    /// Until when the agent may keep the request waiting in its queue.
+    deadline: Option<Instant>,
+}
+
+impl<'a> Call<'a> {
+    fn new(method: &'a Method, path: &'a str, body: Value) -> Self {
+        Self {
+            method,
+            path,
+            body,
+            deadline: None,
+        }
+    }
+
+    fn time_left(&self) -> Duration {
+        match self.deadline {
+            Some(deadline) => deadline.saturating_duration_since(Instant::now()),
+            None => Duration::ZERO,
+        }
+    }
+
+    /// The body of the next try, which asks to wait only for the time that is left.
+    fn next_body(&self) -> String {
+        if self.body.is_null() {
+            return String::new();
+        }
+        if self.deadline.is_none() {
+            return self.body.to_string();
+        }
+        let mut body = self.body.clone();
+        body["wait_seconds"] = json!(self.time_left().as_secs_f64());
+        body.to_string()
+    }
+}
+
+impl Client {
+    pub(super) fn new(socket: PathBuf) -> Self {
+        Self {
+            socket,
+            restart_timeout: RESTART_TIMEOUT,
+            answer_timeout: ANSWER_TIMEOUT,
+            is_minimal: false,
+        }
+    }
+
+    /// A client for a caller that can do without the agent. It gives up early.
+    pub fn impatient(&self) -> Self {
+        Self {
+            restart_timeout: Duration::ZERO,
+            answer_timeout: SHORT_ANSWER_TIMEOUT,
+            ..self.clone()
+        }
+    }
+
+    /// A client that has no use for holders, whose list can be long.
+    pub fn minimal(&self) -> Self {
+        Self {
+            is_minimal: true,
+            ..self.clone()
+        }
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.decode(&self.call(&Call::new(&Method::GET, path, Value::Null))?)
+    }
+
+    /// Makes a request whose answer has no content.
+    pub fn send<T: Serialize + Default>(
+        &self,
+        method: &Method,
+        path: &str,
+        body: &T,
+    ) -> Result<()> {
+        self.call(&Call::new(method, path, changed_fields(body)))?;
+        Ok(())
+    }
+
+    pub fn query<Q: Serialize + Default, T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &Q,
+    ) -> Result<T> {
+        let query = serde_urlencoded::to_string(changed_fields(query))
+            .map_err(|error| Code::Failed.because(error))?;
+        self.get(&format!("{path}?{query}"))
+    }
+
+    /// The agent's status, if it answers quickly.
+    pub(super) fn status(&self) -> Result<Status> {
+        self.impatient().get("/v1/status")
+    }
+
+    pub(super) fn export(&self, format: Format, query: ExportQuery) -> Result<Output> {
+        self.query(
+            &format!("/v1/export/{format}"),
+            &ExportQuery {
+                details: true,
+                ..query
+            },
+        )
+    }
+
+    /// Asks for a lease, and waits for it until `deadline`. The request's token makes it safe to
+    /// repeat.
+    pub(super) fn lease(&self, request: &LeaseRequest, deadline: Option<Instant>) -> Result<Grant> {
+        let call = Call {
+            method: &Method::POST,
+            path: "/v1/leases",
+            body: changed_fields(request),
+            deadline,
+        };
+        let failure = match self.call(&call) {
+            Ok(body) => return self.decode(&body),
+            Err(failure) => failure,
+        };
+
+        // An older agent does not know `rank_cpus`, and the user never asked for that field.
+        if failure.code == Code::Usage
+            && let Some(request) = without_rank_cpus(request)
+            && self.is_without(Feature::RankCpus)
+        {
+            return self.lease(&request, deadline);
+        }
+        Err(failure)
+    }
+
+    pub(super) fn hand_over(&self, leases: &HandOver) -> Result<TakenOver> {
+        let body = self
+            .call(&Call::new(&Method::POST, "/v1/hand-over", json!(leases)))
+            .map_err(|failure| self.explain(failure, Feature::HandOver))?;
+        self.decode(&body)
+    }
+
+    pub(super) fn recover(&self) -> Result<Recovery> {
+        let body = self
+            .call(&Call::new(&Method::POST, "/v1/recover", Value::Null))
+            .map_err(|failure| self.explain(failure, Feature::Recover))?;
+        self.decode(&body)
+    }
+
+    pub fn history(&self, query: &HistoryQuery) -> Result<HistoryList> {
+        self.query("/v1/history", query)
+            .map_err(|failure| self.explain(failure, Feature::History))
+    }
+
+    /// Whether the agent says that it lacks a feature. It is asked only after a refusal, so that a
+    /// launch does not pay for the question.
+    fn is_without(&self, feature: Feature) -> bool {
+        self.status().is_ok_and(|status| !status.has(feature))
+    }
+
+    /// Names the cause, if a failure is a refusal from an agent that lacks the feature.
+    fn explain(&self, failure: Failure, feature: Feature) -> Failure {
+        if failure.code == Code::Failed || !self.is_without(feature) {
+            return failure;
+        }
+        Code::Failed.because(format!(
+            "the agent is of an older release, which lacks `{}`; upgrade it and restart it",
+            feature.as_ref()
+        ))
+    }
+
+    fn decode<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
+        serde_json::from_slice(body).map_err(|error| {
+            let socket = self.socket.display();
+            Code::Failed.because(format!(
+                "cannot read the answer of the agent at {socket}: {error}"
+            ))
+        })
+    }
+
+    /// Returns the body of a successful answer.
+    fn call(&self, call: &Call<'_>) -> Result<Vec<u8>> {
+        let answer = self.retry_until_answered(call).map_err(|error| {
+            let socket = self.socket.display();
+            Code::Failed.because(format!("the agent at {socket} does not answer: {error}"))
+        })?;
+
+        if !answer.status.is_success() {
+            return Err(self.decode::<Failure>(&answer.body)?);
+        }
+        Ok(answer.body)
+    }
+
+    /// A request that waits in the queue outlasts the agent's restarts until its deadline. Any
+    /// other allows for a short restart.
+    fn retry_until_answered(&self, call: &Call<'_>) -> io::Result<Answer> {
+        let Call { method, path, .. } = call;
+        let socket = &self.socket;
+        let start = Instant::now();
+        let mut last_contact = start;
+        let mut pauses = new_pauses();
+
+        loop {
+            let error = match http::connect(socket, self.answer_timeout) {
+                Ok(stream) => match self.exchange(stream, call) {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => {
+                        // The agent took the connection and so was running. Its restart gets the
+                        // full time again.
+                        last_contact = Instant::now();
+                        pauses = new_pauses();
+                        error
+                    }
+                },
+                Err(error) => error,
+            };
+            tracing::debug!("the agent at {socket:?} did not answer {method} {path:?}: {error}");
+
+            let is_waiting = !call.time_left().is_zero() && beacon::has_agent(socket);
+            let is_restarting = last_contact.elapsed() < self.restart_timeout
+                && (call.deadline.is_some() || start.elapsed() < self.answer_timeout);
+            if is_final(&error) || !(is_waiting || is_restarting) {
+                return Err(error);
+            }
+            thread::sleep(pauses.next().unwrap_or(LONGEST_PAUSE));
+        }
+    }
+
+    fn exchange(&self, stream: UnixStream, call: &Call<'_>) -> io::Result<Answer> {
+        let Call { method, path, .. } = call;
+        let request = http::request(method, path, self.is_minimal, call.next_body())?;
+        let answer = http::exchange(stream, request, self.answer_timeout + call.time_left())?;
+        tracing::debug!(
+            "the agent at {:?} answered {method} {path:?} with {}",
+            self.socket,
+            answer.status
+        );
+        Ok(answer)
+    }
+}
+
+/// An agent that is silent, or whose socket is closed to this user, is not one that restarts.
+fn is_final(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::TimedOut | io::ErrorKind::PermissionDenied
+    )
+}
+
+fn new_pauses() -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(FIRST_PAUSE)
+        .with_max_delay(LONGEST_PAUSE)
+        .without_max_times()
+        .with_jitter()
+        .build()
+}
+
+/// `None` if the request has no `rank_cpus` to leave out.
+fn without_rank_cpus(request: &LeaseRequest) -> Option<LeaseRequest> {
+    let mut request = request.clone();
+    let gang = request.gang.as_mut()?;
+    if gang.rank_cpus.is_empty() {
+        return None;
+    }
+    gang.rank_cpus.clear();
+    Some(request)
+}
+
+/// Encodes text as one segment of a path.
+pub(super) fn encode(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
-/// The fields that differ from their defaults. An agent refuses a field that it does not know, so an older one must not
-/// be sent those that are not in use.
+/// The fields that differ from their defaults. An agent refuses a field that it does not know, so
+/// an older one must not be sent those that are not in use.
 fn changed_fields<T: Serialize + Default>(request: &T) -> Value {
     let defaults = json!(T::default());
     let mut fields = json!(request);
@@ -57,175 +322,21 @@ fn changed_fields<T: Serialize + Default>(request: &T) -> Value {
     fields
 }
 
-impl Client {
-    pub(super) fn new(socket: PathBuf) -> Self {
-        Self { socket, retry: RETRY, timeout: ANSWER, is_minimal: false }
-    }
-
-    pub fn impatient(&self) -> Self {
-        Self { retry: Duration::ZERO, timeout: QUICK_ANSWER, ..self.clone() }
-    }
-
-    /// A client that has no use for holders, whose list can be long.
-    pub fn minimal(&self) -> Self {
-        Self { is_minimal: true, ..self.clone() }
-    }
-
-    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.decode(&self.call(&Method::GET, path, None, || Value::Null)?)
-    }
-
-    /// A request whose answer has no content.
-    pub fn send<T: Serialize + Default>(&self, method: &Method, path: &str, body: &T) -> Result<()> {
-        self.call(method, path, None, || changed_fields(body)).map(drop)
-    }
-
-    pub fn query<Q: Serialize + Default, T: DeserializeOwned>(&self, path: &str, query: &Q) -> Result<T> {
-        let query = serde_urlencoded::to_string(changed_fields(query)).map_err(|error| Code::Failed.because(error))?;
-        self.get(&format!("{path}?{query}"))
-    }
-
-    pub(super) fn export(&self, format: Format, query: ExportQuery) -> Result<Output> {
-        self.query(&format!("/v1/export/{format}"), &ExportQuery { details: true, ..query })
-    }
-
-    /// The request's token makes it safe to repeat.
-    pub(super) fn lease(&self, request: &LeaseRequest, deadline: Option<Instant>) -> Result<Grant> {
-        let body = || {
-            let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let request = LeaseRequest { wait_seconds: wait.map(|wait| wait.as_secs_f64()), ..request.clone() };
-            changed_fields(&request)
-        };
-        match (self.call(&Method::POST, "/v1/leases", deadline, body), &request.gang) {
-            // An older agent does not know the field, and the user never asked for it.
-            (Err(Failure { code: Code::Usage, .. }), Some(gang))
-                if !gang.rank_cpus.is_empty() && self.lacks(Feature::RankCpus) =>
-            {
-                let gang = Some(GangRequest { rank_cpus: Vec::new(), ..gang.clone() });
-                self.lease(&LeaseRequest { gang, ..request.clone() }, deadline)
-            }
-            (answer, _) => self.decode(&answer?),
-        }
-    }
-
-    pub(super) fn hand_over(&self, leases: &HandOver) -> Result<TakenOver> {
-        let answer = self.call(&Method::POST, "/v1/hand-over", None, || json!(leases));
-        self.decode(&self.needing(Feature::HandOver, answer)?)
-    }
-
-    pub(super) fn recover(&self) -> Result<Recovery> {
-        let answer = self.call(&Method::POST, "/v1/recover", None, || Value::Null);
-        self.decode(&self.needing(Feature::Recover, answer)?)
-    }
-
-    pub fn history(&self, query: &HistoryQuery) -> Result<HistoryList> {
-        self.needing(Feature::History, self.query("/v1/history", query))
-    }
-
-    /// Whether the agent says that it lacks a feature. It is asked only after a refusal, so that a launch does not pay.
-    fn lacks(&self, feature: Feature) -> bool {
-        self.impatient().get::<Status>("/v1/status").is_ok_and(|status| !status.has(feature))
-    }
-
-    /// Names the cause, if an answer is a refusal from an agent that lacks the feature.
-    fn needing<T>(&self, feature: Feature, answer: Result<T>) -> Result<T> {
-        match answer {
-            Err(failure) if failure.code != Code::Failed && self.lacks(feature) => Err(Code::Failed.because(format!(
-                "the agent is of an older release, which lacks `{}`; upgrade it and restart it",
-                feature.as_ref()
-            ))),
-            answer => answer,
-        }
-    }
-
-    fn decode<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
-        serde_json::from_slice(body).map_err(|error| {
-            Code::Failed.because(format!("cannot read the answer of the agent at {}: {error}", self.socket.display()))
-        })
-    }
-
-    /// `body` gives each try's content. A request that waits until a `deadline` outlasts the agent's restarts until then.
-    fn call(
-        &self,
-        method: &Method,
-        path: &str,
-        deadline: Option<Instant>,
-        body: impl Fn() -> Value,
-    ) -> Result<Vec<u8>> {
-        let pauses = || {
-            ExponentialBuilder::new()
-                .with_min_delay(FIRST_PAUSE)
-                .with_max_delay(LONGEST_PAUSE)
-                .without_max_times()
-                .with_jitter()
-                .build()
-        };
-        let start = Instant::now();
-        let mut last_contact = start;
-        let mut next_pauses = pauses();
-        loop {
-            let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
-            let mut has_connected = false;
-            let answer = self.connect(wait).and_then(|mut stream| {
-                has_connected = true;
-                let content = Some(body()).filter(|content| !content.is_null()).map(|content| content.to_string());
-                http::exchange(&mut stream, method, path, self.is_minimal, content.unwrap_or_default().as_bytes())
-            });
-            match &answer {
-                Ok(answer) => {
-                    tracing::debug!("the agent at {:?} answered {method} {path:?} with {}", self.socket, answer.status)
-                }
-                Err(error) => {
-                    tracing::debug!("the agent at {:?} did not answer {method} {path:?}: {error}", self.socket)
-                }
-            }
-            let error = match answer {
-                Ok(answer) if answer.status.is_success() => return Ok(answer.body),
-                Ok(answer) => return Err(self.decode::<Failure>(&answer.body)?),
-                Err(error) => error,
-            };
-            // An agent that took the connection was running, so its restart gets the full time again.
-            if has_connected {
-                last_contact = Instant::now();
-                next_pauses = pauses();
-            }
-            let is_waiting =
-                deadline.is_some_and(|deadline| Instant::now() < deadline) && beacon::has_agent(&self.socket);
-            let is_restarting =
-                last_contact.elapsed() < self.retry && (deadline.is_some() || start.elapsed() < self.timeout);
-            let is_final = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::PermissionDenied);
-            if is_final || !(is_waiting || is_restarting) {
-                let why =
-                    if error.kind() == io::ErrorKind::WouldBlock { io::ErrorKind::TimedOut.into() } else { error };
-                return Err(
-                    Code::Failed.because(format!("the agent at {} does not answer: {why}", self.socket.display()))
-                );
-            }
-            thread::sleep(next_pauses.next().unwrap_or(LONGEST_PAUSE));
-        }
-    }
-
-    /// `wait` is how long the agent may take on purpose.
-    fn connect(&self, wait: Duration) -> io::Result<UnixStream> {
-        let stream =
-            UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?);
-        // The write timeout also bounds a connect to an agent whose backlog is full.
-        stream.set_write_timeout(Some(self.timeout))?;
-        stream.set_read_timeout(Some(self.timeout + wait))?;
-        net::connect(&stream, &SocketAddrUnix::new(&self.socket)?)?;
-        Ok(stream)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn only_what_differs_from_the_defaults_is_sent() {
-        let request =
-            LeaseRequest { terms: vec!["gpu".to_owned()], within: Some(Vec::new()), ..LeaseRequest::default() };
-        assert_eq!(changed_fields(&request), json!({"request": ["gpu"], "within": []}));
+        let request = LeaseRequest {
+            terms: vec!["gpu".to_owned()],
+            within: Some(Vec::new()),
+            ..LeaseRequest::default()
+        };
+        assert_eq!(
+            changed_fields(&request),
+            json!({"request": ["gpu"], "within": []})
+        );
         assert_eq!(changed_fields(&()), Value::Null);
     }
 }

@@ -1,26 +1,64 @@
-//! One HTTP exchange on a blocking stream.
+//! One HTTP exchange with the agent.
+//!
+//! It runs on the calling thread, in a runtime that ends with it. `run` later becomes its command,
+//! which thus inherits no thread, signal handler or descriptor from here.
 
-use std::io::{self, Read, Write};
+use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use ureq_proto::client::state::{Prepare, RecvResponse};
-use ureq_proto::client::{Call, RecvResponseResult, SendRequestResult};
-use ureq_proto::http::{self, Method, StatusCode, header};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper::{Method, Request, Response, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tokio::io::AsyncWrite;
+use tokio::net::unix::WriteHalf;
+use tokio::time;
 
-const BUFFER: usize = 1 << 16;
+use crate::base::runtime;
+
+/// How long the socket is still watched once a timeout has passed.
+const LAST_LOOK: Duration = Duration::from_millis(10);
 
 pub(super) struct Answer {
     pub status: StatusCode,
     pub body: Vec<u8>,
 }
 
-pub(super) fn exchange(
-    stream: &mut (impl Read + Write),
+/// Connects to the agent. While its backlog is full, this blocks for up to `timeout`.
+pub(super) fn connect(socket: &Path, timeout: Duration) -> io::Result<UnixStream> {
+    let descriptor = net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    let stream = UnixStream::from(descriptor);
+    // The kernel applies the write timeout to a connect.
+    stream.set_write_timeout(Some(timeout))?;
+
+    match net::connect(&stream, &SocketAddrUnix::new(socket)?) {
+        Ok(()) => Ok(stream),
+        Err(Errno::AGAIN) => Err(ErrorKind::TimedOut.into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// `is_minimal` asks the agent to leave the holders out of its answer.
+pub(super) fn request(
     method: &Method,
     path: &str,
     is_minimal: bool,
-    body: &[u8],
-) -> io::Result<Answer> {
-    let mut request = http::Request::builder()
+    body: String,
+) -> io::Result<Request<String>> {
+    let mut request = Request::builder()
         .method(method)
         .uri(path)
         .header(header::HOST, "devagent")
@@ -31,84 +69,187 @@ pub(super) fn exchange(
     if !body.is_empty() || [Method::POST, Method::PUT].contains(method) {
         request = request.header(header::CONTENT_LENGTH, body.len());
     }
-    let call = Call::new(request.body(()).map_err(io::Error::other)?).map_err(io::Error::other)?;
-    let (bytes, call) = encode(call, path.len(), body).map_err(io::Error::other)?;
-    // An agent that refuses a connection answers without reading, so an answer counts even after an error.
-    let sent = stream.write_all(&bytes);
-    receive(stream, call).map_err(|error| sent.err().unwrap_or(error))
+    request.body(body).map_err(io::Error::other)
 }
 
-/// The whole request, so that it takes one write.
-fn encode(
-    call: Call<Prepare>,
-    path_length: usize,
-    body: &[u8],
-) -> Result<(Vec<u8>, Call<RecvResponse>), ureq_proto::Error> {
-    const HEADERS: usize = 256;
-    let mut bytes = vec![0; HEADERS + path_length + body.len()];
-    let mut call = call.proceed();
-    let mut length = call.write(&mut bytes)?;
-    let call = match call.proceed()? {
-        Some(SendRequestResult::RecvResponse(call)) => Some(call),
-        Some(SendRequestResult::SendBody(mut call)) => {
-            length += call.write(body, &mut bytes[length..])?.1;
-            call.proceed()
-        }
-        _ => None,
-    };
-    bytes.truncate(length);
-    Ok((bytes, call.ok_or(ureq_proto::Error::OutputOverflow)?))
+/// Sends a request and reads the whole answer. The error is `TimedOut` if the agent is silent for
+/// `timeout`, and `UnexpectedEof` if it closes the connection before the answer is whole.
+pub(super) fn exchange(
+    stream: UnixStream,
+    request: Request<String>,
+    timeout: Duration,
+) -> io::Result<Answer> {
+    stream.set_nonblocking(true)?;
+    runtime::block_on(send(stream, request, timeout)).map_err(io::Error::other)?
 }
 
-fn receive(stream: &mut impl Read, mut call: Call<RecvResponse>) -> io::Result<Answer> {
-    let mut input = Vec::new();
-    let mut buffer = vec![0; BUFFER];
-    let status = loop {
-        let (used, response) = call.try_response(&input, false).map_err(io::Error::other)?;
-        input.drain(..used);
-        match response {
-            Some(response) => break response.status(),
-            None => read_more(stream, &mut buffer, &mut input)?,
-        }
+async fn send(
+    stream: UnixStream,
+    request: Request<String>,
+    timeout: Duration,
+) -> io::Result<Answer> {
+    let mut stream = tokio::net::UnixStream::from_std(stream)?;
+    let (reader, writer) = stream.split();
+    let mut writer = DeferringWriter {
+        writer,
+        error: None,
     };
+
+    let io = TokioIo::new(tokio::io::join(reader, &mut writer));
+    let (mut sender, connection) = http1::handshake(io).await.map_err(to_io_error)?;
+    let response = sender.send_request(request);
+    let answer = tokio::select! {
+        answer = receive(response, timeout) => answer,
+        answer = drive(connection) => answer,
+    };
+
+    answer.map_err(|error| writer.error.unwrap_or(error))
+}
+
+/// Does a connection's reads and writes. This never ends, since the response reports the result.
+async fn drive<T>(connection: impl Future<Output = hyper::Result<()>>) -> T {
+    if let Err(error) = connection.await {
+        tracing::debug!("the connection to the agent has failed: {error}");
+    }
+    std::future::pending().await
+}
+
+async fn receive(
+    response: impl Future<Output = hyper::Result<Response<Incoming>>>,
+    timeout: Duration,
+) -> io::Result<Answer> {
+    let mut response = within(timeout, response).await?.map_err(to_io_error)?;
+
     let mut body = Vec::new();
-    if let Some(RecvResponseResult::RecvBody(mut call)) = call.proceed() {
-        while !call.can_proceed() {
-            let (used, made) = call.read(&input, &mut buffer).map_err(io::Error::other)?;
-            input.drain(..used);
-            body.extend_from_slice(&buffer[..made]);
-            if used == 0 && !call.can_proceed() {
-                read_more(stream, &mut buffer, &mut input)?;
+    while let Some(frame) = within(timeout, response.frame()).await? {
+        if let Some(data) = frame.map_err(to_io_error)?.data_ref() {
+            body.extend_from_slice(data);
+        }
+    }
+    Ok(Answer {
+        status: response.status(),
+        body,
+    })
+}
+
+async fn within<T>(timeout: Duration, future: impl Future<Output = T>) -> io::Result<T> {
+    let mut future = pin!(future);
+    if let Ok(output) = time::timeout(timeout, &mut future).await {
+        return Ok(output);
+    }
+    // When a suspended command resumes, its timer fires before it has seen what came meanwhile.
+    Ok(time::timeout(LAST_LOOK, future).await?)
+}
+
+/// The error of the socket that lies behind an error of hyper's, if there is one.
+fn to_io_error(error: hyper::Error) -> io::Error {
+    if let Some(cause) = error
+        .source()
+        .and_then(|cause| cause.downcast_ref::<io::Error>())
+    {
+        return match cause.raw_os_error() {
+            Some(code) => io::Error::from_raw_os_error(code),
+            None => cause.kind().into(),
+        };
+    }
+    if error.is_incomplete_message() || error.is_canceled() {
+        return ErrorKind::UnexpectedEof.into();
+    }
+    io::Error::other(error)
+}
+
+/// Keeps the error of a write from hyper, which would stop reading. An agent that refuses a request
+/// answers without reading all of it, so an answer counts even after such an error.
+struct DeferringWriter<'a> {
+    writer: WriteHalf<'a>,
+    error: Option<io::Error>,
+}
+
+impl AsyncWrite for DeferringWriter<'_> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match ready!(Pin::new(&mut self.writer).poll_write(context, bytes)) {
+            Ok(count) => Poll::Ready(Ok(count)),
+            Err(error) => {
+                self.error = Some(error);
+                Poll::Ready(Ok(bytes.len()))
             }
         }
     }
-    Ok(Answer { status, body })
-}
 
-fn read_more(stream: &mut impl Read, buffer: &mut [u8], input: &mut Vec<u8>) -> io::Result<()> {
-    let count = stream.read(buffer)?;
-    input.extend_from_slice(&buffer[..count]);
-    if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
     use std::net::Shutdown;
-    use std::os::unix::net::UnixStream;
 
     use super::*;
 
+    const LONG: Duration = Duration::from_secs(60);
+
+    fn post(client: UnixStream, timeout: Duration) -> io::Result<Vec<u8>> {
+        let request = request(&Method::POST, "/", false, "{}".to_owned())?;
+        Ok(exchange(client, request, timeout)?.body)
+    }
+
+    /// The client's and the agent's end of a connection on which the agent has sent an answer.
+    fn answered(answer: &str) -> (UnixStream, UnixStream) {
+        let (client, mut agent) = UnixStream::pair().unwrap();
+        write!(agent, "HTTP/1.1 200 OK\r\n{answer}").unwrap();
+        (client, agent)
+    }
+
     fn body_of(answer: &str) -> io::Result<Vec<u8>> {
-        let (mut client, mut agent) = UnixStream::pair()?;
-        agent.write_all(format!("HTTP/1.1 200 OK\r\n{answer}").as_bytes())?;
+        let (client, agent) = answered(answer);
         agent.shutdown(Shutdown::Write)?;
-        exchange(&mut client, &Method::POST, "/", false, b"{}").map(|answer| answer.body)
+        post(client, LONG)
     }
 
     #[test]
     fn an_answer_is_read_whole_or_not_at_all() {
+        let chunked = "transfer-encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n";
         assert_eq!(body_of("content-length: 3\r\n\r\nabc").unwrap(), b"abc");
-        assert_eq!(body_of("transfer-encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n").unwrap(), b"abc");
-        assert_eq!(body_of("content-length: 4\r\n\r\nabc").unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert_eq!(body_of(chunked).unwrap(), b"abc");
+        for cut in ["content-length: 4\r\n\r\nabc", "content-le"] {
+            assert_eq!(
+                body_of(cut).unwrap_err().to_string(),
+                "unexpected end of file"
+            );
+        }
+    }
+
+    #[test]
+    fn an_agent_that_falls_silent_times_out() {
+        for start in ["", "content-length: 4\r\n\r\nabc"] {
+            let (client, _agent) = answered(start);
+            let error = post(client, Duration::from_millis(20)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::TimedOut);
+            assert_eq!(error.to_string(), "timed out");
+        }
+    }
+
+    #[test]
+    fn an_answer_counts_though_the_request_cannot_be_sent() {
+        let (client, agent) = answered("content-length: 3\r\n\r\nabc");
+        drop(agent);
+        assert_eq!(post(client, LONG).unwrap(), b"abc");
+
+        let (client, agent) = answered("");
+        agent.shutdown(Shutdown::Both).unwrap();
+        assert_eq!(
+            post(client, LONG).unwrap_err().kind(),
+            ErrorKind::BrokenPipe
+        );
     }
 }

@@ -1,6 +1,8 @@
-//! What an agent has left in its state folder. It stays in force for the commands that run while the agent is gone.
+//! What an agent has left in its state folder. It stays in force for the commands that run while
+//! the agent is gone.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 
 use devagent_catalog::{Inventory, Owner};
 
@@ -28,13 +30,19 @@ pub(super) struct AbsentAgent {
 impl AbsentAgent {
     /// `None` if no agent has served this machine.
     pub fn find(global: &Global, machine: &Machine) -> Option<Self> {
-        let linked = global.agent_socket().map(|socket| state_link(&socket));
-        let usual = machine.root.locate(STATE_DIR).filter(|_| !machine.root.is_replay());
-        let is_this_machines = |state_dir: &PathBuf| match HoldersStore::new(state_dir).load() {
-            Ok(Some(saved)) => saved.machine == machine.key_for_users(),
-            _ => state_dir.is_dir(),
-        };
-        let state_dir = linked.into_iter().chain(usual).find(is_this_machines)?;
+        let mut candidates = Vec::new();
+        if let Some(socket) = global.agent_socket() {
+            candidates.push(state_link(&socket));
+        }
+        if !machine.root.is_replay()
+            && let Some(usual) = machine.root.locate(STATE_DIR)
+        {
+            candidates.push(usual);
+        }
+
+        let state_dir = candidates
+            .into_iter()
+            .find(|folder| is_state_of(machine, folder))?;
         Some(Self {
             state_dir: state_dir.canonicalize().unwrap_or(state_dir),
             boot: machine.boot(),
@@ -46,69 +54,119 @@ impl AbsentAgent {
     pub fn recall(&self, inventory: &mut Inventory, config: &Config) -> Sightings {
         let (store, health) = match HealthStore::open(&self.state_dir) {
             Ok(opened) => opened,
-            Err(failure) => return Sightings { damage: Some(failure.message), ..Sightings::default() },
+            Err(failure) => return damaged(failure.message),
         };
+
         let has_kubelet = config.kubernetes.pod_resources_socket().exists();
         let mut sightings = match self.sightings() {
-            Ok(None) if HealthStore::is_of_this_boot(&health, &self.boot) && has_kubelet => {
-                Sightings { damage: Some(self.cannot_read(&"its list of pods is missing")), ..Sightings::default() }
+            Ok(Some(sightings)) => sightings,
+            Ok(None) if has_kubelet && HealthStore::is_of_this_boot(&health, &self.boot) => {
+                self.unknown_sightings("its list of pods is missing")
             }
-            Ok(sightings) => sightings.unwrap_or_default(),
+            Ok(None) => Sightings::default(),
             Err(_) if HealthStore::is_of_earlier_boot(&health, &self.boot) => Sightings::default(),
-            Err(problem) => Sightings { damage: Some(self.cannot_read(&problem)), ..Sightings::default() },
+            Err(problem) => self.unknown_sightings(problem),
         };
         sightings.lacks_agent = true;
-        sightings.damage = store.loss().cloned().or(sightings.damage);
+        if let Some(loss) = store.loss() {
+            sightings.damage = Some(loss.clone());
+        }
 
-        let round = Round { now: Moment::now(), recovery: config.health.recovery.0, is_settling: false };
-        let _ = Tracker::new(health, self.boot.clone()).observe(inventory, round); // Only an agent keeps a history.
+        // The tracker's events are dropped, since only an agent keeps a history.
+        let round = Round {
+            now: Moment::now(),
+            recovery: config.health.recovery.0,
+            is_settling: false,
+        };
+        let _events = Tracker::new(health, self.boot.clone()).observe(inventory, round);
         sightings
     }
 
+    /// The sightings that the agent has saved during this boot.
     fn sightings(&self) -> Result<Option<Sightings>, Unreadable> {
-        let saved = HoldersStore::new(&self.state_dir).load()?.filter(|saved| saved.boot == self.boot);
-        Ok(saved.map(|saved| saved.sightings))
+        match HoldersStore::new(&self.state_dir).load()? {
+            Some(saved) if saved.boot == self.boot => Ok(Some(saved.sightings)),
+            _ => Ok(None),
+        }
     }
 
-    fn cannot_read(&self, problem: &dyn std::fmt::Display) -> String {
-        let folder = self.state_dir.display();
-        format!(
-            "the agent is not running, and what it has left in {folder} is unknown: {problem}. Start it; {RECOVERY}"
-        )
+    fn unknown_sightings(&self, problem: impl Display) -> Sightings {
+        damaged(format!(
+            "the agent is not running, and what it has left in {} is unknown: {problem}. Start \
+             it; {RECOVERY}",
+            self.state_dir.display()
+        ))
     }
 
     fn ledger_store(&self) -> Store {
-        let mut store = Store::new(&self.state_dir, LedgerCopy::of_agent(&self.state_dir), self.boot.clone());
-        let health = HealthStore::open(&self.state_dir);
-        store.is_first_of_boot = health.is_ok_and(|(_, health)| HealthStore::is_of_earlier_boot(&health, &self.boot));
+        let copy = LedgerCopy::of_agent(&self.state_dir);
+        let mut store = Store::new(&self.state_dir, copy, self.boot.clone());
+        if let Ok((_, health)) = HealthStore::open(&self.state_dir) {
+            store.is_first_of_boot = HealthStore::is_of_earlier_boot(&health, &self.boot);
+        }
         store
     }
 
     pub fn ledger(&self) -> Result<Ledger> {
-        self.ledger_store().read_only().load().map(|(ledger, _)| ledger)
+        let (ledger, _events) = self.ledger_store().read_only().load()?;
+        Ok(ledger)
     }
 
-    /// Gives up its leases and its pods, and the cordons if they cannot be read. Returns a line for each.
+    /// Gives up the agent's leases and pods, and its cordons if they cannot be read. Returns a line
+    /// for each of these.
     pub fn recover(&self) -> Result<Vec<String>> {
         let mut given_up = Vec::new();
-        let (mut health, _) = HealthStore::open(&self.state_dir)?;
-        if health.loss().is_some() {
-            given_up.push(recovery::of_health(&health.recover()?));
+
+        let (mut health_store, _) = HealthStore::open(&self.state_dir)?;
+        if health_store.loss().is_some() {
+            given_up.push(recovery::of_health(&health_store.recover()?));
         }
-        let has_leases = !self.ledger().is_ok_and(|ledger| ledger.current().next().is_none());
+
+        let may_have_leases = self.may_have_leases();
         let kept = self.ledger_store().abandon()?;
-        if has_leases {
+        if may_have_leases {
             given_up.push(recovery::of_ledger(&kept));
         }
-        let may_have_pods = match self.sightings() {
-            Ok(sightings) => sightings.is_some_and(|sightings| sightings.owners.has(Owner::Kubernetes)),
-            Err(_) => true,
-        };
-        if may_have_pods {
+
+        if self.may_have_pods() {
             given_up.push(recovery::OF_PODS.to_owned());
         }
-        let nobody = Saved { boot: self.boot.clone(), machine: self.machine.clone(), sightings: Sightings::default() };
+        let nobody = Saved {
+            boot: self.boot.clone(),
+            machine: self.machine.clone(),
+            sightings: Sightings::default(),
+        };
         HoldersStore::new(&self.state_dir).save(&nobody, 0o644)?;
         Ok(given_up)
+    }
+
+    fn may_have_leases(&self) -> bool {
+        match self.ledger() {
+            Ok(ledger) => ledger.current().next().is_some(),
+            Err(_) => true,
+        }
+    }
+
+    fn may_have_pods(&self) -> bool {
+        match self.sightings() {
+            Ok(Some(sightings)) => sightings.owners.has(Owner::Kubernetes),
+            Ok(None) => false,
+            Err(_) => true,
+        }
+    }
+}
+
+/// A folder that does not say which machine it is for counts as this machine's.
+fn is_state_of(machine: &Machine, state_dir: &Path) -> bool {
+    match HoldersStore::new(state_dir).load() {
+        Ok(Some(saved)) => saved.machine == machine.key_for_users(),
+        _ => state_dir.is_dir(),
+    }
+}
+
+fn damaged(damage: String) -> Sightings {
+    Sightings {
+        damage: Some(damage),
+        ..Sightings::default()
     }
 }

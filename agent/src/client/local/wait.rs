@@ -1,0 +1,127 @@
+//! Waits in the queue with no agent, by polling.
+//!
+//! A poll looks only at time stamps and processes. The request is tried again, which takes the
+//! ledger's lock, once a poll finds a change that may let it in. Only a waiter that nobody holds
+//! back looks at the holders. The others look at the waiters just before them.
+
+use std::thread;
+use std::time::Instant;
+
+use crate::base::failure::{Code, Result};
+use crate::client::local::leases::back_off;
+use crate::client::local::place::Place;
+use crate::client::local::presence::{Peer, Presence};
+use crate::client::local::{Answer, Local};
+use crate::client::other_users::{ChangeTime, OtherUsers};
+use crate::leases::credentials::Credentials;
+use crate::leases::ledger::request::Caller;
+use crate::leases::service::LeaseService;
+use crate::protocol::leases::LeaseRequest;
+
+/// Waits in the queue until the request is granted, or until `deadline`.
+pub(in crate::client) fn wait(
+    local: &mut Local,
+    request: &LeaseRequest,
+    caller: &Caller,
+    deadline: Instant,
+) -> Result<Answer> {
+    let ticket = Credentials::own().ticket(request);
+    let folder = local.folder()?;
+    let presence = Presence::new(&folder, &ticket)?;
+    let mut last_scan = Instant::now();
+
+    loop {
+        if presence.is_removed() {
+            return Err(Code::Busy.because("this wait has been ended with `devagent release`"));
+        }
+        presence.touch()?;
+        if let Some(socket) = local.new_agent() {
+            return Ok(Answer::AskAgent(socket));
+        }
+
+        // The stamps are taken before the other users' files are read, and before this ledger is
+        // unlocked, so that the poll misses no write.
+        let others = OtherUsers::find(&local.machine);
+        let others_stamp = others.stamp();
+        let mut ledger = local.lock_ledger()?;
+        // The lock may have been long in coming.
+        presence.touch()?;
+        let answer = local.try_lease(&mut ledger, request, caller, Some(&ticket));
+        let place = Place::find(&mut ledger.service, &folder, &ticket);
+        let own_stamp = ledger.service.store.stamp();
+        let service = ledger.unlock()?;
+
+        let has_time = Instant::now() < deadline;
+        match answer {
+            Ok(Answer::Overtaken) if has_time => {
+                back_off(1);
+                continue;
+            }
+            Err(failure) if failure.code == Code::Busy && has_time => {}
+            answer => return answer,
+        }
+        let Some(place) = place else { continue };
+
+        let scan_interval = local.config.health.poll.0;
+        let until = match place.next_scan(last_scan, scan_interval) {
+            Some(next_scan) => deadline.min(next_scan),
+            None => deadline,
+        };
+        let running_processes = service.published.running_processes();
+        let holders = Holders {
+            service,
+            own_stamp,
+            others,
+            others_stamp,
+            running_processes,
+        };
+        poll_for_change(local, &presence, place, holders, until)?;
+
+        if last_scan.elapsed() >= scan_interval {
+            local.rescan()?;
+            last_scan = Instant::now();
+        }
+    }
+}
+
+/// Returns once another try may have another result, and at the latest at `until`.
+fn poll_for_change(
+    local: &Local,
+    presence: &Presence,
+    mut place: Place,
+    mut holders: Holders,
+    until: Instant,
+) -> Result<()> {
+    while let Some(left) = until.checked_duration_since(Instant::now()) {
+        thread::sleep(place.pace.next_pause().min(left));
+
+        if place.blockers.iter_mut().any(Peer::may_have_left)
+            || (place.is_first && holders.have_changed())
+            || presence.is_removed()
+            || local.new_agent().is_some()
+        {
+            break;
+        }
+        presence.touch()?;
+    }
+    Ok(())
+}
+
+/// What the last try saw of those who hold the devices.
+struct Holders {
+    service: LeaseService,
+    own_stamp: Option<[u64; 2]>,
+    others: OtherUsers,
+    others_stamp: Vec<Option<ChangeTime>>,
+    running_processes: usize,
+}
+
+impl Holders {
+    /// Whether a ledger has been written, a lease has run out or a process has exited since.
+    fn have_changed(&mut self) -> bool {
+        self.service.store.stamp() != self.own_stamp
+            || self.others.stamp() != self.others_stamp
+            || self.service.is_outdated()
+            || self.service.published.running_processes() != self.running_processes
+    }
+}

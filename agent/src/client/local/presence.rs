@@ -1,12 +1,12 @@
 //! Shows whether a waiter with no agent is still there.
 //!
-//! Each waiter has an empty file beside the ledger, and sets its time stamp at every poll. `/proc`
+//! Each waiter has a file beside the ledger, and sets its time stamp at every poll. `/proc`
 //! shows that a waiter has been killed. Only the time stamp shows that it has been suspended for
 //! long, or has died in another PID namespace.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -38,6 +38,14 @@ impl Presence {
             .map_err(cannot("touch", &self.path))
     }
 
+    /// Shows those behind this waiter that it has given up its place, though it goes on polling.
+    pub fn announce_new_place(&mut self) -> Result<()> {
+        self.file
+            .write_all(b"\n")
+            .map_err(cannot("write", &self.path))?;
+        self.touch()
+    }
+
     /// Whether `devagent release` has ended this wait.
     pub fn is_removed(&self) -> bool {
         !self.path.exists()
@@ -50,11 +58,34 @@ impl Drop for Presence {
     }
 }
 
+/// What a waiter's file shows.
+#[derive(Clone, Copy)]
+struct Sign {
+    last_poll: SystemTime,
+    /// How often the waiter has given up its place. This is the file's length.
+    places_given_up: u64,
+}
+
+impl Sign {
+    /// `None` if the file has gone.
+    fn read(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self {
+            last_poll: file.modified().ok()?,
+            places_given_up: file.len(),
+        })
+    }
+
+    fn is_overdue(self) -> bool {
+        self.last_poll + TIMEOUT < now()
+    }
+}
+
 /// Another waiter, as it was last seen.
 pub(super) struct Peer {
     path: PathBuf,
     process: Option<Process>,
-    last_poll: SystemTime,
+    sign: Sign,
 }
 
 impl Peer {
@@ -62,7 +93,7 @@ impl Peer {
     pub fn find(folder: &Path, waiter: &Waiter) -> Option<Self> {
         let path = path(folder, &waiter.ticket);
         let peer = Self {
-            last_poll: last_poll(&path)?,
+            sign: Sign::read(&path)?,
             path,
             process: waiter.process,
         };
@@ -70,7 +101,7 @@ impl Peer {
             remove_file(&peer.path);
             return None;
         }
-        if is_overdue(peer.last_poll) {
+        if peer.sign.is_overdue() {
             return None;
         }
         Some(peer)
@@ -80,18 +111,21 @@ impl Peer {
     pub fn may_have_left(&mut self) -> bool {
         // This goes by the time stamp from the last call. A waiter that has lost its place may be
         // polling again by now, at the end of the queue, and the two would wait for each other.
-        if is_overdue(self.last_poll) {
+        if self.sign.is_overdue() {
             return true;
         }
 
-        let Some(last_poll) = last_poll(&self.path) else {
+        let Some(sign) = Sign::read(&self.path) else {
             return true;
         };
+        if sign.places_given_up != self.sign.places_given_up {
+            return true;
+        }
         // A waiter that has polled meanwhile is not looked for in `/proc`, which costs more.
-        if last_poll == self.last_poll {
+        if sign.last_poll == self.sign.last_poll {
             return self.is_dead();
         }
-        self.last_poll = last_poll;
+        self.sign = sign;
         false
     }
 
@@ -107,7 +141,7 @@ pub(super) fn is_present(folder: &Path, waiter: &Waiter) -> bool {
 
 /// Whether the waiter with this ticket has polled in time. This does not look for its process.
 pub(super) fn is_polling(folder: &Path, ticket: &str) -> bool {
-    last_poll(&path(folder, ticket)).is_some_and(|last_poll| !is_overdue(last_poll))
+    Sign::read(&path(folder, ticket)).is_some_and(|sign| !sign.is_overdue())
 }
 
 /// The tickets of all waiters that have a file.
@@ -137,15 +171,6 @@ fn path(folder: &Path, ticket: &str) -> PathBuf {
     folder.join(format!("{PREFIX}{}", ticket.replace('/', "")))
 }
 
-/// `None` if the file has gone.
-fn last_poll(path: &Path) -> Option<SystemTime> {
-    path.metadata().and_then(|file| file.modified()).ok()
-}
-
-fn is_overdue(last_poll: SystemTime) -> bool {
-    last_poll + TIMEOUT < now()
-}
-
 /// The uptime as a time stamp, so that setting the clock puts nobody out of the queue.
 fn now() -> SystemTime {
     SystemTime::UNIX_EPOCH + process::uptime()
@@ -160,7 +185,7 @@ mod tests {
         Peer {
             path: presence.path.clone(),
             process: Process::of(std::process::id()),
-            last_poll: last_poll(&presence.path).unwrap(),
+            sign: Sign::read(&presence.path).unwrap(),
         }
     }
 
@@ -185,8 +210,19 @@ mod tests {
         let presence = Presence::new(folder.path(), "a").unwrap();
         let mut peer = peer_of(&presence);
 
-        peer.last_poll -= TIMEOUT + Duration::from_secs(1);
+        peer.sign.last_poll -= TIMEOUT + Duration::from_secs(1);
         presence.touch().unwrap();
         assert!(peer.may_have_left());
+    }
+
+    #[test]
+    fn a_waiter_that_gives_up_its_place_wakes_those_behind_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut presence = Presence::new(folder.path(), "a").unwrap();
+        let mut peer = peer_of(&presence);
+
+        presence.announce_new_place().unwrap();
+        assert!(peer.may_have_left());
+        assert!(!peer_of(&presence).may_have_left());
     }
 }

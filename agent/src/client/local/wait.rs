@@ -27,7 +27,7 @@ pub(in crate::client) fn wait(
 ) -> Result<Answer> {
     let ticket = Credentials::own().ticket(request);
     let folder = local.folder()?;
-    let presence = Presence::new(&folder, &ticket)?;
+    let mut presence = Presence::new(&folder, &ticket)?;
     let mut last_scan = Instant::now();
 
     loop {
@@ -54,6 +54,9 @@ pub(in crate::client) fn wait(
         let has_time = Instant::now() < deadline;
         match answer {
             Ok(Answer::Overtaken) if has_time => {
+                // The grant has cost this waiter its place, so it comes back at the end of the
+                // queue.
+                presence.announce_new_place()?;
                 back_off(1);
                 continue;
             }

@@ -7,25 +7,36 @@ use std::path::Path;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
+/// What the new content must survive.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Durability {
-    /// Survives the process.
+    /// The end of the process that wrote it.
     Process,
-    /// Survives a loss of power.
+    /// A loss of power.
     Power,
 }
 
-/// Keeps the file's mode and owner. A new file gets `mode`. A link is followed, and a device or a pipe is written to.
+/// Replaces a file, and keeps its mode and owner. A new file gets `mode`. A link is followed, and a
+/// device or a pipe is written to in place.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> io::Result<()> {
-    match path.metadata() {
-        Ok(old) if !old.is_file() => fs::write(path, content),
-        Ok(old) => write_and_rename(&path.canonicalize()?, content, old.mode(), Some(&old), durability),
-        // If there is more to it than an absent file, writing fails for the same cause.
-        Err(_) => write_and_rename(&std::path::absolute(path)?, content, mode, None, durability),
+    let Ok(old) = path.metadata() else {
+        // The file is probably absent. If the error had another cause, the write reports it.
+        return write_and_rename(&std::path::absolute(path)?, content, mode, None, durability);
+    };
+    if !old.is_file() {
+        return fs::write(path, content);
     }
+    write_and_rename(
+        &path.canonicalize()?,
+        content,
+        old.mode(),
+        Some(&old),
+        durability,
+    )
 }
 
-/// For a folder such as `/tmp`, where another user could have put a link or a file of that name. It follows no link.
+/// Replaces a file without following a link. This is for a folder such as `/tmp`, where another
+/// user could have put a link or a file of that name.
 pub fn replace_in_shared_folder(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     write_and_rename(path, content, mode, None, Durability::Process)
 }
@@ -40,13 +51,20 @@ fn write_and_rename(
     let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
     // The error for a missing folder would otherwise name the temporary file.
     folder.metadata()?;
-    // The readers of CDI and NFD folders pass over a name like this.
-    let mut file = tempfile::Builder::new().prefix(".devagent-").suffix(".tmp").tempfile_in(folder)?;
-    if let Some(old) = old {
+
+    // The readers of CDI and NFD folders ignore a file with a name like this.
+    let mut file = tempfile::Builder::new()
+        .prefix(".devagent-")
+        .suffix(".tmp")
+        .tempfile_in(folder)?;
+    if let Some(old) = old
+        && let Err(error) = fchown(file.as_file(), Some(old.uid()), Some(old.gid()))
+    {
         // Only root may give a file away. Anyone else who may replace it becomes its owner.
-        let _ = fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
+        tracing::debug!("cannot keep the owner of {path:?}: {error}");
     }
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     file.as_file_mut().write_all(content)?;
 
     if durability == Durability::Power {
@@ -54,7 +72,10 @@ fn write_and_rename(
         file.persist(path)?;
         return File::open(folder)?.sync_all();
     }
-    // ext4 writes a file out when a plain rename replaces another, which would add a millisecond to every lease.
+
+    // ext4 writes a file out when a plain rename replaces another, which would add a millisecond to
+    // every lease. An exchange avoids that, but fails if there is no old file or the file system
+    // does not support it.
     if renameat_with(CWD, file.path(), CWD, path, RenameFlags::EXCHANGE).is_err() {
         file.persist(path)?;
     }

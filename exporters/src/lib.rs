@@ -1,4 +1,5 @@
-//! An inventory or a grant in the language of one consumer: a module for each, the kubelet's protocols included.
+//! Writes an inventory or a grant in the language of one consumer. There is a module for each
+//! consumer, and the kubelet's protocols are among them.
 //!
 //! Nothing here reads the machine.
 

@@ -12,7 +12,7 @@ pub struct ContainerSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum DriverFiles {
-    /// devagent, as bind mounts.
+    /// devagent does, with bind mounts.
     #[default]
     Mounts,
     VendorRuntime,

@@ -1,10 +1,11 @@
 //! The config's `[kubernetes]` section.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use devagent_catalog::Selector;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 /// What the kubelet leaves to pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,8 +16,18 @@ pub struct Allocatable {
 
 pub(crate) const KUBELET_FOLDER: &str = "/var/lib/kubelet";
 
-/// The most devices times slots of one resource. The kubelet's list must fit one 4 MiB message.
+/// The limit on one resource's devices times their slots. The list that the kubelet is sent must
+/// fit into one message of 4 MiB.
 pub const MOST_TOKENS: u32 = 1 << 15;
+
+const BUILT_IN_CONDITIONS: [&str; 5] = [
+    "Ready",
+    "MemoryPressure",
+    "DiskPressure",
+    "PIDPressure",
+    "NetworkUnavailable",
+];
+const TAINT_EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -35,15 +46,16 @@ pub struct KubernetesSettings {
     /// Adds the vendors' own labels, wherever labels are written or exported.
     pub vendor_labels: bool,
     pub(crate) condition: ConditionName,
-    /// By default a name that ends in `Ready` or `Healthy` is true when all is good, and any other when it is bad.
+    /// By default a name that ends in `Ready` or `Healthy` is true when all is good, and any other
+    /// when it is bad.
     pub(crate) condition_true_when: Option<Polarity>,
-    /// The Node has it for as long as its condition is bad.
+    /// The Node has this taint for as long as its condition is bad.
     pub(crate) taint: Option<TaintRule>,
     /// Under DRA, a dead device's taint evicts its pods.
     pub evict: bool,
     pub(crate) mig_strategy: PartitionStrategy,
     pub(crate) pools: Vec<NicPool>,
-    /// The agent is a DRA driver.
+    /// Whether the agent is a DRA driver.
     #[serde(skip)]
     pub is_dra: bool,
     pub reserve_millicpu: u64,
@@ -85,31 +97,20 @@ impl Default for KubernetesSettings {
 #[serde(try_from = "String")]
 pub struct ResourceName(pub(crate) String);
 
-/// At most 63 letters, digits and `-_.`, with a letter or digit at each end.
-pub(crate) fn is_label(text: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(is_plain)
-        && text.ends_with(is_plain)
-        && text.chars().all(|c| is_plain(c) || "-_.".contains(c))
-}
-
 impl TryFrom<String> for ResourceName {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let is_valid = text.split_once('/').is_some_and(|(domain, name)| {
-            let is_reserved =
-                domain == "kubernetes.io" || domain.ends_with(".kubernetes.io") || domain.starts_with("requests.");
-            is_label(name)
-                && domain.split('.').all(is_label)
-                && !domain.contains(|c: char| c.is_ascii_uppercase() || c == '_')
-                && !is_reserved
-        });
-        if is_valid { Ok(Self(text)) } else { Err(format!("{text:?} is not a resource name such as example.com/gpu")) }
+        if !is_resource_name(&text) {
+            return Err(format!(
+                "{text:?} is not a resource name such as example.com/gpu"
+            ));
+        }
+        Ok(Self(text))
     }
 }
 
+/// The state of the devices in which the Node's condition is true.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Polarity {
@@ -131,21 +132,21 @@ pub(crate) enum PartitionStrategy {
 #[serde(deny_unknown_fields)]
 pub(crate) struct NicPool {
     pub name: ResourceName,
-    #[serde(rename = "match", deserialize_with = "selector")]
+    #[serde(rename = "match", deserialize_with = "deserialize_selector")]
     pub selector: String,
-    /// How many pods may have it at once.
-    pub slots: Option<std::num::NonZeroU16>,
+    /// How many pods may have the pool at once.
+    pub slots: Option<NonZeroU16>,
 }
 
-fn selector<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+fn deserialize_selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     let text = String::deserialize(deserializer)?;
-    text.split(',')
-        .try_for_each(|term| Selector::check_form(term.trim()))
-        .map(|()| text.clone())
-        .map_err(serde::de::Error::custom)
+    for term in text.split(',') {
+        Selector::check_form(term.trim()).map_err(serde::de::Error::custom)?;
+    }
+    Ok(text)
 }
 
-/// Empty for none.
+/// The name of the condition that devagent keeps on the Node. An empty name turns it off.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct ConditionName(pub String);
@@ -154,13 +155,15 @@ impl TryFrom<String> for ConditionName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        const OF_KUBERNETES: [&str; 5] =
-            ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
-        match name.as_str() {
-            own if OF_KUBERNETES.contains(&own) => Err(format!("the condition {own} is Kubernetes' own")),
-            other if other.is_empty() || is_key(other) => Ok(Self(name)),
-            other => Err(format!("{other:?} is not a condition's name, such as AcceleratorProblem")),
+        if BUILT_IN_CONDITIONS.contains(&name.as_str()) {
+            return Err(format!("the condition {name} is Kubernetes' own"));
         }
+        if !name.is_empty() && !is_key(&name) {
+            return Err(format!(
+                "{name:?} is not a condition's name, such as AcceleratorProblem"
+            ));
+        }
+        Ok(Self(name))
     }
 }
 
@@ -175,16 +178,45 @@ impl TryFrom<String> for TaintRule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let parts = text
-            .split_once(':')
-            .filter(|(key, effect)| is_key(key) && ["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(effect));
-        let (key, effect) =
-            parts.ok_or_else(|| format!("{text:?} is not KEY:EFFECT, such as devagent.io/fault:NoSchedule"))?;
-        Ok(Self { key: key.to_owned(), effect: effect.to_owned() })
+        match text.split_once(':') {
+            Some((key, effect)) if is_key(key) && TAINT_EFFECTS.contains(&effect) => Ok(Self {
+                key: key.to_owned(),
+                effect: effect.to_owned(),
+            }),
+            _ => Err(format!(
+                "{text:?} is not KEY:EFFECT, such as devagent.io/fault:NoSchedule"
+            )),
+        }
     }
 }
 
-/// A name, with or without a domain before it.
+/// Whether the text has at most 63 letters, digits and `-_.`, with a letter or digit at each end.
+pub(crate) fn is_label(text: &str) -> bool {
+    text.len() <= 63
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.ends_with(|c: char| c.is_ascii_alphanumeric())
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// Whether the text can be the key of a label or a taint: a name, with or without a domain before
+/// it.
 pub(crate) fn is_key(text: &str) -> bool {
-    text.split_once('/').map_or(is_label(text), |(domain, name)| is_label(name) && domain.split('.').all(is_label))
+    match text.split_once('/') {
+        Some((domain, name)) => is_label(name) && domain.split('.').all(is_label),
+        None => is_label(text),
+    }
+}
+
+fn is_resource_name(text: &str) -> bool {
+    let Some((domain, _)) = text.split_once('/') else {
+        return false;
+    };
+
+    let is_dns_name = !domain.contains(|c: char| c.is_ascii_uppercase() || c == '_');
+    let is_reserved = domain == "kubernetes.io"
+        || domain.ends_with(".kubernetes.io")
+        || domain.starts_with("requests.");
+    is_key(text) && is_dns_name && !is_reserved
 }

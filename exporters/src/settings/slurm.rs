@@ -1,23 +1,28 @@
 //! The config's `[slurm]` section, and the gres names and types of its `[[devices]]`.
 
+use std::path::PathBuf;
+
 use serde::Deserialize;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SlurmSettings {
-    /// From the config's `[[devices]]`: later entries win.
+    /// These come from the config's `[[devices]]`. Later entries win.
     #[serde(skip)]
     pub overrides: Vec<GresOverride>,
-    /// Slurm's `numa_node_as_socket` or `l3cache_as_socket` is on, so sockets are not the hardware's.
+    /// Slurm's `numa_node_as_socket` or `l3cache_as_socket` is on, so sockets are not the
+    /// hardware's.
     pub omit_cores: bool,
-    /// A new gres.conf has the form in which Slurm keeps Neuron's and Gaudi's groups, and not the hardware's cores and links.
+    /// A new gres.conf has the form in which Slurm keeps Neuron's and Gaudi's groups, and not the
+    /// hardware's cores and links.
     pub prefer_groups: bool,
-    /// Names the partitions on a node with whole cards `slice`, so that a job that asks for any `gpu` gets none of them.
+    /// Names the partitions on a node with whole cards `slice`, so that a job that asks for any
+    /// `gpu` gets none of them.
     pub partitions_apart: bool,
     /// Keeps the fleet summary in the node's `Extra`.
     pub summary: bool,
     /// The gres.conf that slurmd reads, where it is in none of the usual places.
-    pub gres_conf: Option<std::path::PathBuf>,
+    pub gres_conf: Option<PathBuf>,
 }
 
 impl Default for SlurmSettings {
@@ -33,7 +38,8 @@ impl Default for SlurmSettings {
     }
 }
 
-/// The name or type that the config gives the devices that a selector matches. A NIC is listed only if it has a name.
+/// The name or type that the config gives the devices that a selector matches. A NIC is listed only
+/// if it has a name.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GresOverride {
     pub selector: String,
@@ -51,11 +57,14 @@ impl TryFrom<String> for GresWord {
 
     fn try_from(word: String) -> Result<Self, String> {
         let is_valid = word.starts_with(|c: char| c.is_ascii_alphabetic())
-            && word.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-.".contains(&b));
-        if is_valid {
-            Ok(Self(word))
-        } else {
-            Err(format!("{word:?} must start with a letter and hold only letters, digits and _-."))
+            && word
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+        if !is_valid {
+            return Err(format!(
+                "{word:?} must start with a letter and hold only letters, digits and _-."
+            ));
         }
+        Ok(Self(word))
     }
 }

@@ -1,98 +1,189 @@
-//! Keeps text from a device or a user text, in each language that it lands in.
+//! Quotes text from a device or a user, so that it stays text in each language that it lands in.
 
 use std::borrow::Cow;
 
 use devagent_catalog::text;
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
+use serde_saphyr::DoubleQuoted;
 
 /// One word for a POSIX shell. Plain words stay bare, so that `$(…)` without `eval` works too.
 pub fn shell(word: &str) -> Cow<'_, str> {
-    let is_plain =
-        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-+=/:.,@%".contains(&byte));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")).into() }
+    let is_plain = word
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"_-+=/:.,@%".contains(&byte));
+    if is_plain && !word.is_empty() {
+        return word.into();
+    }
+    format!("'{}'", word.replace('\'', r"'\''")).into()
 }
 
-/// A double-quoted string in ASCII, which YAML, Python and TOML all read alike.
+/// Several words for a POSIX shell, as one line.
+pub(crate) fn shell_line(words: &[String]) -> String {
+    words.iter().map(|word| shell(word)).join(" ") + "\n"
+}
+
+/// A double-quoted string in ASCII, which Python and TOML read alike.
 pub(crate) fn string(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        ' '..='~' => c.to_string(),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    };
-    format!("\"{}\"", text.chars().map(escape).join(""))
-}
-
-/// Block YAML for a JSON object. Every string is quoted, so none can turn into a number or a boolean.
-pub(crate) fn yaml(value: &Value) -> String {
-    fn write(out: &mut String, value: &Value, depth: usize) {
-        let indent = "  ".repeat(depth);
-        let entries = match value {
-            Value::Object(map) if !map.is_empty() => {
-                map.iter().map(|(name, value)| (format!("{}:", key(name)), value)).collect_vec()
-            }
-            Value::Array(items) if !items.is_empty() => items.iter().map(|item| ("-".to_owned(), item)).collect_vec(),
-            Value::String(text) => return out.push_str(&format!(" {}", string(text))),
-            scalar => return out.push_str(&format!(" {scalar}")),
-        };
-        for (head, value) in entries {
-            out.push_str(&format!("\n{indent}{head}"));
-            write(out, value, depth + 1);
+    let mut quoted = String::from('"');
+    for c in text.chars() {
+        match c {
+            '"' | '\\' => quoted.extend(['\\', c]),
+            ' '..='~' => quoted.push(c),
+            _ => quoted += &format!("\\U{:08x}", u32::from(c)),
         }
     }
-    fn key(name: &str) -> String {
-        let is_plain = name.starts_with(|c: char| c.is_ascii_alphabetic())
-            && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-./".contains(&b));
-        let is_keyword =
-            ["y", "n", "yes", "no", "on", "off", "true", "false", "null"].contains(&name.to_ascii_lowercase().as_str());
-        if is_plain && !is_keyword { name.to_owned() } else { string(name) }
+    quoted.push('"');
+    quoted
+}
+
+/// Block YAML for a JSON object. Every string value is in double quotes and on one line, so none
+/// can turn into a number or a boolean. A key is quoted if YAML 1.1 or 1.2 could misread it.
+pub(crate) fn yaml(value: &Value) -> String {
+    let options = serde_saphyr::ser_options! { compact_list_indent: false };
+    // This cannot fail, since YAML can hold every JSON value.
+    serde_saphyr::to_string_with_options(&QuotedStrings(value), options).unwrap_or_default()
+}
+
+/// Asks for double quotes around each string of a value. The serializer's own `quote_all` option
+/// would use single quotes.
+struct QuotedStrings<'a>(&'a Value);
+
+impl Serialize for QuotedStrings<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::String(text) => DoubleQuoted(text).serialize(serializer),
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Self)),
+            Value::Object(members) => {
+                serializer.collect_map(members.iter().map(|(key, value)| (key, Self(value))))
+            }
+            scalar => scalar.serialize(serializer),
+        }
     }
-    let mut out = String::new();
-    write(&mut out, value, 0);
-    format!("{}\n", out.trim_start())
 }
 
-/// A Kubernetes label value: at most 63 letters, digits and `-_.`, with a letter or digit at each end.
+/// A Kubernetes label value: at most 63 letters, digits and `-_.`, with a letter or digit at each
+/// end.
 pub(crate) fn label(text: &str) -> String {
-    let mut label =
-        text.split(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c)).filter(|word| !word.is_empty()).join("-");
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c));
+    let mut label = words.filter(|word| !word.is_empty()).join("-");
     label.truncate(63);
-    label.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+    label
+        .trim_matches(|c: char| !c.is_ascii_alphanumeric())
+        .to_owned()
 }
 
-/// The word by which people know a model: `h100` for `NVIDIA H100 80GB HBM3`, `hl205` for `HL-205`. It starts with a
-/// letter.
+/// The word by which people know a model: `h100` for `NVIDIA H100 80GB HBM3`, `hl205` for `HL-205`.
+/// It starts with a letter.
 pub(crate) fn short_model(model: &str) -> Option<String> {
     let words = text::words(model).collect_vec();
-    let short = match words.iter().position(|word| word.contains(|c: char| c.is_ascii_digit())) {
+    if words.is_empty() {
+        return None;
+    }
+
+    let first_with_digit = words
+        .iter()
+        .position(|word| word.contains(|c: char| c.is_ascii_digit()));
+    let mut short = match first_with_digit {
         Some(at) if words[at].starts_with(|c: char| c.is_ascii_alphabetic()) => words[at].clone(),
         Some(0) => format!("x{}", words[0]),
         Some(at) => words[at - 1..=at].concat(),
         None => words.join("_"),
     };
-    Some(short.chars().take(48).collect::<String>()).filter(|short| !short.is_empty())
+    short.truncate(48);
+    Some(short)
 }
 
-/// Drops the members of an object that hold nothing.
-pub(crate) fn without_empty(mut value: serde_json::Value) -> serde_json::Value {
+/// Drops the members of an object that are null, an empty array or an empty object.
+pub(crate) fn without_empty(mut value: Value) -> Value {
     if let Some(members) = value.as_object_mut() {
-        members.retain(|_, member| {
-            !(member.is_null()
-                || member.as_array().is_some_and(Vec::is_empty)
-                || member.as_object().is_some_and(|o| o.is_empty()))
-        });
+        members.retain(|_, member| !is_empty(member));
     }
     value
 }
 
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(members) => members.is_empty(),
+        _ => false,
+    }
+}
+
+/// Indented JSON, with a newline at its end.
 pub(crate) fn pretty(value: &impl Serialize) -> String {
     serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
 }
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use serde_json::json;
+
     use super::*;
+
+    #[test]
+    fn yaml_keeps_every_string_a_string() {
+        let look_like_other_types = [
+            "yes",
+            "no",
+            "on",
+            "off",
+            "y",
+            "N",
+            "true",
+            "null",
+            "~",
+            "7",
+            "1e3",
+            "0o7",
+            "0x1f",
+            "1_000",
+            ".inf",
+            "12:30",
+            "2026-01-01",
+            "<<",
+            "=",
+            "",
+        ];
+        let look_like_syntax = ["a: b", "a #b", "- a", "*a", "{a}", " a ", "---"];
+        let mut cases = Vec::new();
+        for text in look_like_other_types.into_iter().chain(look_like_syntax) {
+            cases.push((text, format!("\"{text}\"")));
+        }
+        cases.push(("a\nb\r\n", r#""a\nb\r\n""#.to_owned()));
+        cases.push((
+            "\0\t\u{1b}\u{7f}\u{85}\u{2028}",
+            r#""\0\t\e\x7F\N\L""#.to_owned(),
+        ));
+        cases.push(("\"a\\", r#""\"a\\""#.to_owned()));
+
+        for (text, quoted) in cases {
+            let value = json!({text: text});
+            let written = yaml(&value);
+            assert_eq!(written, format!("{quoted}: {quoted}\n"));
+            assert_eq!(serde_saphyr::from_str::<Value>(&written).unwrap(), value);
+        }
+    }
+
+    #[test]
+    fn yaml_is_in_block_style_and_folds_no_line() {
+        let long = "word ".repeat(40);
+        let value = json!({"a": {"b.io/c": ["d", {"e": false, "f": long}], "g": {}}});
+        let expected = format!(
+            r#"a:
+  b.io/c:
+    - "d"
+    - e: false
+      f: "{long}"
+  g: {{}}
+"#
+        );
+        assert_eq!(yaml(&value), expected);
+    }
 
     #[test]
     fn models_get_the_names_that_people_use() {
@@ -120,8 +211,8 @@ mod tests {
     #[test]
     fn a_shell_reads_back_what_was_quoted() {
         let word = "a 'b' $(c) \"d\"\n`e` \\";
-        let output =
-            std::process::Command::new("sh").arg("-c").arg(format!("printf %s {}", shell(word))).output().unwrap();
+        let script = format!("printf %s {}", shell(word));
+        let output = Command::new("sh").arg("-c").arg(script).output().unwrap();
         assert_eq!(output.stdout, word.as_bytes());
     }
 }

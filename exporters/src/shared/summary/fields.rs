@@ -1,0 +1,56 @@
+//! How texts and facts are spelt in a summary's fields.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+/// The most bytes that a summary has.
+pub const LIMIT: usize = 512;
+pub(super) const VERSION: &str = "1";
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b' ')
+    .remove(b'.')
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b':');
+
+/// The names of facts, and their abbreviations.
+const SHORT_NAMES: [(&str, &str); 10] = [
+    ("pcie_link", "w"),
+    ("pcie_speed", "s"),
+    ("link_rate", "r"),
+    ("fabric", "t"),
+    ("peer_links", "l"),
+    ("memory", "m"),
+    ("partitions", "p"),
+    ("driver_version", "d"),
+    ("firmware_version", "f"),
+    ("vbios_version", "v"),
+];
+
+/// Cuts a text to `max_bytes`, and then encodes what is left as in a URL's query.
+pub(super) fn escape(text: &str, max_bytes: usize) -> String {
+    let kept = &text[..text.floor_char_boundary(max_bytes)];
+    utf8_percent_encode(kept, ESCAPED)
+        .to_string()
+        .replace(' ', "+")
+}
+
+pub(super) fn unescape(field: &str) -> String {
+    percent_decode_str(&field.replace('+', " "))
+        .decode_utf8_lossy()
+        .into_owned()
+}
+
+pub(super) fn short_fact_name(name: &str) -> &str {
+    match SHORT_NAMES.iter().find(|(long, _)| *long == name) {
+        Some((_, short)) => short,
+        None => name,
+    }
+}
+
+pub(super) fn long_fact_name(name: &str) -> &str {
+    match SHORT_NAMES.iter().find(|(_, short)| *short == name) {
+        Some((long, _)) => long,
+        None => name,
+    }
+}

@@ -14,11 +14,11 @@ use crate::settings::kubernetes::Allocatable;
 #[derive(Clone, Debug)]
 pub struct Subject<'a> {
     pub inventory: &'a Inventory,
-    /// A grant's devices, or those of the node that were selected, sick ones included.
+    /// A grant's devices, or else the selected devices of the node, including unhealthy ones.
     pub held: Vec<Held<'a>>,
     /// All of the reader's devices, in the order in which its runtimes number them.
     pub numbering: &'a [&'a Device],
-    /// The name of the grant, if it is one.
+    /// The name of the grant, if the devices are a grant's.
     pub grant: Option<&'a str>,
     /// The devices that the reader cannot open.
     pub hidden: &'a [DeviceId],
@@ -29,10 +29,11 @@ pub struct Subject<'a> {
 /// What one export may vary. A format ignores what it has no use for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
-    /// In place of the host name.
+    /// The name to use in place of the host name.
     pub node_name: Option<String>,
     /// Starts each `gres` line with `NodeName=`.
     pub prefix: bool,
+    /// The most CTest slots that a device may have.
     pub slots: Option<NonZeroU32>,
     /// The Compose service.
     pub service: Option<String>,
@@ -60,7 +61,7 @@ pub struct Output {
 #[error("{0}")]
 pub struct RenderError(pub(crate) String);
 
-/// One rendering under way.
+/// The inputs of one rendering, and the warnings that it has raised so far.
 pub(crate) struct RenderContext<'a> {
     pub subject: &'a Subject<'a>,
     pub settings: &'a Settings,
@@ -68,14 +69,25 @@ pub(crate) struct RenderContext<'a> {
     pub warnings: Vec<String>,
 }
 
+impl<'a> Subject<'a> {
+    /// The devices of `held`.
+    pub(crate) fn devices(&self) -> impl Iterator<Item = &'a Device> {
+        self.held.iter().map(|held| held.device)
+    }
+}
+
 impl Output {
     pub(crate) fn new(body: Body, warnings: Vec<String>) -> Self {
-        Self { body, warnings, other_forms: Vec::new() }
+        Self {
+            body,
+            warnings,
+            other_forms: Vec::new(),
+        }
     }
 }
 
 impl Body {
-    /// The text, or each file's after the other.
+    /// The text, or the texts of a folder's files one after the other.
     pub fn into_text(self) -> String {
         match self {
             Self::Text(text) => text,
@@ -85,43 +97,75 @@ impl Body {
 }
 
 impl<'a> RenderContext<'a> {
-    /// All of a grant, or the usable ones of the node's devices, with a warning for each that is left out.
+    pub fn new(subject: &'a Subject<'a>, settings: &'a Settings, options: &'a Options) -> Self {
+        Self {
+            subject,
+            settings,
+            options,
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        self.warnings.push(warning.into());
+    }
+
+    /// All devices of a grant, or else the selected devices that are usable. Each device that is
+    /// left out gets a warning, unless it is set aside.
     pub fn usable(&mut self) -> Vec<Held<'a>> {
         let subject = self.subject;
-        let (kept, left): (Vec<_>, Vec<_>) =
-            subject.held.iter().cloned().partition(|held| subject.grant.is_some() || held.device.usable());
-        for held in left.iter().filter(|held| !held.device.is_set_aside()) {
-            self.leave_out(held.device);
-        }
         if subject.held.is_empty() {
-            self.warnings.push("there are no devices to export".to_owned());
+            self.warn("there are no devices to export");
         }
-        kept
+
+        let mut usable = Vec::new();
+        for held in &subject.held {
+            if subject.grant.is_some() || held.device.usable() {
+                usable.push(held.clone());
+            } else if !held.device.is_set_aside() {
+                self.warn_unusable(held.device);
+            }
+        }
+        usable
     }
 
-    /// The same for one job to use at once. A grant has had its warning.
+    /// Like [`Self::usable`], for one job that uses all of the devices at once. It warns if their
+    /// runtime would reject the set. A grant had that warning when it was made.
     pub fn usable_together(&mut self) -> Vec<Held<'a>> {
         let held = self.usable();
-        self.warnings.extend(place::broken_rule(&held).filter(|_| self.subject.grant.is_none()));
+        if self.subject.grant.is_none()
+            && let Some(rule) = place::broken_rule(&held)
+        {
+            self.warn(rule);
+        }
         held
     }
 
-    /// The same for a consumer that only counts devices, and could give any of them for any other.
+    /// Like [`Self::usable_together`], for a consumer that only counts devices and could give any
+    /// of them for any other.
     pub fn usable_by_count(&mut self) -> Vec<Held<'a>> {
         let mut held = self.usable_together();
-        held.retain(|held| !self.passes_over(held.device));
+        held.retain(|held| !self.leave_out_if_lesser(held.device));
         held
     }
 
-    /// Whether the device is a lesser one beside a real card of the same owner, in which case it gets a warning.
-    pub fn passes_over(&mut self, device: &Device) -> bool {
-        let others =
-            self.subject.held.iter().map(|held| held.device).filter(|other| other.policy.owner == device.policy.owner);
-        let is_passed_over = self.subject.grant.is_none() && device.is_passed_over(others);
-        if let Some(form) = device.form_noun().filter(|_| is_passed_over && !device.is_set_aside()) {
-            self.warnings.push(format!("{} is left out: no {form} stands in for a real card", device.name));
+    /// Returns true, and warns, if the device is a lesser one beside a real card of the same owner.
+    /// Nothing is left out of a grant.
+    pub fn leave_out_if_lesser(&mut self, device: &Device) -> bool {
+        let subject = self.subject;
+        let same_owner = subject
+            .devices()
+            .filter(|other| other.policy.owner == device.policy.owner);
+        if subject.grant.is_some() || !device.is_passed_over(same_owner) {
+            return false;
         }
-        is_passed_over
+
+        if !device.is_set_aside()
+            && let Some(form) = device.form_noun()
+        {
+            self.warn_left_out(device, &format!("no {form} stands in for a real card"));
+        }
+        true
     }
 
     /// The usable accelerators that a scheduler of the caller's own may hand out.
@@ -130,41 +174,70 @@ impl<'a> RenderContext<'a> {
         self.schedulable_among(usable.into_iter().map(|held| held.device))
     }
 
-    pub fn schedulable_among(&mut self, devices: impl Iterator<Item = &'a Device>) -> Vec<&'a Device> {
-        let devices = devices.filter(|device| !device.is_nic());
-        let (mut own, others): (Vec<_>, Vec<_>) =
-            devices.partition(|device| matches!(device.policy.owner, Owner::Local | Owner::Slurm));
-        self.warnings.extend(
-            others.iter().map(|device| format!("{} is left out: its owner is {}", device.name, device.policy.owner)),
-        );
-        own.retain(|device| !self.passes_over(device));
+    /// Those of `devices` that such a scheduler may hand out. Each other accelerator gets a
+    /// warning.
+    pub fn schedulable_among(
+        &mut self,
+        devices: impl Iterator<Item = &'a Device>,
+    ) -> Vec<&'a Device> {
+        let mut candidates = Vec::new();
+        for device in devices.filter(|device| !device.is_nic()) {
+            match device.policy.owner {
+                Owner::Local | Owner::Slurm => candidates.push(device),
+                owner => self.warn_left_out(device, &format!("its owner is {owner}")),
+            }
+        }
+        candidates.retain(|device| !self.leave_out_if_lesser(device));
+
         let subject = self.subject;
-        let is_slice = |device: &Device| {
-            subject.grant.is_none() && device.is_partition_beside_card(subject.held.iter().map(|held| held.device))
-        };
-        let slices = own.extract_if(.., |device| is_slice(device));
-        self.warnings.extend(
-            slices.map(|device| format!("{} is left out: no partition stands in for a whole card", device.name)),
-        );
-        own
+        let mut schedulable = Vec::new();
+        for device in candidates {
+            if subject.grant.is_none() && device.is_partition_beside_card(subject.devices()) {
+                self.warn_left_out(device, "no partition stands in for a whole card");
+            } else {
+                schedulable.push(device);
+            }
+        }
+        schedulable
     }
 
-    pub fn leave_out(&mut self, device: &Device) {
+    /// Warns that a device is left out because of its health.
+    pub fn warn_unusable(&mut self, device: &Device) {
         let health = device.health();
-        self.warnings.push(format!(
-            "{} is left out: {}",
-            device.name,
-            health.reason.as_ref().unwrap_or(&health.state.to_string())
-        ));
+        match &health.reason {
+            Some(reason) => self.warn_left_out(device, reason),
+            None => self.warn_left_out(device, &health.state.to_string()),
+        }
     }
 
-    /// The host's name up to its first dot, as Slurm and Flux use it.
+    fn warn_left_out(&mut self, device: &Device, reason: &str) {
+        self.warn(format!("{} is left out: {reason}", device.name));
+    }
+
+    /// The name from the options, or else the host's name up to its first dot, as Slurm and Flux
+    /// use it.
     pub fn node_name(&self) -> Result<&'a str, RenderError> {
-        let host = || self.subject.inventory.node.hostname.as_deref()?.split('.').next();
-        let name = self.options.node_name.as_deref().or_else(host);
-        let name = name.ok_or_else(|| RenderError("the host name is unknown; pass --node-name".to_owned()))?;
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
-            return Err(RenderError(format!("{name:?} cannot be a node's name; pass another with --node-name")));
+        let name = match (
+            &self.options.node_name,
+            &self.subject.inventory.node.hostname,
+        ) {
+            (Some(name), _) => name.as_str(),
+            (None, Some(host)) => host.split('.').next().unwrap_or_default(),
+            (None, None) => {
+                return Err(RenderError(
+                    "the host name is unknown; pass --node-name".to_owned(),
+                ));
+            }
+        };
+
+        if name.is_empty()
+            || !name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        {
+            return Err(RenderError(format!(
+                "{name:?} cannot be a node's name; pass another with --node-name"
+            )));
         }
         Ok(name)
     }

@@ -55,8 +55,13 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn render(self, subject: &Subject<'_>, settings: &Settings, options: &Options) -> Result<Output, RenderError> {
-        let mut context = RenderContext { subject, settings, options, warnings: Vec::new() };
+    pub fn render(
+        self,
+        subject: &Subject<'_>,
+        settings: &Settings,
+        options: &Options,
+    ) -> Result<Output, RenderError> {
+        let mut context = RenderContext::new(subject, settings, options);
         let text = match self {
             Self::Docker => docker::device_list(&mut context),
             Self::DockerArgs => docker::command_line(&mut context),
@@ -64,7 +69,8 @@ impl Format {
             Self::Compose => compose::render(&mut context),
             Self::AwsBatch => batch::render(&mut context),
             Self::Cdi => {
-                return Ok(Output::new(Body::Folder(cdi::render(&mut context)), context.warnings));
+                let files = cdi::render(&mut context);
+                return Ok(Output::new(Body::Folder(files), context.warnings));
             }
             Self::Gres => return slurm::gres_conf(&mut context),
             Self::SlurmNode => slurm::node_lines(&mut context)?,
@@ -80,21 +86,19 @@ impl Format {
             Self::Enroot => HpcRuntime::Enroot.command_line(&mut context),
             Self::Htcondor => htcondor::render(&mut context),
             Self::Report => report::render(&context),
-            Self::Json => {
-                let devices = context.usable().into_iter().map(|held| held.device.clone()).collect();
-                pretty(&Inventory::new(subject.inventory.node.clone(), devices))
-            }
+            Self::Json => usable_inventory(&mut context),
         };
         Ok(Output::new(Body::Text(text), context.warnings))
     }
 
-    /// Whether it describes what one process or container may use, and so keeps to its caller's limits. The others
-    /// describe the node to a scheduler.
+    /// Whether the format describes what one process or container may use, and so keeps to its
+    /// caller's limits. The other formats describe the node to a scheduler.
     pub fn is_for_caller(self) -> bool {
         self.is_for_launch() || self == Self::Ctest
     }
 
-    /// Whether its devices go straight to one process or container, with nobody to ask whether they are free.
+    /// Whether the format's devices go straight to one process or container, with no scheduler in
+    /// between to check that they are free.
     pub fn is_for_launch(self) -> bool {
         matches!(
             self,
@@ -117,7 +121,26 @@ impl FromStr for Format {
     type Err = RenderError;
 
     fn from_str(name: &str) -> Result<Self, RenderError> {
-        let format = Self::iter().find(|format| format.to_string() == name);
-        format.ok_or_else(|| RenderError(text::unknown("format", name, Self::VARIANTS.iter().copied())))
+        match Self::iter().find(|format| format.to_string() == name) {
+            Some(format) => Ok(format),
+            None => Err(RenderError(text::unknown(
+                "format",
+                name,
+                Self::VARIANTS.iter().copied(),
+            ))),
+        }
     }
+}
+
+/// `json`: the inventory, with only the devices that are exported.
+fn usable_inventory(context: &mut RenderContext<'_>) -> String {
+    let devices = context
+        .usable()
+        .into_iter()
+        .map(|held| held.device.clone())
+        .collect();
+    pretty(&Inventory::new(
+        context.subject.inventory.node.clone(),
+        devices,
+    ))
 }

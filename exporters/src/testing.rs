@@ -7,13 +7,19 @@ use serde_json::Value;
 use crate::render::{Options, RenderContext, Subject};
 use crate::settings::Settings;
 
+/// Scans one of the built-in demo machines.
 pub(crate) fn inventory_of(machine: &str) -> Inventory {
-    devagent_catalog::scan(&devagent_catalog::demo::tree(machine).unwrap().into(), None)
+    let tree = devagent_catalog::demo::tree(machine).unwrap();
+    devagent_catalog::scan(&tree.into(), None)
 }
 
-/// Property tests try the same cases on every run.
+/// Makes a property test try the same cases on every run.
 pub(crate) fn seeded() -> Config {
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 /// Calls a format's function on the devices that `selectors` match.
@@ -24,7 +30,10 @@ pub(crate) fn rendered<T>(
 ) -> T {
     let selectors = Selector::parse_all(&[selectors.to_owned()], inventory).unwrap();
     let numbering: Vec<&Device> = inventory.devices.iter().collect();
-    let selected = inventory.devices.iter().filter(|device| selectors.iter().any(|selector| selector.matches(device)));
+    let selected = inventory
+        .devices
+        .iter()
+        .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
     let subject = Subject {
         inventory,
         held: selected.map(Held::whole).collect(),
@@ -33,12 +42,12 @@ pub(crate) fn rendered<T>(
         hidden: &[],
         preferences: &devagent_catalog::Preferences::default(),
     };
-    render(&mut RenderContext {
-        subject: &subject,
-        settings: &Settings::default(),
-        options: &Options::default(),
-        warnings: Vec::new(),
-    })
+
+    render(&mut RenderContext::new(
+        &subject,
+        &Settings::default(),
+        &Options::default(),
+    ))
 }
 
 pub(crate) fn parsed(text: &str) -> Value {

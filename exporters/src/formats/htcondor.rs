@@ -1,57 +1,97 @@
-//! `htcondor`: the ClassAd that a `MACHINE_RESOURCE_INVENTORY_` program prints. One ad serves both resources.
+//! `htcondor`: the ClassAd that a `MACHINE_RESOURCE_INVENTORY_` program prints. One ad serves both
+//! resources.
 
 use devagent_catalog::{Device, DeviceRole, Owner, text};
 use itertools::Itertools;
 
-use crate::render::RenderContext;
+use crate::render::{RenderContext, Subject};
 
 /// The name of the machine resource for accelerators of each role.
-pub const RESOURCES: [(&str, DeviceRole); 2] = [("GPUs", DeviceRole::Gpu), ("NPUs", DeviceRole::Npu)];
+pub const RESOURCES: [(&str, DeviceRole); 2] =
+    [("GPUs", DeviceRole::Gpu), ("NPUs", DeviceRole::Npu)];
 
-fn string(value: &str) -> String {
-    format!("\"{}\"", text::printable(value).replace('\\', "\\\\").replace('"', "\\\""))
-}
-
-fn list(devices: &[&Device]) -> String {
-    string(&devices.iter().map(|device| &device.id).join(", "))
+/// The devices of one machine resource.
+#[derive(Default)]
+struct Resource<'a> {
+    /// The online and the offline devices, in the inventory's order.
+    detected: Vec<&'a Device>,
+    online: Vec<&'a Device>,
+    offline: Vec<&'a Device>,
 }
 
 pub(crate) fn render(context: &mut RenderContext<'_>) -> String {
-    let offered =
-        context.schedulable_among(context.subject.held.iter().map(|held| held.device).filter(|device| device.usable()));
-    let all = context.subject.held.iter().map(|held| held.device).collect_vec();
-    let is_sick = |device: &&Device| {
-        !device.usable()
-            && matches!(device.policy.owner, Owner::Local | Owner::Slurm)
-            && !device.is_passed_over(all.iter().copied())
-    };
-    let mut lines = Vec::new();
+    let subject = context.subject;
+    let offered = context.schedulable_among(subject.devices().filter(|device| device.usable()));
+
+    let mut ad = String::new();
     for (tag, role) in RESOURCES {
-        let online = offered.iter().copied().filter(|device| device.role() == role).collect_vec();
-        let offline = all
-            .iter()
-            .copied()
-            .filter(|device| device.role() == role)
-            .filter(is_sick)
-            .filter(|device| !online.contains(device))
-            .collect_vec();
-        let says_why = |device: &&Device| {
-            format!("{} is offline: {}", device.name, device.health().reason.as_deref().unwrap_or_default())
-        };
-        context.warnings.extend(offline.iter().map(says_why));
-        let detected =
-            all.iter().copied().filter(|device| online.contains(device) || offline.contains(device)).collect_vec();
-        let model = online.iter().map(|device| device.model.as_deref()).all_equal_value().ok().flatten();
-        let least_memory = online.iter().map(|device| device.memory_bytes).min().flatten();
-        let attributes = [
-            (format!("Detected{tag}"), Some(if detected.is_empty() { "0".to_owned() } else { list(&detected) })),
-            (format!("Offline{tag}"), (!offline.is_empty()).then(|| list(&offline))),
-            (format!("{tag}Model"), model.map(string)),
-            (format!("{tag}MemoryMb"), least_memory.map(|bytes| (bytes >> 20).to_string())),
-        ];
-        lines.extend(attributes.into_iter().filter_map(|(name, value)| Some(format!("{name} = {}\n", value?))));
+        let resource = Resource::new(subject, &offered, role);
+        for device in &resource.offline {
+            let reason = device.health().reason.as_deref().unwrap_or_default();
+            context.warn(format!("{} is offline: {reason}", device.name));
+        }
+        ad += &resource.attributes(tag);
     }
-    lines.concat()
+    ad
+}
+
+impl<'a> Resource<'a> {
+    fn new(subject: &Subject<'a>, offered: &[&'a Device], role: DeviceRole) -> Self {
+        let mut resource = Self::default();
+        for device in subject.devices().filter(|device| device.role() == role) {
+            if offered.contains(&device) {
+                resource.detected.push(device);
+                resource.online.push(device);
+            } else if is_offline(device, subject) {
+                resource.detected.push(device);
+                resource.offline.push(device);
+            }
+        }
+        resource
+    }
+
+    /// The resource's lines of the ad.
+    fn attributes(&self, tag: &str) -> String {
+        if self.detected.is_empty() {
+            return format!("Detected{tag} = 0\n");
+        }
+
+        let mut lines = format!("Detected{tag} = {}\n", id_list(&self.detected));
+        if !self.offline.is_empty() {
+            lines += &format!("Offline{tag} = {}\n", id_list(&self.offline));
+        }
+
+        let mut models = self.online.iter().map(|device| device.model.as_deref());
+        if let Ok(Some(model)) = models.all_equal_value() {
+            lines += &format!("{tag}Model = {}\n", quoted(model));
+        }
+
+        // `None` is less than any size, so one device of unknown size leaves the attribute out.
+        let least_memory = self.online.iter().map(|device| device.memory_bytes).min();
+        if let Some(Some(bytes)) = least_memory {
+            lines += &format!("{tag}MemoryMb = {}\n", bytes >> 20);
+        }
+        lines
+    }
+}
+
+/// Whether the device would be HTCondor's to hand out, but is not usable.
+fn is_offline(device: &Device, subject: &Subject<'_>) -> bool {
+    !device.usable()
+        && matches!(device.policy.owner, Owner::Local | Owner::Slurm)
+        && !device.is_passed_over(subject.devices())
+}
+
+fn id_list(devices: &[&Device]) -> String {
+    quoted(&devices.iter().map(|device| &device.id).join(", "))
+}
+
+/// A ClassAd string.
+fn quoted(value: &str) -> String {
+    let escaped = text::printable(value)
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"");
+    format!("\"{escaped}\"")
 }
 
 #[cfg(test)]
@@ -69,7 +109,17 @@ mod tests {
         let ad = rendered(&inventory, "all", render);
         let lines = ad.lines().collect_vec();
         let both = r#"DetectedNPUs = "habana-0000-af-00-0, habana-0000-3b-00-0""#;
-        assert_eq!(lines[..3], ["DetectedGPUs = 0", both, r#"OfflineNPUs = "habana-0000-3b-00-0""#]);
-        assert!(lines.len() == 5 && lines[3].starts_with(r#"NPUsModel = "a\"\\"#), "{ad}");
+        assert_eq!(
+            lines[..3],
+            [
+                "DetectedGPUs = 0",
+                both,
+                r#"OfflineNPUs = "habana-0000-3b-00-0""#
+            ]
+        );
+        assert!(
+            lines.len() == 5 && lines[3].starts_with(r#"NPUsModel = "a\"\\"#),
+            "{ad}"
+        );
     }
 }

@@ -6,8 +6,12 @@ use devagent_catalog::fleet::Report;
 use crate::render::RenderContext;
 
 pub(crate) fn render(context: &RenderContext<'_>) -> String {
-    let devices = context.subject.held.iter().map(|held| held.device.clone()).collect();
-    let mut report = Report::of(&Inventory::new(context.subject.inventory.node.clone(), devices));
-    report.node = context.options.node_name.clone().or(report.node.take());
+    let node = context.subject.inventory.node.clone();
+    let devices = context.subject.devices().cloned().collect();
+
+    let mut report = Report::of(&Inventory::new(node, devices));
+    if let Some(name) = &context.options.node_name {
+        report.node = Some(name.clone());
+    }
     serde_json::to_string(&report).unwrap_or_default() + "\n"
 }

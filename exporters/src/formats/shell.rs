@@ -6,12 +6,22 @@ use crate::quote;
 use crate::render::RenderContext;
 
 pub(crate) fn render(context: &mut RenderContext<'_>) -> String {
+    let subject = context.subject;
     let held = context.usable_together();
-    let site = Site::Host { hidden: context.subject.hidden };
-    let mut environment = Environment::new(context.subject.inventory, &held, &held, site, context.subject.preferences);
-    context.warnings.append(&mut environment.warnings);
-    let set = environment.set.iter().map(|(name, value)| format!("export {name}={}\n", quote::shell(value)));
-    set.chain(environment.unset.iter().map(|name| format!("unset {name}\n"))).collect()
+    let site = Site::Host {
+        hidden: subject.hidden,
+    };
+    let environment = Environment::new(subject.inventory, &held, &held, site, subject.preferences);
+    context.warnings.extend(environment.warnings);
+
+    let mut script = String::new();
+    for (name, value) in &environment.set {
+        script += &format!("export {name}={}\n", quote::shell(value));
+    }
+    for name in &environment.unset {
+        script += &format!("unset {name}\n");
+    }
+    script
 }
 
 #[cfg(test)]
@@ -23,6 +33,9 @@ mod tests {
     fn a_name_cannot_add_a_command() {
         let mut inventory = inventory_of("trn1.32xlarge");
         inventory.devices.last_mut().unwrap().name = "a;b".to_owned();
-        assert_eq!(rendered(&inventory, "a0:1a.0", render), "export FI_EFA_IFACE='a;b'\n");
+        assert_eq!(
+            rendered(&inventory, "a0:1a.0", render),
+            "export FI_EFA_IFACE='a;b'\n"
+        );
     }
 }

@@ -1,5 +1,6 @@
 //! Container Device Interface specs, which the `cdi` format and the DRA driver both write.
 
+use devagent_catalog::Mount;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -11,23 +12,41 @@ use crate::shared::domain::DOMAIN;
 const VERSION: &str = "0.5.0";
 
 pub(crate) fn file_name(class: &str, grant: Option<&str>) -> String {
-    format!("{DOMAIN}-{class}{}.json", grant.map(|grant| format!("_{grant}")).unwrap_or_default())
+    match grant {
+        Some(grant) => format!("{DOMAIN}-{class}_{grant}.json"),
+        None => format!("{DOMAIN}-{class}.json"),
+    }
 }
 
-/// Nodes go by path alone: the engine looks up their numbers, which can change with each boot.
+/// The text of a spec that has one CDI device for each name and bundle.
 pub(crate) fn spec(class: &str, devices: &[(String, Bundle)]) -> String {
-    let device = |(name, bundle): &(String, Bundle)| -> Value {
-        let mounts = bundle.mounts.iter().map(|mount| {
-            let may_be_device = mount.host.starts_with("/dev/");
-            let options = [access(mount), "nosuid", if may_be_device { "noexec" } else { "nodev" }, "bind"];
-            json!({"hostPath": mount.host, "containerPath": mount.container, "options": options})
-        });
-        let nodes = bundle.nodes.iter().map(|node| json!({"path": node}));
-        let edits =
-            json!({"deviceNodes": nodes.collect_vec(), "env": bundle.env_entries(), "mounts": mounts.collect_vec()});
-        json!({"name": name, "containerEdits": without_empty(edits)})
-    };
-    pretty(
-        &json!({"cdiVersion": VERSION, "kind": format!("{DOMAIN}/{class}"), "devices": devices.iter().map(device).collect_vec()}),
-    )
+    let devices = devices
+        .iter()
+        .map(|(name, bundle)| json!({"name": name, "containerEdits": container_edits(bundle)}));
+    pretty(&json!({
+        "cdiVersion": VERSION,
+        "kind": format!("{DOMAIN}/{class}"),
+        "devices": devices.collect_vec(),
+    }))
+}
+
+/// Device files are given by path alone. The engine looks up their numbers, which can change with
+/// each boot.
+fn container_edits(bundle: &Bundle) -> Value {
+    let nodes = bundle.nodes.iter().map(|node| json!({"path": node}));
+    without_empty(json!({
+        "deviceNodes": nodes.collect_vec(),
+        "env": bundle.env_entries(),
+        "mounts": bundle.mounts.iter().map(mount_entry).collect_vec(),
+    }))
+}
+
+fn mount_entry(mount: &Mount) -> Value {
+    let may_be_device = mount.host.starts_with("/dev/");
+    let restriction = if may_be_device { "noexec" } else { "nodev" };
+    json!({
+        "hostPath": mount.host,
+        "containerPath": mount.container,
+        "options": [access(mount), "nosuid", restriction, "bind"],
+    })
 }

@@ -11,104 +11,203 @@ use crate::settings::kubernetes::{KubernetesSettings, is_key, is_label};
 use crate::shared::domain::DOMAIN;
 use crate::shared::grouping;
 
-/// The value where a kind's devices differ.
+pub(crate) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+
+/// The value of a fact in which the devices of a kind differ.
 const MIXED: &str = "mixed";
 
-/// Our labels for these devices of an inventory, and the vendors' if the config asks for them.
+type Labels = BTreeMap<String, String>;
+
+/// devagent's labels for these devices of an inventory, and the vendors' labels if the config asks
+/// for them.
 pub(crate) fn all(
     inventory: &Inventory,
     devices: &[&Device],
     settings: &KubernetesSettings,
-) -> BTreeMap<String, String> {
-    let mut labels = of(devices.iter().copied());
-    if settings.vendor_labels {
-        let counted =
-            devices.iter().copied().filter(|device| !device.is_passed_over(devices.iter().copied())).collect_vec();
-        let theirs = vendor_labels(&inventory.node, &counted, &|device| settings.counts_as_card(device, &counted));
-        let theirs =
-            theirs.into_iter().map(|(key, value)| (key, if is_label(&value) { value } else { quote::label(&value) }));
-        labels.extend(theirs.filter(|(key, value)| is_key(key) && !value.is_empty()));
+) -> Labels {
+    let mut labels = own(devices);
+    if !settings.vendor_labels {
+        return labels;
+    }
+
+    let counted = without_lesser(devices);
+    let of_vendors = vendor_labels(&inventory.node, &counted, &|device| {
+        settings.counts_as_card(device, &counted)
+    });
+    for (key, mut value) in of_vendors {
+        if !is_label(&value) {
+            value = quote::label(&value);
+        }
+        if is_key(&key) && !value.is_empty() {
+            labels.insert(key, value);
+        }
     }
     labels
 }
 
-/// Labels for each kind. `count` is of the usable devices; a sick one still has a say in the rest, so that a fault does
-/// not change the node's type.
-pub(crate) fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> BTreeMap<String, String> {
-    let mut labels = BTreeMap::new();
-    let all = devices.collect_vec();
-    let counted = all.iter().copied().filter(|device| !device.is_passed_over(all.iter().copied()));
-    let installed = counted.clone().filter(|device| device.is_physical()).counts_by(|device| device.kind);
-    labels.extend(installed.into_iter().map(|(kind, count)| (key(kind, "installed"), count.to_string())));
-    let present = counted.filter(|device| device.sysfs.is_some() && device.health().state != HealthState::Missing);
-    for (kind, mut devices) in present.into_group_map_by(|device| device.kind) {
-        // Many a NIC has no cable on purpose, and is no part of what the node offers.
-        if devices.iter().any(|device| device.is_nic() && device.usable()) {
+/// devagent's labels for each kind of device. The counts are of usable devices. An unhealthy device
+/// still contributes to the other labels, so that a fault does not change the node's type.
+pub(crate) fn own(devices: &[&Device]) -> Labels {
+    let by_kind = without_lesser(devices)
+        .into_iter()
+        .into_group_map_by(|device| device.kind);
+
+    let mut labels = Labels::new();
+    for (kind, mut devices) in by_kind {
+        let installed = devices.iter().filter(|device| device.is_physical()).count();
+        if installed > 0 {
+            labels.insert(key(kind, "installed"), installed.to_string());
+        }
+
+        devices.retain(|device| {
+            device.sysfs.is_some() && device.health().state != HealthState::Missing
+        });
+        // Many NICs have no cable on purpose, and are no part of what the node offers.
+        if devices
+            .iter()
+            .any(|device| device.is_nic() && device.usable())
+        {
             devices.retain(|device| device.usable());
         }
-        let common = |fact: fn(&Device) -> Option<String>| match devices
-            .iter()
-            .filter_map(|device| fact(device))
-            .all_equal_value()
-        {
-            Ok(value) => Some(value),
-            Err(differing) => differing.map(|_| MIXED.to_owned()),
-        };
-        let facts = [
-            ("count", Some(devices.iter().filter(|device| device.usable()).count().to_string())),
-            ("vendor", common(|device| device.vendor.map(|vendor| vendor.to_string()))),
-            ("model", common(|device| device.model.clone())),
-            ("memory", common(|device| device.memory_bytes.map(|bytes| (bytes >> 20).to_string()))),
-            ("driver", common(|device| device.driver.clone())),
-            ("driver-version", common(|device| device.driver_version.clone())),
-            ("fabric", common(fabric)),
-            ("clique", common(Device::clique)),
-            ("profile", common(|device| device.partition.as_ref()?.profile.clone())),
-            ("card", common(|device| device.card_model().map(str::to_owned)).filter(|_| kind == Kind::Gpu)),
-            ("architecture", common(|device| device.architecture.clone())),
-            ("compute-capability", common(|device| device.compute_capability.clone())),
-            (
-                "driver-major",
-                common(|device| {
-                    Some(device.driver_version.as_ref()?.split('.').next()?.parse::<u32>().ok()?.to_string())
-                }),
-            ),
-            ("slots", common(|device| device.policy.slots.map(|slots| slots.to_string()))),
-            ("cores", common(|device| device.units.map(|units| units.to_string()))),
-            ("rate-gbps", common(|device| device.nic.as_ref()?.rate_gbps().map(|rate| rate.to_string()))),
-            ("largest-free-group", grouping::sizes(&devices).last().map(u32::to_string)),
-        ];
-        let profiles = devices
-            .iter()
-            .filter_map(|device| Some((quote::label(device.partition.as_ref()?.profile.as_ref()?), device.usable())))
-            .into_group_map();
-        let counts = profiles.into_iter().map(|(profile, usable)| {
-            (
-                key(kind, &format!("profile.{profile}")),
-                usable.into_iter().filter(|&is_usable| is_usable).count().to_string(),
-            )
-        });
-        labels.extend(counts.filter(|(key, _)| is_key(key)));
-        let values = facts.into_iter().filter_map(|(name, value)| Some((key(kind, name), quote::label(&value?))));
-        labels.extend(values.filter(|(_, value)| !value.is_empty()));
+        if !devices.is_empty() {
+            add_profile_counts(&mut labels, kind, &devices);
+            add_facts(&mut labels, kind, &devices);
+        }
     }
     labels
+}
+
+/// Leaves out the lesser devices that are beside a real card.
+fn without_lesser<'a>(devices: &[&'a Device]) -> Vec<&'a Device> {
+    devices
+        .iter()
+        .copied()
+        .filter(|device| !device.is_passed_over(devices.iter().copied()))
+        .collect()
+}
+
+/// Adds the number of usable partitions of each profile.
+fn add_profile_counts(labels: &mut Labels, kind: Kind, devices: &[&Device]) {
+    let mut counts: BTreeMap<String, usize> = BTreeMap::new();
+    for device in devices {
+        let Some(profile) = profile(device) else {
+            continue;
+        };
+        let count = counts.entry(quote::label(&profile)).or_default();
+        if device.usable() {
+            *count += 1;
+        }
+    }
+
+    for (profile, count) in counts {
+        let key = key(kind, &format!("profile.{profile}"));
+        if is_key(&key) {
+            labels.insert(key, count.to_string());
+        }
+    }
+}
+
+/// Adds a label for each fact that is known of these devices.
+fn add_facts(labels: &mut Labels, kind: Kind, devices: &[&Device]) {
+    let usable = devices.iter().filter(|device| device.usable()).count();
+    let largest_group = grouping::sizes(devices).pop();
+    let facts = [
+        ("count", Some(usable.to_string())),
+        ("vendor", common(devices, |device| device.vendor)),
+        ("model", common(devices, |device| device.model.as_ref())),
+        ("memory", common(devices, memory_mib)),
+        ("driver", common(devices, |device| device.driver.as_ref())),
+        (
+            "driver-version",
+            common(devices, |device| device.driver_version.as_ref()),
+        ),
+        ("fabric", common(devices, fabric)),
+        ("clique", common(devices, Device::clique)),
+        ("profile", common(devices, profile)),
+        ("card", common(devices, gpu_card_model)),
+        (
+            "architecture",
+            common(devices, |device| device.architecture.as_ref()),
+        ),
+        (
+            "compute-capability",
+            common(devices, |device| device.compute_capability.as_ref()),
+        ),
+        ("driver-major", common(devices, driver_major)),
+        ("slots", common(devices, |device| device.policy.slots)),
+        ("cores", common(devices, |device| device.units)),
+        (
+            "rate-gbps",
+            common(devices, |device| device.nic.as_ref()?.rate_gbps()),
+        ),
+        (
+            "largest-free-group",
+            largest_group.map(|size| size.to_string()),
+        ),
+    ];
+
+    for (name, value) in facts {
+        let value = quote::label(&value.unwrap_or_default());
+        if !value.is_empty() {
+            labels.insert(key(kind, name), value);
+        }
+    }
+}
+
+/// The value of a fact among the devices for which it is known, or [`MIXED`] if they differ.
+fn common<'a, T: ToString>(
+    devices: &[&'a Device],
+    fact: impl Fn(&'a Device) -> Option<T>,
+) -> Option<String> {
+    let mut values = devices
+        .iter()
+        .copied()
+        .filter_map(fact)
+        .map(|value| value.to_string());
+    let first = values.next()?;
+    if values.all(|value| value == first) {
+        Some(first)
+    } else {
+        Some(MIXED.to_owned())
+    }
+}
+
+fn memory_mib(device: &Device) -> Option<u64> {
+    Some(device.memory_bytes? >> 20)
+}
+
+fn profile(device: &Device) -> Option<String> {
+    device.partition.as_ref()?.profile.clone()
+}
+
+fn gpu_card_model(device: &Device) -> Option<&str> {
+    if device.kind == Kind::Gpu {
+        device.card_model()
+    } else {
+        None
+    }
+}
+
+fn driver_major(device: &Device) -> Option<u32> {
+    let major = device.driver_version.as_ref()?.split('.').next()?;
+    major.parse().ok()
+}
+
+/// A NIC's fabric, or the kind of link that joins an accelerator to others.
+pub(crate) fn fabric(device: &Device) -> Option<String> {
+    let name = match device.nic.as_ref().and_then(|nic| nic.fabric) {
+        Some(fabric) => fabric.to_string(),
+        None => device.links.first()?.kind.to_string(),
+    };
+    Some(name.to_ascii_lowercase().replace('-', ""))
 }
 
 pub(crate) fn key(kind: Kind, fact: &str) -> String {
     format!("{DOMAIN}/{kind}.{fact}")
 }
 
-/// Whether a key is of the form that [`of`] gives, so that other labels in the domain are left alone.
+/// Whether a key is of the form that [`own`] gives, so that other labels in the domain are left
+/// alone.
 pub(crate) fn is_own(label: &str) -> bool {
     Kind::iter().any(|kind| label.starts_with(&key(kind, "")))
 }
-
-/// A NIC's fabric, or what joins accelerators.
-pub(crate) fn fabric(device: &Device) -> Option<String> {
-    let of_nic = device.nic.as_ref().and_then(|nic| nic.fabric).map(|fabric| fabric.to_string());
-    let name = of_nic.or_else(|| device.links.first().map(|link| link.kind.to_string()))?;
-    Some(name.to_ascii_lowercase().replace('-', ""))
-}
-
-pub(crate) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";

@@ -1,10 +1,13 @@
 //! Extended resources: the name under which each device is offered, and how many times.
 
 use devagent_catalog::{Device, Fabric, Grouping, Held, Inventory, Kind, Selector, Tenancy, place};
+use itertools::Itertools;
 use strum::IntoEnumIterator;
 
+use crate::quote;
 use crate::settings::kubernetes::{KubernetesSettings, NicPool, PartitionStrategy};
 
+/// How many pods may share a NIC, unless the config says otherwise.
 pub(crate) const NIC_SLOTS: u32 = 64;
 const PARTITION: &str = "partition";
 
@@ -16,108 +19,177 @@ pub(crate) enum Division {
 }
 
 impl KubernetesSettings {
-    /// `served` are all the devices that the node offers.
+    /// The name under which a device is offered. `served` are all the devices that the node offers.
     pub(crate) fn resource(&self, device: &Device, served: &[&Device]) -> String {
-        let class = device.class();
-        // A pod that asks for a card must not get a part of one.
-        let namesakes = served.iter().copied().filter(|other| other.class() == class);
-        let name = match device.unit_class() {
-            _ if self.counts_as_card(device, served) => {
-                format!("{}/{}", class.split('/').next().unwrap_or_default(), device.kind)
-            }
-            Some(unit_class) if self.neuron_cores => unit_class.to_owned(),
-            _ if device.is_partition_beside_card(namesakes) => partition_class(device),
-            _ => class,
-        };
-        self.renamed(name)
+        self.renamed(&self.default_resource(device, served))
     }
 
-    /// Whether it is a partition that the `single` strategy offers under the name of a card. Beside a whole card or
-    /// another profile it is not, since a pod could then get less than it meant.
-    pub(crate) fn counts_as_card(&self, device: &Device, served: &[&Device]) -> bool {
-        let profile = |device: &Device| device.partition.as_ref().map(|partition| partition.profile.clone());
-        let mut kin = served
+    fn default_resource(&self, device: &Device, served: &[&Device]) -> String {
+        let class = device.class();
+        if self.counts_as_card(device, served) {
+            return format!("{}/{}", domain_of(&class), device.kind);
+        }
+        if self.neuron_cores
+            && let Some(unit_class) = device.unit_class()
+        {
+            return unit_class.to_owned();
+        }
+
+        // A pod that asks for a card must not get a part of one.
+        let same_class = served
             .iter()
-            .filter(|other| other.family == device.family && !other.is_passed_over(served.iter().copied()));
-        self.mig_strategy == PartitionStrategy::Single
-            && device.partition.is_some()
-            && kin.all(|other| profile(other) == profile(device))
+            .copied()
+            .filter(|other| other.class() == class);
+        if device.is_partition_beside_card(same_class) {
+            return partition_class(device);
+        }
+        class
+    }
+
+    /// Whether the device is a partition that the `single` strategy offers under the name of a
+    /// card. That is not done beside a whole card or another profile, since a pod could then get
+    /// less than it meant.
+    pub(crate) fn counts_as_card(&self, device: &Device, served: &[&Device]) -> bool {
+        if self.mig_strategy != PartitionStrategy::Single {
+            return false;
+        }
+        let Some(own) = &device.partition else {
+            return false;
+        };
+
+        served
+            .iter()
+            .filter(|other| other.family == device.family)
+            .filter(|other| !other.is_passed_over(served.iter().copied()))
+            .all(|other| {
+                other
+                    .partition
+                    .as_ref()
+                    .is_some_and(|partition| partition.profile == own.profile)
+            })
     }
 
     /// The first of the config's pools that has this NIC.
     pub(crate) fn pool_of(&self, device: &Device, inventory: &Inventory) -> Option<&NicPool> {
-        let has = |pool: &&NicPool| {
-            pool.selector
-                .split(',')
-                .any(|term| Selector::parse(term.trim(), inventory).is_ok_and(|selector| selector.matches(device)))
-        };
-        self.pools.iter().filter(|_| device.is_nic() && !device.is_set_aside()).find(has)
+        if !device.is_nic() || device.is_set_aside() {
+            return None;
+        }
+        self.pools
+            .iter()
+            .find(|pool| is_in_pool(device, pool, inventory))
     }
 
-    /// Every name under which a pod might hold this device, given to it by us or by a vendor's plugin or DRA driver.
+    /// Every name under which a pod might hold this device, whether it has the device from devagent
+    /// or from a vendor's plugin or DRA driver.
     pub(crate) fn possible_resources(&self, device: &Device) -> Vec<String> {
         let class = device.class();
-        // Vendors' plugins also offer partitions and shares under these names, and Neuron under a retired one.
-        let domain = class.split('/').next().unwrap_or_default();
-        let plain =
-            (!device.is_nic()).then(|| [format!("{domain}/gpu"), format!("{class}.shared"), format!("{class}device")]);
-        let of_partition = device.partition.as_ref().map(|_| partition_class(device));
-        let names = [Some(class.clone()), device.unit_class().map(str::to_owned), of_partition].into_iter().flatten();
-        let vendors = plain.into_iter().flatten().chain(device.dra_driver().map(str::to_owned));
-        names.flat_map(|name| [self.renamed(name.clone()), name]).chain(vendors).collect()
+        let mut default_names = vec![class.clone()];
+        if let Some(unit_class) = device.unit_class() {
+            default_names.push(unit_class.to_owned());
+        }
+        if device.partition.is_some() {
+            default_names.push(partition_class(device));
+        }
+
+        let mut names = Vec::new();
+        for name in default_names {
+            names.push(self.renamed(&name));
+            names.push(name);
+        }
+
+        // Vendors' plugins also offer partitions and shares under the first two of these names. The
+        // third is a name that Neuron has retired.
+        if !device.is_nic() {
+            names.push(format!("{}/gpu", domain_of(&class)));
+            names.push(format!("{class}.shared"));
+            names.push(format!("{class}device"));
+        }
+        if let Some(driver) = device.dra_driver() {
+            names.push(driver.to_owned());
+        }
+        names
     }
 
-    /// The DeviceClass that has it under DRA, less the domain.
+    /// The DeviceClass that the device is in under DRA, without the domain.
     pub(crate) fn device_class(&self, device: &Device) -> String {
         match self.division(device) {
             Division::Units(_) => class_of_units(device.kind),
-            _ if device.partition.is_some() => PARTITION.to_owned(),
+            Division::Slots(_) if device.partition.is_some() => PARTITION.to_owned(),
             Division::Slots(_) => device.kind.to_string(),
         }
     }
 
-    fn renamed(&self, name: String) -> String {
-        self.rename.get(&name).map_or(name, |name| name.0.clone())
+    fn renamed(&self, name: &str) -> String {
+        match self.rename.get(name) {
+            Some(new_name) => new_name.0.clone(),
+            None => name.to_owned(),
+        }
     }
 
     pub(crate) fn division(&self, device: &Device) -> Division {
-        let is_efa = device.nic.as_ref().is_some_and(|nic| nic.fabric == Some(Fabric::Efa));
-        let slots = match device.tenancy() {
-            Tenancy::Single(_) if self.neuron_cores && device.unit_class().is_some() => {
-                return Division::Units(device.units.unwrap_or(0));
-            }
-            Tenancy::Single(_) => 1,
+        let offers_units = self.neuron_cores && device.unit_class().is_some();
+        match device.tenancy() {
+            Tenancy::Single(_) if offers_units => Division::Units(device.units.unwrap_or(0)),
+            Tenancy::Single(_) => Division::Slots(1),
             // Pods expect an EFA to themselves, as under the vendor's plugin.
-            Tenancy::Shared if is_efa => 1,
-            Tenancy::Shared => device.policy.slots.unwrap_or(NIC_SLOTS),
-            Tenancy::Shareable => device.policy.slots.unwrap_or(1),
-        };
-        Division::Slots(slots)
+            Tenancy::Shared if is_efa(device) => Division::Slots(1),
+            Tenancy::Shared => Division::Slots(device.policy.slots.unwrap_or(NIC_SLOTS)),
+            Tenancy::Shareable => Division::Slots(device.policy.slots.unwrap_or(1)),
+        }
     }
+}
+
+pub(crate) fn is_efa(device: &Device) -> bool {
+    device
+        .nic
+        .as_ref()
+        .is_some_and(|nic| nic.fabric == Some(Fabric::Efa))
+}
+
+/// A term that cannot be resolved on this node matches nothing.
+fn is_in_pool(device: &Device, pool: &NicPool, inventory: &Inventory) -> bool {
+    pool.selector.split(',').any(|term| {
+        Selector::parse(term.trim(), inventory).is_ok_and(|selector| selector.matches(device))
+    })
+}
+
+/// `amd.com` for `amd.com/gpu`.
+fn domain_of(class: &str) -> &str {
+    class.split('/').next().unwrap_or_default()
 }
 
 fn class_of_units(kind: Kind) -> String {
     format!("{kind}core")
 }
 
-/// Every DeviceClass that a device can be in, less the domain.
+/// Every DeviceClass that a device can be in, without the domain.
 pub fn device_classes() -> Vec<String> {
-    let of_units = Kind::iter().filter(|kind| kind.has_units()).map(class_of_units);
-    Kind::iter().map(|kind| kind.to_string()).chain(of_units).chain([PARTITION.to_owned()]).collect()
+    let mut classes = Kind::iter().map(|kind| kind.to_string()).collect_vec();
+    classes.extend(
+        Kind::iter()
+            .filter(|kind| kind.has_units())
+            .map(class_of_units),
+    );
+    classes.push(PARTITION.to_owned());
+    classes
 }
 
 /// `amd.com/cpx_nps4`, as the vendor's plugin names partitions beside whole cards.
 fn partition_class(device: &Device) -> String {
-    let class = device.class();
-    let domain = class.split('/').next().unwrap_or_default();
-    let profile = device.partition.as_ref().and_then(|partition| partition.profile.as_deref()).map(crate::quote::label);
-    format!("{domain}/{}", profile.as_deref().filter(|profile| !profile.is_empty()).unwrap_or("partition"))
+    let profile = device
+        .partition
+        .as_ref()
+        .and_then(|partition| partition.profile.as_deref());
+    let label = quote::label(profile.unwrap_or_default());
+    let name = if label.is_empty() { PARTITION } else { &label };
+    format!("{}/{name}", domain_of(&device.class()))
 }
 
-/// The rule by which a runtime would reject this set. Manifests that ask for three Gaudi cards run under the vendor's
-/// plugin, and so they do here.
+/// The rule by which a runtime would reject this set of devices. A grouping that is only preferred
+/// does not count: manifests that ask for three Gaudi cards run under the vendor's plugin, and so
+/// they do here.
 pub(crate) fn runtime_objection(held: &[Held<'_>]) -> Option<String> {
-    let strict: Vec<Held<'_>> =
-        held.iter().filter(|held| !matches!(held.device.grouping(), Grouping::PreferAligned(_))).cloned().collect();
+    let mut strict = held.to_vec();
+    strict.retain(|held| !matches!(held.device.grouping(), Grouping::PreferAligned(_)));
     place::broken_rule(&strict)
 }

@@ -1,30 +1,42 @@
 //! `compose`: a file to merge into a project with a second `-f`.
 
+use devagent_catalog::Mount;
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::formats::container::engine::mapping;
 use crate::quote::{self, without_empty};
 use crate::render::RenderContext;
 use crate::shared::bundle::Bundle;
 
 pub(crate) fn render(context: &mut RenderContext<'_>) -> String {
-    let bundle = Bundle::of(context);
-    // Where Compose may create the source, it hands Docker the short form, which cannot hold a colon.
-    let long_forms = bundle.long_mounts().map(|mount| {
-        json!({"type": "bind", "source": mount.host, "target": mount.container, "read_only": !mount.writable, "bind": {"create_host_path": false}})
-    });
-    let service = json!({
-        "devices": bundle.nodes.iter().map(mapping).chain(bundle.cdi_names.clone()).collect_vec(),
+    let bundle = Bundle::for_engine(context);
+    let mut volumes = bundle.binds().into_iter().map(Value::from).collect_vec();
+    volumes.extend(bundle.long_mounts().map(long_volume));
+
+    let name = context.options.service.as_deref().unwrap_or("app");
+    let service = without_empty(json!({
+        "devices": bundle.devices(),
         "environment": bundle.env,
-        "volumes": bundle.binds().into_iter().map(Into::into).chain(long_forms).collect_vec(),
-        "group_add": bundle.groups.iter().map(u32::to_string).collect_vec(),
+        "volumes": volumes,
+        "group_add": bundle.group_ids(),
         "cap_add": bundle.capabilities(),
         "runtime": bundle.runtime,
-    });
-    let name = context.options.service.as_deref().unwrap_or("app");
+    }));
+
     // Compose expands `$` even inside quotes.
-    quote::yaml(&json!({"services": {name: without_empty(service)}})).replace('$', "$$")
+    quote::yaml(&json!({"services": {name: service}})).replace('$', "$$")
+}
+
+/// `create_host_path` is off because Compose otherwise hands Docker the short form, which cannot
+/// hold a colon.
+fn long_volume(mount: &Mount) -> Value {
+    json!({
+        "type": "bind",
+        "source": mount.host,
+        "target": mount.container,
+        "read_only": !mount.writable,
+        "bind": {"create_host_path": false},
+    })
 }
 
 #[cfg(test)]

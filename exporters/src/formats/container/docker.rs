@@ -2,7 +2,7 @@
 
 use devagent_catalog::Mount;
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::formats::container::engine::mapping;
 use crate::quote::{self, pretty, without_empty};
@@ -10,65 +10,89 @@ use crate::render::{Options, RenderContext, Subject};
 use crate::settings::Settings;
 use crate::shared::bundle::{Bundle, nodes};
 
+/// One value for `--device` on each line.
 pub(crate) fn device_list(context: &mut RenderContext<'_>) -> String {
-    nodes(context.usable_together().iter().map(|held| held.device)).iter().map(|node| mapping(node) + "\n").collect()
+    let held = context.usable_together();
+    nodes(&held)
+        .iter()
+        .map(|node| mapping(node) + "\n")
+        .collect()
 }
 
 /// The options for `docker run`, and any warnings.
 pub fn arguments(subject: &Subject<'_>, settings: &Settings) -> (Vec<String>, Vec<String>) {
-    let mut context = RenderContext { subject, settings, options: &Options::default(), warnings: Vec::new() };
-    (options(&Bundle::of(&mut context)), context.warnings)
+    let options = Options::default();
+    let mut context = RenderContext::new(subject, settings, &options);
+    let bundle = Bundle::for_engine(&mut context);
+    (run_options(&bundle), context.warnings)
 }
 
-fn options(bundle: &Bundle) -> Vec<String> {
-    let long_form = |mount: &Mount| {
-        format!(
-            "type=bind,source={},target={}{}",
-            mount.host,
-            mount.container,
-            if mount.writable { "" } else { ",readonly" }
-        )
-    };
-    let options: [(&str, Vec<String>); 7] = [
-        ("--device", bundle.nodes.iter().map(mapping).chain(bundle.cdi_names.clone()).collect()),
+/// The options for `docker run`, quoted for a shell.
+pub(crate) fn command_line(context: &mut RenderContext<'_>) -> String {
+    quote::shell_line(&run_options(&Bundle::for_engine(context)))
+}
+
+fn run_options(bundle: &Bundle) -> Vec<String> {
+    let repeated_options = [
+        ("--device", bundle.devices()),
         ("--env", bundle.env_entries()),
         ("--volume", bundle.binds()),
-        ("--mount", bundle.long_mounts().map(long_form).collect()),
-        ("--group-add", bundle.groups.iter().map(u32::to_string).collect()),
-        ("--cap-add", bundle.capabilities().iter().map(ToString::to_string).collect()),
-        ("--runtime", Vec::from_iter(bundle.runtime.clone())),
+        ("--mount", bundle.long_mounts().map(mount_option).collect()),
+        ("--group-add", bundle.group_ids()),
+        ("--cap-add", bundle.capabilities()),
     ];
-    options
-        .into_iter()
-        .flat_map(|(flag, values)| values.into_iter().flat_map(move |value| [flag.to_owned(), value]))
-        .collect()
+
+    let mut words = Vec::new();
+    for (flag, values) in repeated_options {
+        for value in values {
+            words.extend([flag.to_owned(), value]);
+        }
+    }
+    if let Some(runtime) = &bundle.runtime {
+        words.extend(["--runtime".to_owned(), runtime.clone()]);
+    }
+    words
 }
 
-pub(crate) fn command_line(context: &mut RenderContext<'_>) -> String {
-    options(&Bundle::of(context)).iter().map(|word| quote::shell(word)).join(" ") + "\n"
+fn mount_option(mount: &Mount) -> String {
+    let Mount {
+        host, container, ..
+    } = mount;
+    let flag = if mount.writable { "" } else { ",readonly" };
+    format!("type=bind,source={host},target={container}{flag}")
 }
 
-/// The body of `POST /containers/create`, less the image.
+/// The body of `POST /containers/create`, without the image.
 pub(crate) fn create_body(context: &mut RenderContext<'_>) -> String {
-    let bundle = Bundle::of(context);
-    // The defaults for these three are the CLI's, not the daemon's.
-    let devices = bundle
-        .nodes
-        .iter()
-        .map(|node| json!({"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rwm"}));
-    let mounts = bundle.long_mounts().map(
-        |mount| json!({"Type": "bind", "Source": mount.host, "Target": mount.container, "ReadOnly": !mount.writable}),
-    );
-    let host = json!({
-        "Devices": devices.collect_vec(),
-        "DeviceRequests": (!bundle.cdi_names.is_empty()).then(|| json!([{"Driver": "cdi", "DeviceIDs": bundle.cdi_names}])),
+    let bundle = Bundle::for_engine(context);
+
+    let mut host_config = json!({
+        "Devices": bundle.nodes.iter().map(|node| api_device(node)).collect_vec(),
         "Binds": bundle.binds(),
-        "Mounts": mounts.collect_vec(),
-        "GroupAdd": bundle.groups.iter().map(u32::to_string).collect_vec(),
+        "Mounts": bundle.long_mounts().map(api_mount).collect_vec(),
+        "GroupAdd": bundle.group_ids(),
         "CapAdd": bundle.capabilities(),
         "Runtime": bundle.runtime,
     });
-    pretty(&json!({"Env": bundle.env_entries(), "HostConfig": without_empty(host)}))
+    if !bundle.cdi_names.is_empty() {
+        host_config["DeviceRequests"] = json!([{"Driver": "cdi", "DeviceIDs": bundle.cdi_names}]);
+    }
+    pretty(&json!({"Env": bundle.env_entries(), "HostConfig": without_empty(host_config)}))
+}
+
+/// All three fields are given, since only Docker's CLI has defaults for them and its daemon has
+/// none.
+fn api_device(node: &str) -> Value {
+    json!({"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rwm"})
+}
+
+fn api_mount(mount: &Mount) -> Value {
+    json!({
+        "Type": "bind",
+        "Source": mount.host,
+        "Target": mount.container,
+        "ReadOnly": !mount.writable,
+    })
 }
 
 #[cfg(test)]
@@ -79,17 +103,24 @@ mod tests {
     #[test]
     fn nics_come_first_and_each_file_once() {
         let list = rendered(&inventory_of("mi300x"), "gpu0 gpu1 mlx5_0", device_list);
-        let files = list.lines().map(|line| line.split(':').next().unwrap()).join(" ");
+        let files = list
+            .lines()
+            .map(|line| line.split(':').next().unwrap())
+            .join(" ");
         assert_eq!(
             files,
-            "/dev/infiniband/uverbs1 /dev/infiniband/rdma_cm /dev/dri/card1 /dev/dri/card9 /dev/dri/renderD128 /dev/dri/renderD136 /dev/kfd"
+            "/dev/infiniband/uverbs1 /dev/infiniband/rdma_cm /dev/dri/card1 /dev/dri/card9 \
+             /dev/dri/renderD128 /dev/dri/renderD136 /dev/kfd"
         );
     }
 
     #[test]
     fn only_rdma_gets_the_right_to_lock_memory() {
         let inventory = inventory_of("hl205");
-        assert_eq!(parsed(&rendered(&inventory, "mlx5_0", create_body))["HostConfig"]["CapAdd"], json!(["IPC_LOCK"]));
+        assert_eq!(
+            parsed(&rendered(&inventory, "mlx5_0", create_body))["HostConfig"]["CapAdd"],
+            json!(["IPC_LOCK"])
+        );
         assert!(!rendered(&inventory, "accel0", command_line).contains("--cap-add"));
     }
 }

@@ -5,11 +5,17 @@ use devagent_catalog::Mount;
 use crate::render::RenderContext;
 use crate::shared::bundle::{Bundle, access};
 
+/// RDMA pins memory. This capability lifts the limit on that, and unlike a raised `memlock` any
+/// engine may grant it.
+const LOCK_MEMORY: &str = "IPC_LOCK";
+
 impl Bundle {
-    pub(crate) fn of(context: &mut RenderContext<'_>) -> Self {
+    /// The bundle for the devices that are being rendered. Its warnings move to the context.
+    pub(super) fn for_engine(context: &mut RenderContext<'_>) -> Self {
+        let held = context.usable_together();
         let mut bundle = Self::new(
             context.subject.inventory,
-            &context.usable_together(),
+            &held,
             context.settings.containers.driver_files,
             context.subject.preferences,
         );
@@ -17,30 +23,45 @@ impl Bundle {
         bundle
     }
 
-    /// `HOST:CONTAINER:ro`, or `:rw`, for each mount that this form can express.
-    pub(super) fn binds(&self) -> Vec<String> {
-        let plain = self.mounts.iter().filter(|mount| !has_colon(mount));
-        plain.map(|mount| format!("{}:{}:{}", mount.host, mount.container, access(mount))).collect()
+    /// The values for `--device`: the device files, and then the vendor's CDI names.
+    pub(super) fn devices(&self) -> Vec<String> {
+        let files = self.nodes.iter().map(|node| mapping(node));
+        files.chain(self.cdi_names.iter().cloned()).collect()
     }
 
-    /// The other mounts, which need an engine's long form.
+    /// `HOST:CONTAINER:ro`, or `:rw`, for each mount that this short form can express.
+    pub(super) fn binds(&self) -> Vec<String> {
+        self.mounts
+            .iter()
+            .filter(|mount| !has_colon(mount))
+            .map(|mount| format!("{}:{}:{}", mount.host, mount.container, access(mount)))
+            .collect()
+    }
+
+    /// The mounts that need an engine's long form.
     pub(super) fn long_mounts(&self) -> impl Iterator<Item = &Mount> {
         self.mounts.iter().filter(|mount| has_colon(mount))
     }
 
-    pub(super) fn capabilities(&self) -> &'static [&'static str] {
-        if self.locks_memory { &[LOCK_MEMORY] } else { &[] }
+    pub(super) fn group_ids(&self) -> Vec<String> {
+        self.groups.iter().map(u32::to_string).collect()
+    }
+
+    pub(super) fn capabilities(&self) -> Vec<String> {
+        if self.locks_memory {
+            vec![LOCK_MEMORY.to_owned()]
+        } else {
+            Vec::new()
+        }
     }
 }
-
-/// RDMA pins memory. The capability lifts the limit, and unlike a raised `memlock` any engine may grant it.
-const LOCK_MEMORY: &str = "IPC_LOCK";
 
 fn has_colon(mount: &Mount) -> bool {
     mount.host.contains(':') || mount.container.contains(':')
 }
 
-/// `HOST:CONTAINER:rwm`. A node keeps its name, since libraries look it up by the host's numbers in sysfs.
-pub(super) fn mapping(node: &String) -> String {
+/// `HOST:CONTAINER:rwm`. A device file keeps its name in the container, since libraries look it up
+/// by the host's numbers in sysfs.
+pub(super) fn mapping(node: &str) -> String {
     format!("{node}:{node}:rwm")
 }

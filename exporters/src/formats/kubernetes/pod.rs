@@ -2,94 +2,167 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use devagent_catalog::Owner;
+use devagent_catalog::{Device, Inventory, Owner};
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::quote;
 use crate::render::{RenderContext, RenderError};
+use crate::settings::kubernetes::{Allocatable, KubernetesSettings};
 use crate::shared::labels::{self, INSTANCE_TYPE};
 use crate::shared::resources::Division;
 
 pub(crate) fn render(context: &mut RenderContext<'_>) -> Result<String, RenderError> {
-    let node = &context.subject.inventory.node;
+    let inventory = context.subject.inventory;
     let settings = &context.settings.kubernetes;
-    let (cpus, memory) = node
-        .cpus
-        .zip(node.memory_bytes)
-        .ok_or_else(|| RenderError("the node's CPUs or memory are unknown".to_owned()))?;
-    let mut millicpu = u64::from(cpus) * 1000;
-    let mut bytes = memory;
-    match context.options.allocatable {
-        Some(allocatable) => {
-            millicpu = millicpu.min(allocatable.millicpu);
-            bytes = bytes.min(allocatable.memory_bytes);
-        }
-        None => context.warnings.push(
-            "the node's allocatable resources could not be read, so the reserve may be too small for this pod to fit"
-                .to_owned(),
-        ),
-    }
+    let size = node_size(context)?;
 
-    let mut devices = context.usable_by_count().into_iter().map(|held| held.device).collect_vec();
-    // Without an agent that serves Kubernetes, devices are local.
-    let owner = if devices.iter().any(|device| device.policy.dedicated && device.policy.owner == Owner::Kubernetes) {
+    let usable = context.usable_by_count();
+    let mut devices = usable.iter().map(|held| held.device).collect_vec();
+    let owner = owner_for_pods(&devices);
+    devices.retain(|device| device.serves(owner));
+
+    // Under DRA, a pod asks for devices with claims, and not among its limits.
+    let counts = if settings.is_dra {
+        BTreeMap::new()
+    } else {
+        device_counts(&devices, owner, inventory, settings)
+    };
+
+    let megabytes = size.memory_bytes / 1_000_000;
+    let limits = quantities(&counts, size.millicpu, megabytes);
+    let requests = quantities(
+        &counts,
+        size.millicpu.saturating_sub(settings.reserve_millicpu),
+        megabytes.saturating_sub(settings.reserve_megabytes),
+    );
+
+    let mut spec = json!({
+        "nodeSelector": node_selector(inventory, &devices),
+        "resources": {"limits": limits, "requests": requests},
+    });
+    if settings.is_dra && !devices.is_empty() {
+        add_claims(&mut spec, &devices, settings);
+    }
+    Ok(quote::yaml(&spec))
+}
+
+/// The CPU and memory that the kubelet leaves to pods or, if that is unknown, all that the node
+/// has.
+fn node_size(context: &mut RenderContext<'_>) -> Result<Allocatable, RenderError> {
+    let node = &context.subject.inventory.node;
+    let (Some(cpus), Some(memory_bytes)) = (node.cpus, node.memory_bytes) else {
+        return Err(RenderError(
+            "the node's CPUs or memory are unknown".to_owned(),
+        ));
+    };
+    let millicpu = u64::from(cpus) * 1000;
+
+    let Some(allocatable) = context.options.allocatable else {
+        context.warn(
+            "the node's allocatable resources could not be read, so the reserve may be too small \
+             for this pod to fit",
+        );
+        return Ok(Allocatable {
+            millicpu,
+            memory_bytes,
+        });
+    };
+    Ok(Allocatable {
+        millicpu: millicpu.min(allocatable.millicpu),
+        memory_bytes: memory_bytes.min(allocatable.memory_bytes),
+    })
+}
+
+/// The owner whose devices the pod asks for. Without an agent that serves Kubernetes, devices are
+/// local.
+fn owner_for_pods(devices: &[&Device]) -> Owner {
+    let serves_kubernetes = devices
+        .iter()
+        .any(|device| device.policy.dedicated && device.policy.owner == Owner::Kubernetes);
+    if serves_kubernetes {
         Owner::Kubernetes
     } else {
         Owner::Local
-    };
-    devices.retain(|device| device.serves(owner));
-    let served = context.subject.inventory.devices.iter().filter(|device| device.serves(owner)).collect_vec();
-    let mut counts: BTreeMap<String, u32> = BTreeMap::new();
-    let mut classes = BTreeSet::new();
-    for device in &devices {
-        if settings.is_dra {
-            classes.insert(settings.device_class(device));
-            continue;
-        }
-        if let Some(pool) = settings.pool_of(device, context.subject.inventory) {
+    }
+}
+
+/// How much of each extended resource a pod must ask for in order to get these devices.
+fn device_counts(
+    devices: &[&Device],
+    owner: Owner,
+    inventory: &Inventory,
+    settings: &KubernetesSettings,
+) -> BTreeMap<String, u32> {
+    let served = inventory
+        .devices
+        .iter()
+        .filter(|device| device.serves(owner))
+        .collect_vec();
+
+    let mut counts = BTreeMap::new();
+    for device in devices {
+        if let Some(pool) = settings.pool_of(device, inventory) {
             counts.insert(pool.name.0.clone(), 1);
             continue;
         }
-        *counts.entry(settings.resource(device, &served)).or_default() += match settings.division(device) {
+
+        let count = match settings.division(device) {
             Division::Units(units) => units,
             // One slot of a shared NIC gives the NIC, and other pods keep theirs.
             Division::Slots(_) if device.is_nic() => 1,
             Division::Slots(slots) => slots,
         };
+        let resource = settings.resource(device, &served);
+        *counts.entry(resource).or_default() += count;
     }
-    let amounts = |millicpu: u64, megabytes: u64| {
-        let devices = counts.iter().map(|(name, count)| (name.clone(), count.to_string()));
-        BTreeMap::from_iter(
-            devices.chain([("cpu".to_owned(), format!("{millicpu}m")), ("memory".to_owned(), format!("{megabytes}M"))]),
-        )
-    };
-    let megabytes = bytes / 1_000_000;
-    let requests = amounts(
-        millicpu.saturating_sub(settings.reserve_millicpu),
-        megabytes.saturating_sub(settings.reserve_megabytes),
-    );
+    counts
+}
 
-    let mut selector = labels::of(context.subject.inventory.devices.iter());
-    selector.retain(|key, _| {
-        devices.iter().any(|device| {
-            !device.is_nic() && ["model", "profile"].iter().any(|fact| *key == labels::key(device.kind, fact))
-        })
-    });
-    if let Some(name) = &node.instance_type {
-        selector = BTreeMap::from([(INSTANCE_TYPE.to_owned(), quote::label(name))]);
+/// The value of `limits` or of `requests`.
+fn quantities(
+    device_counts: &BTreeMap<String, u32>,
+    millicpu: u64,
+    megabytes: u64,
+) -> BTreeMap<String, String> {
+    let mut quantities = BTreeMap::new();
+    for (name, count) in device_counts {
+        quantities.insert(name.clone(), count.to_string());
     }
-    let mut spec =
-        json!({"nodeSelector": selector, "resources": {"limits": amounts(millicpu, megabytes), "requests": requests}});
-    if !classes.is_empty() {
-        // The chart has these templates.
-        spec["resourceClaims"] = classes
-            .iter()
-            .map(|class| json!({"name": class, "resourceClaimTemplateName": format!("all-{class}")}))
-            .collect();
-        spec["resources"]["claims"] = classes.iter().map(|class| json!({"name": class})).collect();
+    quantities.insert("cpu".to_owned(), format!("{millicpu}m"));
+    quantities.insert("memory".to_owned(), format!("{megabytes}M"));
+    quantities
+}
+
+/// Selects nodes by their instance type or, where there is none, by the model and profile of these
+/// accelerators.
+fn node_selector(inventory: &Inventory, devices: &[&Device]) -> BTreeMap<String, String> {
+    if let Some(instance_type) = &inventory.node.instance_type {
+        return BTreeMap::from([(INSTANCE_TYPE.to_owned(), quote::label(instance_type))]);
     }
-    Ok(quote::yaml(&spec))
+
+    let mut wanted_keys = BTreeSet::new();
+    for device in devices.iter().filter(|device| !device.is_nic()) {
+        wanted_keys.insert(labels::key(device.kind, "model"));
+        wanted_keys.insert(labels::key(device.kind, "profile"));
+    }
+
+    let mut selector = labels::own(&inventory.devices.iter().collect_vec());
+    selector.retain(|key, _| wanted_keys.contains(key));
+    selector
+}
+
+/// Claims all devices of each DeviceClass, by way of the templates that the Helm chart has.
+fn add_claims(spec: &mut Value, devices: &[&Device], settings: &KubernetesSettings) {
+    let classes: BTreeSet<String> = devices
+        .iter()
+        .map(|device| settings.device_class(device))
+        .collect();
+    spec["resourceClaims"] = classes
+        .iter()
+        .map(|class| json!({"name": class, "resourceClaimTemplateName": format!("all-{class}")}))
+        .collect();
+    spec["resources"]["claims"] = classes.iter().map(|class| json!({"name": class})).collect();
 }
 
 #[cfg(test)]
@@ -100,7 +173,11 @@ mod tests {
     #[test]
     fn requests_are_the_limits_less_the_reserve() {
         let pod = rendered(&inventory_of("inf1.6xlarge"), "all", render).unwrap();
-        let cpus = pod.lines().filter(|line| line.contains("cpu:")).map(str::trim).collect_vec();
+        let cpus = pod
+            .lines()
+            .filter(|line| line.contains("cpu:"))
+            .map(str::trim)
+            .collect_vec();
         assert_eq!(cpus, ["cpu: \"24000m\"", "cpu: \"23900m\""]);
         assert_eq!(pod.matches("aws.amazon.com/neuron: \"4\"").count(), 2);
     }

@@ -1,4 +1,5 @@
-//! Runs one call to Kubernetes for a command, which otherwise needs no async runtime.
+//! Runs one call to the agent or to Kubernetes for a command, which has no async runtime of its
+//! own.
 
 use crate::base::failure::{Code, Result};
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use devagent_catalog::{Device, Inventory, SelectError, Selector};
-use ureq_proto::http::Method;
+use hyper::Method;
 
 use crate::base::failure::{Code, Result};
 use crate::cli::terminal;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use ureq_proto::http::Method;
+use hyper::Method;
 
 use crate::base::failure::Result;
 use crate::base::time::parse_time;

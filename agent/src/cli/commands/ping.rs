@@ -2,7 +2,7 @@
 
 use clap::Args;
 use devagent_catalog::text;
-use ureq_proto::http::Method;
+use hyper::Method;
 
 use crate::base::failure::{Code, Result};
 use crate::client::backend;

@@ -5,7 +5,6 @@
 //! queue.
 
 mod leases;
-mod pace;
 mod place;
 mod presence;
 pub(super) mod wait;

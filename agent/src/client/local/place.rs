@@ -1,15 +1,10 @@
 //! Where a waiter with no agent stands in the queue, and so what it has to look out for.
 
-use std::iter;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use itertools::Itertools;
-
-use crate::client::local::pace::Pace;
 use crate::client::local::presence::Peer;
 use crate::leases::ledger::lease::Waiter;
-use crate::leases::ledger::state::Ledger;
 use crate::leases::service::LeaseService;
 
 /// A waiter that is held back scans less often in a long queue. Every so many waiters add one
@@ -24,7 +19,6 @@ pub(super) struct Place {
     /// A new device may let it in, so it scans after this many times `health.poll`. `None` if an
     /// earlier waiter with the same request would get that device.
     scan_factor: Option<u32>,
-    pub pace: Pace,
 }
 
 impl Place {
@@ -40,7 +34,6 @@ impl Place {
                 blockers,
                 is_first: true,
                 scan_factor: Some(1),
-                pace: Pace::new(folder, Vec::new()),
             });
         }
 
@@ -50,7 +43,6 @@ impl Place {
             blockers,
             is_first: false,
             scan_factor: if has_twin { None } else { Some(scan_factor) },
-            pace: Pace::new(folder, line_ahead(ledger, &own)),
         })
     }
 
@@ -71,7 +63,7 @@ fn find_blockers(service: &mut LeaseService, folder: &Path, own: &Waiter) -> Opt
     let mut blockers = Vec::new();
     let mut absent = Vec::new();
     for waiter in waiters {
-        match Peer::find(folder, waiter) {
+        match Peer::find(folder, &waiter.ticket) {
             Some(peer) => blockers.push(peer),
             None => absent.push(waiter.ticket.clone()),
         }
@@ -84,38 +76,4 @@ fn find_blockers(service: &mut LeaseService, folder: &Path, own: &Waiter) -> Opt
         service.leave_queue(ticket);
     }
     None
-}
-
-/// The tickets of a line of waiters that will be served before this one. That is the line for the
-/// least wanted of its devices, or the line of those with the same request if that is longer.
-fn line_ahead(ledger: &Ledger, own: &Waiter) -> Vec<String> {
-    let queue = &ledger.queue;
-    // A waiter inside another lease or job keeps no device from this one.
-    let earlier = queue
-        .from(0)
-        .take_while(|waiter| waiter.ticket != own.ticket)
-        .filter(|waiter| waiter.parent == own.parent && waiter.audience == own.audience)
-        .collect_vec();
-
-    let mut lines = Vec::new();
-    for device in &own.wanted {
-        lines.push(
-            earlier
-                .iter()
-                .copied()
-                .filter(|waiter| waiter.wanted.contains(device))
-                .collect_vec(),
-        );
-    }
-    let rivals = lines.into_iter().min_by_key(Vec::len).unwrap_or_default();
-
-    let mut twins = iter::successors(queue.twin_of(own), |twin| queue.twin_of(twin)).collect_vec();
-    twins.reverse();
-
-    let line = if twins.len() > rivals.len() {
-        twins
-    } else {
-        rivals
-    };
-    line.iter().map(|waiter| waiter.ticket.clone()).collect()
 }

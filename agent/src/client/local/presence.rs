@@ -1,174 +1,157 @@
-//! Shows whether a waiter with no agent is still there.
+//! Shows that a waiter with no agent is still there, and lets those behind it sleep until it goes.
 //!
-//! Each waiter has a file beside the ledger, and sets its time stamp at every poll. `/proc`
-//! shows that a waiter has been killed. Only the time stamp shows that it has been suspended for
-//! long, or has died in another PID namespace.
+//! Each waiter keeps a named pipe open. However the waiter ends, the kernel closes the pipe and
+//! wakes those who watch it. The pipe's time stamp is a heartbeat, by which a suspended waiter is
+//! passed over. Polling would not do: hundreds of waiters must then poll so rarely that the queue
+//! moves slowly, unless each one also tracks its distance from the front.
 
-use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
+
 use crate::base::failure::{Result, cannot};
-use crate::base::files;
-use crate::base::process::{self, Process};
+use crate::base::{files, process};
 use crate::leases::ledger::lease::Waiter;
 
-/// A waiter that has not polled for this long loses its place.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
-const PREFIX: &str = "waiter-";
+/// Two of these fit into [`TIMEOUT`]. Waking for the heartbeat is all that most waiters cost.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(4500);
+/// A waiter that has had no heartbeat for this long loses its place.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// This command's own file, which lasts for as long as it waits.
+/// This command's own pipe, which lasts for as long as it waits.
 pub(super) struct Presence {
     path: PathBuf,
-    file: File,
+    pipe: File,
+    last_heartbeat: SystemTime,
 }
 
 impl Presence {
     pub fn new(folder: &Path, ticket: &str) -> Result<Self> {
         let path = path(folder, ticket);
-        let file = File::create_new(&path).map_err(cannot("create", &path))?;
-        Ok(Self { path, file })
+        let mut presence = Self {
+            pipe: make_pipe(&path)?,
+            path,
+            last_heartbeat: now(),
+        };
+        presence.send_heartbeat()?;
+        Ok(presence)
     }
 
-    pub fn touch(&self) -> Result<()> {
-        self.file
-            .set_modified(now())
-            .map_err(cannot("touch", &self.path))
-    }
-
-    /// Shows those behind this waiter that it has given up its place, though it goes on polling.
-    pub fn announce_new_place(&mut self) -> Result<()> {
-        self.file
-            .write_all(b"\n")
-            .map_err(cannot("write", &self.path))?;
-        self.touch()
+    /// Whether another command may have taken this waiter out of the queue for its silence.
+    pub fn is_overdue(&self) -> bool {
+        self.last_heartbeat + 2 * HEARTBEAT < now()
     }
 
     /// Whether `devagent release` has ended this wait.
     pub fn is_removed(&self) -> bool {
         !self.path.exists()
     }
+
+    pub fn send_heartbeat(&mut self) -> Result<()> {
+        if self.is_overdue() {
+            self.wake_followers()?;
+        }
+        self.last_heartbeat = now();
+        self.pipe
+            .set_modified(self.last_heartbeat)
+            .map_err(cannot("touch", &self.path))
+    }
+
+    /// Replaces the pipe. A waiter that has lost its place comes back behind those that watch it,
+    /// and without this each would wait for the other.
+    pub fn wake_followers(&mut self) -> Result<()> {
+        if self.is_removed() {
+            return Ok(());
+        }
+        files::remove(&self.path)?;
+        self.pipe = make_pipe(&self.path)?;
+        Ok(())
+    }
 }
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        remove_file(&self.path);
+        remove_pipe(&self.path);
     }
 }
 
-/// What a waiter's file shows.
-#[derive(Clone, Copy)]
-struct Sign {
-    last_poll: SystemTime,
-    /// How often the waiter has given up its place. This is the file's length.
-    places_given_up: u64,
-}
-
-impl Sign {
-    /// `None` if the file has gone.
-    fn read(path: &Path) -> Option<Self> {
-        let file = path.metadata().ok()?;
-        Some(Self {
-            last_poll: file.modified().ok()?,
-            places_given_up: file.len(),
-        })
-    }
-
-    fn is_overdue(self) -> bool {
-        self.last_poll + TIMEOUT < now()
-    }
-}
-
-/// Another waiter, as it was last seen.
+/// Another waiter's pipe.
 pub(super) struct Peer {
-    path: PathBuf,
-    process: Option<Process>,
-    sign: Sign,
+    pipe: File,
 }
 
 impl Peer {
     /// `None` if the waiter has gone or is suspended.
-    pub fn find(folder: &Path, waiter: &Waiter) -> Option<Self> {
-        let path = path(folder, &waiter.ticket);
-        let peer = Self {
-            sign: Sign::read(&path)?,
-            path,
-            process: waiter.process,
+    pub fn find(folder: &Path, ticket: &str) -> Option<Self> {
+        let path = path(folder, ticket);
+        let flags = OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let mut peer = Self {
+            pipe: rustix::fs::open(&path, flags, Mode::empty()).ok()?.into(),
         };
-        if peer.is_dead() {
-            remove_file(&peer.path);
-            return None;
+        let has_writer = match peer.pipe.read(&mut [0]) {
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+            Ok(_) => false,
+        };
+
+        match (has_writer, peer.is_silent()) {
+            (true, false) => Some(peer),
+            (false, true) => {
+                // The waiter was killed long ago.
+                remove_pipe(&path);
+                None
+            }
+            _ => None,
         }
-        if peer.sign.is_overdue() {
-            return None;
-        }
-        Some(peer)
     }
 
-    /// Whether the waiter may have left its place since the last call.
-    pub fn may_have_left(&mut self) -> bool {
-        // This goes by the time stamp from the last call. A waiter that has lost its place may be
-        // polling again by now, at the end of the queue, and the two would wait for each other.
-        if self.sign.is_overdue() {
-            return true;
-        }
-
-        let Some(sign) = Sign::read(&self.path) else {
-            return true;
-        };
-        if sign.places_given_up != self.sign.places_given_up {
-            return true;
-        }
-        // A waiter that has polled meanwhile is not looked for in `/proc`, which costs more.
-        if sign.last_poll == self.sign.last_poll {
-            return self.is_dead();
-        }
-        self.sign = sign;
-        false
-    }
-
-    fn is_dead(&self) -> bool {
-        self.process
-            .is_some_and(|process| process.is_in_own_namespace() && !process.is_alive())
+    fn is_silent(&self) -> bool {
+        let heartbeat = self.pipe.metadata().and_then(|pipe| pipe.modified());
+        heartbeat.is_ok_and(|heartbeat| heartbeat + TIMEOUT < now())
     }
 }
 
 pub(super) fn is_present(folder: &Path, waiter: &Waiter) -> bool {
-    Peer::find(folder, waiter).is_some()
+    Peer::find(folder, &waiter.ticket).is_some()
 }
 
-/// Whether the waiter with this ticket has polled in time. This does not look for its process.
-pub(super) fn is_polling(folder: &Path, ticket: &str) -> bool {
-    Sign::read(&path(folder, ticket)).is_some_and(|sign| !sign.is_overdue())
-}
-
-/// The tickets of all waiters that have a file.
-pub(super) fn tickets(folder: &Path) -> io::Result<HashSet<String>> {
-    let mut tickets = HashSet::new();
-    for entry in fs::read_dir(folder)? {
-        if let Some(ticket) = entry?.file_name().to_string_lossy().strip_prefix(PREFIX) {
-            tickets.insert(ticket.to_owned());
-        }
-    }
-    Ok(tickets)
+/// Sleeps until one of these waiters has gone, but for at most `timeout`. Returns whether one has
+/// gone or is silent.
+pub(super) fn wait_for_departure(peers: &[Peer], timeout: Duration) -> bool {
+    let mut pipes: Vec<PollFd<'_>> = peers
+        .iter()
+        .map(|peer| PollFd::new(&peer.pipe, PollFlags::IN))
+        .collect();
+    let timeout = Timespec::try_from(timeout).unwrap_or_default();
+    // A signal interrupts the call, and only makes the pause shorter.
+    let has_closed_pipe = poll(&mut pipes, Some(&timeout)).is_ok_and(|count| count > 0);
+    has_closed_pipe || peers.iter().any(Peer::is_silent)
 }
 
 /// Has the waiter with this ticket give up, if there is one.
 pub(super) fn remove(folder: &Path, ticket: &str) {
-    remove_file(&path(folder, ticket));
+    remove_pipe(&path(folder, ticket));
 }
 
-/// A file that stays does no lasting harm, since its time stamp grows old.
-fn remove_file(path: &Path) {
+fn make_pipe(path: &Path) -> Result<File> {
+    mknodat(CWD, path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)
+        .map_err(cannot("create", path))?;
+    let pipe = File::options().read(true).write(true).open(path);
+    pipe.map_err(cannot("open", path))
+}
+
+/// A pipe that stays does no harm, since one that nobody has open counts as gone.
+fn remove_pipe(path: &Path) {
     if let Err(failure) = files::remove(path) {
         tracing::debug!("{:?}", failure.message);
     }
 }
 
 fn path(folder: &Path, ticket: &str) -> PathBuf {
-    folder.join(format!("{PREFIX}{}", ticket.replace('/', "")))
+    folder.join(format!("waiter-{}", ticket.replace('/', "")))
 }
 
 /// The uptime as a time stamp, so that setting the clock puts nobody out of the queue.
@@ -180,49 +163,28 @@ fn now() -> SystemTime {
 mod tests {
     use super::*;
 
-    fn peer_of(presence: &Presence) -> Peer {
-        presence.touch().unwrap();
-        Peer {
-            path: presence.path.clone(),
-            process: Process::of(std::process::id()),
-            sign: Sign::read(&presence.path).unwrap(),
-        }
-    }
-
-    #[test]
-    fn a_waiter_stays_until_its_file_goes() {
-        let folder = tempfile::tempdir().unwrap();
-        let presence = Presence::new(folder.path(), "a").unwrap();
-        let mut peer = peer_of(&presence);
-        assert!(!peer.may_have_left());
-        assert_eq!(
-            tickets(folder.path()).unwrap(),
-            HashSet::from(["a".to_owned()])
-        );
-
-        drop(presence);
-        assert!(peer.may_have_left());
-    }
-
     #[test]
     fn a_waiter_that_comes_back_late_wakes_those_behind_it() {
         let folder = tempfile::tempdir().unwrap();
-        let presence = Presence::new(folder.path(), "a").unwrap();
-        let mut peer = peer_of(&presence);
+        let mut presence = Presence::new(folder.path(), "a").unwrap();
+        let peers = [Peer::find(folder.path(), "a").unwrap()];
+        presence.send_heartbeat().unwrap();
+        assert!(!wait_for_departure(&peers, Duration::ZERO));
 
-        peer.sign.last_poll -= TIMEOUT + Duration::from_secs(1);
-        presence.touch().unwrap();
-        assert!(peer.may_have_left());
+        presence.last_heartbeat -= TIMEOUT;
+        assert!(presence.is_overdue());
+        presence.send_heartbeat().unwrap();
+        assert!(wait_for_departure(&peers, Duration::ZERO));
+        assert!(Peer::find(folder.path(), "a").is_some());
     }
 
     #[test]
     fn a_waiter_that_gives_up_its_place_wakes_those_behind_it() {
         let folder = tempfile::tempdir().unwrap();
         let mut presence = Presence::new(folder.path(), "a").unwrap();
-        let mut peer = peer_of(&presence);
+        let peers = [Peer::find(folder.path(), "a").unwrap()];
 
-        presence.announce_new_place().unwrap();
-        assert!(peer.may_have_left());
-        assert!(!peer_of(&presence).may_have_left());
+        presence.wake_followers().unwrap();
+        assert!(wait_for_departure(&peers, Duration::ZERO));
     }
 }

@@ -1,22 +1,25 @@
-//! Waits in the queue with no agent, by polling.
+//! Waits in the queue with no agent.
 //!
-//! A poll looks only at time stamps and processes. The request is tried again, which takes the
-//! ledger's lock, once a poll finds a change that may let it in. Only a waiter that nobody holds
-//! back looks at the holders. The others look at the waiters just before them.
+//! Only a waiter that nobody holds back polls the holders, by their files' time stamps and their
+//! processes. The others sleep until a waiter before them has gone, so that hundreds of them cost
+//! next to nothing. Only a try of the request takes the ledger's lock.
 
-use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::base::failure::{Code, Result};
 use crate::client::local::leases::back_off;
 use crate::client::local::place::Place;
-use crate::client::local::presence::{Peer, Presence};
+use crate::client::local::presence::{self, HEARTBEAT, Presence};
 use crate::client::local::{Answer, Local};
 use crate::client::other_users::{ChangeTime, OtherUsers};
 use crate::leases::credentials::Credentials;
 use crate::leases::ledger::request::Caller;
 use crate::leases::service::LeaseService;
 use crate::protocol::leases::LeaseRequest;
+
+/// The first waiter's pause between two polls is a tenth of its wait so far, within these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Waits in the queue until the request is granted, or until `deadline`.
 pub(in crate::client) fn wait(
@@ -34,7 +37,7 @@ pub(in crate::client) fn wait(
         if presence.is_removed() {
             return Err(Code::Busy.because("this wait has been ended with `devagent release`"));
         }
-        presence.touch()?;
+        presence.send_heartbeat()?;
         if let Some(socket) = local.new_agent() {
             return Ok(Answer::AskAgent(socket));
         }
@@ -45,7 +48,7 @@ pub(in crate::client) fn wait(
         let others_stamp = others.stamp();
         let mut ledger = local.lock_ledger()?;
         // The lock may have been long in coming.
-        presence.touch()?;
+        presence.send_heartbeat()?;
         let answer = local.try_lease(&mut ledger, request, caller, Some(&ticket));
         let place = Place::find(&mut ledger.service, &folder, &ticket);
         let own_stamp = ledger.service.store.stamp();
@@ -56,7 +59,7 @@ pub(in crate::client) fn wait(
             Ok(Answer::Overtaken) if has_time => {
                 // The grant has cost this waiter its place, so it comes back at the end of the
                 // queue.
-                presence.announce_new_place()?;
+                presence.wake_followers()?;
                 back_off(1);
                 continue;
             }
@@ -78,7 +81,7 @@ pub(in crate::client) fn wait(
             others_stamp,
             running_processes,
         };
-        poll_for_change(local, &presence, place, holders, until)?;
+        wait_for_change(local, &mut presence, &place, holders, until)?;
 
         if last_scan.elapsed() >= scan_interval {
             local.rescan()?;
@@ -88,24 +91,34 @@ pub(in crate::client) fn wait(
 }
 
 /// Returns once another try may have another result, and at the latest at `until`.
-fn poll_for_change(
+fn wait_for_change(
     local: &Local,
-    presence: &Presence,
-    mut place: Place,
+    presence: &mut Presence,
+    place: &Place,
     mut holders: Holders,
     until: Instant,
 ) -> Result<()> {
+    let start = Instant::now();
+    let mut last_heartbeat = start;
     while let Some(left) = until.checked_duration_since(Instant::now()) {
-        thread::sleep(place.pace.next_pause().min(left));
-
-        if place.blockers.iter_mut().any(Peer::may_have_left)
-            || (place.is_first && holders.have_changed())
-            || presence.is_removed()
+        let pause = if place.is_first {
+            (start.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        } else {
+            HEARTBEAT
+        };
+        if presence::wait_for_departure(&place.blockers, pause.min(left))
             || local.new_agent().is_some()
+            || presence.is_removed()
+            || presence.is_overdue()
+            || (place.is_first && holders.have_changed())
         {
             break;
         }
-        presence.touch()?;
+
+        if last_heartbeat.elapsed() >= HEARTBEAT {
+            presence.send_heartbeat()?;
+            last_heartbeat = Instant::now();
+        }
     }
     Ok(())
 }

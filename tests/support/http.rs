@@ -1,40 +1,48 @@
 //! A bare HTTP client for the agent's socket, which shares no code with the product's.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use super::Value;
+use serde_json::Value;
 
+use crate::wait::TIMEOUT;
+
+/// A client for the socket at this path.
 #[derive(Clone)]
 pub struct Http(pub PathBuf);
 
 impl Http {
-    pub fn send(&self, method: &str, path: &str, body: &str) -> std::io::Result<UnixStream> {
+    /// Sends a request, and returns the connection with the answer unread.
+    pub fn send(&self, method: &str, path: &str, body: &str) -> io::Result<UnixStream> {
         let mut stream = UnixStream::connect(&self.0)?;
-        stream.set_read_timeout(Some(crate::PATIENCE))?;
-        stream.set_write_timeout(Some(crate::PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
+
         let request = format!(
-            "{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+            "{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\
+             Content-Length: {}\r\n\r\n{body}",
             body.len()
         );
         // An agent that refuses may close before it has read everything.
-        stream.write_all(request.as_bytes()).unwrap_or_default();
+        let _ = stream.write_all(request.as_bytes());
         Ok(stream)
     }
 
-    /// The status, and the body as JSON or else as a string. `None` if no whole answer came.
+    /// Returns the status, and the body as JSON or else as a string. Returns `None` if no whole
+    /// answer came.
     pub fn try_call(&self, method: &str, path: &str, body: &str) -> Option<(u16, Value)> {
+        let mut stream = self.send(method, path, body).ok()?;
         let mut answer = Vec::new();
-        self.send(method, path, body).ok()?.read_to_end(&mut answer).unwrap_or_default();
-        let (head, body) = str::from_utf8(&answer).ok()?.split_once("\r\n\r\n")?;
-        let body = if head.contains("application/json") { serde_json::from_str(body).ok()? } else { body.into() };
-        Some((head.split(' ').nth(1)?.parse().ok()?, body))
+        // An agent that closes early resets the connection, but its answer may have arrived whole.
+        let _ = stream.read_to_end(&mut answer);
+        parse_answer(&answer)
     }
 
     #[track_caller]
     pub fn call(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
-        self.try_call(method, path, body).expect("the agent did not answer")
+        self.try_call(method, path, body)
+            .expect("the agent did not answer")
     }
 
     #[track_caller]
@@ -44,10 +52,27 @@ impl Http {
         body
     }
 
-    /// The value of one series.
+    /// Returns the value of one series of `/metrics`.
     pub fn metric(&self, series: &str) -> u64 {
         let text = self.get("/metrics");
-        let value = text.as_str().unwrap().lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
+        let prefix = format!("{series} ");
+        for line in text.as_str().unwrap().lines() {
+            if let Some(value) = line.strip_prefix(&prefix) {
+                return value.parse().unwrap();
+            }
+        }
+        panic!("no {series} in {text}");
     }
+}
+
+fn parse_answer(answer: &[u8]) -> Option<(u16, Value)> {
+    let answer = str::from_utf8(answer).ok()?;
+    let (head, body) = answer.split_once("\r\n\r\n")?;
+    let status = head.split(' ').nth(1)?.parse().ok()?;
+    let body = if head.contains("application/json") {
+        serde_json::from_str(body).ok()?
+    } else {
+        Value::from(body)
+    };
+    Some((status, body))
 }

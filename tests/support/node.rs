@@ -1,4 +1,5 @@
-//! A machine in a folder of its own, with a config, a ledger and a socket that no other test shares.
+//! A machine in a folder of its own, with a config, a ledger and a socket that no other test
+//! shares.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -6,14 +7,27 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, Http, Shell, Value, binary, checkout, wait_for};
+use crate::http::Http;
+use crate::paths::{binary, checkout};
+use crate::shell::{Background, Shell};
+use crate::wait::wait_for;
 
-/// Config under which health changes at once.
+/// A config under which health changes at once.
 pub const FAST: &str = "[health]\npoll = '20ms'\nrecovery = '50ms'\n";
 
-/// Lines run in its folder, where the machine is `root/`.
+/// The only variables that a node takes from the caller. A launcher might have set any other.
+const INHERITED_VARIABLES: [&str; 5] = [
+    "HOME",
+    "PATH",
+    "RIG_SLURM_PREFIX",
+    "RIG_TOOLS",
+    "XDG_CACHE_HOME",
+];
+
+/// A temporary folder in which lines run. The machine's files are in its `root/`.
 pub struct Node {
     folder: TempDir,
     pub variables: BTreeMap<String, String>,
@@ -22,26 +36,32 @@ pub struct Node {
 impl Shell for Node {
     fn command(&self) -> Command {
         let mut command = Command::new("env");
-        command.env_clear().envs(&self.variables).current_dir(self.folder.path());
+        command
+            .env_clear()
+            .envs(&self.variables)
+            .current_dir(self.folder.path());
         command
     }
 }
 
 impl Node {
-    /// With no machine of its own, and none of the caller's variables that a launcher might have set.
+    /// Makes a node that has no machine of its own.
     pub fn empty() -> Self {
         let folder = tempfile::Builder::new()
             .prefix("devagent-test-")
             .permissions(Permissions::from_mode(0o755))
             .tempdir_in("/tmp")
             .unwrap();
-        let is_harmless =
-            |name: &str| ["HOME", "PATH", "RIG_SLURM_PREFIX", "RIG_TOOLS", "XDG_CACHE_HOME"].contains(&name);
-        let mut node = Self { folder, variables: std::env::vars().filter(|(name, _)| is_harmless(name)).collect() };
+        let variables = std::env::vars()
+            .filter(|(name, _)| INHERITED_VARIABLES.contains(&name.as_str()))
+            .collect();
+        let mut node = Self { folder, variables };
+
         fs::create_dir(node.path("bin")).unwrap();
         symlink(binary(), node.path("bin/devagent")).unwrap();
         fs::create_dir(node.path("local")).unwrap();
         fs::set_permissions(node.path("local"), Permissions::from_mode(0o1777)).unwrap();
+
         node.add_to_path(&node.path("bin").to_string_lossy());
         node.set("BINARY", binary().display());
         node.set("CHECKOUT", checkout().display());
@@ -51,6 +71,7 @@ impl Node {
         node
     }
 
+    /// Makes a node with a demo's machine written out in `root/`, where a test can change it.
     pub fn new(demo: &str) -> Self {
         let mut node = Self::empty();
         node.ok(&format!("devagent demo {demo} root"));
@@ -58,7 +79,7 @@ impl Node {
         node
     }
 
-    /// For a test that never changes the machine.
+    /// Makes a node with a demo's machine in memory, for a test that never changes the machine.
     pub fn demo(demo: &str) -> Self {
         let mut node = Self::empty();
         node.set("DEVAGENT_DEMO", demo);
@@ -77,35 +98,43 @@ impl Node {
         self.set("PATH", format!("{folders}:{}", self.variables["PATH"]));
     }
 
+    /// Returns the text of a file, which is empty if the file cannot be read yet.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
     /// Replaces a file in one step, so that no poll sees half of it.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+
         let draft = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o755))
             .tempfile_in(self.folder.path())
             .unwrap()
             .into_temp_path();
         fs::write(&draft, content).unwrap();
-        draft.persist(self.path(name)).unwrap();
+        draft.persist(path).unwrap();
     }
 
     pub fn configure(&self, config: &str) {
         self.write("config.toml", config);
     }
 
-    /// Lets `nobody` run a line as `nobody devagent …`. The build folder may be closed to that user.
+    /// Lets `nobody` run a line as `nobody devagent …`.
     pub fn admit_nobody(&self) {
+        // The build folder may be closed to that user.
         self.ok("rm bin/devagent; ln $BINARY bin/ || cp $BINARY bin/");
-        self.write("bin/nobody", "#!/bin/sh\nexec setpriv --reuid 65534 --regid 65534 --clear-groups \"$@\"\n");
+        self.write(
+            "bin/nobody",
+            "#!/bin/sh\nexec setpriv --reuid 65534 --regid 65534 --clear-groups \"$@\"\n",
+        );
     }
 
-    /// Builds the NVML stand-in and has devagent load it. Files in `nvml/` steer it.
+    /// Builds the NVML stand-in and has devagent load it. Files in `nvml/` set its answers.
     pub fn use_nvml_stand_in(&mut self) {
-        self.ok("mkdir nvml; cc -shared -fPIC -Wall -Werror -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c");
+        self.ok("mkdir nvml; cc -shared -fPIC -Wall -Werror \
+                 -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c");
         self.set("NVML_STAND_IN", self.path("nvml").display());
         self.set("DEVAGENT_NVML_LIBRARY", self.path("nvml.so").display());
     }
@@ -128,15 +157,21 @@ impl Node {
     }
 
     pub fn devices(&self) -> Vec<Value> {
-        self.json("devagent ls --json")["devices"].as_array().unwrap().clone()
+        self.json("devagent ls --json")["devices"]
+            .as_array()
+            .unwrap()
+            .clone()
     }
 
-    /// `null` if there is none.
+    /// Returns the device with this name, or `null` if there is none.
     pub fn device(&self, name: &str) -> Value {
-        self.devices().into_iter().find(|device| device["name"] == name).unwrap_or_default()
+        self.devices()
+            .into_iter()
+            .find(|device| device["name"] == name)
+            .unwrap_or_default()
     }
 
-    /// Returns the device as it then is.
+    /// Waits until a device's health has this state, and returns the device as it then is.
     #[track_caller]
     pub fn wait_until(&self, name: &str, state: &str) -> Value {
         let mut device = Value::Null;
@@ -148,19 +183,25 @@ impl Node {
     }
 
     pub fn leases(&self) -> Vec<Value> {
-        self.json("devagent leases --json")["leases"].as_array().unwrap().clone()
+        self.json("devagent leases --json")["leases"]
+            .as_array()
+            .unwrap()
+            .clone()
     }
 
     /// Takes a lease, and returns its id.
     #[track_caller]
     pub fn alloc(&self, arguments: &str) -> String {
-        self.json(&format!("devagent alloc --json {arguments}"))["lease"].as_str().unwrap().to_owned()
+        let grant = self.json(&format!("devagent alloc --json {arguments}"));
+        grant["lease"].as_str().unwrap().to_owned()
     }
 
-    /// Starts `devagent run` with a command that stays, and waits until that runs.
+    /// Starts `devagent run` with a command that prints its variables and sleeps, and waits until
+    /// that command runs.
     pub fn hold(&self, variables: &str, arguments: &str) -> Background {
         let holder = self.spawn(&format!(
-            "exec env {variables} devagent run {arguments} -- sh -c 'env; echo started; exec sleep 600'"
+            "exec env {variables} devagent run {arguments} -- sh -c 'env; \
+             echo started; exec sleep 600'"
         ));
         holder.wait_to_say("started");
         holder
@@ -168,7 +209,14 @@ impl Node {
 
     /// Waits until the agent has polled or scanned at least once more from start to end.
     pub fn wait_for_a_round(&self) {
-        let device = self.devices().into_iter().find(|device| device["usable"] == true).unwrap();
-        self.ok(&format!("devagent uncordon {}", device["id"].as_str().unwrap()));
+        let device = self
+            .devices()
+            .into_iter()
+            .find(|device| device["usable"] == true)
+            .unwrap();
+        self.ok(&format!(
+            "devagent uncordon {}",
+            device["id"].as_str().unwrap()
+        ));
     }
 }

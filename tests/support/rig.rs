@@ -1,9 +1,15 @@
 //! The scripts in `tests/rigs`: real consumers, installed on first use.
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::process::{self, Command};
+use std::{env, thread};
 
-use super::{BUILD_PATIENCE, Background, Node, Shell, Value, checkout, skip, wait_for};
+use serde_json::{Value, json};
+
+use crate::node::Node;
+use crate::paths::checkout;
+use crate::shell::{Background, Output, Shell};
+use crate::skip::skip;
+use crate::wait::{BUILD_PATIENCE, wait_for};
 
 /// A running rig. Lines run inside it, in the node's folder and with the node's variables.
 pub struct Rig<'a> {
@@ -20,22 +26,37 @@ impl Shell for Host {
     }
 }
 
-fn script(name: &str) -> PathBuf {
-    checkout().join("tests/rigs").join(name)
+/// Returns the path of a rig's script, for use in a shell line.
+fn script(name: &str) -> String {
+    format!("{}/tests/rigs/{name}", checkout().display())
 }
 
-/// Installs a rig, or says why this test is skipped.
+fn run_on_host(name: &str, verb: &str) -> Output {
+    Host.spawn(&format!("{} {verb}", script(name)))
+        .wait_within(BUILD_PATIENCE)
+}
+
+/// Whether the caller is a test that `cargo test` runs without `--ignored`. The benchmark is no
+/// test, and runs on the main thread.
+fn is_plain_test() -> bool {
+    let is_test = thread::current().name() != Some("main");
+    is_test && !env::args().any(|word| word.ends_with("ignored"))
+}
+
+/// Installs a rig. If the rig cannot run here, reports the test as skipped and returns false.
 pub fn can_run(name: &str) -> bool {
-    let is_plain_test =
-        std::thread::current().name() != Some("main") && !std::env::args().any(|word| word.ends_with("ignored"));
-    assert!(!is_plain_test, "plain `cargo test` must install nothing; mark this test #[ignore = \"needs a rig\"]");
-    let run = |verb: &str| Host.spawn(&format!("{} {verb}", script(name).display())).wait_within(BUILD_PATIENCE);
-    let check = run("check");
+    assert!(
+        !is_plain_test(),
+        "plain `cargo test` must install nothing; mark this test #[ignore = \"needs a rig\"]"
+    );
+
+    let check = run_on_host(name, "check");
     if check.status != 0 {
         skip(&format!("the {name} rig cannot run here: {}", check.stdout));
         return false;
     }
-    run("install").ok();
+
+    run_on_host(name, "install").ok();
     true
 }
 
@@ -44,56 +65,79 @@ pub fn tools(node: &mut Node) -> bool {
     programs("tools", node)
 }
 
-/// Puts the programs of a rig that only installs some on the node's `PATH`.
+/// Installs a rig that consists only of programs, and puts them on the node's `PATH`.
 pub fn programs(rig: &str, node: &mut Node) -> bool {
-    can_run(rig) && {
-        node.add_to_path(&node.ok(&format!("{} path", script(rig).display())));
-        true
+    if !can_run(rig) {
+        return false;
     }
+    let folders = node.ok(&format!("{} path", script(rig)));
+    node.add_to_path(&folders);
+    true
 }
 
 impl Shell for Rig<'_> {
     fn command(&self) -> Command {
         let mut command = self.node.command();
-        command.arg(script(self.name)).arg("exec").arg(self.node.path("rig"));
+        command
+            .arg(script(self.name))
+            .arg("exec")
+            .arg(self.node.path("rig"));
         command
     }
 }
 
 impl<'a> Rig<'a> {
+    /// A line that prints the device nodes that came from a demo machine. They all have one major.
+    pub const LIST_NODES: &'static str =
+        r#"sh -c 'find /dev -type c | xargs stat -c "%t %n" | sed -n "s/^78 //p" | sort -V'"#;
+
     /// Starts a rig, and returns it with what `up` printed.
-    pub fn up_with(name: &'static str, node: &'a Node, variables: &str, arguments: &str) -> (Self, String) {
+    pub fn up_with(
+        name: &'static str,
+        node: &'a Node,
+        variables: &str,
+        arguments: &str,
+    ) -> (Self, String) {
+        // The value is made first, so that its drop cleans up after an `up` that fails.
         let rig = Self { name, node };
-        let said = node.ok(&format!(
+        let printed = node.ok(&format!(
             "{variables} RIG_OWNER={} {} up $PWD/rig {arguments}",
-            std::process::id(),
-            script(name).display()
+            process::id(),
+            script(name)
         ));
-        (rig, said)
+        (rig, printed)
     }
 
     /// Starts a rig whose `/dev` has the node's devices.
     pub fn up(name: &'static str, node: &'a Node) -> Option<Self> {
-        let rig = can_run(name).then(|| Self::up_with(name, node, "", "").0)?;
+        if !can_run(name) {
+            return None;
+        }
+        let (rig, _) = Self::up_with(name, node, "", "");
         rig.ok("cp -a root/dev/. /dev/");
         Some(rig)
     }
 
-    /// Starts an agent inside the rig. The node must [`Node::use_socket`].
+    /// Starts an agent inside the rig. Call [`Node::use_socket`] first.
     pub fn serve(&self, options: &str) -> Background {
-        let agent =
-            self.spawn(&format!("echo $$ >agent.pid; NODE_NAME=rig exec devagent serve --state-dir state {options}"));
+        let agent = self.spawn(&format!(
+            "echo $$ >agent.pid; NODE_NAME=rig exec devagent serve --state-dir state {options}"
+        ));
         agent.wait_to_say(" serving ");
         agent
     }
 
     pub fn restart_kubelet(&self) {
-        self.node.ok(&format!("{} restart-kubelet $PWD/rig", script(self.name).display()));
+        self.node
+            .ok(&format!("{} restart-kubelet $PWD/rig", script(self.name)));
     }
 
     /// Starts Slurm beside Kubernetes, and returns the node's name, state and reason.
     pub fn add_slurm(&self, gres_conf: &str, fragment: &str) -> String {
-        self.node.ok(&format!("{} add-slurm $PWD/rig {gres_conf} {fragment}", script(self.name).display()))
+        self.node.ok(&format!(
+            "{} add-slurm $PWD/rig {gres_conf} {fragment}",
+            script(self.name)
+        ))
     }
 
     pub fn apply(&self, manifest: &Value) {
@@ -103,11 +147,19 @@ impl<'a> Rig<'a> {
 
     /// Submits a pod that sleeps, with these limits.
     pub fn submit(&self, name: &str, limits: Value) {
-        let container =
-            serde_json::json!({"name": "main", "image": "localhost/busybox:rig", "resources": {"limits": limits}});
-        let spec =
-            serde_json::json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container]});
-        self.apply(&serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}));
+        let container = json!({
+            "name": "main",
+            "image": "localhost/busybox:rig",
+            "resources": {"limits": limits},
+        });
+        let spec = json!({
+            "hostNetwork": true,
+            "terminationGracePeriodSeconds": 1,
+            "containers": [container],
+        });
+        self.apply(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}),
+        );
     }
 
     #[track_caller]
@@ -115,7 +167,11 @@ impl<'a> Rig<'a> {
         wait_for(phase, || {
             let status = self.json(&format!("kubectl get pod {name} -o json"))["status"].clone();
             assert!(phase == "Failed" || status["phase"] != "Failed", "{status}");
-            if status["phase"] == phase { phase.to_owned() } else { status.to_string() }
+            if status["phase"] == phase {
+                phase.to_owned()
+            } else {
+                status.to_string()
+            }
         });
     }
 
@@ -126,27 +182,28 @@ impl<'a> Rig<'a> {
         self.nodes_in(name)
     }
 
+    /// Waits until a pod runs, and returns the demo machine's device nodes that it sees.
     #[track_caller]
     pub fn nodes_in(&self, pod: &str) -> Vec<String> {
         self.wait_for_pod(pod, "Running");
-        self.ok(&format!("kubectl exec {pod} -- {}", Self::LIST_NODES)).lines().map(str::to_owned).collect()
+        let listed = self.ok(&format!("kubectl exec {pod} -- {}", Self::LIST_NODES));
+        listed.lines().map(str::to_owned).collect()
     }
-
-    /// Prints the nodes that came from a demo machine, which all have one major.
-    pub const LIST_NODES: &'static str =
-        r#"sh -c 'find /dev -type c | xargs stat -c "%t %n" | sed -n "s/^78 //p" | sort -V'"#;
 
     #[track_caller]
     pub fn wait_for_allocatable(&self, resource: &str, count: u32) {
         wait_for(count.to_string(), || {
-            self.json("kubectl get node rig -o json")["status"]["allocatable"][resource].clone()
+            let node = self.json("kubectl get node rig -o json");
+            node["status"]["allocatable"][resource].clone()
         });
     }
 }
 
 impl Drop for Rig<'_> {
     fn drop(&mut self) {
-        let down = self.node.run(&format!("{} down $PWD/rig", script(self.name).display()));
-        assert!(down.status == 0 || std::thread::panicking(), "{down}");
+        let down = self
+            .node
+            .run(&format!("{} down $PWD/rig", script(self.name)));
+        assert!(down.status == 0 || thread::panicking(), "{down}");
     }
 }

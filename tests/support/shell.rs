@@ -1,17 +1,18 @@
 //! Runs shell lines, as a user types them.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::thread;
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
+use std::{fmt, fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use serde_json::Value;
+use tempfile::NamedTempFile;
 
-use super::{LINE_PATIENCE, Value, assert_has, wait_for};
+use crate::check::assert_has;
+use crate::wait::{LINE_TIMEOUT, wait_for_text};
 
+/// What a line that has ended has printed, and its status.
 #[derive(Debug)]
 pub struct Output {
     pub line: String,
@@ -24,25 +25,35 @@ pub struct Output {
 pub struct Background {
     child: Child,
     line: String,
-    streams: [tempfile::NamedTempFile; 2],
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
     has_ended: bool,
 }
 
+/// A place where lines run, such as a node or a rig.
 pub trait Shell {
-    /// A command that runs its further arguments.
+    /// Returns a command that runs the arguments that are added to it, as `env` does.
     fn command(&self) -> Command;
 
     fn spawn(&self, line: &str) -> Background {
-        let streams = [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap());
-        let [out, error] = streams.each_ref().map(|stream| stream.as_file().try_clone().unwrap());
-        let mut command = self.command();
-        command
+        let stdout = new_capture_file();
+        let stderr = new_capture_file();
+        let child = self
+            .command()
             .args(["bash", "-euo", "pipefail", "-c", line])
             .stdin(Stdio::null())
-            .stdout(out)
-            .stderr(error)
-            .process_group(0);
-        Background { child: command.spawn().unwrap(), line: line.to_owned(), streams, has_ended: false }
+            .stdout(stdout.as_file().try_clone().unwrap())
+            .stderr(stderr.as_file().try_clone().unwrap())
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        Background {
+            child,
+            line: line.to_owned(),
+            stdout,
+            stderr,
+            has_ended: false,
+        }
     }
 
     #[track_caller]
@@ -50,7 +61,7 @@ pub trait Shell {
         self.spawn(line).wait()
     }
 
-    /// The output of a line that must succeed, without its last line break.
+    /// Runs a line that must succeed, and returns its output without the last line break.
     #[track_caller]
     fn ok(&self, line: &str) -> String {
         self.run(line).ok()
@@ -62,7 +73,7 @@ pub trait Shell {
         serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error}: {text}"))
     }
 
-    /// Runs a line that must end with `status` and say all of `words`.
+    /// Runs a line that must end with `status` and print all of `words` on stderr.
     #[track_caller]
     fn fails(&self, line: &str, status: i32, words: &[&str]) -> Output {
         let output = self.run(line);
@@ -73,6 +84,7 @@ pub trait Shell {
 }
 
 impl Output {
+    /// Asserts that the line succeeded, and returns its output without the last line break.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.status, 0, "{self}");
@@ -80,9 +92,13 @@ impl Output {
     }
 }
 
-impl std::fmt::Display for Output {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "\n$ {}\n{}{}[{}]", self.line, self.stdout, self.stderr, self.status)
+impl fmt::Display for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "\n$ {}\n{}{}[{}]",
+            self.line, self.stdout, self.stderr, self.status
+        )
     }
 }
 
@@ -91,28 +107,18 @@ impl Background {
         self.child.id()
     }
 
-    fn read(&self, stream: usize) -> String {
-        let (mut file, mut bytes): (File, _) = (self.streams[stream].reopen().unwrap(), Vec::new());
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
-        String::from_utf8_lossy(&bytes).into_owned()
-    }
-
     pub fn stdout(&self) -> String {
-        self.read(0)
+        read_capture_file(&self.stdout)
     }
 
     pub fn stderr(&self) -> String {
-        self.read(1)
+        read_capture_file(&self.stderr)
     }
 
-    /// Waits until it has printed `words` on either stream.
+    /// Waits until the line has printed `words` on either stream.
     #[track_caller]
     pub fn wait_to_say(&self, words: &str) -> &Self {
-        wait_for(words, || {
-            Some(self.stdout() + &self.stderr())
-                .filter(|text| !text.contains(words))
-                .unwrap_or_else(|| words.to_owned())
-        });
+        wait_for_text(words, || self.stdout() + &self.stderr());
         self
     }
 
@@ -124,52 +130,86 @@ impl Background {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// The number of entries in one of its folders in `/proc`.
+    /// Counts the entries in one of the process's folders in `/proc`, such as `fd` or `task`.
     pub fn count(&self, folder: &str) -> usize {
-        fs::read_dir(PathBuf::from(format!("/proc/{}/{folder}", self.pid()))).unwrap().count()
+        fs::read_dir(format!("/proc/{}/{folder}", self.pid()))
+            .unwrap()
+            .count()
     }
 
     pub fn resident_kib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status
+        let size = status
             .lines()
             .find_map(|line| line.strip_prefix("VmRSS:"))
-            .unwrap()
-            .trim_end_matches("kB")
-            .trim()
-            .parse()
-            .unwrap()
+            .unwrap();
+        size.trim_end_matches("kB").trim().parse().unwrap()
     }
 
     #[track_caller]
     pub fn wait(self) -> Output {
-        self.wait_within(LINE_PATIENCE)
+        self.wait_within(LINE_TIMEOUT)
     }
 
     #[track_caller]
-    pub fn wait_within(mut self, patience: Duration) -> Output {
+    pub fn wait_within(mut self, timeout: Duration) -> Output {
         let start = Instant::now();
         let status = loop {
             if let Some(status) = self.child.try_wait().unwrap() {
                 break status;
             }
-            assert!(start.elapsed() < patience, "this line did not end within {patience:?}: {}", self.line);
-            thread::sleep((start.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+            assert!(
+                start.elapsed() < timeout,
+                "this line did not end within {timeout:?}: {}",
+                self.line
+            );
+
+            let pause = start.elapsed() / 20;
+            thread::sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(100)));
         };
+
         self.has_ended = true;
-        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
-        Output { line: self.line.clone(), status, stdout: self.stdout(), stderr: self.stderr() }
+        Output {
+            line: self.line.clone(),
+            status: shell_status(status),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
-        if !self.has_ended {
-            if std::thread::panicking() {
-                eprintln!("$ {}\n{}{}", self.line, self.stdout(), self.stderr());
-            }
-            kill_process_group(Pid::from_child(&self.child), Signal::KILL).unwrap_or_default();
-            self.child.wait().unwrap();
+        if self.has_ended {
+            return;
         }
+        if thread::panicking() {
+            eprintln!("$ {}\n{}{}", self.line, self.stdout(), self.stderr());
+        }
+        kill_group_and_wait(&mut self.child);
+    }
+}
+
+/// Kills the process group that `child` leads, and reaps `child`.
+pub fn kill_group_and_wait(child: &mut Child) {
+    // The group may have ended already.
+    let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
+    child.wait().unwrap();
+}
+
+fn new_capture_file() -> NamedTempFile {
+    tempfile::Builder::new().append(true).tempfile().unwrap()
+}
+
+fn read_capture_file(file: &NamedTempFile) -> String {
+    let bytes = fs::read(file.path()).unwrap();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Returns the number that a shell would put in `$?`.
+fn shell_status(status: ExitStatus) -> i32 {
+    match status.code() {
+        Some(code) => code,
+        None => 128 + status.signal().unwrap(),
     }
 }

@@ -1,112 +1,191 @@
 //! The agent: how soon it reacts, and what it costs while nothing happens.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::net::UnixDatagram;
-use std::time::{Duration, UNIX_EPOCH};
-use std::{fs, thread};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::{fs, mem, thread};
 
 use devagent_tests::*;
 
-use crate::{Machines, P5, bare, percentile, row, row_under, time};
+use crate::machines::{Machines, P5};
+use crate::process::{bare_command, kill_and_wait, parse_mib, percent_of_a_core};
+use crate::report::{row_cpu, row_resident, row_under};
+use crate::timing::time;
 
 const IDLE: Duration = Duration::from_secs(120);
-const TICKS_PER_SECOND: f64 = 100.0;
+/// The unit of the CPU times in `/proc/PID/stat`.
+const TICK: Duration = Duration::from_millis(10);
+
+/// A client that follows the agent's events.
+struct Subscriber {
+    http: Http,
+    events: BufReader<UnixStream>,
+}
+
+impl Subscriber {
+    fn connect(node: &Node) -> Self {
+        let http = node.http();
+        let events = BufReader::new(http.send("GET", "/v1/events", "").unwrap());
+        Self { http, events }
+    }
+
+    /// Fetches the devices after each event, until the one at `index` has this value of `usable`.
+    fn wait_for_usable(&mut self, index: usize, usable: bool) {
+        for line in (&mut self.events).lines() {
+            if !line.unwrap().starts_with("data:") {
+                continue;
+            }
+            if self.http.get("/v1/devices")["devices"][index]["usable"] == usable {
+                return;
+            }
+        }
+    }
+}
 
 pub fn changes(machines: &Machines) {
     let mut node = machines.node(P5);
     node.use_socket();
+    measure_start(&node);
+
+    let _agent = node.serve();
+    let mut subscriber = Subscriber::connect(&node);
+    let devices = node.devices();
+    measure_hotplug(&node, &mut subscriber, &devices);
+
+    // Let the scan that follows every event pass.
+    thread::sleep(Duration::from_secs(2));
+    measure_polled_faults(&node, &mut subscriber, &devices);
+}
+
+fn measure_start(node: &Node) {
     let systemd = UnixDatagram::bind(node.path("notify")).unwrap();
-    let mut serve = bare(&node, "devagent serve --state-dir state");
+    let mut serve = bare_command(node, "devagent serve --state-dir state");
     serve.env("NOTIFY_SOCKET", node.path("notify"));
-    let mut start = |_| {
-        fs::remove_dir_all(node.path("state")).unwrap_or_default();
-        let mut agent = None;
-        let taken = time(|| {
-            agent = serve.spawn().ok();
-            systemd.recv(&mut [0; 64]).unwrap();
-        });
-        agent.map(|mut agent| agent.kill().and_then(|()| agent.wait()).unwrap());
-        taken
-    };
+
+    let state = node.path("state");
+    let mut slowest = Duration::ZERO;
+    for _ in 0..20 {
+        // The folder does not exist before the first start.
+        let _ = fs::remove_dir_all(&state);
+
+        let start = Instant::now();
+        let agent = serve.spawn().unwrap();
+        systemd.recv(&mut [0; 64]).unwrap();
+        slowest = slowest.max(start.elapsed());
+        kill_and_wait(agent);
+    }
     row_under(
         "Start to ready, with no saved state, slowest of 20",
         Duration::from_millis(50),
-        percentile((0..20).map(&mut start).collect(), 100),
+        slowest,
     );
+}
 
-    let _agent = node.serve();
-    let mut events = BufReader::new(node.http().send("GET", "/v1/events", "").unwrap())
-        .lines()
-        .filter(|line| line.as_ref().unwrap().starts_with("data:"));
-    let devices = node.devices();
-    let mut until_seen = |index: usize, usable: bool| {
-        while events.next().is_some() && node.http().get("/v1/devices")["devices"][index]["usable"] != usable {}
-    };
-    let places = [node.path(format!("root{}", devices[0]["nodes"][0].as_str().unwrap())), node.path("unplugged")];
-    let plug = |turn: usize| {
+/// Moves the first device's file away and back again.
+fn measure_hotplug(node: &Node, subscriber: &mut Subscriber, devices: &[Value]) {
+    let mut from = node.path(format!("root{}", devices[0]["nodes"][0].as_str().unwrap()));
+    let mut to = node.path("unplugged");
+
+    let mut slowest = Duration::ZERO;
+    for turn in 0..40 {
         thread::sleep(Duration::from_millis(250));
-        time(|| {
-            fs::rename(&places[turn % 2], &places[1 - turn % 2]).unwrap();
-            until_seen(0, turn % 2 == 1);
-        })
-    };
+        let is_plugged_in = turn % 2 == 1;
+        let taken = time(|| {
+            fs::rename(&from, &to).unwrap();
+            subscriber.wait_for_usable(0, is_plugged_in);
+        });
+        slowest = slowest.max(taken);
+        mem::swap(&mut from, &mut to);
+    }
     row_under(
         "A device change reaches a client, slowest of 40",
         Duration::from_millis(100),
-        percentile((0..40).map(plug).collect(), 100),
+        slowest,
     );
+}
 
-    // Past the scan that follows every event.
-    thread::sleep(Duration::from_secs(2));
-    let fail = |index: usize| {
-        time(|| {
-            node.write(&format!("root{}/ports/1/state", devices[index]["sysfs"].as_str().unwrap()), "1: DOWN");
-            until_seen(index, false);
-        })
-    };
-    let times = (devices.len() - 5..devices.len()).map(fail).collect();
-    row_under("A polled fault reaches a client, slowest of 5", Duration::from_secs(5), percentile(times, 100));
+/// Takes down the ports of the last five devices, which are NICs.
+fn measure_polled_faults(node: &Node, subscriber: &mut Subscriber, devices: &[Value]) {
+    let mut slowest = Duration::ZERO;
+    for (index, nic) in devices.iter().enumerate().skip(devices.len() - 5) {
+        let state = format!("root{}/ports/1/state", nic["sysfs"].as_str().unwrap());
+        let taken = time(|| {
+            node.write(&state, "1: DOWN");
+            subscriber.wait_for_usable(index, false);
+        });
+        slowest = slowest.max(taken);
+    }
+    row_under(
+        "A polled fault reaches a client, slowest of 5",
+        Duration::from_secs(5),
+        slowest,
+    );
 }
 
 pub fn kubelet(machines: &Machines) {
     let mut node = machines.node(P5);
     node.use_socket();
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let agent = rig.serve("--kubernetes plugin");
     rig.wait_for_allocatable("nvidia.com/gpu", 8);
-    let own = |file: &str| rig.ok(&format!("cat /proc/$(cat agent.pid)/{file}"));
-    let ticks = || own("stat").split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>();
-    let before = ticks();
-    thread::sleep(IDLE);
-    let percent = 100.0 * (ticks() - before) / TICKS_PER_SECOND / IDLE.as_secs_f64();
-    row("Idle agent serving the device plugin, CPU", "under 0.3% of a core", format!("{percent:.2}%"), percent < 0.3);
-    let status = own("status");
-    let mib =
-        status.split("VmRSS:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok()).unwrap()
-            / 1024.0;
-    row("The same, resident memory", "under 32 MiB", format!("{mib:.1} MiB"), mib < 32.0);
 
-    let registrations = || {
-        agent
-            .stderr()
-            .lines()
-            .filter(|line| line.contains("registered nvidia.com/gpu"))
-            .map(str::to_owned)
-            .collect::<Vec<_>>()
-    };
-    let restart = |done: usize| {
-        rig.restart_kubelet();
-        wait_for(true, || registrations().len() > done);
-        let made = UNIX_EPOCH
-            + Duration::from_secs_f64(
-                rig.ok("stat -c %.6Y /var/lib/kubelet/device-plugins/kubelet.sock").parse().unwrap(),
-            );
-        let logged = humantime::parse_rfc3339(registrations()[done].split(' ').next().unwrap()).unwrap();
-        logged.duration_since(made).unwrap()
-    };
+    measure_idle_plugin(&rig);
+
+    let mut slowest = Duration::ZERO;
+    for restart in 1..=20 {
+        slowest = slowest.max(time_registration(&rig, &agent, restart));
+    }
     row_under(
         "Registered after a new kubelet's socket, slowest of 20",
         Duration::from_millis(200),
-        percentile((1..=20).map(restart).collect(), 100),
+        slowest,
     );
+}
+
+fn measure_idle_plugin(rig: &Rig<'_>) {
+    let before = agent_cpu_time(rig);
+    thread::sleep(IDLE);
+    let percent = percent_of_a_core(agent_cpu_time(rig) - before, IDLE);
+    row_cpu("Idle agent serving the device plugin, CPU", 0.3, percent);
+
+    let status = read_agent_proc(rig, "status");
+    row_resident(parse_mib(&status, "VmRSS:").unwrap());
+}
+
+/// Reads one of the agent's files in the rig's own `/proc`.
+fn read_agent_proc(rig: &Rig<'_>, file: &str) -> String {
+    rig.ok(&format!("cat /proc/$(cat agent.pid)/{file}"))
+}
+
+fn agent_cpu_time(rig: &Rig<'_>) -> Duration {
+    let stat = read_agent_proc(rig, "stat");
+    let fields: Vec<&str> = stat.split(' ').collect();
+    let user_ticks: u32 = fields[13].parse().unwrap();
+    let system_ticks: u32 = fields[14].parse().unwrap();
+    TICK * (user_ticks + system_ticks)
+}
+
+/// Restarts the kubelet, and returns the time from its new socket to the agent's registration.
+/// Restarts count from 1.
+fn time_registration(rig: &Rig<'_>, agent: &Background, restart: usize) -> Duration {
+    rig.restart_kubelet();
+    wait_for(true, || registrations(agent).len() > restart);
+
+    let seconds = rig.ok("stat -c %.6Y /var/lib/kubelet/device-plugins/kubelet.sock");
+    let socket_made = UNIX_EPOCH + Duration::from_secs_f64(seconds.parse().unwrap());
+    let line = &registrations(agent)[restart];
+    let registered = humantime::parse_rfc3339(line.split(' ').next().unwrap()).unwrap();
+    registered.duration_since(socket_made).unwrap()
+}
+
+/// Returns the lines of the agent's log that report a registration with the kubelet.
+fn registrations(agent: &Background) -> Vec<String> {
+    agent
+        .stderr()
+        .lines()
+        .filter(|line| line.contains("registered nvidia.com/gpu"))
+        .map(str::to_owned)
+        .collect()
 }

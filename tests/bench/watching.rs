@@ -1,72 +1,75 @@
 //! What it costs to watch the devices: sampling, a scrape, `top` and the history.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use devagent_tests::*;
 
-use crate::{Machines, P5, bare, percentile, row, row_under, time};
+use crate::machines::{Machines, P5};
+use crate::process::{
+    bare_command, cpu_time, cpu_time_during, percent_of_a_core, process_tree, resident_mib,
+};
+use crate::report::{row, row_cpu, row_resident, row_under};
+use crate::timing::{percentile, time_command, time_repeatedly};
 
 const WINDOW: Duration = Duration::from_secs(60);
+const NIC_COUNTERS: [&str; 5] = [
+    "tx_bytes",
+    "rx_bytes",
+    "rx_drops",
+    "rdma_read_wr_err",
+    "rdma_write_wr_err",
+];
+
 const EVENTS: usize = 1_000_000;
-
-/// The process and its children.
-fn family(pid: u32) -> Vec<u32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    [pid].into_iter().chain(children.split_whitespace().flat_map(|child| family(child.parse().unwrap()))).collect()
-}
-
-fn cpu_seconds(pids: &[u32]) -> f64 {
-    let tasks = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten());
-    let nanoseconds = tasks.filter_map(|task| {
-        fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
-    });
-    nanoseconds.sum::<f64>() / 1e9
-}
-
-/// The sum of one field of their `smaps_rollup`.
-fn resident_mib(pids: &[u32], field: &str) -> f64 {
-    let kib = |pid: &u32| {
-        fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
-            .ok()?
-            .split(field)
-            .nth(1)?
-            .split_whitespace()
-            .next()?
-            .parse::<f64>()
-            .ok()
-    };
-    pids.iter().filter_map(kib).sum::<f64>() / 1024.0
-}
+const EVENTS_PER_SEGMENT: usize = 2500;
+/// Each job has one event for the start of its hold, and one for the end.
+const JOBS_PER_SEGMENT: usize = EVENTS_PER_SEGMENT / 2;
 
 pub fn sampling(machines: &Machines) {
     let mut node = machines.node(P5);
-    for nic in node.devices().iter().filter(|device| device["kind"] == "rdma") {
-        for counter in ["tx_bytes", "rx_bytes", "rx_drops", "rdma_read_wr_err", "rdma_write_wr_err"] {
-            node.write(&format!("root{}/ports/1/hw_counters/{counter}", nic["sysfs"].as_str().unwrap()), "1");
-        }
-    }
+    add_nic_counters(&node);
     let agent = node.serve();
     let http = node.http();
-    let scrape =
-        || assert!(std::io::copy(&mut http.send("GET", "/metrics", "").unwrap(), &mut std::io::sink()).unwrap() > 0);
-    let before = cpu_seconds(&[agent.pid()]);
-    for _ in 0..4 {
-        scrape();
-        thread::sleep(WINDOW / 4);
-    }
-    let percent = 100.0 * (cpu_seconds(&[agent.pid()]) - before) / WINDOW.as_secs_f64();
-    row(
+
+    let used = cpu_time_during(&[agent.pid()], || {
+        for _ in 0..4 {
+            scrape(&http);
+            thread::sleep(WINDOW / 4);
+        }
+    });
+    row_cpu(
         "The agent, sampling and scraped every 15 s, CPU",
-        "under 0.3% of a core",
-        format!("{percent:.2}%"),
-        percent < 0.3,
+        0.3,
+        percent_of_a_core(used, WINDOW),
     );
-    let mib = resident_mib(&[agent.pid()], "Rss:");
-    row("The same, resident memory", "under 32 MiB", format!("{mib:.1} MiB"), mib < 32.0);
-    row_under("A scrape, p99", Duration::from_millis(5), percentile((0..1000).map(|_| time(scrape)).collect(), 99));
+    row_resident(resident_mib(&[agent.pid()], "Rss:"));
+
+    let times = time_repeatedly(1000, || scrape(&http));
+    row_under(
+        "A scrape, p99",
+        Duration::from_millis(5),
+        percentile(times, 99),
+    );
+}
+
+fn add_nic_counters(node: &Node) {
+    for device in node.devices() {
+        if device["kind"] != "rdma" {
+            continue;
+        }
+        let sysfs = device["sysfs"].as_str().unwrap();
+        for counter in NIC_COUNTERS {
+            node.write(&format!("root{sysfs}/ports/1/hw_counters/{counter}"), "1");
+        }
+    }
+}
+
+fn scrape(http: &Http) {
+    let mut answer = http.send("GET", "/metrics", "").unwrap();
+    assert!(io::copy(&mut answer, &mut io::sink()).unwrap() > 0);
 }
 
 pub fn top(_: &Machines) {
@@ -75,21 +78,53 @@ pub fn top(_: &Machines) {
     if !programs("viewers", &mut node) {
         return;
     }
-    node.ok("touch nvml/whole; ln -s nvml.so libnvidia-ml.so.1; echo 50 | tee nvml/busy{0..3}; echo 1 >nvml/process0");
-    let screens = ["exec devagent top", "LD_LIBRARY_PATH=$PWD exec nvitop --interval 2"]
-        .map(|line| Terminal::start(&node, line, 120, 40));
-    screens.iter().for_each(|screen| drop(screen.wait_to_show(&["A100", "50%"])));
-    let pids = screens.each_ref().map(|screen| family(screen.pid()));
-    let before = pids.each_ref().map(|pids| cpu_seconds(pids));
+    node.ok("touch nvml/whole; ln -s nvml.so libnvidia-ml.so.1; \
+             echo 50 | tee nvml/busy{0..3}; echo 1 >nvml/process0");
+
+    let top = Terminal::start(&node, "exec devagent top", 120, 40);
+    let nvitop = Terminal::start(
+        &node,
+        "LD_LIBRARY_PATH=$PWD exec nvitop --interval 2",
+        120,
+        40,
+    );
+    top.wait_to_show(&["A100", "50%"]);
+    nvitop.wait_to_show(&["A100", "50%"]);
+    compare_viewers(&process_tree(top.pid()), &process_tree(nvitop.pid()));
+}
+
+/// Compares what the processes of `top` and those of nvitop use over the same time.
+fn compare_viewers(top: &[u32], nvitop: &[u32]) {
+    let top_before = cpu_time(top);
+    let nvitop_before = cpu_time(nvitop);
     thread::sleep(WINDOW);
-    let percents = [0, 1].map(|at| 100.0 * (cpu_seconds(&pids[at]) - before[at]) / WINDOW.as_secs_f64());
-    let [private, with_code] =
-        ["Anonymous:", "Pss:"].map(|field| pids.each_ref().map(|pids| resident_mib(pids, field)));
-    let rows = [("CPU", "%", percents), ("private memory", " MiB", private), ("memory with code", " MiB", with_code)];
-    for (what, unit, [own, other]) in rows {
-        let measured = format!("{:.2} ({own:.2}{unit} against {other:.2}{unit})", own / other);
-        row(&format!("`top` with no agent, {what}"), "under nvitop's", measured, own < other);
+    let top_percent = percent_of_a_core(cpu_time(top).saturating_sub(top_before), WINDOW);
+    let nvitop_percent = percent_of_a_core(cpu_time(nvitop).saturating_sub(nvitop_before), WINDOW);
+    row_against_nvitop("CPU", "%", top_percent, nvitop_percent);
+
+    for (what, field) in [
+        ("private memory", "Anonymous:"),
+        ("memory with code", "Pss:"),
+    ] {
+        row_against_nvitop(
+            what,
+            " MiB",
+            resident_mib(top, field),
+            resident_mib(nvitop, field),
+        );
     }
+}
+
+fn row_against_nvitop(what: &str, unit: &str, top: f64, nvitop: f64) {
+    row(
+        &format!("`top` with no agent, {what}"),
+        "under nvitop's",
+        format!(
+            "{:.2} ({top:.2}{unit} against {nvitop:.2}{unit})",
+            top / nvitop
+        ),
+        top < nvitop,
+    );
 }
 
 pub fn history(machines: &Machines) {
@@ -97,29 +132,46 @@ pub fn history(machines: &Machines) {
     node.configure("history.max_mib = 1024");
     let _agent = node.serve();
     node.ok("devagent run gpu0 -- true; devagent history");
-    let real = node.read("state/history/00000001.jsonl");
-    let lines: Vec<&str> = real.lines().collect();
-    for segment in 0..EVENTS / 2500 {
-        let mut file = std::io::BufWriter::new(
-            fs::File::create(node.path(format!("state/history/{:08}.jsonl", segment + 2))).unwrap(),
-        );
-        writeln!(file, "{}", lines[0]).unwrap();
-        for job in segment * 1250..(segment + 1) * 1250 {
-            for line in &lines[1..3] {
-                writeln!(file, "{}", line.replacen("\"note\":null", &format!("\"note\":null,\"job\":\"{job}\""), 1))
-                    .unwrap();
-            }
-        }
-    }
+    fill_history(&node);
     assert_eq!(node.ok("devagent history --job 4711").lines().count(), 2);
-    let queries = ["--job 4711", "--user nobody", "gpu7", "gpu0", "--until 2020-01-01", "--json"];
-    let query = |options: &&str| {
-        let mut command = bare(&node, &format!("devagent history {options}"));
-        time(|| assert!(command.status().unwrap().success()))
-    };
+
+    let mut slowest = Duration::ZERO;
+    for options in [
+        "--job 4711",
+        "--user nobody",
+        "gpu7",
+        "gpu0",
+        "--until 2020-01-01",
+        "--json",
+    ] {
+        let mut command = bare_command(&node, &format!("devagent history {options}"));
+        slowest = slowest.max(time_command(&mut command));
+    }
     row_under(
         "`history` over a million events, slowest of 6 queries",
         Duration::from_secs(1),
-        percentile(queries.iter().map(query).collect(), 100),
+        slowest,
     );
+}
+
+/// Adds segments that repeat the one real hold of the first segment, each time for another job.
+fn fill_history(node: &Node) {
+    let first_segment = node.read("state/history/00000001.jsonl");
+    let lines: Vec<&str> = first_segment.lines().collect();
+    let header = lines[0];
+    let events = &lines[1..3];
+
+    for segment in 0..EVENTS / EVENTS_PER_SEGMENT {
+        let path = node.path(format!("state/history/{:08}.jsonl", segment + 2));
+        let mut file = BufWriter::new(File::create(path).unwrap());
+        writeln!(file, "{header}").unwrap();
+
+        for job in segment * JOBS_PER_SEGMENT..(segment + 1) * JOBS_PER_SEGMENT {
+            let with_job = format!(r#""note":null,"job":"{job}""#);
+            for event in events {
+                writeln!(file, "{}", event.replacen(r#""note":null"#, &with_job, 1)).unwrap();
+            }
+        }
+        file.flush().unwrap();
+    }
 }

@@ -2,77 +2,113 @@
 
 use devagent_tests::*;
 
-use crate::kubernetes_plugin::machine;
+use crate::kubernetes_plugin::{count_numbered, machine};
 
 const VENDOR_LABELS: &str = "[kubernetes]\nlabels = true\nvendor_labels = true\n";
 
+/// A demo's labels, one on each line, with `more` added to the config.
+fn labels(demo: &str, more: &str) -> String {
+    let node = Node::demo(demo);
+    node.configure(&format!("{VENDOR_LABELS}{more}"));
+    node.ok("devagent export labels") + "\n"
+}
+
+/// `wanted` has `KEY=VALUE` pairs with spaces between them.
+#[track_caller]
+fn assert_labels(labels: &str, domain: &str, wanted: &str) {
+    for line in wanted.split(' ') {
+        assert!(
+            labels.contains(&format!("{domain}/{line}\n")),
+            "{line} in {labels}"
+        );
+    }
+}
+
 #[test]
 fn the_vendors_labels_have_their_formats() {
-    let labels = |demo: &str, more: &str| {
-        let node = Node::demo(demo);
-        node.configure(&format!("{VENDOR_LABELS}{more}"));
-        node.ok("devagent export labels") + "\n"
-    };
-    let has = |labels: String, domain: &str, lines: &str| {
-        lines.split(' ').for_each(|line| assert!(labels.contains(&format!("{domain}/{line}\n")), "{line} in {labels}"))
-    };
-    let h100 = "gpu.present=true gpu.product=NVIDIA-H100-80GB-HBM3 gpu.count=8 gpu.memory=81559 gpu.family=hopper gpu.compute.major=9 \
-                cuda.driver-version.full=570.86.15 cuda.driver.rev=15 cuda.runtime-version.major=12 gpu.replicas=1 gpu.sharing-strategy=none";
-    has(labels("h100", ""), "nvidia.com", h100);
-    has(
-        labels("h100", "[[devices]]\nmatch = 'gpu'\nslots = 4"),
+    let h100 = "gpu.present=true gpu.product=NVIDIA-H100-80GB-HBM3 gpu.count=8 gpu.memory=81559 \
+                gpu.family=hopper gpu.compute.major=9 cuda.driver-version.full=570.86.15 \
+                cuda.driver.rev=15 cuda.runtime-version.major=12 \
+                gpu.replicas=1 gpu.sharing-strategy=none";
+    assert_labels(&labels("h100", ""), "nvidia.com", h100);
+    assert_labels(
+        &labels("h100", "[[devices]]\nmatch = 'gpu'\nslots = 4"),
         "nvidia.com",
         "gpu.product=NVIDIA-H100-80GB-HBM3-SHARED gpu.replicas=4",
     );
-    has(
-        labels("a100-mig", ""),
+    assert_labels(
+        &labels("a100-mig", ""),
         "nvidia.com",
-        "gpu.count=4 mig.strategy=mixed mig-1g.5gb.count=2 mig-3g.20gb.slices.gi=3 mig-1g.5gb.product=NVIDIA-A100-PCIE-40GB-MIG-1g.5gb",
+        "gpu.count=4 mig.strategy=mixed mig-1g.5gb.count=2 mig-3g.20gb.slices.gi=3 \
+         mig-1g.5gb.product=NVIDIA-A100-PCIE-40GB-MIG-1g.5gb",
     );
-    has(
-        labels("a100-mig", ""),
+    assert_labels(
+        &labels("a100-mig", ""),
         "devagent.io",
-        "gpu.card=NVIDIA-A100-PCIE-40GB gpu.profile.1g.5gb=2 gpu.architecture=sm_80 gpu.installed=7 gpu.driver-major=570",
+        "gpu.card=NVIDIA-A100-PCIE-40GB gpu.profile.1g.5gb=2 gpu.architecture=sm_80 \
+         gpu.installed=7 gpu.driver-major=570",
     );
-    has(
-        labels("mi300x", ""),
+    assert_labels(
+        &labels("mi300x", ""),
         "amd.com",
-        "gpu.vram=192G gpu.device-id=74a1 gpu.family=AI gpu.vram.192G=8 gpu.compute-memory-partition=spx_nps1",
+        "gpu.vram=192G gpu.device-id=74a1 gpu.family=AI gpu.vram.192G=8 \
+         gpu.compute-memory-partition=spx_nps1",
     );
-    has(labels("gaudi2", ""), "habana.ai", "device.count=8 device.name=gaudi2 device.id=1020");
+    assert_labels(
+        &labels("gaudi2", ""),
+        "habana.ai",
+        "device.count=8 device.name=gaudi2 device.id=1020",
+    );
 }
 
 #[test]
 #[ignore = "needs a rig"]
 fn pods_of_the_usual_projects_run_unchanged() {
-    let pool = "[[kubernetes.pools]]\nname = 'rdma/hca_shared_devices_a'\nmatch = 'infiniband'\nslots = 63\n";
+    let pool = "[[kubernetes.pools]]\nname = 'rdma/hca_shared_devices_a'\n\
+                match = 'infiniband'\nslots = 63\n";
     let mut node = machine("h100", &format!("{VENDOR_LABELS}{pool}"));
-    let Some(rig) = tools(&mut node).then(|| Rig::up("k8s", &node)).flatten() else { return };
+    if !tools(&mut node) {
+        return;
+    }
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let _agent = rig.serve("--kubernetes plugin");
-    rig.ok("helm template x $CHECKOUT/packaging/helm/devagent --set runtimeClass.create=true -s templates/runtimeclass.yaml | kubectl apply -f -");
+    rig.ok(
+        "helm template x $CHECKOUT/packaging/helm/devagent --set runtimeClass.create=true \
+         -s templates/runtimeclass.yaml | kubectl apply -f -",
+    );
     rig.wait_for_allocatable("rdma/hca_shared_devices_a", 63);
     rig.wait_for_allocatable("nvidia.com/gpu", 8);
     rig.ok("kubectl apply -f $CHECKOUT/tests/fixtures/vendor-pods.yaml");
-    let count = |pod: &str, start: &str| {
-        rig.nodes_in(pod)
-            .iter()
-            .filter(|file| file.strip_prefix(start).is_some_and(|rest| rest.parse::<u32>().is_ok()))
-            .count()
-    };
-    assert_eq!(["vllm", "ray-worker", "mpi-worker", "kueue"].map(|pod| count(pod, "/dev/nvidia")), [1, 4, 2, 1]);
+    let count = |pod: &str, stem: &str| count_numbered(&rig.nodes_in(pod), stem);
+    assert_eq!(
+        ["vllm", "ray-worker", "mpi-worker", "kueue"].map(|pod| count(pod, "/dev/nvidia")),
+        [1, 4, 2, 1]
+    );
     assert_eq!(count("mpi-worker", "/dev/infiniband/uverbs"), 8);
-    wait_for("default/mpi-worker", || node.device("mlx5_7")["holders"][0]["id"].clone());
+    wait_for("default/mpi-worker", || {
+        node.device("mlx5_7")["holders"][0]["id"].clone()
+    });
 }
 
 #[test]
 #[ignore = "needs a rig"]
 fn the_single_strategy_offers_like_instances_as_gpus() {
-    let others =
-        "[[devices]]\nmatch = 'gpu'\nowner = 'none'\n[[devices]]\nmatch = 'gpu:1g.5gb'\nowner = 'kubernetes'\n";
-    let mut node = machine("a100-mig", &format!("[kubernetes]\nmig_strategy = 'single'\n{others}"));
+    let others = "[[devices]]\nmatch = 'gpu'\nowner = 'none'\n\
+                  [[devices]]\nmatch = 'gpu:1g.5gb'\nowner = 'kubernetes'\n";
+    let mut node = machine(
+        "a100-mig",
+        &format!("[kubernetes]\nmig_strategy = 'single'\n{others}"),
+    );
     node.use_nvml_stand_in();
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let _agent = rig.serve("--kubernetes plugin");
     rig.wait_for_allocatable("nvidia.com/gpu", 2);
-    assert!(!rig.ok("kubectl get node rig -o yaml").contains("nvidia.com/mig-"));
+    assert!(
+        !rig.ok("kubectl get node rig -o yaml")
+            .contains("nvidia.com/mig-")
+    );
 }

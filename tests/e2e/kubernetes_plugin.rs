@@ -1,9 +1,9 @@
 //! The device plugin, under a real kubelet.
 
+use devagent_tests::*;
 use itertools::Itertools;
 
 use crate::containers::install_nvidia_libraries;
-use devagent_tests::*;
 
 const PLUGIN: &str = "--kubernetes plugin";
 const NEURON: &str = "aws.amazon.com/neuron";
@@ -17,30 +17,60 @@ pub fn machine(demo: &str, config: &str) -> Node {
 }
 
 pub fn assert_aligned_four(nodes: &[String]) {
-    let numbers =
-        nodes.iter().map(|node| node.strip_prefix("/dev/neuron").unwrap().parse::<u32>().unwrap()).collect_vec();
-    assert_eq!(numbers, (0..4).map(|offset| numbers[0] / 4 * 4 + offset).collect_vec());
+    let numbers = nodes
+        .iter()
+        .map(|node| {
+            node.strip_prefix("/dev/neuron")
+                .unwrap()
+                .parse::<u32>()
+                .unwrap()
+        })
+        .collect_vec();
+    assert_eq!(
+        numbers,
+        (0..4)
+            .map(|offset| numbers[0] / 4 * 4 + offset)
+            .collect_vec()
+    );
+}
+
+/// Whether a file's path is `stem` and a number, as `/dev/nvidia0` is and `/dev/nvidiactl` is not.
+pub fn is_numbered(file: &str, stem: &str) -> bool {
+    file.strip_prefix(stem)
+        .is_some_and(|rest| rest.parse::<u32>().is_ok())
+}
+
+pub fn count_numbered(files: &[String], stem: &str) -> usize {
+    files.iter().filter(|file| is_numbered(file, stem)).count()
 }
 
 fn registrations(agent: &Background, resource: &str) -> usize {
-    agent.stderr().matches(&format!("registered {resource} with")).count()
+    agent
+        .stderr()
+        .matches(&format!("registered {resource} with"))
+        .count()
 }
 
 #[test]
 #[ignore = "needs a rig"]
 fn trainium_pods_get_aligned_groups_through_every_restart() {
     let node = machine("trn1.32xlarge", "");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     // An API server that cannot be reached delays only the labels.
     node.configure(&format!("{FAST}[kubernetes]\nlabels = true\n"));
     rig.ok("sed s,https://127.0.0.1,https://127.0.0.1:1, $KUBECONFIG >away.conf");
-    let agent = rig.spawn("KUBECONFIG=away.conf exec devagent serve --state-dir state --kubernetes plugin");
+    let agent =
+        rig.spawn("KUBECONFIG=away.conf exec devagent serve --state-dir state --kubernetes plugin");
     agent.wait_to_say("cannot label the Node");
     rig.wait_for_allocatable(NEURON, 16);
     rig.wait_for_allocatable("vpc.amazonaws.com/efa", 8);
     let first = rig.start_pod("first", json!({NEURON: 4}));
     assert_aligned_four(&first);
-    wait_for("default/first", || node.device(&first[0][5..])["holders"][0]["id"].clone());
+    wait_for("default/first", || {
+        node.device(&first[0][5..])["holders"][0]["id"].clone()
+    });
     node.fails("devagent alloc neuron", 3, &["is kubernetes"]);
 
     for restart in 1..=20 {
@@ -51,19 +81,30 @@ fn trainium_pods_get_aligned_groups_through_every_restart() {
     assert_aligned_four(&second);
 
     // An overlapping upgrade.
-    let successor = rig.spawn("echo $$ >agent.pid; exec devagent serve --state-dir state --kubernetes plugin");
+    let successor =
+        rig.spawn("echo $$ >agent.pid; exec devagent serve --state-dir state --kubernetes plugin");
     successor.wait_to_say("waiting for it to end");
     drop(agent);
     wait_for(1, || registrations(&successor, NEURON));
     let third = rig.start_pod("third", json!({NEURON: 4}));
-    assert_eq!([rig.nodes_in("first"), second, third].concat().iter().unique().count(), 12);
+    assert_eq!(
+        [rig.nodes_in("first"), second, third]
+            .concat()
+            .iter()
+            .unique()
+            .count(),
+        12
+    );
 
     // What is left is four devices, but no group.
     rig.ok("kubectl delete pod first");
     let free = |device: &&Value| device["kind"] == "neuron" && device["holders"] == json!([]);
     wait_for(8, || node.devices().iter().filter(free).count());
     for device in node.devices().iter().filter(free).step_by(2) {
-        node.ok(&format!("devagent cordon {}", device["name"].as_str().unwrap()));
+        node.ok(&format!(
+            "devagent cordon {}",
+            device["name"].as_str().unwrap()
+        ));
     }
     rig.wait_for_allocatable(NEURON, 12);
     rig.submit("scattered", json!({NEURON: 4}));
@@ -78,9 +119,14 @@ fn trainium_pods_get_aligned_groups_through_every_restart() {
 #[test]
 #[ignore = "needs a rig"]
 fn gpus_follow_health_slots_and_owners() {
-    let node =
-        machine("h100", "[[devices]]\nmatch = 'gpu7'\nowner = 'local'\n[[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let node = machine(
+        "h100",
+        "[[devices]]\nmatch = 'gpu7'\nowner = 'local'\n\
+         [[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n",
+    );
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     install_nvidia_libraries(&rig);
     node.ok("mv root/sys/class/infiniband .");
     // The agent starts while the kubelet's socket is not there.
@@ -96,12 +142,18 @@ fn gpus_follow_health_slots_and_owners() {
     node.ok("mv root/dev/nvidia1 .");
     rig.wait_for_allocatable(GPU, 5);
     let nodes = rig.start_pod("five", json!({GPU: 5, "rdma/infiniband": 2}));
-    let count = |nodes: &[String], stem: &str| {
-        nodes.iter().filter(|node| node.strip_prefix(stem).is_some_and(|rest| rest.parse::<u32>().is_ok())).count()
-    };
-    assert_eq!((count(&nodes, "/dev/nvidia"), count(&nodes, "/dev/infiniband/uverbs")), (5, 2), "{nodes:?}");
     assert_eq!(
-        rig.ok("kubectl exec five -- sh -c 'cat /usr/lib64/libcuda.so.1; echo $NVIDIA_VISIBLE_DEVICES'"),
+        (
+            count_numbered(&nodes, "/dev/nvidia"),
+            count_numbered(&nodes, "/dev/infiniband/uverbs")
+        ),
+        (5, 2),
+        "{nodes:?}"
+    );
+    assert_eq!(
+        rig.ok(
+            "kubectl exec five -- sh -c 'cat /usr/lib64/libcuda.so.1; echo $NVIDIA_VISIBLE_DEVICES'"
+        ),
         "libcuda\nvoid"
     );
     node.ok("mv nvidia1 root/dev/");
@@ -110,18 +162,27 @@ fn gpus_follow_health_slots_and_owners() {
     // Each change of owner waits until the device is free.
     wait_for("pod", || node.device("gpu1")["holders"][0]["type"].clone());
     node.configure(&format!(
-        "{FAST}[[devices]]\nmatch = 'gpu1'\nowner = 'local'\n[[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n"
+        "{FAST}[[devices]]\nmatch = 'gpu1'\nowner = 'local'\n\
+         [[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n"
     ));
     rig.wait_for_allocatable(GPU, 5);
     node.fails("devagent alloc gpu1", 4, &["held by pod default/five"]);
     rig.ok("kubectl delete pod five");
-    rig.ok(&format!("devagent run --wait gpu1 -- true; devagent release {lease}"));
+    rig.ok(&format!(
+        "devagent run --wait gpu1 -- true; devagent release {lease}"
+    ));
     rig.wait_for_allocatable(GPU, 6);
 
-    node.configure(&format!("{FAST}[[devices]]\nmatch = 'gpu'\nslots = 2\nowner = 'none'\n[[devices]]\nmatch = 'gpu2'\nowner = 'kubernetes'\n[[devices]]\nmatch = 'gpu5'\nowner = 'kubernetes'\n"));
+    node.configure(&format!(
+        "{FAST}[[devices]]\nmatch = 'gpu'\nslots = 2\nowner = 'none'\n[[devices]]\nmatch = 'gpu2'\n\
+         owner = 'kubernetes'\n[[devices]]\nmatch = 'gpu5'\nowner = 'kubernetes'\n"
+    ));
     rig.wait_for_allocatable(GPU, 4);
     for pod in ["one", "two"] {
-        assert_eq!(count(&rig.start_pod(pod, json!({GPU: 2})), "/dev/nvidia"), 2);
+        assert_eq!(
+            count_numbered(&rig.start_pod(pod, json!({GPU: 2})), "/dev/nvidia"),
+            2
+        );
     }
 
     node.configure("[[devices]]\nmatch = 'gpu'\nslots = 8192\n");
@@ -137,7 +198,9 @@ fn gpus_follow_health_slots_and_owners() {
 #[ignore = "needs a rig"]
 fn taking_over_under_a_running_pod_never_books_twice() {
     let node = machine("h100", "");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let vendor = rig.serve(PLUGIN);
     rig.wait_for_allocatable(GPU, 8);
     let known = rig.start_pod("known", json!({GPU: 6}));
@@ -148,13 +211,20 @@ fn taking_over_under_a_running_pod_never_books_twice() {
     let agent = rig.serve(PLUGIN);
     wait_for(1, || registrations(&agent, GPU));
     let rest = rig.start_pod("rest", json!({GPU: 2}));
-    assert!(rest.iter().filter(|node| node.ends_with(char::is_numeric)).all(|node| !known.contains(node)));
+    assert!(
+        rest.iter()
+            .filter(|node| node.ends_with(char::is_numeric))
+            .all(|node| !known.contains(node))
+    );
     rig.ok("kubectl delete pod known");
     drop(agent);
 
     node.ok("sed -i 's/GPU-./GPU-x/' root/proc/driver/nvidia/gpus/*/information");
     let _agent = rig.serve(PLUGIN);
-    wait_for(true, || node.ok("devagent ls").contains("withheld: pod default/rest"));
+    wait_for(true, || {
+        node.ok("devagent ls")
+            .contains("withheld: pod default/rest")
+    });
     assert_has(&node.ok("devagent ls"), &["drain the node"]);
     rig.wait_for_allocatable(GPU, 0);
     rig.ok("kubectl delete pod rest");
@@ -165,22 +235,48 @@ fn taking_over_under_a_running_pod_never_books_twice() {
 #[ignore = "needs a rig"]
 fn each_family_has_its_vendors_resource_name() {
     let node = machine("goya", "");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let rename = "rename = { 'aws.amazon.com/neuron' = 'aws.amazon.com/neurondevice' }";
     for (demo, config, resource, count, asked, nodes) in [
         ("gaudi2", "", "habana.ai/gaudi", 8, 2, 6),
         ("mi300x", "", "amd.com/gpu", 8, 1, 3),
         ("intel-xe", "", "gpu.intel.com/xe", 2, 1, 2),
         ("a100-mig", "", "nvidia.com/mig-1g.5gb", 2, 1, 6),
-        ("inf1.6xlarge", "neuron_cores = true", "aws.amazon.com/neuroncore", 16, 2, 1),
-        ("trn1.32xlarge", rename, "aws.amazon.com/neurondevice", 16, 8, 8),
+        (
+            "inf1.6xlarge",
+            "neuron_cores = true",
+            "aws.amazon.com/neuroncore",
+            16,
+            2,
+            1,
+        ),
+        (
+            "trn1.32xlarge",
+            rename,
+            "aws.amazon.com/neurondevice",
+            16,
+            8,
+            8,
+        ),
     ] {
         node.configure(&format!("[kubernetes]\n{config}"));
-        rig.ok(&format!("rm -rf root state; devagent demo {demo} root; cp -a --remove-destination root/dev/. /dev/"));
+        rig.ok(&format!(
+            "rm -rf root state; devagent demo {demo} root; \
+             cp -a --remove-destination root/dev/. /dev/"
+        ));
         let _agent = rig.serve(PLUGIN);
         rig.wait_for_allocatable(resource, count);
-        assert_eq!(rig.start_pod("pod", json!({resource: asked})).len(), nodes, "{demo}");
+        assert_eq!(
+            rig.start_pod("pod", json!({resource: asked})).len(),
+            nodes,
+            "{demo}"
+        );
         rig.ok("kubectl delete pod pod");
     }
-    assert_eq!(rig.json("kubectl get node rig -o json")["status"]["capacity"][NEURON], Value::Null);
+    assert_eq!(
+        rig.json("kubectl get node rig -o json")["status"]["capacity"][NEURON],
+        Value::Null
+    );
 }

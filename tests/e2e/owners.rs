@@ -1,4 +1,5 @@
-//! A device goes to a new owner only once the old holder has gone, under real Slurm and a real kubelet.
+//! A device goes to a new owner only once the old holder has gone, under real Slurm and a real
+//! kubelet.
 
 use devagent_tests::*;
 use itertools::Itertools;
@@ -10,21 +11,34 @@ const GPU: &str = "nvidia.com/gpu";
 const NEURON: &str = "aws.amazon.com/neuron";
 
 fn give(node: &Node, owners: &[(&str, &str)]) {
-    let rules = owners.iter().map(|(devices, owner)| format!("[[devices]]\nmatch = '{devices}'\nowner = '{owner}'\n"));
+    let rules = owners
+        .iter()
+        .map(|(devices, owner)| format!("[[devices]]\nmatch = '{devices}'\nowner = '{owner}'\n"));
     node.configure(&format!("{FAST}{}", rules.format("")));
 }
 
-/// The owner that the agent takes the config to give.
+/// A device's owner by the config that the agent has read, even if the change has not yet taken
+/// effect.
 fn configured_owner(node: &Node, name: &str) -> Value {
     let device = node.device(name);
-    device.get("next_owner").filter(|owner| !owner.is_null()).unwrap_or(&device["owner"]).clone()
+    match &device["next_owner"] {
+        Value::Null => device["owner"].clone(),
+        next_owner => next_owner.clone(),
+    }
 }
 
 #[test]
 fn any_gres_conf_makes_slurm_the_owner() {
-    for folder in ["etc/slurm", "run/slurm/conf", "var/spool/slurmd/conf-cache", "usr/local/etc"] {
+    for folder in [
+        "etc/slurm",
+        "run/slurm/conf",
+        "var/spool/slurmd/conf-cache",
+        "usr/local/etc",
+    ] {
         let node = Node::new("h100");
-        node.ok(&format!("devagent export gres >gres.conf; mkdir -p root/{folder}; mv gres.conf root/{folder}"));
+        node.ok(&format!(
+            "devagent export gres >gres.conf; mkdir -p root/{folder}; mv gres.conf root/{folder}"
+        ));
         node.fails("devagent alloc gpu", 3, &["is slurm"]);
     }
 }
@@ -35,9 +49,17 @@ fn doctor_fails_for_an_accelerator_of_gres_conf_that_has_another_owner() {
     node.ok("mkdir -p root/etc/slurm; devagent export gres -o root/etc/slurm/gres.conf");
     node.ok("echo Name=nic File=/dev/infiniband/uverbs0 >>root/etc/slurm/gres.conf");
     give(&node, &[("rdma", "local")]);
-    assert!(!node.run("devagent doctor").stdout.contains("give it back to Slurm"));
+    assert!(
+        !node
+            .run("devagent doctor")
+            .stdout
+            .contains("give it back to Slurm")
+    );
     give(&node, &[("gpu7", "local")]);
-    assert_has(&node.fails("devagent doctor", 1, &[]).stdout, &["gpu7", "give it back to Slurm"]);
+    assert_has(
+        &node.fails("devagent doctor", 1, &[]).stdout,
+        &["gpu7", "give it back to Slurm"],
+    );
 }
 
 #[test]
@@ -48,7 +70,10 @@ fn a_config_that_goes_away_gives_no_device_away() {
     let agent = node.serve();
     node.ok("rm site.toml");
     agent.wait_to_say("config.toml");
-    assert_eq!(node.http().get("/v1/devices")["devices"][0]["owner"], "none");
+    assert_eq!(
+        node.http().get("/v1/devices")["devices"][0]["owner"],
+        "none"
+    );
 }
 
 #[test]
@@ -56,10 +81,14 @@ fn a_config_that_goes_away_gives_no_device_away() {
 fn a_slurm_job_keeps_its_gpus_from_a_new_owner_while_the_controller_is_silent() {
     let mut node = Node::new("h100");
     node.use_socket();
-    let Some(rig) = start(&node, true) else { return };
+    let Some(rig) = start(&node, true) else {
+        return;
+    };
     let agent = rig.serve("");
     let job = rig.ok("sbatch --parsable --gres=gpu:2 --wrap 'sleep 600'");
-    wait_for(job.as_str(), || node.device("gpu1")["holders"][0]["id"].clone());
+    wait_for(job.as_str(), || {
+        node.device("gpu1")["holders"][0]["id"].clone()
+    });
 
     rig.ok("kill -STOP $(</run/rig/slurmctld.pid)");
     give(&node, &[("gpu", "local")]);
@@ -72,14 +101,23 @@ fn a_slurm_job_keeps_its_gpus_from_a_new_owner_while_the_controller_is_silent() 
     rig.ok("kill -CONT $(</run/rig/slurmctld.pid)");
     let lease = rig.json("devagent alloc --json --wait gpu:6");
     assert_eq!(names(&lease), "gpu2 gpu3 gpu4 gpu5 gpu6 gpu7");
-    assert_has(&state(&rig), &["drng devagent: gpu0-7 in gres.conf, but the owner is local"]);
+    assert_has(
+        &state(&rig),
+        &["drng devagent: gpu0-7 in gres.conf, but the owner is local"],
+    );
     rig.fails("devagent alloc gpu0", 4, &[&format!("held by job {job}")]);
     rig.ok(&format!("scancel {job}; devagent run --wait gpu0 -- true"));
 
     // And back.
     give(&node, &[]);
-    wait_for("drain devagent: gpu2-7 still in use under the last owner, local", || state(&rig));
-    rig.ok(&format!("devagent release {}; srun --gres=gpu:8 true", lease["lease"]));
+    wait_for(
+        "drain devagent: gpu2-7 still in use under the last owner, local",
+        || state(&rig),
+    );
+    rig.ok(&format!(
+        "devagent release {}; srun --gres=gpu:8 true",
+        lease["lease"]
+    ));
 }
 
 #[test]
@@ -88,7 +126,9 @@ fn the_health_check_resumes_nothing_without_the_agent_or_before_a_reboot() {
     let mut node = Node::new("h100");
     node.use_socket();
     let edit = "echo RebootProgram=/bin/true >>node.conf";
-    let Some(rig) = crate::slurm::start_with(&node, false, edit) else { return };
+    let Some(rig) = crate::slurm::start_with(&node, false, edit) else {
+        return;
+    };
     let check = "SLURMD_NODENAME=n1 devagent slurm health-check";
     let agent = rig.serve("");
     rig.ok("sbatch --wrap 'sleep 600'");
@@ -99,35 +139,55 @@ fn the_health_check_resumes_nothing_without_the_agent_or_before_a_reboot() {
     rig.ok("kill $(<agent.pid)");
     agent.wait();
     rig.run(check);
-    assert_has(&rig.ok(&format!("env -u DEVAGENT_SOCKET {check}")), &["no agent is running"]);
+    assert_has(
+        &rig.ok(&format!("env -u DEVAGENT_SOCKET {check}")),
+        &["no agent is running"],
+    );
     assert_has(&state(&rig), &["drng devagent: gpu3"]);
 
     let _agent = rig.serve("");
     rig.ok("scontrol reboot ASAP n1; devagent uncordon gpu3");
     assert_has(&rig.ok(check), &["until it has rebooted"]);
-    assert_has(&rig.ok("scontrol show node n1"), &["DRAIN", "REBOOT_REQUESTED"]);
+    assert_has(
+        &rig.ok("scontrol show node n1"),
+        &["DRAIN", "REBOOT_REQUESTED"],
+    );
 }
 
 /// Starts a pod of a Deployment, again and again if the kubelet refuses it.
 fn submit_rival(rig: &Rig<'_>, limits: Value) {
     let labels = json!({"app": "rival"});
-    let container = json!({"name": "main", "image": "localhost/busybox:rig", "resources": {"limits": limits}});
-    let pod = json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container]});
-    let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
-    rig.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "rival"}, "spec": spec}));
+    let container =
+        json!({"name": "main", "image": "localhost/busybox:rig", "resources": {"limits": limits}});
+    let pod =
+        json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container]});
+    let spec = json!({
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    });
+    rig.apply(&json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "rival"},
+        "spec": spec,
+    }));
 }
 
 /// The pods that are running, each with its container's id, which a restart would change.
 fn running_pods(rig: &Rig<'_>) -> String {
     let columns = "custom-columns=:.metadata.name,:.status.containerStatuses[0].containerID";
-    rig.ok(&format!("kubectl get pods --field-selector status.phase=Running --no-headers -o {columns}"))
+    rig.ok(&format!(
+        "kubectl get pods --field-selector status.phase=Running --no-headers -o {columns}"
+    ))
 }
 
 #[test]
 #[ignore = "needs a rig"]
 fn a_pod_keeps_its_devices_when_the_kubelet_restarts_and_the_agent_changes_its_mode() {
     let node = machine("trn1.32xlarge", "");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let agent = rig.serve("--kubernetes plugin");
     rig.wait_for_allocatable(NEURON, 16);
     rig.start_pod("all", json!({NEURON: 16}));
@@ -138,7 +198,13 @@ fn a_pod_keeps_its_devices_when_the_kubelet_restarts_and_the_agent_changes_its_m
     submit_rival(&rig, json!({"aws.amazon.com/neuroncore": 1}));
     for restart in 1..=3 {
         rig.restart_kubelet();
-        wait_for(true, || agent.stderr().matches("registered aws.amazon.com/neuroncore with").count() > restart);
+        wait_for(true, || {
+            agent
+                .stderr()
+                .matches("registered aws.amazon.com/neuroncore with")
+                .count()
+                > restart
+        });
         assert_eq!(node.device("neuron0")["holders"][0]["id"], "default/all");
     }
     assert_eq!(running_pods(&rig), before);
@@ -164,24 +230,47 @@ fn a_pod_keeps_its_devices_when_the_kubelet_restarts_and_the_agent_changes_its_m
 fn a_pod_that_asks_for_a_group_waits_for_one_and_outlives_the_kubelet() {
     const GROUP: &str = "devagent.io/neuron-group-4";
     let node = machine("trn1.32xlarge", "");
-    let Some(rig) = Rig::up("k8s", &node) else { return };
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
     let agent = rig.serve("--kubernetes plugin");
     node.ok("for index in 4 8 12; do devagent cordon neuron$index; done");
     rig.wait_for_allocatable(GROUP, 1);
     rig.wait_for_allocatable(NEURON, 13);
-    crate::kubernetes_plugin::assert_aligned_four(&rig.start_pod("first", json!({NEURON: 4, GROUP: 1})));
+    crate::kubernetes_plugin::assert_aligned_four(
+        &rig.start_pod("first", json!({NEURON: 4, GROUP: 1})),
+    );
     let before = running_pods(&rig);
 
     // Nine devices are free, and no four of them are a group.
     rig.submit("second", json!({NEURON: 4, GROUP: 1}));
-    wait_for(true, || rig.ok("kubectl get pod second -o json").contains(&format!("Insufficient {GROUP}")));
+    wait_for(true, || {
+        rig.ok("kubectl get pod second -o json")
+            .contains(&format!("Insufficient {GROUP}"))
+    });
     rig.restart_kubelet();
-    wait_for(2, || agent.stderr().matches(&format!("registered {GROUP} with")).count());
+    wait_for(2, || {
+        agent
+            .stderr()
+            .matches(&format!("registered {GROUP} with"))
+            .count()
+    });
     assert_eq!(running_pods(&rig), before);
 
     node.ok("devagent uncordon neuron8");
-    assert_eq!(rig.nodes_in("second"), ["/dev/neuron8", "/dev/neuron9", "/dev/neuron10", "/dev/neuron11"]);
-    assert_has(&running_pods(&rig).split_whitespace().join(" "), &[&before.split_whitespace().join(" ")]);
+    assert_eq!(
+        rig.nodes_in("second"),
+        [
+            "/dev/neuron8",
+            "/dev/neuron9",
+            "/dev/neuron10",
+            "/dev/neuron11"
+        ]
+    );
+    assert_has(
+        &running_pods(&rig).split_whitespace().join(" "),
+        &[&before.split_whitespace().join(" ")],
+    );
 }
 
 /// The machine is the tree that `DEVAGENT_TEST_TREE` names, if any. It needs six NVIDIA GPUs.
@@ -195,37 +284,61 @@ fn a_job_a_pod_and_a_run_keep_their_gpus_through_changes_of_owner_and_restarts()
         node.ok(&format!("rm -r root; cp -a {tree} root"));
     }
     let give_pairs = |owners: [&str; 3]| {
-        give(&node, &[("gpu", "none"), (PAIRS[0], owners[0]), (PAIRS[1], owners[1]), (PAIRS[2], owners[2])]);
+        give(
+            &node,
+            &[
+                ("gpu", "none"),
+                (PAIRS[0], owners[0]),
+                (PAIRS[1], owners[1]),
+                (PAIRS[2], owners[2]),
+            ],
+        );
     };
     give_pairs(["slurm"; 3]);
-    node.ok("unset DEVAGENT_SOCKET; mkdir -p root/etc/slurm; devagent export gres -o root/etc/slurm/gres.conf
-             devagent export slurm-node --node-name rig >node.conf; echo PrologFlags=contain >>node.conf");
+    node.ok("unset DEVAGENT_SOCKET; mkdir -p root/etc/slurm; \
+                 devagent export gres -o root/etc/slurm/gres.conf
+             devagent export slurm-node --node-name rig >node.conf; \
+                 echo PrologFlags=contain >>node.conf");
     if !can_run("slurm") {
         return;
     }
-    let Some(rig) = Rig::up("k8s", &node) else { return };
-    assert_has(&rig.add_slurm("root/etc/slurm/gres.conf", "node.conf"), &["rig idle"]);
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    assert_has(
+        &rig.add_slurm("root/etc/slurm/gres.conf", "node.conf"),
+        &["rig idle"],
+    );
     let mut agent = rig.serve("--kubernetes plugin");
 
     let job = rig.ok("sbatch --parsable --gres=gpu:2 --wrap 'sleep 3600'");
-    wait_for(job.as_str(), || node.device("gpu1")["holders"][0]["id"].clone());
+    wait_for(job.as_str(), || {
+        node.device("gpu1")["holders"][0]["id"].clone()
+    });
     give_pairs(OWNERS);
     rig.wait_for_allocatable(GPU, 2);
     rig.start_pod("holder", json!({GPU: 2}));
     let pods = running_pods(&rig);
-    let mut run =
-        rig.spawn("exec devagent run --wait gpu:2 -- sh -c 'echo $$ >run.pid; echo started; exec sleep 3600'");
+    let mut run = rig.spawn(
+        "exec devagent run --wait gpu:2 -- sh -c 'echo $$ >run.pid; echo started; exec sleep 3600'",
+    );
     run.wait_to_say("started");
     let holders = || {
         let of = |device: &Value| column(&device["holders"], "type").join("+");
-        node.devices().iter().filter(|device| device["kind"] == "gpu").take(6).map(of).join(" ")
+        node.devices()
+            .iter()
+            .filter(|device| device["kind"] == "gpu")
+            .take(6)
+            .map(of)
+            .join(" ")
     };
     wait_for("job job pod pod lease lease", holders);
 
     // Every GPU is held, so a rival that starts is a second holder. Each leaves a mark of its own.
     rig.ok("sbatch --gres=gpu:1 --wrap 'touch rival-job'");
     submit_rival(&rig, json!({GPU: 1}));
-    let rival_run = rig.spawn("until devagent run gpu -- touch rival-run 2>/dev/null; do sleep 0.1; done");
+    let rival_run =
+        rig.spawn("until devagent run gpu -- touch rival-run 2>/dev/null; do sleep 0.1; done");
     for round in 1..=20 {
         let owners = match round % 4 {
             3 => [OWNERS[round / 4 % 3]; 3],
@@ -239,7 +352,10 @@ fn a_job_a_pod_and_a_run_keep_their_gpus_through_changes_of_owner_and_restarts()
         if round % 2 == 0 {
             rig.restart_kubelet();
         }
-        rig.ok(&format!("kill -{} $(<agent.pid)", if round % 5 < 3 { "KILL" } else { "TERM" }));
+        rig.ok(&format!(
+            "kill -{} $(<agent.pid)",
+            if round % 5 < 3 { "KILL" } else { "TERM" }
+        ));
         agent.wait();
         give_pairs(owners);
         if round % 2 == 1 {
@@ -252,7 +368,11 @@ fn a_job_a_pod_and_a_run_keep_their_gpus_through_changes_of_owner_and_restarts()
         }
         rig.wait_for_allocatable(GPU, if owners[1] == "kubernetes" { 2 } else { 0 });
         assert_eq!(running_pods(&rig), pods, "round {round}");
-        assert_eq!(node.ok("find . -maxdepth 1 -name 'rival-*'"), "", "round {round}");
+        assert_eq!(
+            node.ok("find . -maxdepth 1 -name 'rival-*'"),
+            "",
+            "round {round}"
+        );
     }
     assert!(run.is_running());
     assert_eq!(rig.ok(&format!("squeue -h -j {job} -o %T")), "RUNNING");

@@ -18,9 +18,14 @@ fn one_damaged_file_loses_no_lease_and_no_cordon() {
     let mut agent = node.serve();
     let lease = node.alloc("gpu0-3 --note kept");
     node.ok("devagent cordon gpu0 gpu4");
-    for file in
-        ["ledger.journal", "ledger.json", "ledger.copy.json", "devices.json", "devices.copy.json", "holders.json"]
-    {
+    for file in [
+        "ledger.journal",
+        "ledger.json",
+        "ledger.copy.json",
+        "devices.json",
+        "devices.copy.json",
+        "holders.json",
+    ] {
         for damage in DAMAGES {
             drop(agent);
             node.ok(&format!("f=state/{file}; {damage}"));
@@ -36,14 +41,21 @@ fn one_damaged_file_loses_no_lease_and_no_cordon() {
                 "gpu5 gpu6 gpu7",
                 "{file}: {damage}"
             );
-            assert_eq!(node.device("gpu0")["health"]["state"], "cordoned", "{file}: {damage}");
+            assert_eq!(
+                node.device("gpu0")["health"]["state"],
+                "cordoned",
+                "{file}: {damage}"
+            );
         }
     }
 }
 
 #[test]
 fn state_that_cannot_be_read_stops_grants_until_root_goes_on() {
-    for (files, lost) in [("ledger.*", "the leases have ended"), ("devices.*", "the cordons and faults are lost")] {
+    for (files, lost) in [
+        ("ledger.*", "the leases have ended"),
+        ("devices.*", "the cordons and faults are lost"),
+    ] {
         let mut node = Node::demo("h100");
         let agent = node.serve();
         node.alloc("gpu0");
@@ -57,7 +69,10 @@ fn state_that_cannot_be_read_stops_grants_until_root_goes_on() {
         node.fails("devagent alloc gpu7", 1, &["damaged", "`devagent recover`"]);
         node.fails("devagent export env", 1, &["damaged", "`devagent recover`"]);
         assert_has(&node.ok("devagent ls"), &["8 GPUs", "`devagent recover`"]);
-        assert_has(&node.fails("devagent doctor", 1, &[]).stdout, &["`devagent recover`"]);
+        assert_has(
+            &node.fails("devagent doctor", 1, &[]).stdout,
+            &["`devagent recover`"],
+        );
         assert_has(&node.ok("devagent recover"), &[lost, ".damaged-1"]);
         assert_eq!(node.ok("cat state/*.damaged-1 | sort -u"), "{");
         node.alloc("gpu7");
@@ -74,7 +89,8 @@ fn a_running_agent_writes_damaged_cordons_again() {
     let _agent = node.serve();
     node.ok("devagent cordon gpu1 --reason fan; echo junk | tee state/devices.*");
     wait_for([true; 2], || {
-        ["state/devices.json", "state/devices.copy.json"].map(|file| node.read(file).contains("fan"))
+        ["state/devices.json", "state/devices.copy.json"]
+            .map(|file| node.read(file).contains("fan"))
     });
 }
 
@@ -86,7 +102,10 @@ fn a_torn_last_write_and_an_earlier_boots_ledger_are_no_damage() {
     drop(agent);
     node.ok(r#"printf '{"lease 12' | tee -a state/ledger.journal >>state/ledger.copy.journal"#);
     let agent = node.serve();
-    assert_eq!((node.leases().len(), node.http().metric("devagent_problems")), (1, 0));
+    assert_eq!(
+        (node.leases().len(), node.http().metric("devagent_problems")),
+        (1, 0)
+    );
 
     drop(agent);
     node.ok("truncate -s 0 state/ledger.* state/holders.json");
@@ -105,7 +124,11 @@ fn a_users_own_ledger_is_restored_or_stops_that_user() {
         node.fails("devagent alloc gpu", 4, &["held by lease"]);
     }
     node.ok("truncate -s 9 local/*/*/ledger.json local/*.held");
-    node.fails("devagent alloc gpu", 1, &["its user can run `devagent recover`"]);
+    node.fails(
+        "devagent alloc gpu",
+        1,
+        &["its user can run `devagent recover`"],
+    );
     node.ok("devagent recover; devagent alloc gpu");
 }
 
@@ -113,12 +136,14 @@ fn a_users_own_ledger_is_restored_or_stops_that_user() {
 fn an_enforcing_agent_comes_back_from_a_crash_with_its_last_good_config() {
     let mut node = Node::demo("h100");
     node.configure(&format!(
-        "{FAST}[[devices]]\nmatch = 'gpu0'\nowner = 'none'\n[leases]\nenforce = true\nexempt_uids = [7]\n"
+        "{FAST}[[devices]]\nmatch = 'gpu0'\nowner = 'none'\n\
+         [leases]\nenforce = true\nexempt_uids = [7]\n"
     ));
     // Nobody but root may load a device program, and this agent must not close the host's devices.
     let serve = |node: &mut Node| {
         node.use_socket();
-        let agent = node.spawn("exec setpriv --bounding-set -bpf,-sys_admin devagent serve --state-dir state");
+        let agent = node
+            .spawn("exec setpriv --bounding-set -bpf,-sys_admin devagent serve --state-dir state");
         agent.wait_to_say(" serving ");
         agent
     };

@@ -25,8 +25,14 @@ fn debug_tells_what_was_read_and_why_a_device_was_passed_over() {
             "starting \"true\"",
         ],
     );
-    assert!(!log.contains("hunter2") && !log.contains("bytes of"), "{log}");
-    assert_has(&node.run("devagent ls --log-level trace").stderr, &["bytes of \"/sys/"]);
+    assert!(
+        !log.contains("hunter2") && !log.contains("bytes of"),
+        "{log}"
+    );
+    assert_has(
+        &node.run("devagent ls --log-level trace").stderr,
+        &["bytes of \"/sys/"],
+    );
     node.fails("devagent --log-level loud ls", 2, &["debug"]);
 }
 
@@ -37,10 +43,21 @@ fn the_agent_logs_at_the_level_that_it_is_given() {
     let agent = node.spawn("exec devagent serve --state-dir state --log-level debug");
     agent.wait_to_say(" serving ");
     node.alloc("gpu:8");
-    let client = node.fails("devagent --log-level debug alloc gpu", 4, &["answered POST \"/v1/leases\" with 409"]);
+    let client = node.fails(
+        "devagent --log-level debug alloc gpu",
+        4,
+        &["answered POST \"/v1/leases\" with 409"],
+    );
     assert_eq!(client.stdout, "");
     agent.wait_to_say("refused: gpu");
-    assert_has(&agent.stderr(), &["scanning the node", "chose gpu0-7", "passed over gpu7 held by lease"]);
+    assert_has(
+        &agent.stderr(),
+        &[
+            "scanning the node",
+            "chose gpu0-7",
+            "passed over gpu7 held by lease",
+        ],
+    );
     drop(agent);
 
     let agent = node.spawn("exec devagent serve --state-dir state --log-level warn");
@@ -52,9 +69,15 @@ fn the_agent_logs_at_the_level_that_it_is_given() {
 fn the_version_is_the_packages_and_the_agent_lists_its_features() {
     let mut node = Node::demo("h100");
     let version = env!("CARGO_PKG_VERSION");
-    assert!(node.ok("devagent --version").starts_with(&format!("devagent {version}")));
+    assert!(
+        node.ok("devagent --version")
+            .starts_with(&format!("devagent {version}"))
+    );
     let _agent = node.serve();
     let status = node.http().get("/v1/status");
     assert_eq!(status["version"], version);
-    assert_has(&status["features"].to_string(), &["history", "hand-over", "recover"]);
+    assert_has(
+        &status["features"].to_string(),
+        &["history", "hand-over", "recover"],
+    );
 }

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod api_limits;
 mod binding;
 mod builds;
 mod containers;

@@ -9,13 +9,20 @@ fn choice(node: &Node, request: &str) -> String {
 
 #[track_caller]
 fn environment(node: &Node, variables: &str, request: &str) -> Value {
-    node.json(&format!("env {variables} devagent alloc --json --dry-run {request}"))["env"].clone()
+    node.json(&format!(
+        "env {variables} devagent alloc --json --dry-run {request}"
+    ))["env"]
+        .clone()
 }
 
 #[test]
 fn trainium_goes_in_aligned_groups() {
     let node = Node::demo("trn1.32xlarge");
-    node.fails("devagent alloc neuron:2", 3, &["aligned groups", "1, 4, 8, 16"]);
+    node.fails(
+        "devagent alloc neuron:2",
+        3,
+        &["aligned groups", "1, 4, 8, 16"],
+    );
     node.fails("devagent alloc neuron1 neuron2", 3, &["grouping rule"]);
     node.alloc("neuron1");
     assert_eq!(choice(&node, "neuron:4"), "neuron4 neuron5 neuron6 neuron7");
@@ -24,19 +31,31 @@ fn trainium_goes_in_aligned_groups() {
     for device in ["neuron5", "neuron9", "neuron13"] {
         node.alloc(device);
     }
-    node.fails("devagent alloc neuron:4", 4, &["no such group of 4 is free"]);
+    node.fails(
+        "devagent alloc neuron:4",
+        4,
+        &["no such group of 4 is free"],
+    );
 }
 
 #[test]
 fn cores_are_consecutive_and_fill_a_device_first() {
     let node = Node::demo("inf1.6xlarge");
     let cores = |count: u32| {
-        node.json(&format!("devagent alloc --json neuroncore:{count}"))["env"]["NEURON_RT_VISIBLE_CORES"].clone()
+        let grant = node.json(&format!("devagent alloc --json neuroncore:{count}"));
+        grant["env"]["NEURON_RT_VISIBLE_CORES"].clone()
     };
-    assert_eq!([cores(1), cores(2), cores(8), cores(2)], ["0", "2,3", "4,5,6,7,8,9,10,11", "12,13"]);
+    assert_eq!(
+        [cores(1), cores(2), cores(8), cores(2)],
+        ["0", "2,3", "4,5,6,7,8,9,10,11", "12,13"]
+    );
     node.fails("devagent alloc neuron", 4, &["held by lease"]);
     node.fails("devagent alloc neuroncore:5", 3, &["whole devices"]);
-    node.fails("devagent alloc --shared neuroncore:1", 3, &["cannot be shared"]);
+    node.fails(
+        "devagent alloc --shared neuroncore:1",
+        3,
+        &["cannot be shared"],
+    );
 }
 
 #[test]
@@ -56,14 +75,32 @@ fn nics_are_the_nearest_and_are_shared() {
     assert_eq!(choice(&node, "gpu5 rdma"), "gpu5 mlx5_5");
     node.alloc("mlx5_5");
     let grant = node.json("devagent alloc --json gpu5,rdma:1");
-    assert_eq!((names(&grant).as_str(), &grant["cpus"]), ("gpu5 mlx5_5", &json!("56-111,168-223")));
-    assert_eq!([&grant["env"]["NCCL_IB_HCA"], &grant["env"]["UCX_NET_DEVICES"]], ["=mlx5_5:1", "mlx5_5:1"]);
-    assert_eq!(grant["env"]["CUDA_VISIBLE_DEVICES"], grant["devices"][0]["uuid"]);
-    assert_has(grant["reason"].as_str().unwrap(), &["under one PCIe switch"]);
+    assert_eq!(
+        (names(&grant).as_str(), &grant["cpus"]),
+        ("gpu5 mlx5_5", &json!("56-111,168-223"))
+    );
+    assert_eq!(
+        [
+            &grant["env"]["NCCL_IB_HCA"],
+            &grant["env"]["UCX_NET_DEVICES"]
+        ],
+        ["=mlx5_5:1", "mlx5_5:1"]
+    );
+    assert_eq!(
+        grant["env"]["CUDA_VISIBLE_DEVICES"],
+        grant["devices"][0]["uuid"]
+    );
+    assert_has(
+        grant["reason"].as_str().unwrap(),
+        &["under one PCIe switch"],
+    );
 
     let node = Node::demo("trn1.32xlarge");
     node.alloc("rdmap16s25");
-    assert_eq!(environment(&node, "", "neuron0 efa")["FI_EFA_IFACE"], "rdmap16s26");
+    assert_eq!(
+        environment(&node, "", "neuron0 efa")["FI_EFA_IFACE"],
+        "rdmap16s26"
+    );
 }
 
 #[test]
@@ -73,42 +110,78 @@ fn variables_never_stack() {
     assert_has(
         &seen,
         &[
-            &format!("ROCR_VISIBLE_DEVICES={} ", node.device("gpu3")["uuid"].as_str().unwrap()),
+            &format!(
+                "ROCR_VISIBLE_DEVICES={} ",
+                node.device("gpu3")["uuid"].as_str().unwrap()
+            ),
             "HIP_VISIBLE_DEVICES=0 ",
         ],
     );
     // The CPU's own graphics is the last choice.
     let env = environment(&Node::demo("intel-xe"), "", "gpu");
-    assert_eq!([&env["ZE_AFFINITY_MASK"], &env["ZE_FLAT_DEVICE_HIERARCHY"]], ["1", "COMPOSITE"]);
+    assert_eq!(
+        [&env["ZE_AFFINITY_MASK"], &env["ZE_FLAT_DEVICE_HIERARCHY"]],
+        ["1", "COMPOSITE"]
+    );
 }
 
 #[test]
 fn inherited_limits_only_narrow() {
     let node = Node::demo("h100");
     let uuid = node.device("gpu6")["uuid"].as_str().unwrap().to_owned();
-    for (list, wanted) in [("5,2", "gpu2 gpu5"), (&uuid[..12], "gpu6"), ("3,-1,4", "gpu3")] {
+    for (list, wanted) in [
+        ("5,2", "gpu2 gpu5"),
+        (&uuid[..12], "gpu6"),
+        ("3,-1,4", "gpu3"),
+    ] {
         assert_eq!(
-            names(&node.json(&format!("CUDA_VISIBLE_DEVICES={list} devagent alloc --json --dry-run gpu:all"))),
+            names(&node.json(&format!(
+                "CUDA_VISIBLE_DEVICES={list} devagent alloc --json --dry-run gpu:all"
+            ))),
             wanted
         );
     }
     for list in ["", "NoDevFiles", "-1"] {
-        node.fails(&format!("CUDA_VISIBLE_DEVICES={list} devagent alloc gpu"), 3, &["hidden by CUDA_VISIBLE_DEVICES"]);
+        node.fails(
+            &format!("CUDA_VISIBLE_DEVICES={list} devagent alloc gpu"),
+            3,
+            &["hidden by CUDA_VISIBLE_DEVICES"],
+        );
     }
     let node = Node::demo("trn1.32xlarge");
-    assert_eq!(environment(&node, "NEURON_RT_VISIBLE_CORES=5", "neuroncore:1")["NEURON_RT_VISIBLE_CORES"], "5");
-    assert_has(&node.ok("NEURON_RT_VISIBLE_CORES=5 devagent export env neuron"), &["NEURON_RT_VISIBLE_CORES=5 "]);
+    assert_eq!(
+        environment(&node, "NEURON_RT_VISIBLE_CORES=5", "neuroncore:1")["NEURON_RT_VISIBLE_CORES"],
+        "5"
+    );
+    assert_has(
+        &node.ok("NEURON_RT_VISIBLE_CORES=5 devagent export env neuron"),
+        &["NEURON_RT_VISIBLE_CORES=5 "],
+    );
 }
 
 #[test]
 fn owners_keep_their_devices() {
     let node = Node::demo("h100");
-    node.configure("[[devices]]\nmatch = 'gpu'\nowner = 'kubernetes'\n[[devices]]\nmatch = 'gpu7'\nowner = 'local'\n[[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n");
+    node.configure(
+        "[[devices]]\nmatch = 'gpu'\nowner = 'kubernetes'\n[[devices]]\nmatch = 'gpu7'\n\
+         owner = 'local'\n[[devices]]\nmatch = 'gpu6'\nowner = 'slurm'\n",
+    );
     assert_eq!(choice(&node, "gpu:all"), "gpu7");
-    node.fails("devagent alloc gpu0", 3, &["the owner of gpu0 is kubernetes"]);
+    node.fails(
+        "devagent alloc gpu0",
+        3,
+        &["the owner of gpu0 is kubernetes"],
+    );
     node.fails("devagent alloc gpu6", 3, &["only inside a job"]);
-    node.fails("SLURM_JOB_ID=1 SLURM_JOB_GPUS= devagent alloc gpu6", 3, &["not given to this Slurm job"]);
-    assert_eq!(names(&node.json("SLURM_JOB_ID=1 SLURM_JOB_GPUS=0 devagent alloc --json gpu6")), "gpu6");
+    node.fails(
+        "SLURM_JOB_ID=1 SLURM_JOB_GPUS= devagent alloc gpu6",
+        3,
+        &["not given to this Slurm job"],
+    );
+    assert_eq!(
+        names(&node.json("SLURM_JOB_ID=1 SLURM_JOB_GPUS=0 devagent alloc --json gpu6")),
+        "gpu6"
+    );
 }
 
 #[test]
@@ -127,7 +200,10 @@ fn what_is_replaced_or_misspelt_is_said() {
         &node.run("FI_EFA_IFACE=all devagent run efa -- true").stderr,
         &["FI_EFA_IFACE=all is replaced with rdmap16s25"],
     );
-    assert_has(&node.run("devagent export env neuron0 neuron5").stderr, &["break the grouping rule"]);
+    assert_has(
+        &node.run("devagent export env neuron0 neuron5").stderr,
+        &["break the grouping rule"],
+    );
     node.fails("devagent alloc neuron --wait 30s", 2, &["--wait=30s"]);
     node.fails("devagent alloc trainium3:2", 2, &["\"neuron:trainium3:2\""]);
     node.fails(

@@ -1,7 +1,8 @@
-//! Everything at once: launchers, killed clients, hotplug, config reloads and `kill -9` of the agent.
+//! Everything at once: launchers, killed clients, hotplug, config reloads and `kill -9` of the
+//! agent.
 //!
-//! `SOAK_ROUNDS` sets its length, and `SOAK_SEED` its choices. Each round ends with a killed agent; the last agent
-//! then serves as many rounds again, over which it must not grow.
+//! `SOAK_ROUNDS` sets its length, and `SOAK_SEED` its choices. Each round ends with a killed agent;
+//! the last agent then serves as many rounds again, over which it must not grow.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -69,26 +70,44 @@ impl Soak<'_> {
             .collect_vec();
         {
             let mut held = self.held.lock().unwrap();
-            assert!(gpus.iter().all(|gpu| !held.contains(gpu)), "{gpus:?} are granted twice");
+            assert!(
+                gpus.iter().all(|gpu| !held.contains(gpu)),
+                "{gpus:?} are granted twice"
+            );
             held.extend(gpus.clone());
         }
-        assert!(self.lease_list().iter().any(|other| other["id"] == lease), "lease {lease} is lost");
+        assert!(
+            self.lease_list().iter().any(|other| other["id"] == lease),
+            "lease {lease} is lost"
+        );
         self.held.lock().unwrap().retain(|gpu| !gpus.contains(gpu));
         self.grants.fetch_add(1, SeqCst);
     }
 
     fn launch(&self, rng: &mut Rng) {
-        let request =
-            format!("gpu:{} {} {}", rng.u32(1..=3), ["", "rdma"][rng.usize(..2)], ["", "--wait=2s"][rng.usize(..2)]);
-        let mut client =
-            self.node.spawn(&format!("exec devagent run {request} -- sh -c 'echo $DEVAGENT_LEASE; exec sleep 600'"));
+        let count = rng.u32(1..=3);
+        let nic = ["", "rdma"][rng.usize(..2)];
+        let wait = ["", "--wait=2s"][rng.usize(..2)];
+        let request = format!("gpu:{count} {nic} {wait}");
+        let mut client = self.node.spawn(&format!(
+            "exec devagent run {request} -- sh -c 'echo $DEVAGENT_LEASE; exec sleep 600'"
+        ));
         // One in four is killed wherever it happens to be.
         if rng.usize(..4) == 0 {
-            return drop(self.lease_list());
+            self.lease_list();
+            return;
         }
-        wait_for(true, || client.stdout().ends_with('\n') || !client.is_running());
+        wait_for(true, || {
+            client.stdout().ends_with('\n') || !client.is_running()
+        });
         match client.stdout().trim() {
-            "" => assert!(["free", "waiting"].iter().any(|word| client.stderr().contains(word)), "{}", client.stderr()),
+            "" => assert!(
+                ["free", "waiting"]
+                    .iter()
+                    .any(|word| client.stderr().contains(word)),
+                "{}",
+                client.stderr()
+            ),
             lease => self.check_while_held(lease),
         }
     }
@@ -101,7 +120,10 @@ impl Soak<'_> {
             self.check_while_held(lease);
             // An agent that is killed just after a release leaves the retry nothing to find.
             let release = self.node.run(&format!("devagent release {lease}"));
-            assert!(release.status == 0 || release.stderr.contains("no lease"), "{release}");
+            assert!(
+                release.status == 0 || release.stderr.contains("no lease"),
+                "{release}"
+            );
         }
     }
 
@@ -110,15 +132,22 @@ impl Soak<'_> {
         self.node.configure(&match rng.u32(..4) {
             0 => "not toml".to_owned(),
             slots => {
-                format!("{FAST}[[devices]]\nmatch = 'gpu'\nslots = {slots}\n[[export]]\nformat = 'cdi'\npath = 'cdi'\n")
+                format!(
+                    "{FAST}[[devices]]\nmatch = 'gpu'\nslots = {slots}\n\
+                     [[export]]\nformat = 'cdi'\npath = 'cdi'\n"
+                )
             }
         });
-        self.node.ok(&format!("mv root/dev/nvidia{minor} unplugged; devagent ls; mv unplugged root/dev/nvidia{minor}"));
+        self.node.ok(&format!(
+            "mv root/dev/nvidia{minor} unplugged; devagent ls; mv unplugged root/dev/nvidia{minor}"
+        ));
     }
 
     fn wait_a_round(&self) {
         let goal = self.grants.load(SeqCst) + GRANTS_PER_ROUND;
-        wait_for(true, || self.grants.load(SeqCst) >= goal || self.is_over.load(SeqCst));
+        wait_for(true, || {
+            self.grants.load(SeqCst) >= goal || self.is_over.load(SeqCst)
+        });
     }
 }
 
@@ -127,7 +156,8 @@ fn nothing_is_granted_twice_lost_or_leaked() {
     let (rounds, seed) = (setting("SOAK_ROUNDS", 6), setting("SOAK_SEED", 1));
     let mut node = Node::new("h100");
     node.use_socket();
-    // The agent starts beside a job that knows nothing of it, and no later agent may give that job's GPU away.
+    // The agent starts beside a job that knows nothing of it, and no later agent may give that
+    // job's GPU away.
     let early = node.hold("", "gpu7");
     let early_gpu = node.device("gpu7")["id"].to_string();
     let first = node.serve();
@@ -165,18 +195,26 @@ fn nothing_is_granted_twice_lost_or_leaked() {
         }
         soak.wait_a_round();
         let settled_kib = agent.resident_kib();
-        (0..rounds).for_each(|_| soak.wait_a_round());
+        for _ in 0..rounds {
+            soak.wait_a_round();
+        }
         (agent, settled_kib)
     });
     drop(early);
     wait_for(0, || node.leases().len());
-    wait_for(true, || agent.count("task") <= idle_threads && agent.count("fd") <= idle_files);
+    wait_for(true, || {
+        agent.count("task") <= idle_threads && agent.count("fd") <= idle_files
+    });
     assert!(
         agent.resident_kib() < settled_kib + MEMORY_SLACK_KIB,
         "from {settled_kib} to {} KiB",
         agent.resident_kib()
     );
-    println!("{} grants; resident from {settled_kib} to {} KiB", soak.grants.load(SeqCst), agent.resident_kib());
+    println!(
+        "{} grants; resident from {settled_kib} to {} KiB",
+        soak.grants.load(SeqCst),
+        agent.resident_kib()
+    );
 }
 
 #[test]
@@ -185,14 +223,23 @@ fn nothing_is_granted_twice_while_an_agent_starts_beside_jobs() {
         let mut node = Node::demo("h100");
         node.use_socket();
         // A second holder of a GPU would fail to make its folder.
-        node.write("hold", "#!/bin/sh\nset -e; IFS=,; mkdir $CUDA_VISIBLE_DEVICES; echo >>ran; sleep 0.05; rmdir $CUDA_VISIBLE_DEVICES\n");
-        let jobs = [1, 2, 3, 3, 4]
-            .map(|count| node.spawn(&format!("until [ -e stop ]; do devagent run --wait gpu:{count} -- ./hold; done")));
+        node.write(
+            "hold",
+            "#!/bin/sh\nset -e; IFS=,; mkdir $CUDA_VISIBLE_DEVICES; echo >>ran; \
+             sleep 0.05; rmdir $CUDA_VISIBLE_DEVICES\n",
+        );
+        let jobs = [1, 2, 3, 3, 4].map(|count| {
+            node.spawn(&format!(
+                "until [ -e stop ]; do devagent run --wait gpu:{count} -- ./hold; done"
+            ))
+        });
         wait_for(true, || node.read("ran").len() >= 10);
         let _agent = node.serve();
         let before = node.read("ran").len();
         wait_for(true, || node.read("ran").len() >= before + 20);
         node.write("stop", "");
-        jobs.into_iter().for_each(|job| drop(job.wait().ok()));
+        for job in jobs {
+            job.wait().ok();
+        }
     }
 }

@@ -18,7 +18,13 @@ fn a_fault_says_why_since_when_and_what_clears_it() {
     let (node, _agent) = serve("gaudi2", FAST);
     for (device, file, bad, good, reason) in [
         ("mlx5_0", PORT, "1: DOWN", "4: ACTIVE", "port 1 is DOWN"),
-        ("accel2", STATUS, "Malfunction", "Operational", "malfunction"),
+        (
+            "accel2",
+            STATUS,
+            "Malfunction",
+            "Operational",
+            "malfunction",
+        ),
     ] {
         node.write(file, bad);
         let health = node.wait_until(device, "unhealthy")["health"].clone();
@@ -29,11 +35,18 @@ fn a_fault_says_why_since_when_and_what_clears_it() {
             "{health}"
         );
         node.fails(&format!("devagent alloc {device}"), 4, &[reason]);
-        node.fails(&format!("devagent forget {device}"), 4, &["still has its fault"]);
+        node.fails(
+            &format!("devagent forget {device}"),
+            4,
+            &["still has its fault"],
+        );
         node.write(file, good);
         node.wait_until(device, "healthy");
         assert_eq!(
-            column(&node.json(&format!("devagent show --json {device}"))["history"], "state"),
+            column(
+                &node.json(&format!("devagent show --json {device}"))["history"],
+                "state"
+            ),
             ["unhealthy", "healthy"]
         );
     }
@@ -43,7 +56,9 @@ fn a_fault_says_why_since_when_and_what_clears_it() {
 fn a_reset_after_a_job_is_routine() {
     let (node, _agent) = serve("gaudi2", FAST);
     node.write(STATUS, "In reset after device release");
-    wait_for("resetting after a job", || node.device("accel2")["health"]["reason"].clone());
+    wait_for("resetting after a job", || {
+        node.device("accel2")["health"]["reason"].clone()
+    });
     node.alloc("accel2");
 }
 
@@ -53,18 +68,28 @@ fn a_flapping_device_stays_out_even_across_a_restart() {
     node.write(PORT, "1: DOWN");
     let since = node.wait_until("mlx5_0", "unhealthy")["health"]["since"].clone();
     node.write(PORT, "4: ACTIVE");
-    wait_for("it has stayed well for 1h", || node.device("mlx5_0")["health"]["clears"].clone());
+    wait_for("it has stayed well for 1h", || {
+        node.device("mlx5_0")["health"]["clears"].clone()
+    });
     drop(agent);
     let _agent = node.serve();
     let health = node.device("mlx5_0")["health"].clone();
-    assert_eq!([&health["state"], &health["since"]], [&json!("unhealthy"), &since]);
+    assert_eq!(
+        [&health["state"], &health["since"]],
+        [&json!("unhealthy"), &since]
+    );
 }
 
 #[test]
 fn a_latched_fault_needs_acknowledging_and_a_new_error_latches_again() {
     let (node, _agent) = serve("trn1.32xlarge", FAST);
     node.write(ECC, "1");
-    assert_has(node.wait_until("neuron3", "unhealthy")["health"]["clears"].as_str().unwrap(), &["devagent forget"]);
+    assert_has(
+        node.wait_until("neuron3", "unhealthy")["health"]["clears"]
+            .as_str()
+            .unwrap(),
+        &["devagent forget"],
+    );
     assert_eq!(node.ok("devagent forget neuron3"), "neuron3 is healthy");
     node.write(ECC, "2");
     node.wait_until("neuron3", "unhealthy");
@@ -79,7 +104,10 @@ fn a_latched_fault_needs_acknowledging_and_a_new_error_latches_again() {
 fn a_cordon_reaches_every_output_and_survives_a_reboot() {
     let (mut node, agent) = serve("h100", "[[export]]\nformat = 'docker'\npath = 'list'\n");
     let lease = node.alloc("gpu3");
-    assert_has(&node.ok("devagent cordon gpu3 --reason 'fan noise'"), &["gpu3 is cordoned: fan noise", &lease]);
+    assert_has(
+        &node.ok("devagent cordon gpu3 --reason 'fan noise'"),
+        &["gpu3 is cordoned: fan noise", &lease],
+    );
     assert!(node.read("list").contains("nvidia3") && !node.read("list").contains("nvidia2"));
     assert_eq!(node.ok("devagent export gres | wc -l"), "8");
     drop(agent);
@@ -98,11 +126,17 @@ fn a_vanished_gpu_is_missed_and_shifts_no_name() {
     drop(agent);
     let _agent = node.serve();
     assert_eq!(
-        (node.device("gpu1")["usable"].clone(), node.device("gpu7")["id"].clone()),
+        (
+            node.device("gpu1")["usable"].clone(),
+            node.device("gpu7")["id"].clone()
+        ),
         (json!(false), last.clone())
     );
     assert_eq!(node.ok("devagent forget gpu1"), "gpu1 is no longer listed");
-    assert_eq!((node.devices().len(), node.device("gpu7")["id"].clone()), (15, last));
+    assert_eq!(
+        (node.devices().len(), node.device("gpu7")["id"].clone()),
+        (15, last)
+    );
 }
 
 #[test]
@@ -130,13 +164,23 @@ fn a_poll_reads_only_health_files() {
     }
     node.configure("[health]\npoll = '20ms'\nrescan = '1day'\n");
     let agent = node.serve();
-    let tracer = node.spawn(&format!("exec strace -f -e trace=open,openat,openat2 -p {}", agent.pid()));
-    wait_for(true, || tracer.stderr().matches("accel2/device/status").count() > 3);
+    let tracer = node.spawn(&format!(
+        "exec strace -f -e trace=open,openat,openat2 -p {}",
+        agent.pid()
+    ));
+    wait_for(true, || {
+        tracer.stderr().matches("accel2/device/status").count() > 3
+    });
     let trace = tracer.stderr();
     // `O_PATH` only asks whether a device is still there.
-    let reads = trace.lines().filter(|call| call.contains(") = ") && !call.contains("O_PATH"));
+    let reads = trace
+        .lines()
+        .filter(|call| call.contains(") = ") && !call.contains("O_PATH"));
     let mut opened = reads.filter_map(|call| call.split('"').nth(1)?.rsplit('/').next());
-    assert!(opened.all(|name| ["status", "state", "config.toml"].contains(&name)), "{trace}");
+    assert!(
+        opened.all(|name| ["status", "state", "config.toml"].contains(&name)),
+        "{trace}"
+    );
 }
 
 #[test]
@@ -144,9 +188,21 @@ fn a_process_in_kfd_is_a_holder_that_placement_passes_over() {
     let (node, _agent) = serve("mi300x", FAST);
     let process = node.spawn("exec sleep 600");
     let gpu_id = node.device("gpu0")["numbers"]["kfd_gpu_id"].clone();
-    node.write(&format!("root/sys/class/kfd/kfd/proc/{}/vram_{gpu_id}", process.pid()), "4096");
-    wait_for("process", || node.device("gpu0")["holders"][0]["type"].clone());
-    node.fails("devagent alloc gpu:8", 4, &[&format!("gpu0 held by process {}", process.pid())]);
+    node.write(
+        &format!(
+            "root/sys/class/kfd/kfd/proc/{}/vram_{gpu_id}",
+            process.pid()
+        ),
+        "4096",
+    );
+    wait_for("process", || {
+        node.device("gpu0")["holders"][0]["type"].clone()
+    });
+    node.fails(
+        "devagent alloc gpu:8",
+        4,
+        &[&format!("gpu0 held by process {}", process.pid())],
+    );
 }
 
 #[test]
@@ -156,7 +212,10 @@ fn an_invalid_config_is_reported_and_the_last_good_one_stays() {
     wait_for("none", || node.device("gpu0")["owner"].clone());
     node.configure("[[devices]]\nmatch = 'gpu0'\nonwer = 'local'\n");
     agent.wait_to_say("onwer");
-    assert_has(&node.fails("devagent doctor", 1, &[]).stdout, &["onwer", "last good config"]);
+    assert_has(
+        &node.fails("devagent doctor", 1, &[]).stdout,
+        &["onwer", "last good config"],
+    );
     assert_eq!(node.device("gpu0")["owner"], "none");
     node.ok("devagent run gpu -- true");
 }
@@ -164,7 +223,12 @@ fn an_invalid_config_is_reported_and_the_last_good_one_stays() {
 #[test]
 fn a_cards_cordon_holds_however_it_is_divided() {
     let (mut node, agent) = serve("mi300x-cpx", "");
-    let cordoned = |node: &Node| node.devices().iter().filter(|device| device["health"]["state"] == "cordoned").count();
+    let cordoned = |node: &Node| {
+        node.devices()
+            .iter()
+            .filter(|device| device["health"]["state"] == "cordoned")
+            .count()
+    };
     node.ok("devagent cordon 18:00.0; devagent uncordon gpu2");
     assert_eq!(cordoned(&node), 7);
     node.ok("devagent cordon gpu2");
@@ -172,7 +236,10 @@ fn a_cards_cordon_holds_however_it_is_divided() {
     node.ok("rm -r root; devagent demo mi300x root");
     let _agent = node.serve();
     assert_eq!(
-        (cordoned(&node), node.json("devagent show --json 18:00.0")["device"]["usable"].clone()),
+        (
+            cordoned(&node),
+            node.json("devagent show --json 18:00.0")["device"]["usable"].clone()
+        ),
         (1, json!(false))
     );
 }
@@ -187,6 +254,13 @@ fn a_stuck_export_file_stops_no_health_update_and_no_other_export() {
     let _agent = node.serve();
     node.ok("rm root/dev/accel/accel3");
     node.wait_until("accel3", "incomplete");
-    wait_for([true, false], || ["accel2:", "accel3:"].map(|file| node.read("free").contains(file)));
-    wait_for(true, || node.http().get("/v1/status").to_string().contains("reading or writing it blocks"));
+    wait_for([true, false], || {
+        ["accel2:", "accel3:"].map(|file| node.read("free").contains(file))
+    });
+    wait_for(true, || {
+        node.http()
+            .get("/v1/status")
+            .to_string()
+            .contains("reading or writing it blocks")
+    });
 }

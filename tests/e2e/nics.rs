@@ -4,11 +4,16 @@ use devagent_tests::*;
 
 #[track_caller]
 fn choice(node: &Node, variables: &str, request: &str) -> String {
-    names(&node.json(&format!("env {variables} devagent alloc --json --dry-run {request}")))
+    names(&node.json(&format!(
+        "env {variables} devagent alloc --json --dry-run {request}"
+    )))
 }
 
 fn set_port(node: &Node, nic: &str, file: &str, value: &str) {
-    node.write(&format!("root/sys/class/infiniband/{nic}/ports/1/{file}"), value);
+    node.write(
+        &format!("root/sys/class/infiniband/{nic}/ports/1/{file}"),
+        value,
+    );
 }
 
 #[test]
@@ -24,9 +29,15 @@ fn every_rank_gets_the_same_fabric() {
 
 #[test]
 fn one_bad_cable_does_not_change_the_fabric() {
-    for (file, value) in [("state", "1: DOWN"), ("rate", "100 Gb/sec (1X NDR)"), ("rate", "200 Gb/sec (2X NDR)")] {
+    for (file, value) in [
+        ("state", "1: DOWN"),
+        ("rate", "100 Gb/sec (1X NDR)"),
+        ("rate", "200 Gb/sec (2X NDR)"),
+    ] {
         let node = Node::new("h100");
-        (4..8).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet"));
+        for nic in 4..8 {
+            set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet");
+        }
         set_port(&node, "mlx5_1", file, value);
         assert_eq!(choice(&node, "", "gpu7 rdma"), "gpu7 mlx5_0", "{value}");
     }
@@ -36,18 +47,34 @@ fn one_bad_cable_does_not_change_the_fabric() {
 fn ports_that_never_had_a_link_cost_only_a_warning() {
     let node = Node::new("h100");
     let warnings = |request: &str| node.run(&format!("devagent run {request} -- true")).stderr;
-    (4..8).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet"));
+    for nic in 4..8 {
+        set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet");
+    }
     set_port(&node, "mlx5_1", "state", "1: DOWN");
-    assert_has(&warnings("rdma:4"), &["are on RoCE, but like nodes may choose InfiniBand", "cannot use mlx5_1;"]);
-    assert!(["rdma:3", "roce:4"].iter().all(|request| !warnings(request).contains("warning")));
-    (0..4).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "state", "1: DOWN"));
+    assert_has(
+        &warnings("rdma:4"),
+        &[
+            "are on RoCE, but like nodes may choose InfiniBand",
+            "cannot use mlx5_1;",
+        ],
+    );
+    assert!(
+        ["rdma:3", "roce:4"]
+            .iter()
+            .all(|request| !warnings(request).contains("warning"))
+    );
+    for nic in 0..4 {
+        set_port(&node, &format!("mlx5_{nic}"), "state", "1: DOWN");
+    }
     assert_has(&warnings("gpu rdma"), &["cannot use mlx5_0-3;"]);
 }
 
 /// mlx5_0-3 are on InfiniBand, and mlx5_4-7 on RoCE.
 fn with_two_fabrics() -> Node {
     let node = Node::new("h100");
-    (4..8).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet"));
+    for nic in 4..8 {
+        set_port(&node, &format!("mlx5_{nic}"), "link_layer", "Ethernet");
+    }
     node
 }
 
@@ -61,16 +88,31 @@ fn unplug(node: &Node, nics: std::ops::Range<u32>) {
 
 #[test]
 fn ports_that_had_worked_move_no_job_to_another_fabric() {
-    for (sign, value) in [("counters/link_downed", "1"), ("counters/port_rcv_data", "72"), ("state", "2: INIT")] {
+    for (sign, value) in [
+        ("counters/link_downed", "1"),
+        ("counters/port_rcv_data", "72"),
+        ("state", "2: INIT"),
+    ] {
         let node = with_two_fabrics();
         unplug(&node, 1..2);
         set_port(&node, "mlx5_1", sign, value);
-        node.fails("devagent alloc rdma:4", 4, &["mlx5_1 had worked", "3 NICs on InfiniBand, with 4 needed"]);
+        node.fails(
+            "devagent alloc rdma:4",
+            4,
+            &["mlx5_1 had worked", "3 NICs on InfiniBand, with 4 needed"],
+        );
         assert_eq!(choice(&node, "", "rdma:3"), "mlx5_0 mlx5_2 mlx5_3");
 
         unplug(&node, 0..4);
-        (0..4).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), sign, value));
-        for command in ["alloc gpu rdma", "alloc rdma:all", "export env", "export docker-args rdma"] {
+        for nic in 0..4 {
+            set_port(&node, &format!("mlx5_{nic}"), sign, value);
+        }
+        for command in [
+            "alloc gpu rdma",
+            "alloc rdma:all",
+            "export env",
+            "export docker-args rdma",
+        ] {
             node.fails(&format!("devagent {command}"), 4, &["mlx5_0-3 had worked"]);
         }
         node.fails("devagent alloc rdma:5", 3, &[]);
@@ -84,10 +126,18 @@ fn ports_that_had_worked_move_no_job_to_another_fabric() {
 fn only_the_loss_of_the_better_fabric_holds_jobs_up() {
     let node = with_two_fabrics();
     unplug(&node, 4..8);
-    (4..8).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "counters/link_downed", "1"));
+    for nic in 4..8 {
+        set_port(&node, &format!("mlx5_{nic}"), "counters/link_downed", "1");
+    }
     assert_eq!(choice(&node, "", "gpu0 rdma"), "gpu0 mlx5_0");
-    (0..4).for_each(|nic| set_port(&node, &format!("mlx5_{nic}"), "rate", "100 Gb/sec (4X EDR)"));
-    node.fails("devagent alloc rdma", 4, &["mlx5_4-7 had worked", "on RoCE"]);
+    for nic in 0..4 {
+        set_port(&node, &format!("mlx5_{nic}"), "rate", "100 Gb/sec (4X EDR)");
+    }
+    node.fails(
+        "devagent alloc rdma",
+        4,
+        &["mlx5_4-7 had worked", "on RoCE"],
+    );
 }
 
 #[test]
@@ -109,9 +159,15 @@ fn the_agent_remembers_links_until_they_return_or_are_forgotten() {
     drop(first);
 
     unplug(&node, 0..4);
-    node.ok(&format!("rm root/sys/class/infiniband/mlx5_3 root/sys/bus/pci/devices/{pci}"));
+    node.ok(&format!(
+        "rm root/sys/class/infiniband/mlx5_3 root/sys/bus/pci/devices/{pci}"
+    ));
     let _second = node.serve();
-    node.fails("NCCL_IB_HCA=mlx5 devagent alloc rdma:4", 4, &["mlx5_0-3 had worked"]);
+    node.fails(
+        "NCCL_IB_HCA=mlx5 devagent alloc rdma:4",
+        4,
+        &["mlx5_0-3 had worked"],
+    );
     let waiter = node.spawn("devagent run gpu0 rdma --wait -- printenv NCCL_IB_HCA");
     waiter.wait_to_say("had worked");
     set_port(&node, "mlx5_2", "state", "4: ACTIVE");
@@ -126,13 +182,23 @@ fn the_agent_remembers_links_until_they_return_or_are_forgotten() {
 fn a_card_with_ports_on_two_fabrics_gives_a_job_one() {
     let node = Node::new("h100");
     node.ok("cd root/sys/class/infiniband/mlx5_0/ports; cp -r 1 2; echo Ethernet >1/link_layer");
-    let ports =
-        |fabric: &str| node.ok(&format!("NCCL_IB_HCA=mlx5_0 devagent run {fabric} -- printenv UCX_NET_DEVICES"));
+    let ports = |fabric: &str| {
+        node.ok(&format!(
+            "NCCL_IB_HCA=mlx5_0 devagent run {fabric} -- printenv UCX_NET_DEVICES"
+        ))
+    };
     assert_eq!(ports("infiniband"), "mlx5_0:2");
     node.write("root/sys/class/infiniband/mlx5_0/ports/2/state", "1: DOWN");
     assert_eq!(ports("roce"), "mlx5_0:1");
-    node.write("root/sys/class/infiniband/mlx5_0/ports/2/counters/link_downed", "1");
-    node.fails("NCCL_IB_HCA=mlx5_0 devagent alloc rdma", 4, &["port 2 is DOWN"]);
+    node.write(
+        "root/sys/class/infiniband/mlx5_0/ports/2/counters/link_downed",
+        "1",
+    );
+    node.fails(
+        "NCCL_IB_HCA=mlx5_0 devagent alloc rdma",
+        4,
+        &["port 2 is DOWN"],
+    );
 }
 
 #[test]
@@ -150,8 +216,14 @@ fn only_a_much_faster_port_beats_a_nearer_one() {
 #[test]
 fn nccls_list_is_a_limit() {
     let node = Node::new("h100");
-    assert_eq!(choice(&node, "NCCL_IB_HCA=^mlx5_0,mlx5_1", "gpu0 rdma"), "gpu0 mlx5_2");
-    assert_eq!(choice(&node, "NCCL_IB_HCA==mlx5_6:1", "gpu0 rdma"), "gpu0 mlx5_6");
+    assert_eq!(
+        choice(&node, "NCCL_IB_HCA=^mlx5_0,mlx5_1", "gpu0 rdma"),
+        "gpu0 mlx5_2"
+    );
+    assert_eq!(
+        choice(&node, "NCCL_IB_HCA==mlx5_6:1", "gpu0 rdma"),
+        "gpu0 mlx5_6"
+    );
     let refusal = node.fails(
         "CUDA_VISIBLE_DEVICES=0 NCCL_IB_HCA==mlx5 devagent alloc gpu rdma",
         3,
@@ -160,8 +232,18 @@ fn nccls_list_is_a_limit() {
     assert!(!refusal.stderr.contains("CUDA"), "{refusal}");
 
     node.ok("cd root/sys/class/infiniband/mlx5_0/ports; cp -r 1 2");
-    assert_eq!(node.ok("NCCL_IB_HCA=^mlx5_0:1 devagent run mlx5_0 -- printenv NCCL_IB_HCA"), "=mlx5_0:2");
-    assert_eq!(choice(&Node::demo("trn1.32xlarge"), "NCCL_IB_HCA=mlx5", "neuron0 efa"), "neuron0 rdmap16s25");
+    assert_eq!(
+        node.ok("NCCL_IB_HCA=^mlx5_0:1 devagent run mlx5_0 -- printenv NCCL_IB_HCA"),
+        "=mlx5_0:2"
+    );
+    assert_eq!(
+        choice(
+            &Node::demo("trn1.32xlarge"),
+            "NCCL_IB_HCA=mlx5",
+            "neuron0 efa"
+        ),
+        "neuron0 rdmap16s25"
+    );
 }
 
 #[test]
@@ -171,5 +253,8 @@ fn gaudi_pcie_cards_come_in_their_wired_fours() {
     node.ok("devagent alloc --dry-run accel6 accel1");
     node.ok("sed -i s/0x1060/0x1063/ root/sys/bus/pci/devices/*/device");
     node.fails("devagent alloc accel6 accel1", 3, &["aligned groups"]);
-    assert_eq!(node.ok("devagent run gaudi:4 -- printenv HABANA_VISIBLE_MODULES"), "4,5,6,7");
+    assert_eq!(
+        node.ok("devagent run gaudi:4 -- printenv HABANA_VISIBLE_MODULES"),
+        "4,5,6,7"
+    );
 }

@@ -1,7 +1,8 @@
 //! The real calling code, against a stand-in for NVIDIA's library.
 
-use devagent_tests::*;
 use std::path::Path;
+
+use devagent_tests::*;
 
 const MIG_UUID: &str = "MIG-00000009-aaaa-bbbb-cccc-dddddddddddd";
 
@@ -29,25 +30,51 @@ fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot() {
     let node = machine("");
     let (card, instance) = (node.device("gpu0"), node.device("gpu5"));
     assert_eq!(
-        json!([card["model"], card["memory_bytes"], card["compute_capability"]]),
+        json!([
+            card["model"],
+            card["memory_bytes"],
+            card["compute_capability"]
+        ]),
         json!(["NVIDIA A100 Stand-In", 40_u64 << 30, "8.0"])
     );
-    assert_eq!(card["links"], json!([{"type": "nvlink", "to": "0000:b3:00.0", "count": 12}]));
     assert_eq!(
-        json!([instance["uuid"], instance["partition"]["profile"], instance["shared_nodes"][0]]),
+        card["links"],
+        json!([{"type": "nvlink", "to": "0000:b3:00.0", "count": 12}])
+    );
+    assert_eq!(
+        json!([
+            instance["uuid"],
+            instance["partition"]["profile"],
+            instance["shared_nodes"][0]
+        ]),
         json!([MIG_UUID, "1g.5gb", "/dev/nvidia2"])
     );
-    assert_eq!(instance["nodes"], json!(["/dev/nvidia-caps/nvidia-cap354", "/dev/nvidia-caps/nvidia-cap355"]));
-    assert_eq!(names(&node.json("devagent alloc --json --dry-run gpu:2")), "gpu0 gpu2");
     assert_eq!(
-        node.ok("devagent snapshot s.tgz; env -u DEVAGENT_NVML_LIBRARY devagent --root s.tgz ls --json"),
+        instance["nodes"],
+        json!([
+            "/dev/nvidia-caps/nvidia-cap354",
+            "/dev/nvidia-caps/nvidia-cap355"
+        ])
+    );
+    assert_eq!(
+        names(&node.json("devagent alloc --json --dry-run gpu:2")),
+        "gpu0 gpu2"
+    );
+    assert_eq!(
+        node.ok(
+            "devagent snapshot s.tgz; env -u DEVAGENT_NVML_LIBRARY devagent --root s.tgz ls --json"
+        ),
         node.ok("devagent ls --json")
     );
 
     node.ok("touch nvml/switched nvml/unsupported");
     let card = node.device("gpu0");
     assert_eq!(
-        json!([card["memory_bytes"], card["compute_capability"], card["health"]["state"]]),
+        json!([
+            card["memory_bytes"],
+            card["compute_capability"],
+            card["health"]["state"]
+        ]),
         json!([null, "8.0", "healthy"])
     );
     assert_eq!(column(&card["links"], "type"), ["nvswitch"; 3]);
@@ -57,27 +84,32 @@ fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot() {
 fn a_failing_library_costs_only_its_own_facts() {
     let node = machine("");
     let ids = column(&json!(node.devices()), "id");
-    for (switch, timeout, why) in [("hang", "1s", "no answer within 1s"), ("crash", "1m", "its process ended")] {
+    for (switch, timeout, why) in [
+        ("hang", "1s", "no answer within 1s"),
+        ("crash", "1m", "its process ended"),
+    ] {
         node.configure(&format!("[nvidia]\nnvml_timeout = '{timeout}'\n"));
         node.ok(&format!("rm -f nvml/*; touch nvml/{switch}"));
         let devices = node.devices();
         assert_eq!(column(&json!(devices), "id"), ids);
-        assert!(
-            devices.iter().all(|gpu| gpu["usable"] == true
-                && gpu["health"]["state"] == "unknown"
-                && gpu["memory_bytes"].is_null())
-        );
+        assert!(devices.iter().all(|gpu| gpu["usable"] == true
+            && gpu["health"]["state"] == "unknown"
+            && gpu["memory_bytes"].is_null()));
         assert_has(&node.ok("devagent doctor"), &[why]);
     }
-    assert_eq!(node.json("devagent --nvml-library /none.so ls --json")["devices"][0]["health"]["state"], "healthy");
+    assert_eq!(
+        node.json("devagent --nvml-library /none.so ls --json")["devices"][0]["health"]["state"],
+        "healthy"
+    );
     node.configure("[nvidia]\nnvml = false\n");
     node.ok("rm nvml/*; devagent ls; test ! -e nvml/pid");
 }
 
 #[test]
 fn gpus_are_offered_only_after_the_first_answer_or_the_deadline() {
-    let mut node =
-        machine(&format!("{FAST}[nvidia]\nnvml_timeout = '1h'\n[[export]]\nformat = 'docker'\npath = 'list'\n"));
+    let mut node = machine(&format!(
+        "{FAST}[nvidia]\nnvml_timeout = '1h'\n[[export]]\nformat = 'docker'\npath = 'list'\n"
+    ));
     node.ok("touch nvml/hang; echo old >list");
     let _agent = node.serve();
     node.fails("devagent alloc gpu", 4, &["waiting for NVML"]);
@@ -92,9 +124,23 @@ fn gpus_are_offered_only_after_the_first_answer_or_the_deadline() {
 fn a_lost_gpu_or_a_pending_remap_harms_only_that_gpu() {
     let (node, _agent) = serve(FAST);
     node.ok("touch nvml/lost1 nvml/remap2");
-    assert_has(node.wait_until("gpu2", "unhealthy")["health"]["reason"].as_str().unwrap(), &["remapping is pending"]);
-    assert_eq!(node.wait_until("gpu1", "unhealthy")["health"]["reason"], "NVML reports that the GPU is lost");
-    assert_eq!(node.devices().iter().filter(|gpu| gpu["usable"] == true).count(), 5);
+    assert_has(
+        node.wait_until("gpu2", "unhealthy")["health"]["reason"]
+            .as_str()
+            .unwrap(),
+        &["remapping is pending"],
+    );
+    assert_eq!(
+        node.wait_until("gpu1", "unhealthy")["health"]["reason"],
+        "NVML reports that the GPU is lost"
+    );
+    assert_eq!(
+        node.devices()
+            .iter()
+            .filter(|gpu| gpu["usable"] == true)
+            .count(),
+        5
+    );
     node.ok("rm nvml/lost1");
     node.wait_until("gpu1", "healthy");
 }
@@ -105,20 +151,45 @@ fn a_card_on_which_no_job_can_run_is_not_usable() {
     for (switches, unusable, why) in [
         ("echo 8 >error1", "gpu1", "NVML cannot open it"),
         ("echo 999 >error1", "gpu1", "NVML cannot open it"),
-        ("touch short", "gpu3 gpu4 gpu5 gpu6", "NVML does not count it"),
+        (
+            "touch short",
+            "gpu3 gpu4 gpu5 gpu6",
+            "NVML does not count it",
+        ),
         ("echo 1 >recovery0", "gpu0", "recovery action is a reset"),
         ("echo 2 >recovery0", "gpu0", "recovery action is a reboot"),
-        ("echo 2 >fabric2; echo 3 >fabric1", "gpu2", "fabric registration has not finished"),
-        ("touch unsupported; echo 2 >ecc1", "gpu1", "2 uncorrected ECC errors"),
-        ("touch mismatch", "gpu0 gpu1 gpu2 gpu3 gpu4 gpu5 gpu6", "does not match the loaded driver"),
+        (
+            "echo 2 >fabric2; echo 3 >fabric1",
+            "gpu2",
+            "fabric registration has not finished",
+        ),
+        (
+            "touch unsupported; echo 2 >ecc1",
+            "gpu1",
+            "2 uncorrected ECC errors",
+        ),
+        (
+            "touch mismatch",
+            "gpu0 gpu1 gpu2 gpu3 gpu4 gpu5 gpu6",
+            "does not match the loaded driver",
+        ),
     ] {
         node.ok(&format!("cd nvml; rm -f *; {switches}"));
-        let sick: Vec<Value> = node.devices().into_iter().filter(|gpu| gpu["usable"] == false).collect();
-        assert_eq!(column(&json!(sick), "name").join(" "), unusable, "{switches}");
+        let sick: Vec<Value> = node
+            .devices()
+            .into_iter()
+            .filter(|gpu| gpu["usable"] == false)
+            .collect();
+        assert_eq!(
+            column(&json!(sick), "name").join(" "),
+            unusable,
+            "{switches}"
+        );
         assert_has(sick[0]["health"]["reason"].as_str().unwrap(), &[why]);
         node.fails("devagent doctor", 1, &[]);
     }
-    // A card that remaps rows has repaired its errors, and a cgroup's refusal is no fault of the card.
+    // A card that remaps rows has repaired its errors, and a cgroup's refusal is no fault of the
+    // card.
     node.ok("cd nvml; rm -f *; echo 2 >ecc0; echo 4 >error1");
     assert!(node.devices().iter().all(|gpu| gpu["usable"] == true));
 }
@@ -149,19 +220,31 @@ fn a_cards_fault_outlives_its_mig_layout() {
     node.wait_until("gpu6", "unhealthy");
     node.ok("touch nvml/whole");
     wait_for(4, || node.devices().len());
-    assert_has(node.device("gpu3")["health"]["reason"].as_str().unwrap(), &["XID 79"]);
+    assert_has(
+        node.device("gpu3")["health"]["reason"].as_str().unwrap(),
+        &["XID 79"],
+    );
 }
 
 #[test]
 fn a_link_that_goes_down_is_a_fault() {
     let (node, _agent) = serve(FAST);
     node.write("nvml/down0", "5");
-    assert_eq!(node.wait_until("gpu0", "unhealthy")["health"]["reason"], "it has lost 5 NVLinks");
+    assert_eq!(
+        node.wait_until("gpu0", "unhealthy")["health"]["reason"],
+        "it has lost 5 NVLinks"
+    );
     // A card that NVML cannot open for a while comes back with the same fault.
     node.write("nvml/error0", "999");
-    wait_for(true, || node.device("gpu0")["health"]["reason"].to_string().contains("cannot open"));
+    wait_for(true, || {
+        node.device("gpu0")["health"]["reason"]
+            .to_string()
+            .contains("cannot open")
+    });
     node.ok("rm nvml/error0");
-    wait_for("it has lost 5 NVLinks", || node.device("gpu0")["health"]["reason"].clone());
+    wait_for("it has lost 5 NVLinks", || {
+        node.device("gpu0")["health"]["reason"].clone()
+    });
     node.ok("rm nvml/down0");
     node.wait_until("gpu0", "healthy");
 }
@@ -169,17 +252,40 @@ fn a_link_that_goes_down_is_a_fault() {
 #[test]
 fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one() {
     let (mut node, agent) = serve(&format!("{FAST}xid = {{ 74 = 'ignore' }}\n"));
-    for event in ["0 13 -1", "0 74 -1", "0 69 -1", "1 61 -1", "3 95 9", "2 0 -1"] {
+    for event in [
+        "0 13 -1", "0 74 -1", "0 69 -1", "1 61 -1", "3 95 9", "2 0 -1",
+    ] {
         xid(&node, event);
     }
-    assert_eq!(node.wait_until("gpu2", "unhealthy")["health"]["reason"], "XID 48: double-bit ECC error");
+    assert_eq!(
+        node.wait_until("gpu2", "unhealthy")["health"]["reason"],
+        "XID 48: double-bit ECC error"
+    );
     node.wait_until("gpu1", "healthy");
-    let history = |gpu: &str| column(&node.json(&format!("devagent show --json {gpu}"))["history"], "state");
-    assert_eq!((history("gpu0").len(), history("gpu1").len(), history("gpu6").len()), (0, 2, 0));
+    let history = |gpu: &str| {
+        column(
+            &node.json(&format!("devagent show --json {gpu}"))["history"],
+            "state",
+        )
+    };
+    assert_eq!(
+        (
+            history("gpu0").len(),
+            history("gpu1").len(),
+            history("gpu6").len()
+        ),
+        (0, 2, 0)
+    );
     drop(agent);
     let agent = node.serve();
     node.wait_until("gpu6", "healthy");
-    assert_eq!([node.device("gpu2")["usable"].clone(), node.device("gpu5")["usable"].clone()], [false, false]);
+    assert_eq!(
+        [
+            node.device("gpu2")["usable"].clone(),
+            node.device("gpu5")["usable"].clone()
+        ],
+        [false, false]
+    );
     assert_eq!(node.ok("devagent forget gpu5"), "gpu5 is healthy");
     drop(agent);
     node.write("root/proc/sys/kernel/random/boot_id", "another");
@@ -193,7 +299,9 @@ fn a_process_without_a_lease_is_a_holder() {
     let (stranger, leased) = (node.spawn("exec sleep 600"), node.hold("", "gpu1"));
     node.write("nvml/process1", leased.pid().to_string());
     node.write("nvml/process0", stranger.pid().to_string());
-    wait_for(stranger.pid(), || node.device("gpu0")["holders"][0]["pid"].clone());
+    wait_for(stranger.pid(), || {
+        node.device("gpu0")["holders"][0]["pid"].clone()
+    });
     assert_eq!(column(&node.device("gpu1")["holders"], "type"), ["lease"]);
     node.fails("devagent alloc gpu0", 4, &["held by process"]);
     // NVML's list lags, so the process itself is checked.
@@ -204,7 +312,14 @@ fn a_process_without_a_lease_is_a_holder() {
 #[test]
 fn the_agent_lets_go_of_the_driver_on_request_and_when_it_dies() {
     let (node, agent) = serve(FAST);
-    let is_loaded = || std::fs::read_link(Path::new("/proc").join(node.read("nvml/pid").trim()).join("exe")).is_ok();
+    let is_loaded = || {
+        std::fs::read_link(
+            Path::new("/proc")
+                .join(node.read("nvml/pid").trim())
+                .join("exe"),
+        )
+        .is_ok()
+    };
     assert!(is_loaded());
     node.ok("devagent nvml release");
     assert!(!is_loaded());
@@ -228,18 +343,31 @@ fn on_a_live_root_missing_nodes_are_made_and_linked() {
     // A real sysfs with the machine's folders over it, and the programs that the script needs.
     node.write(
         "bin/live",
-        "#!/bin/sh -e\nmount -t sysfs -o ro sysfs root/sys\nfor d in sys/*; do mount --bind $d root/$d; done\nmount --rbind /usr root/usr\nexec \"$@\"\n",
+        "#!/bin/sh -e\nmount -t sysfs -o ro sysfs root/sys\n\
+         for d in sys/*; do mount --bind $d root/$d; done\n\
+         mount --rbind /usr root/usr\nexec \"$@\"\n",
     );
-    node.ok("mv root/sys sys; mkdir -p root/sys root/usr; ln -s usr/bin usr/lib usr/lib64 root/; rm root/probes.json root/dev/nvidia-uvm");
+    node.ok(
+        "mv root/sys sys; mkdir -p root/sys root/usr; ln -s usr/bin usr/lib usr/lib64 root/; \
+         rm root/probes.json root/dev/nvidia-uvm",
+    );
     node.configure("[nvidia]\nnvml = false\nmodprobe = false\n");
-    node.fails("unshare --mount live devagent alloc gpu", 4, &["/dev/nvidia-uvm is missing"]);
+    node.fails(
+        "unshare --mount live devagent alloc gpu",
+        4,
+        &["/dev/nvidia-uvm is missing"],
+    );
     node.configure("[nvidia]\nnvml = false\n");
-    node.ok("unshare --mount live devagent ls; test ! -e root/calls; unshare --mount live devagent run gpu -- true; rm root/dev/nvidia-uvm");
+    node.ok("unshare --mount live devagent ls; test ! -e root/calls; \
+             unshare --mount live devagent run gpu -- true; rm root/dev/nvidia-uvm");
     node.use_socket();
     let agent = node.spawn("exec unshare --mount live devagent serve --state-dir state");
     agent.wait_to_say(" serving ");
     assert_eq!(
-        (node.read("root/calls").as_str(), node.ok("readlink root/dev/char/120:999").as_str()),
+        (
+            node.read("root/calls").as_str(),
+            node.ok("readlink root/dev/char/120:999").as_str()
+        ),
         ("-u -c 0\n-u -c 0\n", "../nvidia-uvm")
     );
 }

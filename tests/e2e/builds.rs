@@ -1,4 +1,5 @@
-//! The manual's build commands, run as they are shown. Each compiles for minutes, so they run only on request.
+//! The manual's build commands, run as they are shown. Each compiles for minutes, so they run only
+//! on request.
 
 use devagent_tests::*;
 
@@ -7,11 +8,16 @@ use crate::manual::shown;
 /// The commit of the last release.
 const RELEASED: &str = "465c8d8f119d04eb77f5450ce606f890ba7af65f";
 
-/// A node with a clone of the last commit, and the caller's variables, which say where crates and packages come from.
+/// A node with a clone of the last commit, and the caller's variables, which say where crates and
+/// packages come from.
 fn with_clone() -> Node {
     let mut node = Node::empty();
-    let is_for_this_build = |name: &str| name.starts_with("CARGO_") && name != "CARGO_HOME";
-    std::env::vars().filter(|(name, _)| !is_for_this_build(name)).for_each(|(name, value)| node.set(&name, value));
+    for (name, value) in std::env::vars() {
+        let is_for_this_build = name.starts_with("CARGO_") && name != "CARGO_HOME";
+        if !is_for_this_build {
+            node.set(&name, value);
+        }
+    }
     node.ok("git clone --quiet $CHECKOUT clone");
     node
 }
@@ -24,7 +30,10 @@ fn build(shell: &dyn Shell, line: &str) -> String {
 #[test]
 #[ignore = "compiles for minutes"]
 fn the_demo_shows_an_inventory_and_an_allocation() {
-    let printed = build(&with_clone(), &format!("cd clone; {}", shown("README.md", "./demo")));
+    let printed = build(
+        &with_clone(),
+        &format!("cd clone; {}", shown("README.md", "./demo")),
+    );
     assert_has(&printed, &["gpu7", "mlx5_7", "CUDA_VISIBLE_DEVICES"]);
 }
 
@@ -32,9 +41,16 @@ fn the_demo_shows_an_inventory_and_an_allocation() {
 #[ignore = "compiles for minutes, and needs libudev-dev"]
 fn cargo_installs_a_binary_that_needs_no_checkout() {
     let node = with_clone();
-    let install = shown("docs/install.md", "cargo install").replace("/path/to/checkout", "$PWD/clone");
-    build(&node, &format!("CARGO_INSTALL_ROOT=$PWD/installed {install}; rm -rf clone"));
-    assert_has(&node.ok("installed/bin/devagent --demo h100 ls"), &["8 GPUs"]);
+    let install =
+        shown("docs/install.md", "cargo install").replace("/path/to/checkout", "$PWD/clone");
+    build(
+        &node,
+        &format!("CARGO_INSTALL_ROOT=$PWD/installed {install}; rm -rf clone"),
+    );
+    assert_has(
+        &node.ok("installed/bin/devagent --demo h100 ls"),
+        &["8 GPUs"],
+    );
 }
 
 #[test]
@@ -44,11 +60,25 @@ fn the_packages_need_no_glibc_newer_than_rhel_8s() {
     if !tools(&mut node) {
         return;
     }
-    build(&node, &format!("cd clone; {} --arch x86_64", shown("docs/install.md", "packaging/build")));
+    build(
+        &node,
+        &format!(
+            "cd clone; {} --arch x86_64",
+            shown("docs/install.md", "packaging/build")
+        ),
+    );
     node.ok("dpkg-deb --extract clone/target/packages/*.deb tree");
-    assert_has(&node.ok("tree/usr/bin/devagent --demo h100 ls"), &["8 GPUs"]);
-    let newest = node.ok("objdump -T tree/usr/bin/devagent | grep -oP 'GLIBC_2\\.\\K[0-9]+' | sort -n | tail -n 1");
-    assert!(newest.parse::<u32>().unwrap() <= 28, "it needs glibc 2.{newest}");
+    assert_has(
+        &node.ok("tree/usr/bin/devagent --demo h100 ls"),
+        &["8 GPUs"],
+    );
+    let newest = node.ok(
+        "objdump -T tree/usr/bin/devagent | grep -oP 'GLIBC_2\\.\\K[0-9]+' | sort -n | tail -n 1",
+    );
+    assert!(
+        newest.parse::<u32>().unwrap() <= 28,
+        "it needs glibc 2.{newest}"
+    );
 }
 
 /// `DEVAGENT_RELEASED_BINARY` spares the build.
@@ -61,7 +91,8 @@ fn the_last_release_and_this_one_work_together() {
         Err(_) => build(
             &node,
             &format!(
-                "cd clone; git checkout --quiet {RELEASED}; cargo build --locked; cp target/debug/devagent ../bin/released"
+                "cd clone; git checkout --quiet {RELEASED}; cargo build --locked; \
+                 cp target/debug/devagent ../bin/released"
             ),
         ),
     };
@@ -71,13 +102,18 @@ fn the_last_release_and_this_one_work_together() {
     let work_together = |command: &str| {
         let lease = node.json(&format!("{command} alloc --json gpu:2"))["lease"].clone();
         node.ok(&format!(
-            "{command} renew {lease} --ttl 1h; {command} export env --lease {lease}; {command} release {lease}"
+            "{command} renew {lease} --ttl 1h; {command} export env --lease {lease}; \
+             {command} release {lease}"
         ));
         node.ok(&format!(
-            "{command} run gpu rdma -- true; {command} top --once; {command} export gres; {command} ping"
+            "{command} run gpu rdma -- true; {command} top --once; \
+             {command} export gres; {command} ping"
         ));
         node.fails(&format!("{command} alloc gpu0"), 4, &["thesis"]);
-        assert_eq!(node.json(&format!("{command} ls --json gpu7"))["devices"][0]["health"]["reason"], "fan");
+        assert_eq!(
+            node.json(&format!("{command} ls --json gpu7"))["devices"][0]["health"]["reason"],
+            "fan"
+        );
         assert_has(&node.ok(&format!("{command} history")), &["fan"]);
     };
 
@@ -94,22 +130,40 @@ fn the_last_release_and_this_one_work_together() {
     work_together("released");
 }
 
-/// The rig reaches no registry, so both base images are stand-ins: a minimal Debian, and one with this host's Rust.
+/// The rig reaches no registry, so both base images are stand-ins: a minimal Debian, and one with
+/// this host's Rust.
 #[test]
 #[ignore = "compiles for minutes, and needs mmdebstrap"]
 fn the_containerfile_builds_an_image_that_runs() {
     let node = with_clone();
-    node.ok("mkdir -p root/dev; mmdebstrap --variant=minbase bookworm slim.tar
+    node.ok(
+        "mkdir -p root/dev; mmdebstrap --variant=minbase bookworm slim.tar
          mmdebstrap --variant=minbase --include=gcc,libc6-dev bookworm rust
          cp -a $(rustc --print sysroot)/{bin,lib} rust/usr/local/; mkdir rust/.cargo
-         cargo vendor --locked --manifest-path clone/Cargo.toml $PWD/rust/vendor | sed \"s,$PWD/rust,,\" >rust/.cargo/config.toml
-         tar -C rust -cf rust.tar .; rm -r rust");
-    let Some(rig) = Rig::up("docker", &node) else { return };
-    rig.ok("set -- $(awk '/^FROM/ { print $2 }' clone/packaging/Containerfile)
-         podman import --change ENV=PATH=/usr/local/bin:/usr/bin rust.tar $1; podman import slim.tar $2");
+         cargo vendor --locked --manifest-path clone/Cargo.toml $PWD/rust/vendor | \
+             sed \"s,$PWD/rust,,\" >rust/.cargo/config.toml
+         tar -C rust -cf rust.tar .; rm -r rust",
+    );
+    let Some(rig) = Rig::up("docker", &node) else {
+        return;
+    };
+    rig.ok(
+        "set -- $(awk '/^FROM/ { print $2 }' clone/packaging/Containerfile)
+         podman import --change ENV=PATH=/usr/local/bin:/usr/bin rust.tar $1; \
+             podman import slim.tar $2",
+    );
     // The rig has no network, and may not raise limits as high as Podman does.
     let podman = "podman build --network none --ulimit nofile=1024:1024 --ulimit nproc=1024:1024";
-    build(&rig, &format!("cd clone; {}", shown("docs/kubernetes.md", "podman build").replace("podman build", podman)));
+    build(
+        &rig,
+        &format!(
+            "cd clone; {}",
+            shown("docs/kubernetes.md", "podman build").replace("podman build", podman)
+        ),
+    );
     let image = concat!("localhost/devagent:", env!("CARGO_PKG_VERSION"));
-    assert_has(&rig.ok(&format!("podman run --rm {image} --demo h100 ls")), &["8 GPUs"]);
+    assert_has(
+        &rig.ok(&format!("podman run --rm {image} --demo h100 ls")),
+        &["8 GPUs"],
+    );
 }

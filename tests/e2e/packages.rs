@@ -10,26 +10,41 @@ fn the_three_packages_hold_the_same_files() {
         return;
     }
     node.ok("$CHECKOUT/packaging/build --binary $BINARY --out out");
-    let files =
-        |list: &str| node.ok(&format!("{list} | sed 's,^[./]*,,; s,vendor-completions,site-functions,' | sort"));
+    let files = |list: &str| {
+        node.ok(&format!(
+            "{list} | sed 's,^[./]*,,; s,vendor-completions,site-functions,' | sort"
+        ))
+    };
     let tarball = files("tar -tf out/*.tar.gz");
-    assert_eq!(files("dpkg-deb --fsys-tarfile out/*.deb | tar -t | grep -v '/$'"), tarball);
+    assert_eq!(
+        files("dpkg-deb --fsys-tarfile out/*.deb | tar -t | grep -v '/$'"),
+        tarball
+    );
     assert_eq!(
         files(
-            "rpm --dbpath $PWD/db -qp --qf '[%{FILEMODES:perms} %{FILENAMES}\\n]' out/*.rpm | sed -n 's/^-[^ ]* //p'"
+            "rpm --dbpath $PWD/db -qp --qf '[%{FILEMODES:perms} %{FILENAMES}\\n]' out/*.rpm | \
+             sed -n 's/^-[^ ]* //p'"
         ),
         tarball
     );
-    assert_has(&node.ok("rpm --dbpath $PWD/db -qp --requires out/*.rpm"), &["libudev.so.1"]);
+    assert_has(
+        &node.ok("rpm --dbpath $PWD/db -qp --requires out/*.rpm"),
+        &["libudev.so.1"],
+    );
 
     node.ok("mkdir tree; tar -C tree -xf out/*.tar.gz");
     assert_has(
         &node.ok("MANPATH=tree/usr/share/man man devagent-run devagent.toml"),
         &["--bind-cpus", "[[launchers]]"],
     );
-    let completion = ". tree/usr/share/bash-completion/completions/devagent; COMP_WORDS=(devagent ''); COMP_CWORD=1; _devagent devagent '' devagent; echo ${COMPREPLY[*]}";
+    let completion = ". tree/usr/share/bash-completion/completions/devagent; \
+                      COMP_WORDS=(devagent ''); COMP_CWORD=1; \
+                      _devagent devagent '' devagent; echo ${COMPREPLY[*]}";
     let words = node.ok(&format!("set +eu; {completion}"));
-    assert!(words.contains("uncordon") && !words.contains("internal"), "{words}");
+    assert!(
+        words.contains("uncordon") && !words.contains("internal"),
+        "{words}"
+    );
 }
 
 #[test]
@@ -49,11 +64,22 @@ fn the_packages_install_upgrade_and_go_under_real_systemd() {
         return;
     }
     node.use_nvml_stand_in();
-    node.ok("mkdir vm; cp nvml.so $CHECKOUT/tests/guest/lib.sh vm/; cp $CHECKOUT/tests/guest/package.sh vm/run.sh; strip -o small $BINARY
-         unset DEVAGENT_NVML_LIBRARY; build=\"$CHECKOUT/packaging/build --binary small\"; $build --out vm/first; $build --release 2 --out vm/second");
-    let log = node.ok(&format!("RIG_OWNER={} $CHECKOUT/tests/rigs/vm run vm", std::process::id()));
+    node.ok("mkdir vm; cp nvml.so $CHECKOUT/tests/guest/lib.sh vm/; \
+                 cp $CHECKOUT/tests/guest/package.sh vm/run.sh; strip -o small $BINARY
+         unset DEVAGENT_NVML_LIBRARY; build=\"$CHECKOUT/packaging/build --binary small\"; \
+             $build --out vm/first; $build --release 2 --out vm/second");
+    let log = node.ok(&format!(
+        "RIG_OWNER={} $CHECKOUT/tests/rigs/vm run vm",
+        std::process::id()
+    ));
     assert_has(
         &log,
-        &["passed the upgrade", "passed the hardening", "passed the removal", "passed the rpm", "passed the tarball"],
+        &[
+            "passed the upgrade",
+            "passed the hardening",
+            "passed the removal",
+            "passed the rpm",
+            "passed the tarball",
+        ],
     );
 }

@@ -1,71 +1,135 @@
 //! Reads a job's share of a node's devices from Slurm's reports.
+//!
+//! A report is the text of `scontrol -d show job`, or the JSON of `scontrol` or `squeue`. Asked for
+//! one id, Slurm may answer with all tasks of an array or all parts of a heterogeneous job.
 
 use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::formats::slurm::hostlist;
 
-/// The name and index of each device in a list such as `npu:hl205:2(IDX:0,2),shard:1(0/3,1/3)`.
-fn indices(list: &str) -> Vec<(String, usize)> {
-    let of_gres = |gres: &str| {
-        let (head, list) = gres.strip_suffix(')')?.split_once("(IDX:")?;
-        let name = head.trim_start_matches("gres:").trim_start_matches("gres/").split(':').next()?.to_owned();
-        Some(hostlist::numbers(list)?.into_iter().filter_map(move |index| Some((name.clone(), index.parse().ok()?))))
-    };
-    hostlist::split(list).filter_map(of_gres).flatten().collect()
+#[derive(Deserialize)]
+struct JsonReport {
+    jobs: Vec<JsonJob>,
 }
 
-fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
-    line.split_whitespace().find_map(|word| word.strip_prefix(key))
+#[derive(Deserialize)]
+struct JsonJob {
+    job_id: u64,
+    nodes: Option<String>,
+    /// One entry for each node.
+    #[serde(default)]
+    gres_detail: Vec<String>,
 }
 
-fn indices_in<'a>(lines: impl Iterator<Item = &'a str>, node: &str) -> Vec<(String, usize)> {
-    let is_for_node = |line: &&str| {
-        line.trim_start().starts_with("Nodes=") && value(line, "Nodes=").is_some_and(|list| hostlist::names(list, node))
-    };
-    lines.filter(is_for_node).filter_map(|line| value(line, "GRES=")).flat_map(indices).collect()
-}
-
-/// The name and index of each device that a job has on `node`, from `scontrol -d show job` or from the JSON of `scontrol`
-/// or `squeue`. Asked for one id, Slurm may answer with all tasks of an array or all parts of a heterogeneous job. `None`
-/// if the job is not in the report.
+/// The gres name and the index of each device that a job has on `node`. `None` if the job is not in
+/// the report.
 pub fn indices_of_job(report: &str, job: u64, node: &str) -> Option<Vec<(String, usize)>> {
-    #[derive(Deserialize)]
-    struct Report {
-        jobs: Vec<Job>,
+    if is_json(report) {
+        let report: JsonReport = serde_json::from_str(report).ok()?;
+        let job = report.jobs.into_iter().find(|other| other.job_id == job)?;
+        return indices_in_json(&job, node);
     }
-    #[derive(Deserialize)]
-    struct Job {
-        job_id: u64,
-        nodes: Option<String>,
-        /// One entry for each node.
-        #[serde(default)]
-        gres_detail: Vec<String>,
-    }
-    if report.trim_start().starts_with('{') {
-        let job = serde_json::from_str::<Report>(report).ok()?.jobs.into_iter().find(|other| other.job_id == job)?;
-        let place = hostlist::expand(&job.nodes?)?.iter().position(|name| name == node);
-        return Some(place.and_then(|place| job.gres_detail.get(place)).map(|list| indices(list)).unwrap_or_default());
-    }
-    let starts_record = |line: &&str| line.starts_with("JobId=");
-    let mut own =
-        report.lines().skip_while(|line| !starts_record(line) || value(line, "JobId=") != Some(&job.to_string()));
-    own.next()?;
-    Some(indices_in(own.take_while(|line| !starts_record(line)), node).into_iter().unique().collect())
+    let record = text_record(report, job)?;
+    Some(indices_in_text(&record, node))
 }
 
-/// The uid and the name of a job in the same reports.
+/// The uid of a job's user, and the job's name.
 pub fn owner_of_job(report: &str, job: u64) -> Option<(u32, String)> {
-    if report.trim_start().starts_with('{') {
+    if is_json(report) {
         let report: serde_json::Value = serde_json::from_str(report).ok()?;
-        let job = report["jobs"].as_array()?.iter().find(|other| other["job_id"] == job)?;
-        return Some((job["user_id"].as_u64()?.try_into().ok()?, job["name"].as_str()?.to_owned()));
+        let job = report["jobs"]
+            .as_array()?
+            .iter()
+            .find(|other| other["job_id"] == job)?;
+        let uid = job["user_id"].as_u64()?.try_into().ok()?;
+        return Some((uid, job["name"].as_str()?.to_owned()));
     }
-    // `JobId=1 JobName=any text`, and then `UserId=name(1000)`.
-    let mut own = report.lines().skip_while(|line| !line.starts_with(&format!("JobId={job} ")));
-    let name = own.next()?.split_once("JobName=")?.1;
-    let uid = own.find_map(|line| value(line, "UserId="))?.rsplit_once('(')?.1.trim_end_matches(')').parse().ok()?;
-    Some((uid, name.to_owned()))
+
+    // The first line is like `JobId=1 JobName=any text`, and a later one has `UserId=name(1000)`.
+    let record = text_record(report, job)?;
+    let (first, others) = record.split_first()?;
+    let (_, name) = first.split_once("JobName=")?;
+    let user = others.iter().find_map(|line| value(line, "UserId="))?;
+    let (_, uid) = user.rsplit_once('(')?;
+    Some((uid.trim_end_matches(')').parse().ok()?, name.to_owned()))
+}
+
+fn is_json(report: &str) -> bool {
+    report.trim_start().starts_with('{')
+}
+
+fn indices_in_json(job: &JsonJob, node: &str) -> Option<Vec<(String, usize)>> {
+    let nodes = hostlist::expand(job.nodes.as_deref()?)?;
+    let place = nodes.iter().position(|name| name == node);
+    match place.and_then(|place| job.gres_detail.get(place)) {
+        Some(list) => Some(parse_indices(list)),
+        None => Some(Vec::new()),
+    }
+}
+
+/// The lines of one job in a text report.
+fn text_record(report: &str, job: u64) -> Option<Vec<&str>> {
+    let id = job.to_string();
+    let mut lines = report.lines();
+    let first = lines.find(|line| starts_record(line) && value(line, "JobId=") == Some(&id))?;
+
+    let mut record = vec![first];
+    record.extend(lines.take_while(|line| !starts_record(line)));
+    Some(record)
+}
+
+fn starts_record(line: &str) -> bool {
+    line.starts_with("JobId=")
+}
+
+/// What follows `key` in the first word of the line that starts with it.
+fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split_whitespace()
+        .find_map(|word| word.strip_prefix(key))
+}
+
+fn indices_in_text(record: &[&str], node: &str) -> Vec<(String, usize)> {
+    record
+        .iter()
+        .filter(|line| is_line_of_node(line, node))
+        .filter_map(|line| value(line, "GRES="))
+        .flat_map(parse_indices)
+        .unique()
+        .collect()
+}
+
+/// Such a line is like `Nodes=n[1-2] CPU_IDs=0-1 Mem=0 GRES=npu:2(IDX:0,2)`.
+fn is_line_of_node(line: &str, node: &str) -> bool {
+    line.trim_start().starts_with("Nodes=")
+        && value(line, "Nodes=").is_some_and(|list| hostlist::names(list, node))
+}
+
+/// The name and the index of each device in a list such as `npu:hl205:2(IDX:0,2),shard:1(0/3,1/3)`.
+fn parse_indices(list: &str) -> Vec<(String, usize)> {
+    let mut indices = Vec::new();
+    for gres in hostlist::split(list) {
+        let Some(gres) = gres.strip_suffix(')') else {
+            continue;
+        };
+        let Some((head, ranges)) = gres.split_once("(IDX:") else {
+            continue;
+        };
+        let Some(numbers) = hostlist::numbers(ranges) else {
+            continue;
+        };
+
+        let name = without_prefix(head).split(':').next().unwrap_or_default();
+        for index in numbers.iter().filter_map(|number| number.parse().ok()) {
+            indices.push((name.to_owned(), index));
+        }
+    }
+    indices
+}
+
+/// Slurm's releases write `gres:gpu`, `gres/gpu` or just `gpu`.
+fn without_prefix(gres: &str) -> &str {
+    gres.trim_start_matches("gres:").trim_start_matches("gres/")
 }
 
 #[cfg(test)]
@@ -78,20 +142,26 @@ mod tests {
 
     #[test]
     fn a_job_report_gives_this_nodes_indices() {
-        let report = "   JOB_GRES=npu:a:5\n     Nodes=n[1-2] CPU_IDs=0-1 Mem=0 GRES=npu:a:2(IDX:0,2),npu:b:1(IDX:4),x:3(CNT:3)\n     Nodes=n3 GRES=npu:a:1(IDX:7)";
-        assert_eq!(indices_in(report.lines(), "n2"), npus([0, 2, 4]));
+        let record = [
+            "   JOB_GRES=npu:a:5",
+            "     Nodes=n[1-2] CPU_IDs=0-1 Mem=0 GRES=npu:a:2(IDX:0,2),npu:b:1(IDX:4),x:3(CNT:3)",
+            "     Nodes=n3 GRES=npu:a:1(IDX:7)",
+        ];
+        assert_eq!(indices_in_text(&record, "n2"), npus([0, 2, 4]));
     }
 
     #[test]
     fn one_task_of_an_array_gets_only_its_own() {
-        let text = "JobId=1 ArrayJobId=1\n  Nodes=n2 GRES=npu:2(IDX:0-1)\n\nJobId=12 ArrayJobId=1\n  Nodes=n2 GRES=npu:1(IDX:5)\n";
-        let json = r#"{"jobs": [{"job_id": 1, "nodes": "n[1-2]", "gres_detail": ["", "npu:2(IDX:0-1)"]},
-                                {"job_id": 12, "nodes": "n2", "gres_detail": ["npu:1(IDX:5)"]}]}"#;
+        let text = "JobId=1 ArrayJobId=1\n  Nodes=n2 GRES=npu:2(IDX:0-1)\n\n\
+                    JobId=12 ArrayJobId=1\n  Nodes=n2 GRES=npu:1(IDX:5)\n";
+        let json = r#"{"jobs": [
+            {"job_id": 1, "nodes": "n[1-2]", "gres_detail": ["", "npu:2(IDX:0-1)"]},
+            {"job_id": 12, "nodes": "n2", "gres_detail": ["npu:1(IDX:5)"]}
+        ]}"#;
         for report in [text, json] {
-            assert_eq!(
-                [1, 12, 2].map(|job| indices_of_job(report, job, "n2")),
-                [Some(npus([0, 1])), Some(npus([5])), None]
-            );
+            assert_eq!(indices_of_job(report, 1, "n2"), Some(npus([0, 1])));
+            assert_eq!(indices_of_job(report, 12, "n2"), Some(npus([5])));
+            assert_eq!(indices_of_job(report, 2, "n2"), None);
         }
     }
 }

@@ -1,53 +1,79 @@
-//! Remembers that the node is well and that devagent has not drained it, so that most health checks ask the controller nothing.
+//! Remembers that the node is well and that devagent has not drained it, so that most health checks
+//! ask the controller nothing.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::base::failure::{Result, cannot};
+use crate::base::digest;
+use crate::base::failure::Result;
 use crate::base::files::{self, Durability};
-use crate::base::process::{self, Process};
-use crate::base::{digest, private_folder};
+use crate::base::process::Process;
+use crate::slurm::host::Host;
+use crate::slurm::node::SlurmNode;
+use crate::slurm::slurmd;
 
-/// A memo holds for this long and up to as long again, so that nodes which started together do not ask together.
-const LIFE: Duration = Duration::from_secs(1800);
+/// A memo is valid for this long and up to as long again, so that nodes which started together do
+/// not ask together.
+const LIFETIME: Duration = Duration::from_secs(1800);
 
-pub struct QuietMemo {
+/// The file has two values: the slurmd under which it was written, and the uptime at which it
+/// expires.
+pub(super) struct QuietMemo<'a> {
+    host: &'a dyn Host,
     path: PathBuf,
-    /// A new slurmd may find the node as the controller had saved it.
+    /// The slurmd that has started this check. A new one may find the node as the controller had
+    /// saved it, so the memo of an earlier one does not count.
     slurmd: Option<Process>,
 }
 
-impl QuietMemo {
-    /// `None` where there is no folder for it. Every check then asks.
-    pub fn new(node: &str) -> Option<Self> {
-        let slurmd =
-            process::lineage(std::process::id()).filter(|&pid| process::name(pid).as_deref() == Some("slurmd")).last();
-        let path = private_folder::make("slurm").ok()?.join(format!("well-{}", digest::of(node)));
-        Some(Self { path, slurmd: slurmd.and_then(Process::of) })
+impl<'a> QuietMemo<'a> {
+    /// `None` where there is no folder for the memo. Every check then asks.
+    pub fn new(node: &'a SlurmNode) -> Option<Self> {
+        let host = node.host();
+        let folder = match host.cache_folder() {
+            Ok(folder) => folder,
+            Err(failure) => {
+                tracing::debug!("cannot remember that the node is well: {failure}");
+                return None;
+            }
+        };
+
+        let path = folder.join(format!("well-{}", digest::of(&node.name)));
+        let slurmd = slurmd::ancestors(host)
+            .last()
+            .and_then(|pid| host.process(pid));
+        Some(Self { host, path, slurmd })
     }
 
-    pub fn holds(&self) -> bool {
-        let memo = fs::read(&self.path)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice::<(Option<Process>, Duration)>(&bytes).ok());
-        memo.is_some_and(|(slurmd, until)| {
-            process::uptime() < until
-                && self.slurmd.is_none_or(|own| slurmd == Some(own))
-                && slurmd.is_none_or(Process::is_alive)
-        })
+    pub fn is_valid(&self) -> bool {
+        let Ok(bytes) = fs::read(&self.path) else {
+            return false;
+        };
+        let Ok((writer, expiry)) = serde_json::from_slice::<(Option<Process>, Duration)>(&bytes)
+        else {
+            return false;
+        };
+
+        let has_new_slurmd = self.slurmd.is_some() && self.slurmd != writer;
+        self.host.now().uptime < expiry
+            && !has_new_slurmd
+            && writer.is_none_or(|slurmd| self.host.is_alive(slurmd))
     }
 
+    /// If this fails, the next check asks the controller again.
     pub fn renew(&self) {
-        let memo = serde_json::json!([self.slurmd, process::uptime() + LIFE.mul_f64(1.0 + fastrand::f64())]);
-        let _ = files::replace(&self.path, memo.to_string().as_bytes(), 0o600, Durability::Process); // The next check then asks again.
+        let expiry = self.host.now().uptime + LIFETIME.mul_f64(1.0 + fastrand::f64());
+        let memo = serde_json::json!([self.slurmd, expiry]).to_string();
+        if let Err(failure) =
+            files::replace(&self.path, memo.as_bytes(), 0o600, Durability::Process)
+        {
+            tracing::debug!("cannot remember that the node is well: {failure}");
+        }
     }
 
     /// This must succeed before a drain, or the drain would not be undone in time.
     pub fn forget(&self) -> Result<()> {
-        fs::remove_file(&self.path)
-            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-            .map_err(cannot("remove", &self.path))
+        files::remove(&self.path)
     }
 }

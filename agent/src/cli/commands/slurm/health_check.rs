@@ -6,32 +6,18 @@ use crate::cli::terminal;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
-use crate::slurm::drain::{self, NodeState, Step};
+use crate::slurm::drain::Action;
 use crate::slurm::faults;
+use crate::slurm::health_check::{HealthCheck, Outcome};
 use crate::slurm::node::SlurmNode;
-use crate::slurm::quiet_memo::QuietMemo;
-
-const WELL: &str = "nothing to do: the devices are well";
-
-/// It never goes around an agent that does not answer.
-fn open_backend(global: &Global, variables: &Variables) -> Result<Backend> {
-    if backend::find_agent(global)?.is_some() {
-        return Backend::for_leases(global, Purpose::Look, terminal::notify);
-    }
-    // A hook can find a gres.conf by way of its slurmd, where other commands would not.
-    let mut config = global.config_file().load()?;
-    if config.slurm.gres_conf.is_none() {
-        config.slurm.gres_conf = SlurmNode::find(global.root.as_deref(), None, None, variables).gres_path;
-    }
-    Backend::local(global, config, Purpose::Look, terminal::notify)
-}
 
 pub(super) fn health_check(global: &Global, variables: &Variables, dry_run: bool) -> Result<()> {
     let backend = open_backend(global, variables)?;
     let inventory = backend.devices()?;
-    if inventory.devices.iter().any(|device| device.health().awaits_first_answer) {
+    if faults::is_settling(&inventory) {
         return terminal::print("nothing to do: a driver's library has yet to answer\n");
     }
+
     let policy = backend.slurm_policy(global, terminal::notify);
     let node = SlurmNode::find(
         global.root.as_deref(),
@@ -39,43 +25,52 @@ pub(super) fn health_check(global: &Global, variables: &Variables, dry_run: bool
         inventory.node.hostname.as_deref(),
         variables,
     );
-    let wanted = drain::reason(&faults::all(&inventory, &node, &policy, variables));
-    let is_well = wanted.is_none();
+    let has_agent = matches!(backend, Backend::Agent(_));
+    let check = HealthCheck {
+        node: &node,
+        policy: &policy,
+        variables,
+        has_agent,
+        dry_run,
+    };
 
-    let memo = QuietMemo::new(&node.name).filter(|_| !dry_run);
-    match &memo {
-        Some(memo) if !is_well => memo.forget()?,
-        Some(memo) if memo.holds() => return terminal::print(&format!("{WELL}\n")),
-        _ => {}
-    }
-
-    let state = NodeState::ask(&node)?;
-    let step = state.step(wanted);
-    // Only the agent knows all that it was drained for.
-    if matches!(backend, Backend::Local(_)) && state.is_out() && matches!(step, Step::Resume | Step::Drain(_)) {
-        return terminal::print(&format!("nothing to do: no agent is running, so {} stays drained\n", node.name));
-    }
-    // The agent drains the node too, and may have done so since it was asked.
-    if step == Step::Resume && !faults::all(&backend.devices()?, &node, &policy, variables).is_empty() {
-        return terminal::print("nothing to do: the devices have just changed\n");
-    }
-    if !dry_run {
-        step.take(&node)?;
-    }
-    if let Some(memo) = memo.filter(|_| is_well && !step.leaves_own_drain()) {
-        memo.renew();
-    }
-    terminal::print(&format!("{}\n", describe(&step, &node.name, dry_run)))
+    let outcome = check.run(&inventory, || backend.devices())?;
+    terminal::print(&format!("{}\n", describe(&outcome, &check)))
 }
 
-fn describe(step: &Step, node: &str, dry_run: bool) -> String {
-    let would = if dry_run { "would " } else { "" };
-    match step {
-        Step::Drain(reason) => format!("{would}drain {node}: {reason}"),
-        Step::Resume => format!("{would}resume {node}"),
-        Step::LeaveInService => WELL.to_owned(),
-        Step::LeaveDrained(reason) => format!("nothing to do: {node} is already drained: {reason}"),
-        Step::LeaveToOthers => format!("nothing to do: someone else has taken {node} out of service"),
-        Step::LeaveForReboot => format!("nothing to do: {node} stays drained until it has rebooted"),
+/// The check scans for itself only where there is no agent, and never because one does not answer.
+fn open_backend(global: &Global, variables: &Variables) -> Result<Backend> {
+    if backend::find_agent(global)?.is_some() {
+        return Backend::for_leases(global, Purpose::Look, terminal::notify);
     }
+
+    // A hook can find a gres.conf by way of its slurmd, where other commands would not.
+    let mut config = global.config_file().load()?;
+    if config.slurm.gres_conf.is_none() {
+        config.slurm.gres_conf =
+            SlurmNode::find(global.root.as_deref(), None, None, variables).gres_path;
+    }
+    Backend::local(global, config, Purpose::Look, terminal::notify)
+}
+
+fn describe(outcome: &Outcome, check: &HealthCheck<'_>) -> String {
+    let node = &check.node.name;
+    let would = if check.dry_run { "would " } else { "" };
+    let why_not = match outcome {
+        Outcome::Done(Action::Drain(reason)) => return format!("{would}drain {node}: {reason}"),
+        Outcome::Done(Action::Resume) => return format!("{would}resume {node}"),
+        Outcome::Done(Action::LeaveInService) => "the devices are well".to_owned(),
+        Outcome::Done(Action::LeaveDrained(reason)) => {
+            format!("{node} is already drained: {reason}")
+        }
+        Outcome::Done(Action::LeaveToOthers) => {
+            format!("someone else has taken {node} out of service")
+        }
+        Outcome::Done(Action::LeaveForReboot) => {
+            format!("{node} stays drained until it has rebooted")
+        }
+        Outcome::AwaitsAgent => format!("no agent is running, so {node} stays drained"),
+        Outcome::JustChanged => "the devices have just changed".to_owned(),
+    };
+    format!("nothing to do: {why_not}")
 }

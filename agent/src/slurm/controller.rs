@@ -1,0 +1,77 @@
+//! The agent's requests to the controller. They are values, so that another thread can wait for
+//! their answers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use devagent_catalog::text;
+
+use crate::base::failure::Result;
+use crate::slurm::drain::{self, Action, NodeState};
+use crate::slurm::node::SlurmNode;
+use crate::slurm::report::{self, JobReport};
+
+const JOB_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub enum Request {
+    /// Find out which devices this job has on the node.
+    Job(Arc<SlurmNode>, u64),
+    /// Drain or resume the node, unless it is in that state.
+    State(Arc<SlurmNode>, WantedState),
+}
+
+pub enum Answer {
+    Job(u64, Result<JobReport>),
+    State(WantedState, Result<ReachedState>),
+}
+
+/// The state that the node is to be in.
+#[derive(Clone, PartialEq)]
+pub struct WantedState {
+    /// The generation of owners that calls for this state.
+    pub generation: u64,
+    /// `None` for a node in service.
+    pub drain_reason: Option<String>,
+}
+
+pub struct ReachedState {
+    /// A drain of devagent's is in force.
+    pub has_own_drain: bool,
+    /// The jobs that are still on a drained node.
+    pub jobs: Vec<u64>,
+}
+
+impl Request {
+    /// Waits for the controller.
+    pub fn send(self) -> Answer {
+        match self {
+            Self::Job(node, id) => Answer::Job(id, report::ask(&node, id, JOB_TIMEOUT)),
+            Self::State(node, wanted) => {
+                let reached = set_state(&node, &wanted);
+                Answer::State(wanted, reached)
+            }
+        }
+    }
+}
+
+fn set_state(node: &SlurmNode, wanted: &WantedState) -> Result<ReachedState> {
+    let action = NodeState::ask(node)?.action(wanted.drain_reason.clone());
+    action.apply(node)?;
+
+    let name = text::printable(&node.name);
+    match &action {
+        Action::Drain(reason) => tracing::warn!("drained the Slurm node {name}: {reason}"),
+        Action::Resume => tracing::info!("resumed the Slurm node {name}"),
+        _ => {}
+    }
+
+    let jobs = if wanted.drain_reason.is_some() {
+        drain::jobs_on(node)?
+    } else {
+        Vec::new()
+    };
+    Ok(ReachedState {
+        has_own_drain: action.leaves_own_drain(),
+        jobs,
+    })
+}

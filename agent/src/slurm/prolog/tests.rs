@@ -1,0 +1,149 @@
+use super::*;
+use crate::base::failure::Code;
+use crate::slurm::testing::{ASK_JOB, Bench, NO_COMMANDS, Reply, job_json, variables};
+
+const NO_WARNINGS: [&str; 0] = [];
+
+struct Prolog {
+    bench: Bench,
+    config_error: Option<Failure>,
+}
+
+impl Prolog {
+    /// The prolog of a step of the job 12.
+    fn new(bench: Bench) -> Self {
+        bench.host.enter_step("12.0");
+        Self {
+            bench,
+            config_error: None,
+        }
+    }
+
+    /// The lines for a task that has these variables.
+    fn lines(&self, text: &str) -> Vec<String> {
+        let variables = variables(&format!("SLURM_JOB_ID=12 SLURMD_NODENAME=n1 {text}"));
+        let caller = self.bench.caller(&variables);
+        if has_nothing_to_do(&caller) {
+            return Vec::new();
+        }
+
+        let inventory = &self.bench.inventory;
+        let share = caller.share(inventory);
+        let own = inventory
+            .devices
+            .iter()
+            .filter(|device| !share.foreign.contains(&device.id));
+        let task = Task {
+            caller: &caller,
+            inventory,
+            within: &own.map(Visibility::whole).collect_vec(),
+            hidden: &[],
+            misleading: &share.misleading,
+            slurm_error: share.error.as_deref(),
+            config_error: self.config_error.as_ref(),
+        };
+        task.output().lines().map(str::to_owned).collect()
+    }
+
+    fn warnings(&self, text: &str) -> Vec<String> {
+        let lines = self.lines(text);
+        let warnings = lines
+            .iter()
+            .filter_map(|line| line.strip_prefix("print devagent: warning: "));
+        warnings.map(str::to_owned).collect()
+    }
+
+    fn exported(&self, text: &str, name: &str) -> Option<String> {
+        let start = format!("export {name}=");
+        self.lines(text)
+            .iter()
+            .find_map(|line| line.strip_prefix(&start))
+            .map(str::to_owned)
+    }
+}
+
+#[test]
+fn a_task_without_devices_gets_nothing_but_loses_what_its_script_was_given() {
+    let prolog = Prolog::new(Bench::gpus());
+    assert!(prolog.lines("").is_empty());
+
+    let inherited = "SLURM_JOB_GPUS=0 SLURM_STEP_ID=0 DEVAGENT_SLURM_VARIABLES=A,B";
+    assert_eq!(
+        prolog.lines(inherited),
+        ["unset A", "unset B", "export DEVAGENT_SLURM_VARIABLES="]
+    );
+}
+
+#[test]
+fn slurms_own_index_is_kept_and_completed() {
+    let prolog = Prolog::new(Bench::gpus());
+    assert_eq!(
+        prolog.lines("SLURM_STEP_GPUS=2 CUDA_VISIBLE_DEVICES=2"),
+        [
+            "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
+            "export DEVAGENT_SLURM_VARIABLES=CUDA_DEVICE_ORDER"
+        ]
+    );
+    assert_eq!(prolog.bench.host.take_commands(), NO_COMMANDS);
+}
+
+#[test]
+fn a_mig_instance_gets_its_uuid_in_place_of_slurms_index() {
+    let mut prolog = Prolog::new(Bench::cards_and_partitions());
+    let uuid = prolog.bench.device("gpu4").uuid.clone().unwrap();
+    let step = "SLURM_STEP_GPUS=4 CUDA_VISIBLE_DEVICES=4";
+    assert_eq!(prolog.exported(step, "CUDA_VISIBLE_DEVICES"), Some(uuid));
+}
+
+#[test]
+fn all_tasks_get_the_variables_for_the_controllers_one_answer() {
+    let prolog = Prolog::new(Bench::npus());
+    prolog
+        .bench
+        .host
+        .answer(ASK_JOB, job_json("npu:hl205:1(IDX:2)"));
+    for task in ["SLURM_LOCALID=0", "SLURM_LOCALID=1"] {
+        assert_eq!(
+            prolog.exported(task, "HABANA_VISIBLE_MODULES").unwrap(),
+            "7"
+        );
+    }
+    assert_eq!(prolog.bench.host.take_commands(), [ASK_JOB]);
+}
+
+#[test]
+fn only_the_first_task_warns_of_a_broken_group() {
+    let prolog = Prolog::new(Bench::npus());
+    prolog
+        .bench
+        .host
+        .answer(ASK_JOB, job_json("npu:hl205:2(IDX:0,2)"));
+    let warnings = prolog.warnings("SLURM_LOCALID=0");
+    assert!(
+        warnings[0].starts_with("Slurm's choice may not work as one job: "),
+        "{warnings:?}"
+    );
+    assert_eq!(prolog.warnings("SLURM_LOCALID=1"), NO_WARNINGS);
+}
+
+#[test]
+fn a_silent_controller_holds_a_task_up_once() {
+    let prolog = Prolog::new(Bench::npus());
+    prolog.bench.host.reply("scontrol", Reply::Hangs);
+    assert!(prolog.warnings("")[0].starts_with("the devices of Slurm job 12 are unknown"));
+    assert_eq!(prolog.bench.host.facts().uptime, TIMEOUT);
+}
+
+#[test]
+fn a_bad_config_is_told_on_one_line_and_only_to_a_task_with_devices() {
+    let mut prolog = Prolog::new(Bench::gpus());
+    prolog.config_error = Some(Code::Usage.because("bad\nkey"));
+    assert_eq!(
+        prolog.warnings("SLURM_STEP_GPUS=0"),
+        ["bad\\nkey; the defaults are used instead"]
+    );
+    assert_eq!(
+        prolog.warnings("SLURM_JOB_GPUS=0 SLURM_STEP_ID=0"),
+        NO_WARNINGS
+    );
+}

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Device, Grade, HealthState, Inventory, Owner, text};
+use devagent_catalog::{Device, Grade, HealthState, Inventory, Owner, Root, text};
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
@@ -11,48 +11,29 @@ use crate::cli::terminal;
 use crate::cli::values::open_machine;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
-use crate::machine::host::Machine;
+use crate::config::keys::Config;
 use crate::machine::scanner::{Purpose, scan_once};
 use crate::slurm::node::SlurmNode;
 
-const WAIT_POLL: Duration = Duration::from_millis(250);
-
-/// The files in gres.conf that do not exist. Where no file lists any, the accelerators that have yet to get theirs: a
-/// node without config files has no gres.conf until slurmd has started.
-fn lacking(machine: &Machine, node: &SlurmNode, inventory: &Inventory) -> String {
-    let listed = node.listed(&inventory.devices);
-    if !listed.is_empty() {
-        return text::folded(
-            listed.iter().flat_map(|gres| &gres.files).filter(|file| !machine.root.exists(file)).map(String::as_str),
-        );
-    }
-    let is_for_jobs = |device: &&Device| {
-        !device.is_nic()
-            && !device.is_set_aside()
-            && !device.is_passed_through()
-            && device.grade() != Some(Grade::Lesser)
-            && matches!(device.policy.owner, Owner::Slurm | Owner::Local)
-    };
-    let awaits_files = |device: &&Device| {
-        device.health().state == HealthState::Incomplete
-            && (device.nodes.is_empty() || !device.missing_nodes.is_empty())
-    };
-    let names = text::folded(
-        inventory.devices.iter().filter(is_for_jobs).filter(awaits_files).map(|device| device.name.as_str()),
-    );
-    if names.is_empty() { names } else { format!("the device files of {names}") }
-}
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) fn wait(global: &Global, variables: &Variables, timeout: Duration) -> Result<()> {
     let machine = open_machine(global)?;
-    // A mistake in the config must not keep slurmd from starting.
-    let config = global.config_file().load().inspect_err(|failure| terminal::warn(failure)).unwrap_or_default();
-    let agent = backend::find_agent(global)?.map(Backend::Agent);
-    let gres_conf = agent.map_or(config.slurm.gres_conf.clone(), |agent| agent.slurm_policy(global, |_| ()).gres_conf);
+    let config = load_config(global);
+    let gres_conf = match backend::find_agent(global)? {
+        Some(client) => {
+            Backend::Agent(client)
+                .slurm_policy(global, |_| ())
+                .gres_conf
+        }
+        None => config.slurm.gres_conf.clone(),
+    };
+
     let start = Instant::now();
-    let mut said = None;
+    let mut has_announced = false;
     loop {
-        // This also makes the device files that some drivers make only on first use, which would be the first job.
+        // Some drivers make their device files only on first use, which would be the first job.
+        // This scan makes them.
         let (inventory, _) = scan_once(&machine, &config, Purpose::Use)?;
         let node = SlurmNode::find(
             global.root.as_deref(),
@@ -60,16 +41,63 @@ pub(super) fn wait(global: &Global, variables: &Variables, timeout: Duration) ->
             inventory.node.hostname.as_deref(),
             variables,
         );
-        let lack = Some(lacking(&machine, &node, &inventory)).filter(|lack| !lack.is_empty());
-        let Some(lack) = lack else { return Ok(()) };
+        let missing = missing_files(&machine.root, &node, &inventory);
+        if missing.is_empty() {
+            return Ok(());
+        }
+
         if start.elapsed() >= timeout {
-            return Err(
-                Code::Failed.because(format!("still missing after {}: {lack}", humantime::format_duration(timeout)))
-            );
+            let timeout = humantime::format_duration(timeout);
+            return Err(Code::Failed.because(format!("still missing after {timeout}: {missing}")));
         }
-        if said.replace(lack.clone()).is_none() {
-            terminal::note(format_args!("waiting for {lack}"));
+        if !has_announced {
+            terminal::note(format_args!("waiting for {missing}"));
+            has_announced = true;
         }
-        thread::sleep(WAIT_POLL.min(timeout.saturating_sub(start.elapsed())));
+        thread::sleep(POLL_INTERVAL.min(timeout.saturating_sub(start.elapsed())));
     }
+}
+
+/// A mistake in the config must not keep slurmd from starting.
+fn load_config(global: &Global) -> Config {
+    match global.config_file().load() {
+        Ok(config) => config,
+        Err(failure) => {
+            terminal::warn(&failure);
+            Config::default()
+        }
+    }
+}
+
+/// Names the files in gres.conf that do not exist. The text is empty if none is missing.
+fn missing_files(root: &Root, node: &SlurmNode, inventory: &Inventory) -> String {
+    let listed = node.listed(&inventory.devices);
+    if !listed.is_empty() {
+        let files = listed.iter().flat_map(|gres| &gres.files);
+        return text::folded(files.filter(|file| !root.exists(file)).map(String::as_str));
+    }
+
+    // A node without config files has no gres.conf until slurmd has started.
+    let awaited = inventory
+        .devices
+        .iter()
+        .filter(|device| is_for_jobs(device) && awaits_files(device));
+    let names = text::folded(awaited.map(|device| device.name.as_str()));
+    if names.is_empty() {
+        return String::new();
+    }
+    format!("the device files of {names}")
+}
+
+fn is_for_jobs(device: &Device) -> bool {
+    !device.is_nic()
+        && !device.is_set_aside()
+        && !device.is_passed_through()
+        && device.grade() != Some(Grade::Lesser)
+        && matches!(device.policy.owner, Owner::Slurm | Owner::Local)
+}
+
+fn awaits_files(device: &Device) -> bool {
+    device.health().state == HealthState::Incomplete
+        && (device.nodes.is_empty() || !device.missing_nodes.is_empty())
 }

@@ -8,12 +8,14 @@ mod tests;
 use std::time::Duration;
 
 use devagent_catalog::{
-    Device, DeviceId, Environment, Held, Inventory, Preferences, Site, Visibility, place, text,
+    Device, DeviceId, Environment, Held, Inventory, Occupancy, Preferences, Site, Visibility,
+    place, text,
 };
 use itertools::Itertools;
 
 use crate::base::failure::Failure;
 use crate::base::process::Variables;
+use crate::slurm::faults;
 use crate::slurm::node::SLURMD_NODENAME;
 use crate::slurm::share::{SET_BY_PROLOG, SlurmCaller, set_by_prolog};
 
@@ -34,6 +36,8 @@ pub struct Task<'a> {
     pub slurm_error: Option<&'a str>,
     /// Why the scan was made with the default config.
     pub config_error: Option<&'a Failure>,
+    /// Finds out who holds the devices. That may take a request to the agent.
+    pub occupancy: &'a dyn Fn() -> Occupancy,
 }
 
 /// Whether the task has no device and inherits no variable of the prolog's. Such a task needs no
@@ -65,8 +69,11 @@ impl<'a> Task<'a> {
         let environment = self.environment(&devices);
 
         let mut output = String::new();
-        for message in self.warnings(&devices).iter().chain(&environment.warnings) {
-            output += &warning(variables, message);
+        // The other tasks print no warning, so they need not ask what there is to warn of.
+        if is_first_task(variables) {
+            for message in self.warnings(&devices).iter().chain(&environment.warnings) {
+                output += &warning(variables, message);
+            }
         }
 
         // A step inherits what the prolog gave its batch script, which may have had other devices.
@@ -151,6 +158,9 @@ impl<'a> Task<'a> {
         if let Some(rule) = place::broken_group(&held) {
             warnings.push(format!("Slurm's choice may not work as one job: {rule}"));
         }
+        if let Some(message) = self.shared_devices(devices) {
+            warnings.push(message);
+        }
         if let Some(error) = self.slurm_error {
             warnings.push(error.to_owned());
         }
@@ -160,6 +170,29 @@ impl<'a> Task<'a> {
             warnings.push(format!("{failure}; the defaults are used instead"));
         }
         warnings
+    }
+
+    /// A job gets a device that is held under another owner if an operator resumes a contested node
+    /// by hand. The holder is not named, since the site may hide its users from each other.
+    fn shared_devices(&self, devices: &[&Device]) -> Option<String> {
+        if devices.is_empty() {
+            return None;
+        }
+
+        let occupancy = (self.occupancy)();
+        let shared = devices
+            .iter()
+            .filter(|device| faults::is_held_outside_slurm(device, &occupancy));
+        let names = shared
+            .map(|device| device.name.as_str())
+            .sorted_by(|a, b| text::natural(a, b));
+        let names = text::folded(names);
+        if names.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "this job shares {names} with a holder outside Slurm"
+        ))
     }
 }
 

@@ -1,3 +1,7 @@
+use std::cell::Cell;
+
+use devagent_catalog::{Doubt, Holder, HolderKind, Owner};
+
 use super::*;
 use crate::base::failure::Code;
 use crate::slurm::testing::{ASK_JOB, Bench, NO_COMMANDS, Reply, job_json, variables};
@@ -7,6 +11,8 @@ const NO_WARNINGS: [&str; 0] = [];
 struct Prolog {
     bench: Bench,
     config_error: Option<Failure>,
+    occupancy: Occupancy,
+    occupancy_requests: Cell<usize>,
 }
 
 impl Prolog {
@@ -16,6 +22,8 @@ impl Prolog {
         Self {
             bench,
             config_error: None,
+            occupancy: Occupancy::default(),
+            occupancy_requests: Cell::new(0),
         }
     }
 
@@ -41,6 +49,10 @@ impl Prolog {
             misleading: &share.misleading,
             slurm_error: share.error.as_deref(),
             config_error: self.config_error.as_ref(),
+            occupancy: &|| {
+                self.occupancy_requests.update(|count| count + 1);
+                self.occupancy.clone()
+            },
         };
         task.output().lines().map(str::to_owned).collect()
     }
@@ -51,6 +63,13 @@ impl Prolog {
             .iter()
             .filter_map(|line| line.strip_prefix("print devagent: warning: "));
         warnings.map(str::to_owned).collect()
+    }
+
+    fn add_holder(&mut self, device: &str, kind: HolderKind) {
+        let mut holder = Holder::new(kind, "secret".to_owned());
+        holder.user = Some("ann".to_owned());
+        self.occupancy
+            .add_holder(&self.bench.device(device).id, holder);
     }
 
     fn exported(&self, text: &str, name: &str) -> Option<String> {
@@ -146,4 +165,48 @@ fn a_bad_config_is_told_on_one_line_and_only_to_a_task_with_devices() {
         prolog.warnings("SLURM_JOB_GPUS=0 SLURM_STEP_ID=0"),
         NO_WARNINGS
     );
+}
+
+#[test]
+fn a_job_is_told_which_of_its_devices_are_held_under_another_owner() {
+    let mut prolog = Prolog::new(Bench::gpus());
+    prolog.add_holder("gpu0", HolderKind::Lease);
+    prolog.add_holder("gpu1", HolderKind::Pod);
+    prolog.add_holder("gpu2", HolderKind::Lease);
+    prolog.add_holder("gpu7", HolderKind::Lease);
+
+    let step = "SLURM_STEP_GPUS=0,1,2,3";
+    assert_eq!(
+        prolog.warnings(step),
+        ["this job shares gpu0-2 with a holder outside Slurm"]
+    );
+    assert!(prolog.exported(step, "CUDA_VISIBLE_DEVICES").is_some());
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=3,4"), NO_WARNINGS);
+    assert_eq!(prolog.bench.host.take_commands(), NO_COMMANDS);
+}
+
+#[test]
+fn a_job_a_mere_process_or_a_doubt_is_no_holder_outside_slurm() {
+    let mut prolog = Prolog::new(Bench::gpus());
+    prolog.add_holder("gpu0", HolderKind::Job);
+    prolog.add_holder("gpu1", HolderKind::Process);
+    let doubt = Doubt {
+        owner: Some(Owner::Kubernetes),
+        reason: "no kubelet".to_owned(),
+    };
+    prolog
+        .occupancy
+        .add_doubt(&prolog.bench.device("gpu2").id, doubt);
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=0,1,2"), NO_WARNINGS);
+}
+
+#[test]
+fn only_a_first_task_that_has_devices_asks_who_holds_them() {
+    let prolog = Prolog::new(Bench::gpus());
+    prolog.lines("SLURM_STEP_GPUS=0 SLURM_LOCALID=1");
+    prolog.lines("SLURM_JOB_GPUS=0 SLURM_STEP_ID=0 SLURM_LOCALID=0");
+    assert_eq!(prolog.occupancy_requests.get(), 0);
+
+    prolog.lines("SLURM_STEP_GPUS=0 SLURM_LOCALID=0");
+    assert_eq!(prolog.occupancy_requests.get(), 1);
 }

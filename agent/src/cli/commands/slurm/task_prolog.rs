@@ -1,10 +1,12 @@
 //! `slurm task-prolog`: the variables for a task's devices.
 
+use devagent_catalog::{Inventory, Occupancy};
+
 use crate::base::failure::Result;
 use crate::base::process::Variables;
 use crate::caller::scope::{Leased, Scope, User};
 use crate::cli::terminal;
-use crate::client::backend::Backend;
+use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
 use crate::slurm::node::SlurmNode;
@@ -81,6 +83,25 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
         misleading: &scope.misleading,
         slurm_error: scope.slurm_error.as_deref(),
         config_error,
+        occupancy: &|| occupancy(global, &backend, &inventory),
     };
     Ok(task.output())
+}
+
+/// Who holds the devices. A scan's inventory has all holders, but the short one that the agent
+/// gives to a launch lacks the leases.
+fn occupancy(global: &Global, backend: &Backend, inventory: &Inventory) -> Occupancy {
+    if matches!(backend, Backend::Agent(_)) {
+        match full_inventory(global) {
+            Ok(full) => return Occupancy::of_joined(&full),
+            Err(failure) => tracing::debug!("the devices' leases are unknown: {failure}"),
+        }
+    }
+    Occupancy::of_joined(inventory)
+}
+
+fn full_inventory(global: &Global) -> Result<Inventory> {
+    backend::need_agent(global, "the list of leases")?
+        .impatient()
+        .get("/v1/devices")
 }

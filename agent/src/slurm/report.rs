@@ -38,6 +38,9 @@ pub struct JobReport {
     pub indices: Indices,
     /// The uid of the job's user, and the job's name.
     pub owner: Option<(u32, String)>,
+    /// The types of `gpu` that the job's request names. `None` if that is unknown, as it is in an
+    /// answer that an earlier release has cached.
+    pub gpu_types: Option<Vec<String>>,
 }
 
 /// One question about a job. It may take several programs, which share one deadline.
@@ -59,12 +62,13 @@ impl Query<'_> {
 
     fn report(&self, program: &str, arguments: &[&str]) -> Result<JobReport> {
         let text = self.run(program, arguments)?;
-        let Some(indices) = indices_of_job(&text, self.job, &self.node.name) else {
+        let Some(gres) = indices_of_job(&text, self.job, &self.node.name) else {
             return Err(Code::Failed.because("Slurm's answer does not have that job"));
         };
         Ok(JobReport {
-            indices,
+            indices: gres.indices,
             owner: owner_of_job(&text, self.job),
+            gpu_types: Some(gres.gpu_types),
         })
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Slurm obeys the lines of a prolog that start with `export`, `unset` or `print`.
 
+mod partitions;
 #[cfg(test)]
 mod tests;
 
@@ -159,6 +160,9 @@ impl<'a> Task<'a> {
             warnings.push(format!("Slurm's choice may not work as one job: {rule}"));
         }
         if let Some(message) = self.shared_devices(devices) {
+            warnings.push(message);
+        }
+        if let Some(message) = partitions::warning(self.caller, self.inventory, devices) {
             warnings.push(message);
         }
         if let Some(error) = self.slurm_error {

@@ -1,9 +1,11 @@
 use std::cell::Cell;
+use std::fs;
 
 use devagent_catalog::{Doubt, Holder, HolderKind, Owner};
 
 use super::*;
 use crate::base::failure::Code;
+use crate::slurm::host::Host;
 use crate::slurm::testing::{ASK_JOB, Bench, NO_COMMANDS, Reply, job_json, variables};
 
 const NO_WARNINGS: [&str; 0] = [];
@@ -209,4 +211,94 @@ fn only_a_first_task_that_has_devices_asks_who_holds_them() {
 
     prolog.lines("SLURM_STEP_GPUS=0 SLURM_LOCALID=0");
     assert_eq!(prolog.occupancy_requests.get(), 1);
+}
+
+/// The prolog on a node with cards and MIG instances, for a job that has made this request.
+fn prolog_for_request(request: &str) -> Prolog {
+    let prolog = Prolog::new(Bench::cards_and_partitions());
+    let mut report = job_json("");
+    report["jobs"][0]["tres_per_node"] = request.into();
+    prolog.bench.host.answer(ASK_JOB, report);
+    prolog
+}
+
+#[test]
+fn a_job_that_named_no_type_is_told_of_its_partition_after_one_question() {
+    let prolog = prolog_for_request("gres/gpu:1");
+    let advice = "for N whole cards, ask for --gres=gpu:a100:N";
+    assert_eq!(
+        prolog.warnings("SLURM_STEP_GPUS=5"),
+        [format!(
+            "this job has got a partition of a GPU (a100_1g.5gb); {advice}"
+        )]
+    );
+    assert_eq!(
+        prolog.warnings("SLURM_STEP_GPUS=4,5,6")[0],
+        format!("this job has got partitions of GPUs (a100_2g.10gb, a100_1g.5gb); {advice}")
+    );
+    assert_eq!(prolog.bench.host.take_commands(), [ASK_JOB]);
+}
+
+#[test]
+fn a_job_is_not_told_of_a_partition_whose_type_it_named() {
+    let prolog = prolog_for_request("gres:gpu:a100_1g.5gb:1");
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=5"), NO_WARNINGS);
+    assert!(prolog.warnings("SLURM_STEP_GPUS=4,5")[0].contains("(a100_2g.10gb)"));
+}
+
+#[test]
+fn the_request_is_asked_for_only_where_there_may_be_advice() {
+    let prolog = prolog_for_request("gres/gpu:1");
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=0"), NO_WARNINGS);
+    assert_eq!(
+        prolog.warnings("SLURM_STEP_GPUS=5 SLURM_LOCALID=1"),
+        NO_WARNINGS
+    );
+
+    let card = "File=/dev/nvidia1";
+    let partitions = "File=/dev/nvidia-caps/nvidia-cap[354,363]";
+    prolog.bench.deny_all_but(&["gpu5"]);
+    for gres_conf in [
+        format!("Name=gpu Type=small {partitions}"),
+        format!("Name=gpu {partitions}\nName=gpu {card}"),
+        format!("Name=gpu Type=a100 {partitions}\nName=gpu Type=a100 {card}"),
+        format!("Name=slice Type=small {partitions}\nName=gpu Type=a100 {card}"),
+    ] {
+        prolog.bench.write("gres.conf", &gres_conf);
+        assert!(
+            prolog.exported("", "CUDA_VISIBLE_DEVICES").is_some(),
+            "{gres_conf}"
+        );
+        assert_eq!(prolog.warnings(""), NO_WARNINGS, "{gres_conf}");
+    }
+    assert_eq!(prolog.bench.host.take_commands(), NO_COMMANDS);
+}
+
+#[test]
+fn nothing_is_said_of_a_partition_if_the_controller_does_not_answer() {
+    let prolog = Prolog::new(Bench::cards_and_partitions());
+    prolog.bench.host.reply("scontrol", Reply::Hangs);
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=5"), NO_WARNINGS);
+    assert!(
+        prolog
+            .exported("SLURM_STEP_GPUS=5", "CUDA_VISIBLE_DEVICES")
+            .is_some()
+    );
+    assert_eq!(prolog.bench.host.take_commands(), [ASK_JOB]);
+}
+
+#[test]
+fn an_answer_that_an_earlier_release_cached_says_nothing_of_the_request() {
+    let prolog = prolog_for_request("gres/gpu:1");
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=5").len(), 1);
+
+    let path = prolog.bench.host.cache_folder().unwrap().join("job-12");
+    let mut cached: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    cached["answer"]["Ok"]
+        .as_object_mut()
+        .unwrap()
+        .remove("gpu_types")
+        .unwrap();
+    fs::write(&path, cached.to_string()).unwrap();
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=5"), NO_WARNINGS);
 }

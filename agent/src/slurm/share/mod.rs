@@ -139,7 +139,7 @@ impl<'a> SlurmCaller<'a> {
     }
 
     /// The controller's report of the job. The controller is asked at most once.
-    fn report(&self) -> Result<&JobReport> {
+    pub(super) fn report(&self) -> Result<&JobReport> {
         let answer = self
             .report
             .get_or_init(|| report::of_own_job(&self.node, self.job, self.timeout));

@@ -8,6 +8,23 @@ use serde::Deserialize;
 
 use crate::formats::slurm::hostlist;
 
+/// The keys under which the text has a job's request.
+const REQUEST_KEYS: [&str; 4] = [
+    "TresPerJob=",
+    "TresPerNode=",
+    "TresPerSocket=",
+    "TresPerTask=",
+];
+
+/// What a job has on one node, and what it has asked for.
+#[derive(Debug)]
+pub struct JobGres {
+    /// The gres name and the index of each device.
+    pub indices: Vec<(String, usize)>,
+    /// The types of `gpu` that the job's request names.
+    pub gpu_types: Vec<String>,
+}
+
 #[derive(Deserialize)]
 struct JsonReport {
     jobs: Vec<JsonJob>,
@@ -20,18 +37,27 @@ struct JsonJob {
     /// One entry for each node.
     #[serde(default)]
     gres_detail: Vec<String>,
+    tres_per_job: Option<String>,
+    tres_per_node: Option<String>,
+    tres_per_socket: Option<String>,
+    tres_per_task: Option<String>,
 }
 
-/// The gres name and the index of each device that a job has on `node`. `None` if the job is not in
-/// the report.
-pub fn indices_of_job(report: &str, job: u64, node: &str) -> Option<Vec<(String, usize)>> {
+/// The devices that a job has on `node`. `None` if the job is not in the report.
+pub fn indices_of_job(report: &str, job: u64, node: &str) -> Option<JobGres> {
     if is_json(report) {
         let report: JsonReport = serde_json::from_str(report).ok()?;
         let job = report.jobs.into_iter().find(|other| other.job_id == job)?;
-        return indices_in_json(&job, node);
+        return Some(JobGres {
+            indices: indices_in_json(&job, node)?,
+            gpu_types: gpu_types_in_json(&job),
+        });
     }
     let record = text_record(report, job)?;
-    Some(indices_in_text(&record, node))
+    Some(JobGres {
+        indices: indices_in_text(&record, node),
+        gpu_types: gpu_types_in_text(&record),
+    })
 }
 
 /// The uid of a job's user, and the job's name.
@@ -127,6 +153,45 @@ fn parse_indices(list: &str) -> Vec<(String, usize)> {
     indices
 }
 
+fn gpu_types_in_json(job: &JsonJob) -> Vec<String> {
+    let requests = [
+        &job.tres_per_job,
+        &job.tres_per_node,
+        &job.tres_per_socket,
+        &job.tres_per_task,
+    ];
+    requests
+        .into_iter()
+        .filter_map(Option::as_deref)
+        .flat_map(gpu_types)
+        .collect()
+}
+
+fn gpu_types_in_text(record: &[&str]) -> Vec<String> {
+    let mut types = Vec::new();
+    for line in record {
+        for request in REQUEST_KEYS.iter().filter_map(|key| value(line, key)) {
+            types.extend(gpu_types(request));
+        }
+    }
+    types
+}
+
+/// The types in a request such as `gres:gpu:a100:1` or `cpu=4,gres/gpu:a100=1`. The type and the
+/// count may each be left out.
+fn gpu_types(request: &str) -> Vec<String> {
+    let mut types = Vec::new();
+    for entry in request.split(',') {
+        let fields = without_prefix(entry).split([':', '=']).collect_vec();
+        match fields[..] {
+            ["gpu", count] if count.parse::<u64>().is_ok() => {}
+            ["gpu", gres_type, ..] => types.push(gres_type.to_owned()),
+            _ => {}
+        }
+    }
+    types
+}
+
 /// Slurm's releases write `gres:gpu`, `gres/gpu` or just `gpu`.
 fn without_prefix(gres: &str) -> &str {
     gres.trim_start_matches("gres:").trim_start_matches("gres/")
@@ -159,9 +224,56 @@ mod tests {
             {"job_id": 12, "nodes": "n2", "gres_detail": ["npu:1(IDX:5)"]}
         ]}"#;
         for report in [text, json] {
-            assert_eq!(indices_of_job(report, 1, "n2"), Some(npus([0, 1])));
-            assert_eq!(indices_of_job(report, 12, "n2"), Some(npus([5])));
-            assert_eq!(indices_of_job(report, 2, "n2"), None);
+            assert_eq!(
+                indices_of_job(report, 1, "n2").unwrap().indices,
+                npus([0, 1])
+            );
+            assert_eq!(indices_of_job(report, 12, "n2").unwrap().indices, npus([5]));
+            assert!(indices_of_job(report, 2, "n2").is_none());
+        }
+    }
+
+    #[test]
+    fn a_request_is_read_as_each_release_writes_it() {
+        for (request, expected) in [
+            ("gres:gpu:a100_1g.5gb:1", "a100_1g.5gb"),
+            ("gres/gpu:a100_1g.5gb:1", "a100_1g.5gb"),
+            ("cpu=4,gres/gpu:a100_1g.5gb=1", "a100_1g.5gb"),
+            ("gpu:1g.5gb", "1g.5gb"),
+            ("gres:gpu:a100:2,gres:gpu:2080:1", "a100 2080"),
+            ("gres:gpu", ""),
+            ("gres:gpu:2", ""),
+            ("gres/gpu=2", ""),
+            ("gres/slice:a100_1g.5gb:1", ""),
+            ("", ""),
+        ] {
+            assert_eq!(gpu_types(request).join(" "), expected, "{request}");
+        }
+    }
+
+    #[test]
+    fn every_form_of_the_jobs_own_request_counts() {
+        let text = "JobId=1\n  TresPerJob=gres:gpu:a:1\n  TresPerNode=gres:gpu:b:1\n  \
+                    TresPerSocket=gres:gpu:c:1\n  TresPerTask=gres:gpu:d:1\n\n\
+                    JobId=2\n  Nodes=n1 GRES=gpu:e:1(IDX:0)\n  TresPerNode=gres:gpu:1\n";
+        let json = r#"{"jobs": [
+            {"job_id": 1, "nodes": "n1",
+             "tres_per_job": "gres/gpu:a:1", "tres_per_node": "gres/gpu:b:1",
+             "tres_per_socket": "gres/gpu:c:1", "tres_per_task": "gres/gpu:d=1"},
+            {"job_id": 2, "nodes": "n1", "gres_detail": ["gpu:e:1(IDX:0)"],
+             "tres_per_job": "", "tres_per_node": "gres/gpu:1", "tres_per_task": null}
+        ]}"#;
+        for report in [text, json] {
+            assert_eq!(
+                indices_of_job(report, 1, "n1").unwrap().gpu_types,
+                ["a", "b", "c", "d"]
+            );
+            assert!(
+                indices_of_job(report, 2, "n1")
+                    .unwrap()
+                    .gpu_types
+                    .is_empty()
+            );
         }
     }
 }

@@ -1,6 +1,11 @@
-//! Errors of the network libraries, in words that name their cause.
+//! Finds the useful text in an error of the network libraries.
 
-/// An error with its innermost cause, since tonic's own text is only "transport error".
-pub(super) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
+use std::error::Error;
+
+/// The text of an error's innermost cause. tonic's own text is only "transport error".
+pub(super) fn root_cause(mut error: &(dyn Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
 }

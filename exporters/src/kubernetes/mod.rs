@@ -1,12 +1,13 @@
-//! The services for Kubernetes: the device plugin, the DRA driver and what is kept on the Node. This is the only
-//! async code.
+//! The services for Kubernetes: the device plugin, the DRA driver and the controller of the agent's
+//! own Node. This is the crate's only async code.
 
+mod allocatable;
 mod api_server;
 mod blocking;
 mod cause;
 mod dra;
-mod follow;
 mod kubelet;
+mod list_watch;
 mod node;
 mod plugin;
 mod retry;
@@ -14,15 +15,14 @@ mod source;
 
 use std::sync::Arc;
 
+pub use self::allocatable::allocatable;
 use self::api_server::ApiServer;
-pub use self::api_server::allocatable;
 pub use self::kubelet::allocation::PodAllocation;
 pub use self::kubelet::known_pods::{KnownPods, PodList};
 pub use self::kubelet::plugin_devices::PluginDevices;
 use self::kubelet::pod_resources::PodLister;
-use self::node::keeper;
+pub use self::node::cluster::{NodeSummary, clean, summaries};
 pub use self::source::{Part, PodHold, PodReport, Source, View};
-pub use crate::kubernetes::node::cluster::{NodeSummary, clean, summaries};
 pub use crate::settings::kubernetes::{Allocatable, KubernetesSettings, MOST_TOKENS};
 
 /// How devices are offered to the kubelet.
@@ -32,31 +32,42 @@ pub enum Mode {
     Dra,
 }
 
-/// Serves Kubernetes until the future is dropped. The parts run side by side, so an API server that is away holds up
-/// only those that need it.
+/// Serves Kubernetes until the future is dropped. The parts run side by side, so an API server that
+/// is unreachable holds up only those that need it.
 pub async fn serve(mode: Mode, source: Arc<dyn Source>) {
     let api = Arc::new(ApiServer::new(&source.current().inventory));
-    let devices = async {
-        match mode {
-            Mode::Plugin => plugin::serve(source.clone(), api.clone()).await,
-            Mode::Dra => dra::serve(source.clone(), api.clone()).await,
-        }
-    };
-    tokio::join!(devices, keeper::keep(&*source, &api));
+    tokio::join!(
+        serve_devices(mode, source.clone(), api.clone()),
+        node::controller::run(&*source, &api)
+    );
 }
 
-/// Offers nothing, and reports what pods hold until the future is dropped. Pods outlive the agent that served them.
+async fn serve_devices(mode: Mode, source: Arc<dyn Source>, api: Arc<ApiServer>) {
+    match mode {
+        Mode::Plugin => plugin::serve(source, api).await,
+        Mode::Dra => dra::serve(source, api).await,
+    }
+}
+
+/// Reports what pods hold, and offers nothing, until the future is dropped. This is needed because
+/// pods outlive the agent that served them.
 pub async fn follow_pods(source: Arc<dyn Source>) {
     let api = Arc::new(ApiServer::new(&source.current().inventory));
     let mut changes = source.changes();
     let mut lister = PodLister::new(&*source, api);
     loop {
         lister.poll(&*source).await;
+
         changes.mark_unchanged();
-        if let Some(claims) = lister.allocations() {
-            let report = PluginDevices::new(&source.current(), claims).report;
-            source.report(PodReport { is_stale: !lister.is_current(), withheld: Vec::new(), ..report });
+        if let Some(allocations) = lister.allocations() {
+            let report = PluginDevices::new(&source.current(), allocations).report;
+            source.report(PodReport {
+                is_stale: !lister.is_current(),
+                withheld: Vec::new(),
+                ..report
+            });
         }
+
         tokio::select! {
             Ok(()) = changes.changed() => {}
             () = tokio::time::sleep(lister.time_to_next_poll()) => {}

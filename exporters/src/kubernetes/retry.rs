@@ -4,17 +4,31 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-pub(super) struct Retry {
+/// The shortest pause before a request that the API server has forbidden is tried again.
+pub(super) const FORBIDDEN_RETRY: Duration = Duration::from_secs(900);
+
+/// Adds up to a quarter at random, so that the nodes of a cluster do not act in step.
+pub(super) fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(1.0 + fastrand::f64() / 4.0)
+}
+
+/// Exponential backoff. Its jitter keeps the nodes of a cluster from trying all at once.
+pub(super) struct Backoff {
     policy: ExponentialBuilder,
     pauses: ExponentialBackoff,
 }
 
-impl Retry {
-    /// Jitter keeps the nodes of a cluster from trying all at once.
-    pub fn new(first: Duration, longest: Duration) -> Self {
-        let policy =
-            ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times().with_jitter();
-        Self { policy, pauses: policy.build() }
+impl Backoff {
+    pub fn new(min_pause: Duration, max_pause: Duration) -> Self {
+        let policy = ExponentialBuilder::new()
+            .with_min_delay(min_pause)
+            .with_max_delay(max_pause)
+            .without_max_times()
+            .with_jitter();
+        Self {
+            policy,
+            pauses: policy.build(),
+        }
     }
 
     pub fn for_api_server() -> Self {

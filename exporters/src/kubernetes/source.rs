@@ -1,4 +1,4 @@
-//! What the Kubernetes side needs of the agent, and what it tells the agent.
+//! What the Kubernetes side needs of the agent, and what it reports to the agent.
 
 use std::sync::Arc;
 
@@ -16,19 +16,20 @@ pub trait Source: Send + Sync + 'static {
     /// Fires when [`Self::current`] may have changed.
     fn changes(&self) -> watch::Receiver<()>;
 
-    /// What pods held when the last agent of this boot saw them. `None` if nothing is known of that.
+    /// What pods held when the last agent of this boot saw them. `None` if that is unknown.
     fn last_allocations(&self) -> Option<Vec<PodAllocation>>;
 
-    /// Takes what the kubelet says of its pods.
+    /// Reports what the kubelet says of its pods.
     fn report(&self, pods: PodReport);
 
-    /// Takes what keeps one part from its work, or `None` once nothing does.
+    /// Sets the problem that keeps one part from working. `None` clears it.
     fn complain(&self, part: Part, problem: Option<String>);
 
-    /// Takes the selectors in the Node's cordon annotation.
+    /// Passes on the selectors in the Node's cordon annotation.
     fn cordon(&self, selectors: Vec<String>);
 
-    /// Takes whether something must yet happen before pods can get devices, such as a registration with the kubelet.
+    /// Sets whether a step is pending that must be done before pods can get devices, such as a
+    /// registration with the kubelet.
     fn awaits(&self, what: &str, is_pending: bool);
 }
 
@@ -43,6 +44,7 @@ pub struct View {
     pub generation: u64,
 }
 
+/// A part of the Kubernetes side that can fail by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     Pods,
@@ -54,10 +56,11 @@ pub enum Part {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodReport {
-    /// The generation of the view that it was made from. No pod gets a device that was not Kubernetes' in that view.
+    /// The generation of the view that the report was made from. No pod gets a device that was not
+    /// Kubernetes' in that view.
     #[serde(skip)]
     pub generation: u64,
-    /// The kubelet does not answer, so this is what it said last.
+    /// The kubelet does not answer, so the report has its last answer.
     #[serde(skip)]
     pub is_stale: bool,
     pub allocations: Vec<PodAllocation>,
@@ -73,7 +76,7 @@ pub struct PodReport {
 pub struct PodHold {
     /// `namespace/name`
     pub pod: String,
-    /// The first of its containers that has the device.
+    /// The first of the pod's containers that has the device.
     pub container: Option<String>,
     pub device: DeviceId,
     pub units: Option<Vec<u32>>,

@@ -1,4 +1,5 @@
-//! What a person does with all Nodes: reads their summaries, or removes what agents have left on them.
+//! What a person does with all Nodes: read their summaries, or remove what agents have left on
+//! them.
 
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -6,13 +7,13 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 
-use crate::kubernetes::api_server::{ApiError, call, connect_as_kubectl};
-use crate::kubernetes::node::wanted::Wanted;
+use crate::kubernetes::api_server::{ApiError, connect_as_kubectl, with_timeout};
+use crate::kubernetes::node::desired::{DesiredState, conditions};
 use crate::shared::domain::SUMMARY_ANNOTATION;
 
-const PAGE: u32 = 500;
-/// How often a Node that keeps changing is tried.
-const TRIES: usize = 5;
+const PAGE_SIZE: u32 = 500;
+/// How often the cleaning of a Node that keeps changing is tried.
+const MAX_TRIES: usize = 5;
 
 #[derive(Clone, Debug)]
 pub struct NodeSummary {
@@ -21,59 +22,91 @@ pub struct NodeSummary {
     pub summary: Option<String>,
 }
 
-/// Reads page by page, and keeps only what `pick` gives.
-async fn list<T>(nodes: &Api<Node>, pick: impl Fn(&Node) -> Option<T>) -> Result<Vec<T>, ApiError> {
-    let mut parameters = ListParams::default().limit(PAGE);
-    let mut all = Vec::new();
-    loop {
-        let page = call(nodes.list(&parameters)).await?;
-        all.extend(page.items.iter().filter_map(&pick));
-        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if parameters.continue_token.is_none() {
-            return Ok(all);
+impl NodeSummary {
+    fn of(node: &Node) -> Self {
+        let is_ready = conditions(node)
+            .iter()
+            .any(|condition| condition.type_ == "Ready" && condition.status == "True");
+        Self {
+            name: node.name_any(),
+            is_ready,
+            summary: node.annotations().get(SUMMARY_ANNOTATION).cloned(),
         }
     }
 }
 
 pub async fn summaries() -> Result<Vec<NodeSummary>, impl std::error::Error> {
-    let summary = |node: &Node| {
-        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        Some(NodeSummary {
-            name: node.name_any(),
-            is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-            summary: node.annotations().get(SUMMARY_ANNOTATION).cloned(),
-        })
-    };
-    list(&Api::all(connect_as_kubectl().await?), summary).await
+    let nodes = Api::all(connect_as_kubectl().await?);
+    let mut summaries = Vec::new();
+    visit_all(&nodes, |node| summaries.push(NodeSummary::of(node))).await?;
+    Ok::<_, ApiError>(summaries)
 }
 
-/// Removes devagent's labels, annotations, condition and taint from these Nodes, or from all. Returns how many had any.
-pub async fn clean(names: Vec<String>) -> Result<usize, impl std::error::Error> {
-    let nodes = Api::<Node>::all(connect_as_kubectl().await?);
+/// Removes devagent's labels, annotations, condition and taint from the named Nodes, or from all if
+/// none is named. Returns how many Nodes had any.
+pub async fn clean(mut names: Vec<String>) -> Result<usize, impl std::error::Error> {
+    let nodes = Api::all(connect_as_kubectl().await?);
     let now = Time(Timestamp::now());
-    let is_marked =
-        |node: &Node| Wanted::nothing().patch(node).is_some() || Wanted::nothing().status_patch(node, &now).is_some();
-    let names =
-        if names.is_empty() { list(&nodes, |node| is_marked(node).then(|| node.name_any())).await? } else { names };
-    let clean_one = async |name: &str| {
-        let node = call(nodes.get(name)).await?;
-        if let Some(patch) = Wanted::nothing().patch(&node) {
-            call(nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await?;
-        }
-        if let Some(patch) = Wanted::nothing().status_patch(&node, &now) {
-            call(nodes.patch_status(name, &PatchParams::default(), &Patch::Strategic(patch))).await?;
-        }
-        Ok(usize::from(is_marked(&node)))
-    };
-    let mut count = 0;
-    for name in &names {
-        let mut outcome = clean_one(name).await;
-        for _ in 1..TRIES {
-            if matches!(outcome, Err(ApiError::Conflict(_))) {
-                outcome = clean_one(name).await;
+    if names.is_empty() {
+        visit_all(&nodes, |node| {
+            if needs_cleaning(node, &now) {
+                names.push(node.name_any());
             }
-        }
-        count += outcome?;
+        })
+        .await?;
     }
-    Ok::<_, ApiError>(count)
+
+    let mut cleaned = 0;
+    for name in &names {
+        if clean_with_retries(&nodes, name, &now).await? {
+            cleaned += 1;
+        }
+    }
+    Ok::<_, ApiError>(cleaned)
+}
+
+/// Lists the Nodes page by page, so that only one page is in memory at a time.
+async fn visit_all(nodes: &Api<Node>, mut visit: impl FnMut(&Node)) -> Result<(), ApiError> {
+    let mut parameters = ListParams::default().limit(PAGE_SIZE);
+    loop {
+        let page = with_timeout(nodes.list(&parameters)).await?;
+        for node in &page.items {
+            visit(node);
+        }
+
+        match page.metadata.continue_ {
+            Some(token) if !token.is_empty() => parameters.continue_token = Some(token),
+            _ => return Ok(()),
+        }
+    }
+}
+
+fn needs_cleaning(node: &Node, now: &Time) -> bool {
+    let desired = DesiredState::cleaned();
+    desired.patch(node).is_some() || desired.status_patch(node, now).is_some()
+}
+
+async fn clean_with_retries(nodes: &Api<Node>, name: &str, now: &Time) -> Result<bool, ApiError> {
+    let mut tries = 1;
+    loop {
+        match clean_node(nodes, name, now).await {
+            Err(ApiError::Conflict(_)) if tries < MAX_TRIES => tries += 1,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Returns whether there was anything to remove.
+async fn clean_node(nodes: &Api<Node>, name: &str, now: &Time) -> Result<bool, ApiError> {
+    let node = with_timeout(nodes.get(name)).await?;
+    let desired = DesiredState::cleaned();
+    let parameters = PatchParams::default();
+
+    if let Some(patch) = desired.patch(&node) {
+        with_timeout(nodes.patch(name, &parameters, &Patch::Merge(patch))).await?;
+    }
+    if let Some(patch) = desired.status_patch(&node, now) {
+        with_timeout(nodes.patch_status(name, &parameters, &Patch::Strategic(patch))).await?;
+    }
+    Ok(needs_cleaning(&node, now))
 }

@@ -1,9 +1,9 @@
-//! What the agent keeps on its own Node.
+//! What the agent keeps on its own Node: labels, annotations, a condition, a taint and Events.
 
 pub(crate) mod cluster;
+pub(crate) mod controller;
 mod cordons;
+mod desired;
 mod events;
-pub(crate) mod keeper;
-mod pace;
-mod trouble;
-mod wanted;
+mod problems;
+mod rate_limiter;

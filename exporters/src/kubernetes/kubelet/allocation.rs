@@ -1,16 +1,21 @@
-//! One token that a pod holds.
+//! One token that a pod holds, and the form of a token's id.
+//!
+//! An id is a stem that names the device, and may go on with `::` and a suffix. The suffix is a
+//! slot's number, as in `ID::2`, or a unit, as in `ID::core1`.
 
 use devagent_catalog::Device;
 use serde::{Deserialize, Serialize};
 
-/// Between a device's id and a slot's number in a DRA name. No id has it.
-pub(crate) const DRA_SLOT: &str = "--";
+pub(crate) const SUFFIX_SEPARATOR: &str = "::";
+/// What comes before a unit's number in a suffix.
+pub(crate) const UNIT_PREFIX: &str = "core";
 
-/// What a pod holds: any device plugin's token, or a device of any DRA driver, whose name is then the resource.
+/// A token of any device plugin, or a device of any DRA driver, that a pod holds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PodAllocation {
     /// `namespace/name`
     pub pod: String,
+    /// The name of the extended resource, or of the DRA driver.
     pub resource: String,
     pub id: String,
     pub container: String,
@@ -18,16 +23,31 @@ pub struct PodAllocation {
 
 impl PodAllocation {
     pub(crate) fn is_same_token(&self, other: &Self) -> bool {
-        (&self.resource, &self.id) == (&other.resource, &other.id)
+        self.resource == other.resource && self.id == other.id
     }
 
-    /// The device's part of the id, and the rest.
-    pub(crate) fn parts(&self) -> (&str, &str) {
-        self.id.split_once("::").unwrap_or((&self.id, ""))
+    pub(crate) fn stem(&self) -> &str {
+        match self.id.split_once(SUFFIX_SEPARATOR) {
+            Some((stem, _)) => stem,
+            None => &self.id,
+        }
+    }
+
+    /// Empty if the id has none.
+    pub(crate) fn suffix(&self) -> &str {
+        match self.id.split_once(SUFFIX_SEPARATOR) {
+            Some((_, suffix)) => suffix,
+            None => "",
+        }
     }
 
     pub(crate) fn is_for(&self, device: &Device) -> bool {
-        let (stem, _) = self.parts();
+        let stem = self.stem();
         stem == device.id.as_str() || device.vendor_id().as_deref() == Some(stem)
     }
+}
+
+/// The unit that a suffix names, if it names one.
+pub(crate) fn parse_unit(suffix: &str) -> Option<u32> {
+    suffix.strip_prefix(UNIT_PREFIX)?.parse().ok()
 }

@@ -30,26 +30,33 @@ pub(crate) mod plugin_registration {
     tonic::include_proto!("pluginregistration");
 }
 
-/// A socket's file. It is removed when this is dropped, as it is when the agent stops.
-pub(crate) struct SocketFile(Option<PathBuf>);
+/// This is longer than the 10 s in which the kubelet dials a plugin back.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub(crate) async fn dial(socket: &Path) -> Result<Channel, Error> {
+    let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?;
+    endpoint.timeout(CALL_TIMEOUT).connect().await
+}
+
+/// The file of a listening socket. Dropping this removes the file, so a stopping agent leaves none.
+pub(crate) struct SocketFile {
+    /// `None` once the file has been removed.
+    path: Option<PathBuf>,
+}
 
 impl SocketFile {
     /// Listens at `path`, in place of whatever is there.
     pub async fn bind(path: PathBuf) -> io::Result<(Self, UnixListenerStream)> {
-        let file = Self(Some(path.clone()));
-        let bind = move || {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let _ = fs::remove_file(&path); // Usually there is none.
-            let listener = std::os::unix::net::UnixListener::bind(&path)?;
-            listener.set_nonblocking(true)?;
-            Ok(listener)
+        let file = Self {
+            path: Some(path.clone()),
         };
-        let listener = UnixListener::from_std(blocking::run(bind).await?)?;
-        Ok((file, UnixListenerStream::new(listener)))
+        let listener = blocking::run(move || listen_at(&path)).await?;
+        let connections = UnixListenerStream::new(UnixListener::from_std(listener)?);
+        Ok((file, connections))
     }
 
     pub async fn exists(&self) -> bool {
-        match &self.0 {
+        match &self.path {
             Some(path) => blocking::exists(path).await,
             None => false,
         }
@@ -57,23 +64,41 @@ impl SocketFile {
 
     /// Removes the file without blocking the runtime.
     pub async fn remove(mut self) {
-        if let Some(path) = self.0.take() {
-            let _ = tokio::fs::remove_file(path).await; // A new kubelet has usually removed it.
+        if let Some(path) = self.path.take()
+            && let Err(error) = tokio::fs::remove_file(&path).await
+        {
+            log_failed_removal(&path, &error);
         }
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if let Some(path) = &self.0 {
-            let _ = fs::remove_file(path); // The next agent removes what is left.
+        // If this fails, the next agent removes the file.
+        if let Some(path) = &self.path
+            && let Err(error) = fs::remove_file(path)
+        {
+            log_failed_removal(path, &error);
         }
     }
 }
 
-/// Longer than the 10 s in which the kubelet dials a plugin back.
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+fn listen_at(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
+    if let Err(error) = fs::remove_file(path) {
+        log_failed_removal(path, &error);
+    }
 
-pub(crate) async fn dial(socket: &Path) -> Result<Channel, Error> {
-    Endpoint::from_shared(format!("unix://{}", socket.display()))?.timeout(CALL_TIMEOUT).connect().await
+    let listener = std::os::unix::net::UnixListener::bind(path)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// An absent file is normal: usually there is no old socket, or a new kubelet has removed it.
+fn log_failed_removal(path: &Path, error: &io::Error) {
+    if error.kind() != io::ErrorKind::NotFound {
+        tracing::debug!("cannot remove {}: {error}", path.display());
+    }
 }

@@ -1,7 +1,8 @@
 //! What the device plugin and the DRA driver both need of the kubelet.
 
 pub(crate) mod allocation;
-mod groups;
+pub(crate) mod dra_name;
+pub(crate) mod grouping_rule;
 pub(crate) mod grpc;
 pub(crate) mod known_pods;
 pub(crate) mod plugin_devices;

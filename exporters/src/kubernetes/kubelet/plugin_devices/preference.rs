@@ -1,0 +1,140 @@
+//! Answers the kubelet's `GetPreferredAllocation`: which of the available tokens a container
+//! should get.
+
+use std::collections::{HashMap, HashSet};
+
+use devagent_catalog::place::{self, Offer, Units, Wish};
+use devagent_catalog::{Device, DeviceId, Held, Request};
+use itertools::Itertools;
+
+use crate::kubernetes::kubelet::plugin_devices::token::Token;
+use crate::kubernetes::kubelet::plugin_devices::{PluginDevices, groups};
+use crate::shared::resources::Division;
+
+/// The tokens that may be chosen, by the index of their device in the inventory.
+type Candidates<'a> = HashMap<usize, Vec<&'a Token>>;
+
+/// The fields are compared in order, and the tokens of the lowest rank are preferred.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    is_optional: bool,
+    /// One slot of each device comes before a second slot of any. This is 0 for every unit.
+    earlier_slots: usize,
+    is_outside_placement: bool,
+    device: usize,
+    unit: Option<u32>,
+}
+
+impl PluginDevices {
+    /// The best `size` of the available tokens. The answer is only advice, and an error would fail
+    /// the pod. So where no valid set is free this gives any set, and [`Self::bundle`] then names
+    /// the rule that it breaks.
+    pub(crate) fn preferred_ids(
+        &self,
+        resource: &str,
+        available: &[String],
+        required: &[String],
+        size: u32,
+    ) -> Vec<String> {
+        if groups::is_resource(resource) {
+            let ids = required.iter().chain(available).unique();
+            return ids.take(size as usize).cloned().collect();
+        }
+        let tokens = self.tokens(resource);
+        let Some(first) = tokens.first() else {
+            return Vec::new();
+        };
+
+        let candidate_ids: HashSet<&String> = available.iter().chain(required).collect();
+        let candidates: Candidates<'_> = tokens
+            .iter()
+            .filter(|token| candidate_ids.contains(&token.id))
+            .into_group_map_by(|token| token.device);
+        let required_devices = tokens
+            .iter()
+            .filter(|token| required.contains(&token.id))
+            .map(|token| self.device_of(token).id.clone())
+            .collect_vec();
+
+        // Several slots of one device count as one device to the placement.
+        let counts_units = first.unit.is_some();
+        let count = if counts_units {
+            size
+        } else {
+            size.min(candidates.len().try_into().unwrap_or(size))
+        };
+        let request = Request::for_count(self.device_of(first).kind, count.max(1), counts_units);
+        let placement = self.place(&request, &candidates, &required_devices);
+
+        let mut ranked = Vec::new();
+        for of_device in candidates.values() {
+            let required_first = of_device
+                .iter()
+                .sorted_by_key(|token| !required.contains(&token.id));
+            for (position, &token) in required_first.enumerate() {
+                let rank = Rank {
+                    is_optional: !required.contains(&token.id),
+                    earlier_slots: if counts_units { 0 } else { position },
+                    is_outside_placement: !self.is_placed(token, &placement),
+                    device: token.device,
+                    unit: token.unit,
+                };
+                ranked.push((rank, token));
+            }
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.truncate(size as usize);
+        ranked.iter().map(|(_, token)| token.id.clone()).collect()
+    }
+
+    /// The best valid set of the candidates. It is empty if there is no valid set.
+    fn place(
+        &self,
+        request: &Request,
+        candidates: &Candidates<'_>,
+        required: &[DeviceId],
+    ) -> Vec<Held<'_>> {
+        let inventory = &self.view.inventory;
+        let mut offers = Vec::new();
+        for (index, device) in inventory.devices.iter().enumerate() {
+            offers.push(match candidates.get(&index) {
+                Some(free) => self.offer_of(device, free),
+                None => Offer::default(),
+            });
+        }
+
+        let wish = Wish {
+            include: required,
+            ..Wish::default()
+        };
+        match place::place(inventory, &offers, request, wish) {
+            Ok(placement) => placement.held,
+            Err(refusal) => {
+                tracing::debug!("no valid set can be preferred: {refusal}");
+                Vec::new()
+            }
+        }
+    }
+
+    fn offer_of(&self, device: &Device, free: &[&Token]) -> Offer {
+        let free_units: Option<Vec<u32>> = free.iter().map(|token| token.unit).collect();
+        let mut offer = Offer::idle(Units::all(device));
+        offer.free = Units::of(device, free_units.as_deref());
+        if let Division::Slots(slots) = self.view.settings.kubernetes.division(device) {
+            offer.load = slots.saturating_sub(free.len().try_into().unwrap_or(slots));
+        }
+        offer
+    }
+
+    fn is_placed(&self, token: &Token, placement: &[Held<'_>]) -> bool {
+        let device = self.device_of(token);
+        placement
+            .iter()
+            .filter(|held| held.device.id == device.id)
+            .any(|held| {
+                token
+                    .unit
+                    .is_none_or(|unit| held.unit_indices().contains(&unit))
+            })
+    }
+}

@@ -3,22 +3,22 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
 use crate::kubernetes::source::Source;
 
-/// What the servers of all resources share.
 #[derive(Clone)]
 pub(super) struct Context {
-    pub(super) source: Arc<dyn Source>,
-    pub(super) folder: PathBuf,
-    pub(super) offered: watch::Receiver<Arc<PluginDevices>>,
+    pub source: Arc<dyn Source>,
+    /// The folder that has the kubelet's socket and those of its plugins.
+    pub folder: PathBuf,
+    pub devices: watch::Receiver<Arc<PluginDevices>>,
     /// Fires when a socket comes or goes.
-    pub(super) folder_changes: watch::Receiver<()>,
-    /// Each allocation, as it is made.
-    pub(super) allocations: mpsc::UnboundedSender<PodAllocation>,
-    /// Asks for a fresh list of pods, which `offered` then reflects.
-    pub(super) refreshes: mpsc::UnboundedSender<tokio::sync::oneshot::Sender<()>>,
+    pub folder_changes: watch::Receiver<()>,
+    /// The servers send each allocation here as they make it.
+    pub allocations: mpsc::UnboundedSender<PodAllocation>,
+    /// Asks for a fresh list of pods. The reply comes once `devices` reflects that list.
+    pub refresh_requests: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }

@@ -1,6 +1,7 @@
 //! The device plugin: one gRPC server for each resource name, each registered with the kubelet.
 
 mod context;
+mod pods;
 mod registration;
 mod service;
 
@@ -8,7 +9,6 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,152 +16,206 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use self::context::Context;
+use self::pods::PodTracker;
 use crate::kubernetes::api_server::ApiServer;
 use crate::kubernetes::blocking;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
-use crate::kubernetes::kubelet::pod_resources::PodLister;
 use crate::kubernetes::source::{PodReport, Source};
 use crate::settings::kubernetes::KUBELET_FOLDER;
 
-/// How long an allocation counts as a pod's before the kubelet lists that pod.
-const ADMISSION: Duration = Duration::from_secs(10);
-/// How soon the kubelet is asked again while an allocation waits to be listed.
-const ADMISSION_POLL: Duration = Duration::from_millis(200);
-/// The kubelet allocates a pod's resources one by one, in any order. A group's token must outlast the allocation of that
-/// group's devices, so the groups on offer do not change for this long.
-const GROUP_DELAY: Duration = Duration::from_secs(2);
+const DRIVERS_STEP: &str = "the drivers' first answers";
 
-const DRIVERS: &str = "the drivers' first answers";
-
-/// What pods hold, as far as is known.
-struct Pods {
-    lister: PodLister,
-    /// Allocations that the kubelet does not list yet, and when they were made.
-    admitting: Vec<(Instant, PodAllocation)>,
-    /// When the last allocation was made, until [`GROUP_DELAY`] has passed.
-    last_allocation: Option<Instant>,
-}
-
-impl Pods {
-    fn admit(&mut self, claim: PodAllocation) {
-        self.admitting.push((Instant::now(), claim));
-        self.last_allocation = Some(Instant::now());
-    }
-
-    /// Asks the kubelet again. Returns whether anything is different.
-    async fn poll(&mut self, source: &dyn Source) -> bool {
-        let before = (self.claims(), self.lister.is_current());
-        self.lister.poll(source).await;
-        let listed = self.lister.allocations().unwrap_or_default();
-        self.admitting.retain(|(_, claim)| !listed.iter().any(|other| other.is_same_token(claim)));
-        if self.lister.is_current() {
-            self.admitting.retain(|(since, _)| since.elapsed() < ADMISSION);
-        }
-        let has_settled = self.last_allocation.take_if(|time| time.elapsed() > GROUP_DELAY).is_some();
-        has_settled || before != (self.claims(), self.lister.is_current())
-    }
-
-    /// `None` for as long as nothing is known.
-    fn claims(&self) -> Option<Vec<PodAllocation>> {
-        let admitting = self.admitting.iter().map(|(_, claim)| claim);
-        Some(self.lister.allocations()?.iter().chain(admitting).cloned().collect())
-    }
-
-    fn time_to_next_poll(&self, is_awaited: bool) -> Duration {
-        let is_admitting = self.admitting.iter().any(|(since, _)| since.elapsed() < ADMISSION);
-        if is_admitting || self.last_allocation.is_some() || (is_awaited && self.lister.allocations().is_none()) {
-            return ADMISSION_POLL;
-        }
-        self.lister.time_to_next_poll()
-    }
+/// The main loop, which has the other end of each channel in the servers' [`Context`].
+struct Plugin {
+    context: Context,
+    pods: PodTracker,
+    source_changes: watch::Receiver<()>,
+    /// Whether something has changed since the devices were last published.
+    must_publish: bool,
+    devices: watch::Sender<Arc<PluginDevices>>,
+    allocations: mpsc::UnboundedReceiver<PodAllocation>,
+    refresh_requests: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
+    /// The registrations that wait for a list of pods.
+    refresh_replies: Vec<oneshot::Sender<()>>,
+    folder_changes: watch::Sender<()>,
+    /// `None` while the folder is missing or inotify is exhausted. Each registration also looks at
+    /// the folder on a timer.
+    folder_watcher: Option<RecommendedWatcher>,
+    served_resources: BTreeSet<String>,
+    servers: JoinSet<()>,
 }
 
 /// Serves the kubelet until the future is dropped.
 pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>) {
     let folder = Path::new(KUBELET_FOLDER).join("device-plugins");
-    source.awaits(DRIVERS, true);
+    source.awaits(DRIVERS_STEP, true);
     registration::remove_stale_sockets(&folder).await;
-    let mut changes = source.changes();
-    let mut pods = Pods { lister: PodLister::new(&*source, api), admitting: Vec::new(), last_allocation: None };
-    let (device_updates, offered) = watch::channel(Arc::new(PluginDevices::new(&source.current(), &[])));
-    let (folder_sender, folder_changes) = watch::channel(());
-    let (allocations, mut allocated) = mpsc::unbounded_channel();
-    let (refreshes, mut refresh_requests) = mpsc::unbounded_channel();
-    let context = Context { source: source.clone(), folder, offered, folder_changes, allocations, refreshes };
+    Plugin::new(source, api, folder).run().await;
+}
 
-    let mut watcher = None;
-    let mut servers = JoinSet::new();
-    let mut served = BTreeSet::new();
-    let mut awaiting_refresh: Vec<oneshot::Sender<()>> = Vec::new();
-    let mut next_poll = Instant::now();
-    let mut is_stale = true;
-    loop {
-        if next_poll <= Instant::now() {
-            if watcher.is_none() {
-                watcher = watch_folder(context.folder.clone(), folder_sender.clone()).await;
-            }
-            is_stale |= pods.poll(&*source).await;
-            next_poll = Instant::now() + pods.time_to_next_poll(!awaiting_refresh.is_empty());
+impl Plugin {
+    fn new(source: Arc<dyn Source>, api: Arc<ApiServer>, folder: PathBuf) -> Self {
+        let source_changes = source.changes();
+        let pods = PodTracker::new(&*source, api);
+        let devices = watch::Sender::new(Arc::new(PluginDevices::new(&source.current(), &[])));
+        let folder_changes = watch::Sender::new(());
+        let (allocation_sender, allocations) = mpsc::unbounded_channel();
+        let (refresh_sender, refresh_requests) = mpsc::unbounded_channel();
+
+        Self {
+            context: Context {
+                source,
+                folder,
+                devices: devices.subscribe(),
+                folder_changes: folder_changes.subscribe(),
+                allocations: allocation_sender,
+                refresh_requests: refresh_sender,
+            },
+            pods,
+            source_changes,
+            must_publish: true,
+            devices,
+            allocations,
+            refresh_requests,
+            refresh_replies: Vec::new(),
+            folder_changes,
+            folder_watcher: None,
+            served_resources: BTreeSet::new(),
+            servers: JoinSet::new(),
         }
-        // A report must have all that was allocated under the offer before it, so nothing is awaited from here to there.
-        while let Ok(claim) = allocated.try_recv() {
-            pods.admit(claim);
-            is_stale = true;
-            next_poll = next_poll.min(Instant::now() + ADMISSION_POLL);
+    }
+
+    async fn run(mut self) {
+        loop {
+            if self.pods.next_poll() <= Instant::now() {
+                self.ensure_folder_is_watched().await;
+                self.poll_pods().await;
+            }
+
+            // A report must have all that was allocated under the offer before it. So nothing may
+            // be awaited between emptying this channel and publishing.
+            while let Ok(allocation) = self.allocations.try_recv() {
+                self.add_allocation(allocation);
+            }
+            if self.must_publish || self.source_changes.has_changed().unwrap_or(false) {
+                self.publish();
+            }
+
+            self.answer_refresh_requests();
+            self.wait_for_work().await;
         }
-        if std::mem::take(&mut is_stale) || changes.has_changed().unwrap_or(false) {
-            changes.mark_unchanged();
-            let claims = pods.claims();
-            let mut devices = PluginDevices::new(&source.current(), claims.as_deref().unwrap_or_default());
-            if pods.last_allocation.is_some() {
-                devices.keep_groups_of(&device_updates.borrow());
-            }
-            let devices = Arc::new(devices);
-            if claims.is_some() {
-                source.report(PodReport { is_stale: !pods.lister.is_current(), ..devices.report.clone() });
-            }
-            device_updates.send_replace(devices.clone());
-            // A resource whose devices are gone stays registered with none.
-            for name in devices.resources.keys() {
-                if served.insert(name.clone()) {
-                    source.awaits(&registration::awaited(name), true);
-                    servers.spawn(registration::keep_registered(name.clone(), context.clone()));
-                }
-            }
-            let mut all = devices.view.inventory.devices.iter();
-            source.awaits(DRIVERS, all.any(|device| device.health().awaits_first_answer));
+    }
+
+    async fn ensure_folder_is_watched(&mut self) {
+        if self.folder_watcher.is_some() {
+            return;
         }
-        if pods.lister.allocations().is_some() {
-            for done in awaiting_refresh.drain(..) {
-                let _ = done.send(()); // That registration has been given up.
+
+        let folder = self.context.folder.clone();
+        let changes = self.folder_changes.clone();
+        match blocking::run(move || watch_folder(&folder, changes)).await {
+            Ok(watcher) => self.folder_watcher = Some(watcher),
+            Err(error) => {
+                tracing::debug!("cannot watch {}: {error}", self.context.folder.display())
             }
         }
+    }
+
+    async fn poll_pods(&mut self) {
+        if self.pods.poll(&*self.context.source).await {
+            self.must_publish = true;
+        }
+        if !self.refresh_replies.is_empty() && !self.pods.has_list() {
+            self.pods.poll_soon();
+        }
+    }
+
+    fn add_allocation(&mut self, allocation: PodAllocation) {
+        self.pods.add_pending(allocation);
+        self.must_publish = true;
+    }
+
+    /// Works the offer out anew, reports the pods to the agent, and hands the offer to the servers.
+    fn publish(&mut self) {
+        self.must_publish = false;
+        self.source_changes.mark_unchanged();
+
+        let allocations = self.pods.allocations();
+        let view = self.context.source.current();
+        let mut devices = PluginDevices::new(&view, allocations.as_deref().unwrap_or_default());
+        if self.pods.are_groups_frozen() {
+            devices.keep_groups_of(&self.devices.borrow());
+        }
+        let devices = Arc::new(devices);
+
+        if allocations.is_some() {
+            self.context.source.report(PodReport {
+                is_stale: !self.pods.is_current(),
+                ..devices.report.clone()
+            });
+        }
+        self.devices.send_replace(devices.clone());
+        self.start_new_servers(&devices);
+
+        let awaits_driver = view
+            .inventory
+            .devices
+            .iter()
+            .any(|device| device.health().awaits_first_answer);
+        self.context.source.awaits(DRIVERS_STEP, awaits_driver);
+    }
+
+    /// No server is ever stopped: a resource whose devices are gone stays registered with none.
+    fn start_new_servers(&mut self, devices: &PluginDevices) {
+        for resource in devices.resources.keys() {
+            let is_new = self.served_resources.insert(resource.clone());
+            if is_new {
+                self.context
+                    .source
+                    .awaits(&registration::step_name(resource), true);
+                self.servers.spawn(registration::keep_registered(
+                    resource.clone(),
+                    self.context.clone(),
+                ));
+            }
+        }
+    }
+
+    fn answer_refresh_requests(&mut self) {
+        if !self.pods.has_list() {
+            return;
+        }
+        for reply in self.refresh_replies.drain(..) {
+            // This fails only if that registration has been given up.
+            let _ = reply.send(());
+        }
+    }
+
+    async fn wait_for_work(&mut self) {
         tokio::select! {
-            () = tokio::time::sleep_until(next_poll) => {}
-            Ok(()) = changes.changed() => is_stale = true,
-            Some(claim) = allocated.recv() => {
-                pods.admit(claim);
-                is_stale = true;
-                next_poll = next_poll.min(Instant::now() + ADMISSION_POLL);
-            }
-            Some(done) = refresh_requests.recv() => {
-                awaiting_refresh.push(done);
-                next_poll = Instant::now();
+            () = tokio::time::sleep_until(self.pods.next_poll()) => {}
+            Ok(()) = self.source_changes.changed() => self.must_publish = true,
+            Some(allocation) = self.allocations.recv() => self.add_allocation(allocation),
+            Some(reply) = self.refresh_requests.recv() => {
+                self.refresh_replies.push(reply);
+                self.pods.poll_now();
             }
         }
     }
 }
 
-/// `None` while the folder is missing or inotify is exhausted. Registration also looks on a timer.
-async fn watch_folder(folder: PathBuf, changes: watch::Sender<()>) -> Option<RecommendedWatcher> {
-    let start = move || {
-        folder.metadata()?;
-        let config = notify::Config::default().with_event_kinds(EventKindMask::CREATE | EventKindMask::REMOVE);
-        let mut watcher =
-            RecommendedWatcher::new(move |_| changes.send_replace(()), config).map_err(io::Error::other)?;
-        watcher.watch(&folder, RecursiveMode::NonRecursive).map_err(io::Error::other)?;
-        Ok(watcher)
-    };
-    blocking::run(start).await.ok()
+/// Fires `changes` whenever a file in the folder is made or removed.
+fn watch_folder(folder: &Path, changes: watch::Sender<()>) -> io::Result<RecommendedWatcher> {
+    // A missing folder fails here, before a watcher and its thread are started.
+    folder.metadata()?;
+
+    let kinds = EventKindMask::CREATE | EventKindMask::REMOVE;
+    let config = notify::Config::default().with_event_kinds(kinds);
+    let mut watcher = RecommendedWatcher::new(move |_| changes.send_replace(()), config)
+        .map_err(io::Error::other)?;
+    watcher
+        .watch(folder, RecursiveMode::NonRecursive)
+        .map_err(io::Error::other)?;
+    Ok(watcher)
 }

@@ -2,61 +2,45 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, Grouping, Peer};
+use devagent_catalog::{Device, Grouping, PciAddress, Peer};
 use k8s_openapi::api::resource::v1::DeviceAttribute;
 
 use crate::shared::labels;
 
-const VALUE_LIMIT: usize = 64;
-/// An aligned group is a valid run wherever any run will do.
-const ANY_RUN: [u32; 3] = [2, 4, 8];
+const MAX_STRING_LENGTH: usize = 64;
+/// Where any run of consecutive devices will do, an aligned group is one. These sizes are offered.
+const CONSECUTIVE_GROUP_SIZES: [u32; 3] = [2, 4, 8];
 
-/// The sizes above 1 of the aligned groups that work.
-pub(super) fn group_sizes(device: &Device) -> impl Iterator<Item = u32> {
-    let sizes = match device.grouping() {
-        Grouping::Aligned(sizes) | Grouping::PreferAligned(sizes) => sizes,
-        Grouping::Consecutive => &ANY_RUN,
-        Grouping::Any => &[],
-    };
-    sizes.iter().copied().filter(|&size| size > 1)
-}
+type Attributes = BTreeMap<String, DeviceAttribute>;
 
-/// Strict semver, as the API wants it: `550.54.5` for `550.54.05`, and `9.0.0` for `9.0`.
-fn semver(version: &str) -> Option<String> {
-    let mut parts = version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
-    Some(format!("{}.{}.{}", parts.next()?, parts.next().unwrap_or(0), parts.next().unwrap_or(0)))
-}
-
-/// `group4`, and for a unit `cores4`: the same for all members of an aligned group of that size.
-fn groups(device: &Device, unit: Option<u32>) -> Vec<(String, Option<i64>)> {
-    let Some((unit, each)) = unit.zip(device.units) else {
-        return group_sizes(device)
-            .map(|size| (format!("group{size}"), device.position().map(|at| i64::from(at / size))))
-            .collect();
-    };
-    let within = (1..=each.max(1).ilog2()).map(|power| 1 << power).filter(|size| each % size == 0);
-    let sizes = within.chain(group_sizes(device).map(|size| size * each));
-    sizes
-        .map(|size| {
-            (
-                format!("cores{size}"),
-                device.position().map(|at| (i64::from(at) * i64::from(each) + i64::from(unit)) / i64::from(size)),
-            )
-        })
-        .collect()
-}
-
-/// `class` and `resource` are the names under which it is offered. A selector that reads an attribute which a device lacks
-/// fails, so `profile` is always there.
+/// `class` and `resource` are the names under which the device, or its unit, is offered.
 pub(super) fn of(
     device: &Device,
     unit: Option<u32>,
     class: String,
     resource: String,
-) -> BTreeMap<String, DeviceAttribute> {
-    let linked =
-        device.links.iter().filter_map(|link| if let Peer::Pci(address) = link.to { Some(address) } else { None });
-    let texts = [
+) -> Attributes {
+    let mut attributes = Attributes::new();
+    add_strings(&mut attributes, device, class, resource);
+    add_numbers(&mut attributes, device);
+    for (name, group) in groups(device, unit) {
+        attributes.insert(name, int_attribute(group));
+    }
+    add_versions(&mut attributes, device);
+    attributes
+}
+
+fn add_strings(attributes: &mut Attributes, device: &Device, class: String, resource: String) {
+    let pci = device.pci.map(|pci| pci.to_string());
+    let pcie_root = device
+        .pci_path
+        .as_deref()
+        .and_then(|path| path.split('/').next());
+    let profile = device
+        .partition
+        .as_ref()
+        .and_then(|partition| partition.profile.clone());
+    let strings = [
         ("id", Some(device.id.to_string())),
         ("name", Some(device.name.clone())),
         ("kind", Some(device.kind.to_string())),
@@ -66,51 +50,157 @@ pub(super) fn of(
         ("model", device.model.clone()),
         ("architecture", device.architecture.clone()),
         ("uuid", device.uuid.clone()),
-        ("pci", device.pci.map(|pci| pci.to_string())),
+        ("pci", pci.clone()),
         ("driver_version", device.driver_version.clone()),
         ("fabric", labels::fabric(device)),
         ("clique", device.clique()),
-        (
-            "profile",
-            Some(device.partition.as_ref().and_then(|partition| partition.profile.clone()).unwrap_or_default()),
-        ),
+        // A selector fails if it reads an attribute that a device lacks, so this is always there.
+        ("profile", Some(profile.unwrap_or_default())),
         ("grade", device.grade().map(|grade| grade.to_string())),
-        ("link_group", linked.min().map(|lowest| device.pci.map_or(lowest, |own| own.min(lowest)).to_string())),
-        ("resource.kubernetes.io/pciBusID", device.pci.map(|pci| pci.to_string())),
+        ("link_group", link_group(device).map(|pci| pci.to_string())),
+        ("resource.kubernetes.io/pciBusID", pci),
         (
             "resource.kubernetes.io/pcieRoot",
-            device.pci_path.as_deref().and_then(|path| path.split('/').next()).map(str::to_owned),
+            pcie_root.map(str::to_owned),
         ),
     ];
-    #[expect(clippy::cast_possible_truncation, reason = "a rate is far below the type's limit")]
+
+    for (name, value) in strings {
+        let Some(mut value) = value else { continue };
+        value.truncate(value.floor_char_boundary(MAX_STRING_LENGTH));
+        let attribute = DeviceAttribute {
+            string: Some(value),
+            ..DeviceAttribute::default()
+        };
+        attributes.insert(name.to_owned(), attribute);
+    }
+}
+
+/// The lowest address among a device and those that it is linked to. `None` if it has no such link.
+fn link_group(device: &Device) -> Option<PciAddress> {
+    let peers = device.links.iter().filter_map(|link| match link.to {
+        Peer::Pci(address) => Some(address),
+        Peer::Name(_) => None,
+    });
+    let lowest_peer = peers.min()?;
+    match device.pci {
+        Some(own) => Some(own.min(lowest_peer)),
+        None => Some(lowest_peer),
+    }
+}
+
+fn add_numbers(attributes: &mut Attributes, device: &Device) {
+    let rate = device.nic.as_ref().and_then(|nic| nic.rate_gbps());
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "a rate is far below the type's limit"
+    )]
     let numbers = [
         ("numa_node", device.numa_node.map(i64::from)),
         ("module_id", device.module_id.map(i64::from)),
-        ("memory_bytes", device.memory_bytes.and_then(|bytes| bytes.try_into().ok())),
-        ("rate_gbps", device.nic.as_ref().and_then(|nic| nic.rate_gbps()).map(|rate| rate as i64)),
+        (
+            "memory_bytes",
+            device.memory_bytes.and_then(|bytes| bytes.try_into().ok()),
+        ),
+        ("rate_gbps", rate.map(|rate| rate as i64)),
     ];
-    let mut attributes = BTreeMap::new();
-    for (name, mut text) in texts.into_iter().filter_map(|(name, text)| Some((name, text?))) {
-        text.truncate(text.floor_char_boundary(VALUE_LIMIT));
-        attributes.insert(name.to_owned(), DeviceAttribute { string: Some(text), ..DeviceAttribute::default() });
+
+    for (name, value) in numbers {
+        if let Some(value) = value {
+            attributes.insert(name.to_owned(), int_attribute(value));
+        }
     }
-    let numbers = numbers.into_iter().map(|(name, number)| (name.to_owned(), number)).chain(groups(device, unit));
-    for (name, int) in numbers.filter(|(_, number)| number.is_some()) {
-        attributes.insert(name, DeviceAttribute { int, ..DeviceAttribute::default() });
+}
+
+fn int_attribute(value: i64) -> DeviceAttribute {
+    DeviceAttribute {
+        int: Some(value),
+        ..DeviceAttribute::default()
     }
-    let versions = [("driver_semver", &device.driver_version), ("compute_capability", &device.compute_capability)];
-    for (name, version) in versions.into_iter().filter_map(|(name, version)| Some((name, semver(version.as_ref()?)?))) {
-        attributes.insert(name.to_owned(), DeviceAttribute { version: Some(version), ..DeviceAttribute::default() });
+}
+
+fn add_versions(attributes: &mut Attributes, device: &Device) {
+    let versions = [
+        ("driver_semver", &device.driver_version),
+        ("compute_capability", &device.compute_capability),
+    ];
+    for (name, version) in versions {
+        if let Some(version) = version.as_deref().and_then(to_semver) {
+            let attribute = DeviceAttribute {
+                version: Some(version),
+                ..DeviceAttribute::default()
+            };
+            attributes.insert(name.to_owned(), attribute);
+        }
     }
-    attributes
+}
+
+/// Strict semver, as the API wants it: `550.54.5` for `550.54.05`, and `9.0.0` for `9.0`.
+fn to_semver(version: &str) -> Option<String> {
+    let mut parts = version
+        .split(['.', '-'])
+        .map_while(|part| part.parse::<u32>().ok());
+    let major = parts.next()?;
+    let minor = parts.next().unwrap_or(0);
+    let patch = parts.next().unwrap_or(0);
+    Some(format!("{major}.{minor}.{patch}"))
+}
+
+/// Attributes such as `group4`, or `cores4` for a unit. Each has the same value for all members of
+/// an aligned group of that size.
+pub(super) fn groups(device: &Device, unit: Option<u32>) -> BTreeMap<String, i64> {
+    let mut groups = BTreeMap::new();
+    let Some(position) = device.position().map(i64::from) else {
+        return groups;
+    };
+
+    if let Some(unit) = unit
+        && let Some(units_per_device) = device.units
+    {
+        let unit_position = position * i64::from(units_per_device) + i64::from(unit);
+        for size in unit_group_sizes(device, units_per_device) {
+            groups.insert(format!("cores{size}"), unit_position / i64::from(size));
+        }
+    } else {
+        for size in device_group_sizes(device) {
+            groups.insert(format!("group{size}"), position / i64::from(size));
+        }
+    }
+    groups
+}
+
+/// The sizes above 1 of the aligned groups of devices that work.
+fn device_group_sizes(device: &Device) -> impl Iterator<Item = u32> {
+    let sizes = match device.grouping() {
+        Grouping::Aligned(sizes) | Grouping::PreferAligned(sizes) => sizes,
+        Grouping::Consecutive => &CONSECUTIVE_GROUP_SIZES,
+        Grouping::Any => &[],
+    };
+    sizes.iter().copied().filter(|&size| size > 1)
+}
+
+/// The powers of two that divide a device's units, and then the units of each group of devices.
+fn unit_group_sizes(device: &Device, units_per_device: u32) -> Vec<u32> {
+    let powers_of_two = (1..=units_per_device.max(1).ilog2()).map(|power| 1_u32 << power);
+    let within_device = powers_of_two.filter(|&size| units_per_device.is_multiple_of(size));
+    let of_devices = device_group_sizes(device).map(|size| size * units_per_device);
+    within_device.chain(of_devices).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn versions_become_strict_semver() {
-        let versions = ["550.54.05", "9.0", "1.16.0-abc", "2.24.7.0", "x"]
-            .map(|version| super::semver(version).unwrap_or_default());
-        assert_eq!(versions, ["550.54.5", "9.0.0", "1.16.0", "2.24.7", ""]);
+        for (version, expected) in [
+            ("550.54.05", Some("550.54.5")),
+            ("9.0", Some("9.0.0")),
+            ("1.16.0-abc", Some("1.16.0")),
+            ("2.24.7.0", Some("2.24.7")),
+            ("x", None),
+        ] {
+            assert_eq!(to_semver(version).as_deref(), expected);
+        }
     }
 }

@@ -1,55 +1,118 @@
-//! Which requests of which claims meet in one container. An engine keeps only the last value of a variable, so each of them
-//! must list the devices of all.
+//! Finds the requests, of any of a pod's claims, that meet in one container. An engine keeps only
+//! the last value of a variable, so each of those requests must list the devices of all.
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 
-/// A claim by its name in the namespace, and one of its requests or all of them.
-pub(super) type Use = (String, Option<String>);
-
-/// The name of the claim that a pod calls `own_name`.
-fn claim_name(pod: &Pod, own_name: &str) -> Option<String> {
-    let mut made = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
-    let mut named = pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten());
-    let from_template =
-        made.find(|status| status.name == own_name).and_then(|status| status.resource_claim_name.clone());
-    from_template.or_else(|| named.find(|claim| claim.name == own_name)?.resource_claim_name.clone())
+/// A container's use of a claim.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct ClaimUse {
+    /// The name of the ResourceClaim in the pod's namespace.
+    pub claim: String,
+    /// `None` stands for all of the claim's requests.
+    request: Option<String>,
 }
 
-pub(super) fn covers((name, only): &Use, claim: &str, request: &str) -> bool {
-    name == claim && only.as_ref().is_none_or(|only| only == request)
+impl ClaimUse {
+    pub fn covers(&self, claim: &str, request: &str) -> bool {
+        self.claim == claim && self.request.as_ref().is_none_or(|own| own == request)
+    }
 }
 
-/// All that the containers which use this request use, and the request itself.
-pub(super) fn of(pod: &Pod, claim: &str, request: &str) -> Vec<Use> {
-    let containers =
-        pod.spec.iter().flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
-    let uses = containers.filter_map(|container| container.resources.as_ref()?.claims.as_ref());
-    let uses = uses.map(|claims| {
-        claims.iter().filter_map(|one| Some((claim_name(pod, &one.name)?, one.request.clone()))).collect_vec()
+/// All uses of the containers that use this request, and the request itself.
+pub(super) fn of(pod: &Pod, claim: &str, request: &str) -> Vec<ClaimUse> {
+    let mut companions = Vec::new();
+    for container in containers(pod) {
+        let uses = uses_of(container, pod);
+        if uses
+            .iter()
+            .any(|claim_use| claim_use.covers(claim, request))
+        {
+            companions.extend(uses);
+        }
+    }
+
+    companions.push(ClaimUse {
+        claim: claim.to_owned(),
+        request: Some(request.to_owned()),
     });
-    let beside = uses.filter(|uses| uses.iter().any(|one| covers(one, claim, request))).flatten();
-    beside.chain([(claim.to_owned(), Some(request.to_owned()))]).unique().collect()
+    companions.into_iter().unique().collect()
+}
+
+fn containers(pod: &Pod) -> Vec<&Container> {
+    let Some(spec) = &pod.spec else {
+        return Vec::new();
+    };
+    let init_containers = spec.init_containers.as_deref().unwrap_or_default();
+    spec.containers.iter().chain(init_containers).collect()
+}
+
+fn uses_of(container: &Container, pod: &Pod) -> Vec<ClaimUse> {
+    let Some(resources) = &container.resources else {
+        return Vec::new();
+    };
+
+    let mut uses = Vec::new();
+    for reference in resources.claims.as_deref().unwrap_or_default() {
+        if let Some(claim) = claim_name(pod, &reference.name) {
+            uses.push(ClaimUse {
+                claim,
+                request: reference.request.clone(),
+            });
+        }
+    }
+    uses
+}
+
+/// The name of the ResourceClaim that a pod calls `name_in_pod`.
+fn claim_name(pod: &Pod, name_in_pod: &str) -> Option<String> {
+    if let Some(name) = name_from_template(pod, name_in_pod) {
+        return Some(name);
+    }
+
+    let claims = pod.spec.as_ref()?.resource_claims.as_ref()?;
+    let claim = claims.iter().find(|claim| claim.name == name_in_pod)?;
+    claim.resource_claim_name.clone()
+}
+
+/// A claim that was made from a template is named in the pod's status.
+fn name_from_template(pod: &Pod, name_in_pod: &str) -> Option<String> {
+    let statuses = pod.status.as_ref()?.resource_claim_statuses.as_ref()?;
+    let status = statuses.iter().find(|status| status.name == name_in_pod)?;
+    status.resource_claim_name.clone()
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn companion_claims(pod: &Pod, request: &str) -> Vec<String> {
+        let companions = of(pod, "A", request);
+        companions
+            .into_iter()
+            .map(|companion| companion.claim)
+            .collect()
+    }
+
     #[test]
     fn only_what_shares_a_container_is_a_companion() {
-        let container = |claims: serde_json::Value| serde_json::json!({"name": "c", "resources": {"claims": claims}});
-        let pod = serde_json::json!({
+        let first = json!({"claims": [{"name": "a", "request": "x"}, {"name": "b"}]});
+        let second = json!({"claims": [{"name": "a", "request": "y"}]});
+        let pod = json!({
             "spec": {
                 "resourceClaims": [{"name": "a", "resourceClaimName": "A"}, {"name": "b"}],
-                "containers": [container(serde_json::json!([{"name": "a", "request": "x"}, {"name": "b"}])), container(serde_json::json!([{"name": "a", "request": "y"}]))],
+                "containers": [
+                    {"name": "first", "resources": first},
+                    {"name": "second", "resources": second},
+                ],
             },
             "status": {"resourceClaimStatuses": [{"name": "b", "resourceClaimName": "B"}]},
         });
-        let names = |request: &str| {
-            super::of(&serde_json::from_value(pod.clone()).unwrap(), "A", request)
-                .into_iter()
-                .map(|(name, _)| name)
-                .collect::<String>()
-        };
-        assert_eq!([names("x"), names("y")], ["AB", "A"]);
+        let pod: Pod = serde_json::from_value(pod).unwrap();
+
+        assert_eq!(companion_claims(&pod, "x"), ["A", "B"]);
+        assert_eq!(companion_claims(&pod, "y"), ["A"]);
     }
 }

@@ -1,6 +1,7 @@
 //! Devices as the entries of a ResourceSlice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use devagent_catalog::{Device, DeviceId, HealthState, Inventory, Occupancy, Owner};
 use itertools::Itertools;
@@ -10,137 +11,251 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::kubernetes::dra::attributes;
-use crate::kubernetes::kubelet::allocation::{DRA_SLOT, PodAllocation};
+use crate::kubernetes::kubelet::allocation::{PodAllocation, UNIT_PREFIX};
+use crate::kubernetes::kubelet::dra_name::SEPARATOR;
 use crate::settings::kubernetes::KubernetesSettings;
 use crate::shared::domain::DOMAIN;
 use crate::shared::resources::Division;
 
 /// What the cluster's feature gates allow.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Gates {
+pub(super) struct FeatureGates {
     pub taints: bool,
     pub multiple_allocations: bool,
 }
 
-pub(super) struct Offering<'a> {
+/// All that the entries depend on.
+pub(super) struct Offer<'a> {
     pub inventory: &'a Inventory,
     pub occupancy: &'a Occupancy,
     pub settings: &'a KubernetesSettings,
-    pub gates: Gates,
+    pub gates: FeatureGates,
     /// What pods hold of this driver.
-    pub held: &'a [PodAllocation],
+    pub allocations: &'a [PodAllocation],
     pub withheld: &'a [(DeviceId, String)],
 }
 
-impl Offering<'_> {
-    /// The scheduler takes the first entry that fits, so the least used devices come first, and degraded ones last.
+impl Offer<'_> {
+    /// The scheduler takes the first entry that fits, so the least used devices come first, and
+    /// degraded ones last.
     pub fn entries(&self) -> Vec<resource::Device> {
-        let served = self.inventory.devices.iter().filter(|device| device.serves(Owner::Kubernetes)).collect_vec();
-        let is_listed = |device: &&Device| {
-            device.usable() || (self.gates.taints && device.is_recognised() && !device.health().awaits_first_answer)
-        };
-        let is_free = |device: &&Device| {
-            self.occupancy.is_free_for(device, Owner::Kubernetes)
-                && !self.is_held_otherwise(device)
-                && self.withheld.iter().all(|(id, _)| *id != device.id)
-        };
-        let offered = served
+        let served = self
+            .inventory
+            .devices
             .iter()
-            .copied()
-            .filter(is_listed)
-            .filter(is_free)
-            .filter(|device| !device.is_passed_over(served.iter().copied()));
-        let load = |device: &Device| if self.has_slots(device) { self.held_slots(device).len() } else { 0 };
-        offered
-            .sorted_by_cached_key(|device| (load(device), !device.warnings.is_empty()))
-            .flat_map(|device| self.of_device(device, &served))
+            .filter(|device| device.serves(Owner::Kubernetes))
+            .collect_vec();
+
+        served
+            .iter()
+            .filter(|device| self.is_usable_or_tainted(device) && self.is_free(device))
+            .filter(|device| !device.is_passed_over(served.iter().copied()))
+            .sorted_by_cached_key(|device| (self.load(device), !device.warnings.is_empty()))
+            .flat_map(|device| self.entries_of(device, &served))
             .collect()
+    }
+
+    /// A device that is not usable can be listed only where a taint keeps pods away from it.
+    fn is_usable_or_tainted(&self, device: &Device) -> bool {
+        device.usable()
+            || (self.gates.taints && device.is_recognised() && !device.health().awaits_first_answer)
+    }
+
+    /// Whether the device has no holder that the scheduler is unaware of.
+    fn is_free(&self, device: &Device) -> bool {
+        self.occupancy.is_free_for(device, Owner::Kubernetes)
+            && !self.is_held_under_other_division(device)
+            && !self.withheld.iter().any(|(id, _)| *id == device.id)
+    }
+
+    /// After a change between offering devices and offering their units, the scheduler cannot see
+    /// that an old claim overlaps the new entries.
+    fn is_held_under_other_division(&self, device: &Device) -> bool {
+        let offers_units = matches!(self.settings.division(device), Division::Units(_));
+        self.allocations
+            .iter()
+            .filter(|allocation| allocation.is_for(device))
+            .any(|allocation| allocation.suffix().starts_with(UNIT_PREFIX) != offers_units)
+    }
+
+    fn is_shared(&self, device: &Device) -> bool {
+        matches!(self.settings.division(device), Division::Slots(2..))
     }
 
     /// Whether one entry serves any number of claims.
-    fn is_open_to_all(&self, device: &Device) -> bool {
-        self.gates.multiple_allocations
-            && device.policy.slots.is_none()
-            && matches!(self.settings.division(device), Division::Slots(2..))
+    fn allows_multiple_allocations(&self, device: &Device) -> bool {
+        self.gates.multiple_allocations && device.policy.slots.is_none() && self.is_shared(device)
     }
 
-    fn has_slots(&self, device: &Device) -> bool {
-        matches!(self.settings.division(device), Division::Slots(2..)) && !self.is_open_to_all(device)
+    fn has_entry_per_slot(&self, device: &Device) -> bool {
+        self.is_shared(device) && !self.allows_multiple_allocations(device)
     }
 
-    /// After a change between devices and their units, the scheduler cannot see that an old claim overlaps the new entries.
-    fn is_held_otherwise(&self, device: &Device) -> bool {
-        let offers_units = matches!(self.settings.division(device), Division::Units(_));
-        self.held.iter().any(|claim| claim.is_for(device) && claim.parts().1.starts_with("core") != offers_units)
-    }
-
-    fn held_slots(&self, device: &Device) -> BTreeSet<u32> {
-        self.held
-            .iter()
-            .filter(|claim| claim.is_for(device))
-            .map(|claim| claim.parts().1.parse().unwrap_or(0))
-            .collect()
-    }
-
-    /// A device with slots has an entry for each one that is held, and for only one that is free. So no claim can get two.
-    fn of_device(&self, device: &Device, served: &[&Device]) -> Vec<resource::Device> {
-        let entry = |suffix: Option<String>, unit: Option<u32>| {
-            let memory = device.memory_bytes.map(|bytes| bytes / u64::from(unit.and(device.units).unwrap_or(1).max(1)));
-            let capacity = |bytes: u64| {
-                ("memory".to_owned(), DeviceCapacity { value: Quantity(quantity(bytes)), request_policy: None })
-            };
-            resource::Device {
-                name: [device.id.to_string()].into_iter().chain(suffix).join(DRA_SLOT),
-                attributes: Some(attributes::of(
-                    device,
-                    unit,
-                    self.settings.device_class(device),
-                    self.settings.resource(device, served),
-                )),
-                capacity: memory.map(|bytes| [capacity(bytes)].into()),
-                taints: self.taint(device).map(|taint| vec![taint]),
-                allow_multiple_allocations: self.is_open_to_all(device).then_some(true),
-                ..resource::Device::default()
-            }
-        };
-        match self.settings.division(device) {
-            Division::Units(units) => (0..units).map(|unit| entry(Some(format!("core{unit}")), Some(unit))).collect(),
-            Division::Slots(count) if self.has_slots(device) => {
-                let mut slots = self.held_slots(device);
-                let spare = (0..count).find(|slot| !slots.contains(slot)).filter(|_| slots.len() < count as usize);
-                slots.extend(spare);
-                slots.into_iter().map(|slot| entry((slot > 0).then(|| slot.to_string()), None)).collect()
-            }
-            Division::Slots(_) => vec![entry(None, None)],
+    fn load(&self, device: &Device) -> usize {
+        if self.has_entry_per_slot(device) {
+            self.held_slots(device).len()
+        } else {
+            0
         }
     }
 
+    /// The first slot has no suffix, and counts as 0.
+    fn held_slots(&self, device: &Device) -> BTreeSet<u32> {
+        self.allocations
+            .iter()
+            .filter(|allocation| allocation.is_for(device))
+            .map(|allocation| allocation.suffix().parse().unwrap_or(0))
+            .collect()
+    }
+
+    /// The slots that are held, and only one that is free, so that no claim can get two.
+    fn listed_slots(&self, device: &Device, count: u32) -> BTreeSet<u32> {
+        let mut slots = self.held_slots(device);
+        if slots.len() < count as usize
+            && let Some(free) = (0..count).find(|slot| !slots.contains(slot))
+        {
+            slots.insert(free);
+        }
+        slots
+    }
+
+    fn entries_of(&self, device: &Device, served: &[&Device]) -> Vec<resource::Device> {
+        let mut entries = Vec::new();
+        match self.settings.division(device) {
+            Division::Units(count) => {
+                for unit in 0..count {
+                    let name = format!("{}{SEPARATOR}{UNIT_PREFIX}{unit}", device.id);
+                    entries.push(self.entry(name, device, Some(unit), served));
+                }
+            }
+            Division::Slots(count) if self.has_entry_per_slot(device) => {
+                for slot in self.listed_slots(device, count) {
+                    entries.push(self.entry(slot_name(device, slot), device, None, served));
+                }
+            }
+            Division::Slots(_) => {
+                entries.push(self.entry(device.id.to_string(), device, None, served))
+            }
+        }
+        entries
+    }
+
+    fn entry(
+        &self,
+        name: String,
+        device: &Device,
+        unit: Option<u32>,
+        served: &[&Device],
+    ) -> resource::Device {
+        let class = self.settings.device_class(device);
+        let resource = self.settings.resource(device, served);
+        let mut entry = resource::Device {
+            name,
+            attributes: Some(attributes::of(device, unit, class, resource)),
+            capacity: capacity(device, unit),
+            ..resource::Device::default()
+        };
+
+        if !device.usable() {
+            entry.taints = Some(vec![self.taint(device)]);
+        }
+        if self.allows_multiple_allocations(device) {
+            entry.allow_multiple_allocations = Some(true);
+        }
+        entry
+    }
+
     /// Only an accelerator that will not come back by itself evicts its pods.
-    fn taint(&self, device: &Device) -> Option<DeviceTaint> {
+    fn taint(&self, device: &Device) -> DeviceTaint {
         let health = device.health();
         let is_dead = !device.is_nic() && (health.latched || health.state == HealthState::Missing);
-        let since =
-            health.since.and_then(|since| Timestamp::from_second(Timestamp::try_from(since).ok()?.as_second()).ok());
-        (!device.usable()).then(|| DeviceTaint {
+        let effect = if is_dead && self.settings.evict {
+            "NoExecute"
+        } else {
+            "NoSchedule"
+        };
+        DeviceTaint {
             key: format!("{DOMAIN}/{}", health.state),
-            effect: if is_dead && self.settings.evict { "NoExecute" } else { "NoSchedule" }.to_owned(),
-            time_added: since.map(Time),
+            effect: effect.to_owned(),
+            time_added: health.since.and_then(in_whole_seconds),
             value: None,
-        })
+        }
     }
 }
 
-/// In the largest unit that divides it, which is how the API server stores it.
-fn quantity(bytes: u64) -> String {
-    let kib = bytes >> 10;
-    let power = if kib == 0 { 0 } else { (kib.trailing_zeros() / 10).min(3) };
-    format!("{}{}", kib >> (10 * power), ["Ki", "Mi", "Gi", "Ti"][power as usize])
+fn slot_name(device: &Device, slot: u32) -> String {
+    match slot {
+        0 => device.id.to_string(),
+        _ => format!("{}{SEPARATOR}{slot}", device.id),
+    }
+}
+
+/// The API server stores no fraction of a second.
+fn in_whole_seconds(time: SystemTime) -> Option<Time> {
+    let seconds = Timestamp::try_from(time).ok()?.as_second();
+    Timestamp::from_second(seconds).ok().map(Time)
+}
+
+/// A unit has an equal share of its device's memory.
+fn capacity(device: &Device, unit: Option<u32>) -> Option<BTreeMap<String, DeviceCapacity>> {
+    let mut bytes = device.memory_bytes?;
+    if unit.is_some() {
+        bytes /= u64::from(device.units.unwrap_or(1).max(1));
+    }
+
+    let memory = DeviceCapacity {
+        value: quantity(bytes),
+        request_policy: None,
+    };
+    Some(BTreeMap::from([("memory".to_owned(), memory)]))
+}
+
+/// A size in the largest unit that divides it, which is how the API server stores it.
+fn quantity(bytes: u64) -> Quantity {
+    let mut number = bytes / 1024;
+    let mut suffix = "Ki";
+    for larger in ["Mi", "Gi", "Ti"] {
+        if number == 0 || !number.is_multiple_of(1024) {
+            break;
+        }
+        number /= 1024;
+        suffix = larger;
+    }
+    Quantity(format!("{number}{suffix}"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::testing::inventory_of;
+
+    const ID_PREFIX: &str = "gpu-0000-";
+
+    /// The ids in `held`, and the names in the result, lack [`ID_PREFIX`].
+    fn entry_names(inventory: &Inventory, held: &[&str]) -> String {
+        let allocations = held
+            .iter()
+            .map(|id| PodAllocation {
+                pod: "a/b".to_owned(),
+                resource: DOMAIN.to_owned(),
+                id: format!("{ID_PREFIX}{id}"),
+                container: String::new(),
+            })
+            .collect_vec();
+        let offer = Offer {
+            inventory,
+            occupancy: &Occupancy::default(),
+            settings: &KubernetesSettings::default(),
+            gates: FeatureGates::default(),
+            allocations: &allocations,
+            withheld: &[],
+        };
+        offer
+            .entries()
+            .iter()
+            .map(|entry| &entry.name[ID_PREFIX.len()..])
+            .join(" ")
+    }
 
     #[test]
     fn one_slot_of_each_device_is_free_and_the_least_used_comes_first() {
@@ -150,26 +265,28 @@ mod tests {
             gpu.policy.owner = Owner::Kubernetes;
             gpu.policy.slots = Some(2);
         }
-        let names = |held: &[&str]| {
-            let claim = |id: &&str| PodAllocation {
-                pod: "a/b".to_owned(),
-                resource: DOMAIN.to_owned(),
-                id: format!("gpu-0000-{id}"),
-                container: String::new(),
-            };
-            let held = held.iter().map(claim).collect_vec();
-            let offering = Offering {
-                inventory: &inventory,
-                occupancy: &Occupancy::default(),
-                settings: &KubernetesSettings::default(),
-                gates: Gates::default(),
-                held: &held,
-                withheld: &[],
-            };
-            offering.entries().iter().map(|entry| &entry.name["gpu-0000-".len()..]).join(" ")
-        };
-        assert_eq!(names(&[]), "18-00-0 3a-00-0");
-        assert_eq!(names(&["18-00-0"]), "3a-00-0 18-00-0 18-00-0--1");
-        assert_eq!(names(&["18-00-0", "18-00-0::1", "3a-00-0::1"]), "3a-00-0 3a-00-0--1 18-00-0 18-00-0--1");
+
+        assert_eq!(entry_names(&inventory, &[]), "18-00-0 3a-00-0");
+        assert_eq!(
+            entry_names(&inventory, &["18-00-0"]),
+            "3a-00-0 18-00-0 18-00-0--1"
+        );
+        assert_eq!(
+            entry_names(&inventory, &["18-00-0", "18-00-0::1", "3a-00-0::1"]),
+            "3a-00-0 3a-00-0--1 18-00-0 18-00-0--1"
+        );
+    }
+
+    #[test]
+    fn a_size_is_in_the_largest_unit_that_divides_it() {
+        for (bytes, expected) in [
+            (0, "0Ki"),
+            (1536 << 10, "1536Ki"),
+            (81_559 << 20, "81559Mi"),
+            (80 << 30, "80Gi"),
+            (1 << 50, "1024Ti"),
+        ] {
+            assert_eq!(quantity(bytes).0, expected);
+        }
     }
 }

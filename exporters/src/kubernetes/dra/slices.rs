@@ -1,88 +1,109 @@
-//! Keeps the node's ResourceSlices equal to the offer. The kubelet deletes them whenever it starts, so they are watched.
+//! Keeps the node's ResourceSlices equal to the offer. The kubelet deletes them whenever it starts,
+//! so they are watched.
 
 use std::time::Duration;
 
 use devagent_catalog::text;
 use itertools::Itertools;
-use k8s_openapi::api::resource::v1::{Device, DeviceTaint, ResourcePool, ResourceSlice, ResourceSliceSpec};
+use k8s_openapi::api::resource::v1::{
+    Device, DeviceTaint, ResourcePool, ResourceSlice, ResourceSliceSpec,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::runtime::watcher::Event;
 use kube::{Api, Resource, ResourceExt};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use crate::kubernetes::api_server::{ApiError, ApiServer, call};
-use crate::kubernetes::dra::offer::Gates;
-use crate::kubernetes::dra::state::Driver;
-use crate::kubernetes::follow::follow;
-use crate::kubernetes::retry::Retry;
+use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
+use crate::kubernetes::dra::driver::Driver;
+use crate::kubernetes::dra::offer::FeatureGates;
+use crate::kubernetes::list_watch;
+use crate::kubernetes::retry::Backoff;
 use crate::kubernetes::source::Part;
 use crate::shared::domain::DOMAIN;
 
-/// The API's limit for devices that have taints, or that serve several claims. It is twice this for others.
+/// The API's limit for devices that have taints, or that serve several claims. The limit for other
+/// devices is twice this.
 const DEVICES_PER_SLICE: usize = 64;
-/// So that nothing can make this a busy loop.
-const MIN_ROUND_INTERVAL: Duration = Duration::from_millis(100);
-const PUBLICATION: &str = "the publication of the ResourceSlices";
+/// The pause after each reconciliation, so that nothing can make a busy loop of them.
+const MIN_RECONCILE_INTERVAL: Duration = Duration::from_millis(100);
+const PUBLICATION_STEP: &str = "the publication of the ResourceSlices";
 
-struct Keeper<'a> {
+struct SliceController<'a> {
+    driver: &'a Driver,
     api: &'a ApiServer,
+    /// The highest generation of the pool that has been seen or tried.
     generation: i64,
-    /// The offer that was last written, and the slices' versions then. A server may store more than it was given.
-    written: Option<(Vec<Device>, Vec<Option<String>>)>,
+    last_write: Option<LastWrite>,
 }
 
-pub(super) async fn keep(driver: &Driver) {
-    let keeper = Keeper { api: &driver.api, generation: 0, written: None };
+/// A server may store more than it was given, so slices can be right and still differ from the
+/// offer. They are then known by their versions.
+struct LastWrite {
+    offer: Vec<Device>,
+    resource_versions: Vec<Option<String>>,
+}
+
+/// What the slices have after a reconciliation.
+struct Published {
+    gates: FeatureGates,
+    offer: Vec<Device>,
+}
+
+/// Runs until the future is dropped.
+pub(super) async fn run(driver: &Driver) {
+    let controller = SliceController {
+        driver,
+        api: &driver.api,
+        generation: 0,
+        last_write: None,
+    };
     let slices_changed = Notify::new();
-    let fields = keeper.selector();
-    let tell = |event: Result<Event<ResourceSlice>, &ApiError>| {
-        if !matches!(event, Ok(Event::Init | Event::InitApply(_))) {
-            slices_changed.notify_one();
-        }
-    };
-    tokio::join!(follow(&driver.api, &fields, tell), keeper.run(driver, &slices_changed));
+    let selector = field_selector(&driver.api.node_name);
+    tokio::join!(
+        list_watch::run(&driver.api, &selector, |event| forward_event(
+            event,
+            &slices_changed
+        )),
+        controller.run(&slices_changed)
+    );
 }
 
-/// The specs for one generation. With no devices there is still one, so that the pool is known to be empty.
-fn specs(node: &str, offer: &[Device], generation: i64) -> Vec<ResourceSliceSpec> {
-    let count = offer.len().div_ceil(DEVICES_PER_SLICE).max(1);
-    let pool =
-        ResourcePool { name: node.to_owned(), generation, resource_slice_count: count.try_into().unwrap_or(i64::MAX) };
-    let empty = ResourceSliceSpec {
-        driver: DOMAIN.to_owned(),
-        node_name: Some(node.to_owned()),
-        pool,
-        ..ResourceSliceSpec::default()
-    };
-    let mut specs = vec![empty; count];
-    for (spec, devices) in specs.iter_mut().zip(offer.chunks(DEVICES_PER_SLICE)) {
-        spec.devices = Some(devices.to_vec());
+/// The first list counts as one change, at its end.
+fn forward_event(event: Result<Event<ResourceSlice>, &ApiError>, slices_changed: &Notify) {
+    if !matches!(event, Ok(Event::Init | Event::InitApply(_))) {
+        slices_changed.notify_one();
     }
-    specs
 }
 
-impl Keeper<'_> {
-    async fn run(mut self, driver: &Driver, slices_changed: &Notify) {
-        let mut holds = driver.holds.clone();
-        let mut changes = driver.source.changes();
-        let mut retry = Retry::for_api_server();
-        driver.source.awaits(PUBLICATION, true);
+impl SliceController<'_> {
+    async fn run(mut self, slices_changed: &Notify) {
+        let source = &*self.driver.source;
+        let mut holds = self.driver.holds.clone();
+        let mut changes = source.changes();
+        let mut backoff = Backoff::for_api_server();
+        source.awaits(PUBLICATION_STEP, true);
+
+        // Nothing is published until it is known what pods hold.
         while holds.wait_for(Option::is_some).await.is_ok() {
-            let outcome = self.round(driver).await;
-            let outcome = self.api.check(outcome).await;
-            driver.source.complain(
-                Part::Slices,
-                outcome.as_ref().err().map(|error| format!("cannot publish the ResourceSlices: {error}")),
-            );
-            let Ok((gates, offer)) = outcome else {
-                sleep(retry.next_pause()).await;
-                continue;
+            let published = match self.reconcile().await {
+                Ok(published) => published,
+                Err(error) => {
+                    self.api.reconnect_after(&error).await;
+                    let problem = format!("cannot publish the ResourceSlices: {error}");
+                    source.complain(Part::Slices, Some(problem));
+                    sleep(backoff.next_pause()).await;
+                    continue;
+                }
             };
-            retry.reset();
-            driver.source.awaits(PUBLICATION, false);
-            sleep(MIN_ROUND_INTERVAL).await;
-            while driver.offer(gates).as_ref() == Some(&offer) {
+            source.complain(Part::Slices, None);
+            backoff.reset();
+            source.awaits(PUBLICATION_STEP, false);
+
+            // The API server is left alone until the offer or the slices change.
+            sleep(MIN_RECONCILE_INTERVAL).await;
+            while self.driver.offer(published.gates).as_ref() == Some(&published.offer) {
                 tokio::select! {
                     () = slices_changed.notified() => break,
                     Ok(()) = changes.changed() => {}
@@ -92,82 +113,184 @@ impl Keeper<'_> {
         }
     }
 
-    /// A server drops the fields whose gates are off, which would offer a tainted device. So it is asked before each write.
-    async fn round(&mut self, driver: &Driver) -> Result<(Gates, Vec<Device>), ApiError> {
-        let slices = Api::all(self.api.client().await?);
-        let gates = self.gates(&slices).await?;
-        let offer = driver.offer(gates).unwrap_or_default();
-        self.reconcile(&slices, &offer).await?;
-        Ok((gates, offer))
-    }
-
-    async fn gates(&self, slices: &Api<ResourceSlice>) -> Result<Gates, ApiError> {
-        let taint =
-            DeviceTaint { key: format!("{DOMAIN}/trial"), effect: "NoSchedule".to_owned(), ..DeviceTaint::default() };
-        let device = Device {
-            name: "trial".to_owned(),
-            taints: Some(vec![taint]),
-            allow_multiple_allocations: Some(true),
-            ..Device::default()
-        };
-        let metadata = ObjectMeta { generate_name: Some("devagent-trial-".to_owned()), ..ObjectMeta::default() };
-        let trial = ResourceSlice { metadata, spec: specs(&self.api.node, &[device], 0).remove(0) };
-        let stored = call(slices.create(&PostParams { dry_run: true, ..PostParams::default() }, &trial)).await?;
-        let kept = stored.spec.devices.into_iter().flatten().next().unwrap_or_default();
-        Ok(Gates { taints: kept.taints.is_some(), multiple_allocations: kept.allow_multiple_allocations.is_some() })
-    }
-
-    fn selector(&self) -> String {
-        format!("spec.nodeName={},spec.driver={DOMAIN}", self.api.node)
-    }
-
     /// Writes the slices, unless they are already right.
-    async fn reconcile(&mut self, slices: &Api<ResourceSlice>, offer: &[Device]) -> Result<(), ApiError> {
-        let mut present = call(slices.list(&ListParams::default().fields(&self.selector()))).await?.items;
-        present.sort_by(|a, b| text::natural(&a.name_any(), &b.name_any()));
-        self.generation = present.iter().map(|slice| slice.spec.pool.generation).fold(self.generation, i64::max);
-        let versions = present.iter().map(ResourceExt::resource_version).collect_vec();
-        let is_as_written = self.written.as_ref().is_some_and(|written| written.0 == offer && written.1 == versions);
-        if is_as_written || present.iter().map(|slice| &slice.spec).eq(&specs(&self.api.node, offer, self.generation)) {
-            return Ok(());
+    async fn reconcile(&mut self) -> Result<Published, ApiError> {
+        let slices = Api::all(self.api.client().await?);
+        let gates = self.probe_feature_gates(&slices).await?;
+        let offer = self.driver.offer(gates).unwrap_or_default();
+
+        let current = self.list(&slices).await?;
+        for slice in &current {
+            self.generation = self.generation.max(slice.spec.pool.generation);
         }
-        self.generation += 1;
-        self.write(slices, offer, &present).await?;
-        tracing::info!("published {} as generation {}", text::counted(offer.len(), "DRA device"), self.generation);
-        Ok(())
+
+        if !self.is_up_to_date(&current, &offer) {
+            self.generation += 1;
+            self.write(&slices, &offer, &current).await?;
+            let devices = text::counted(offer.len(), "DRA device");
+            tracing::info!("published {devices} as generation {}", self.generation);
+        }
+        Ok(Published { gates, offer })
+    }
+
+    /// Finds out with a dry run which fields the server keeps. A server drops the fields whose
+    /// gates are off, which would offer a tainted device, so it is asked before each write.
+    async fn probe_feature_gates(
+        &self,
+        slices: &Api<ResourceSlice>,
+    ) -> Result<FeatureGates, ApiError> {
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let trial = trial_slice(&self.api.node_name);
+        let stored = with_timeout(slices.create(&dry_run, &trial)).await?;
+
+        let Some(device) = stored.spec.devices.as_deref().unwrap_or_default().first() else {
+            return Ok(FeatureGates::default());
+        };
+        Ok(FeatureGates {
+            taints: device.taints.is_some(),
+            multiple_allocations: device.allow_multiple_allocations.is_some(),
+        })
+    }
+
+    /// The node's slices, in the order of their numbers.
+    async fn list(&self, slices: &Api<ResourceSlice>) -> Result<Vec<ResourceSlice>, ApiError> {
+        let parameters = ListParams::default().fields(&field_selector(&self.api.node_name));
+        let mut current = with_timeout(slices.list(&parameters)).await?.items;
+        current.sort_by(|a, b| text::natural(&a.name_any(), &b.name_any()));
+        Ok(current)
+    }
+
+    fn is_up_to_date(&self, current: &[ResourceSlice], offer: &[Device]) -> bool {
+        let versions = current
+            .iter()
+            .map(ResourceExt::resource_version)
+            .collect_vec();
+        if let Some(last_write) = &self.last_write
+            && last_write.offer == offer
+            && last_write.resource_versions == versions
+        {
+            return true;
+        }
+
+        let desired = specs(&self.api.node_name, offer, self.generation);
+        current.iter().map(|slice| &slice.spec).eq(&desired)
     }
 
     async fn write(
         &mut self,
         slices: &Api<ResourceSlice>,
         offer: &[Device],
-        present: &[ResourceSlice],
+        current: &[ResourceSlice],
     ) -> Result<(), ApiError> {
-        let mut owner = self.api.own_node().await?.owner_ref(&());
-        owner.iter_mut().for_each(|owner| owner.controller = Some(true));
+        let node_name = &self.api.node_name;
+        let owners = self.owner_references().await?;
+
         let mut names = Vec::new();
-        let mut versions = Vec::new();
-        for (number, spec) in specs(&self.api.node, offer, self.generation).into_iter().enumerate() {
-            let name = format!("{}-{DOMAIN}-{number}", self.api.node);
-            let version = present.iter().find(|slice| slice.name_any() == name).and_then(ResourceExt::resource_version);
+        let mut resource_versions = Vec::new();
+        for (number, spec) in specs(node_name, offer, self.generation)
+            .into_iter()
+            .enumerate()
+        {
+            let name = format!("{node_name}-{DOMAIN}-{number}");
+            let existing = current.iter().find(|slice| slice.name_any() == name);
             let metadata = ObjectMeta {
                 name: Some(name.clone()),
-                resource_version: version.clone(),
-                owner_references: Some(Vec::from_iter(owner.clone())),
+                resource_version: existing.and_then(ResourceExt::resource_version),
+                owner_references: Some(owners.clone()),
                 ..ObjectMeta::default()
             };
-            let slice = ResourceSlice { metadata, spec };
-            let stored = match version {
-                Some(_) => call(slices.replace(&name, &PostParams::default(), &slice)).await?,
-                None => call(slices.create(&PostParams::default(), &slice)).await?,
-            };
+            let stored =
+                create_or_replace(slices, &name, &ResourceSlice { metadata, spec }).await?;
             names.push(name);
-            versions.push(stored.resource_version());
+            resource_versions.push(stored.resource_version());
         }
-        for surplus in present.iter().map(ResourceExt::name_any).filter(|name| !names.contains(name)) {
-            call(slices.delete_opt(&surplus, &DeleteParams::default())).await?;
+
+        for slice in current {
+            let name = slice.name_any();
+            if !names.contains(&name) {
+                with_timeout(slices.delete_opt(&name, &DeleteParams::default())).await?;
+            }
         }
-        self.written = Some((offer.to_vec(), versions));
+
+        self.last_write = Some(LastWrite {
+            offer: offer.to_vec(),
+            resource_versions,
+        });
         Ok(())
+    }
+
+    /// The Node owns the slices, so that they are deleted with it.
+    async fn owner_references(&self) -> Result<Vec<OwnerReference>, ApiError> {
+        let node = self.api.get_own_node().await?;
+        let Some(mut owner) = node.owner_ref(&()) else {
+            return Ok(Vec::new());
+        };
+        owner.controller = Some(true);
+        Ok(vec![owner])
+    }
+}
+
+/// A slice that has a version replaces the stored one of that version.
+async fn create_or_replace(
+    slices: &Api<ResourceSlice>,
+    name: &str,
+    slice: &ResourceSlice,
+) -> Result<ResourceSlice, ApiError> {
+    let parameters = PostParams::default();
+    if slice.metadata.resource_version.is_some() {
+        with_timeout(slices.replace(name, &parameters, slice)).await
+    } else {
+        with_timeout(slices.create(&parameters, slice)).await
+    }
+}
+
+fn field_selector(node_name: &str) -> String {
+    format!("spec.nodeName={node_name},spec.driver={DOMAIN}")
+}
+
+/// The specs for one generation. With no devices there is still one, so that the pool is known to
+/// be empty.
+fn specs(node_name: &str, offer: &[Device], generation: i64) -> Vec<ResourceSliceSpec> {
+    let count = offer.len().div_ceil(DEVICES_PER_SLICE).max(1);
+    let empty = ResourceSliceSpec {
+        driver: DOMAIN.to_owned(),
+        node_name: Some(node_name.to_owned()),
+        pool: ResourcePool {
+            name: node_name.to_owned(),
+            generation,
+            resource_slice_count: count.try_into().unwrap_or(i64::MAX),
+        },
+        ..ResourceSliceSpec::default()
+    };
+
+    let mut specs = vec![empty; count];
+    for (spec, devices) in specs.iter_mut().zip(offer.chunks(DEVICES_PER_SLICE)) {
+        spec.devices = Some(devices.to_vec());
+    }
+    specs
+}
+
+/// A slice whose one device has each field that depends on a feature gate.
+fn trial_slice(node_name: &str) -> ResourceSlice {
+    let taint = DeviceTaint {
+        key: format!("{DOMAIN}/trial"),
+        effect: "NoSchedule".to_owned(),
+        ..DeviceTaint::default()
+    };
+    let device = Device {
+        name: "trial".to_owned(),
+        taints: Some(vec![taint]),
+        allow_multiple_allocations: Some(true),
+        ..Device::default()
+    };
+    ResourceSlice {
+        metadata: ObjectMeta {
+            generate_name: Some("devagent-trial-".to_owned()),
+            ..ObjectMeta::default()
+        },
+        spec: specs(node_name, &[device], 0).remove(0),
     }
 }

@@ -1,4 +1,5 @@
-//! The driver's two sockets. The kubelet finds the one in `plugins_registry` by itself, also after it restarts.
+//! The driver's two sockets. The kubelet finds the one in `plugins_registry` by itself, also after
+//! it restarts, and learns there of the other.
 
 use std::io;
 use std::path::Path;
@@ -8,81 +9,115 @@ use std::time::Duration;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
-use crate::kubernetes::dra::state::Driver;
+use crate::kubernetes::cause::root_cause;
+use crate::kubernetes::dra::driver::Driver;
 use crate::kubernetes::kubelet::grpc::SocketFile;
 use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::DraPluginServer;
 use crate::kubernetes::kubelet::grpc::dra_health::dra_resource_health_server::DraResourceHealthServer;
-use crate::kubernetes::kubelet::grpc::plugin_registration::registration_server::{Registration, RegistrationServer};
+use crate::kubernetes::kubelet::grpc::plugin_registration::registration_server::{
+    Registration, RegistrationServer,
+};
 use crate::kubernetes::kubelet::grpc::plugin_registration::{Empty, Info, Outcome};
 use crate::kubernetes::source::{Part, Source};
 use crate::shared::domain::DOMAIN;
 
-const REGISTRATION: &str = "the registration of the DRA driver with the kubelet";
-const RECHECK: Duration = Duration::from_secs(2);
+const REGISTRATION_STEP: &str = "the registration of the DRA driver with the kubelet";
+/// How often the sockets are looked for, and how soon a failure to make them is tried again.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-struct Greeter {
+struct Registrar {
+    /// The path of the socket that serves the DRA calls.
     endpoint: String,
     source: Arc<dyn Source>,
 }
 
 #[tonic::async_trait]
-impl Registration for Greeter {
+impl Registration for Registrar {
     async fn get_info(&self, _: Request<Empty>) -> Result<Response<Info>, Status> {
-        let supported_versions = ["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"].map(str::to_owned).into();
         Ok(Response::new(Info {
             r#type: "DRAPlugin".to_owned(),
             name: DOMAIN.to_owned(),
             endpoint: self.endpoint.clone(),
-            supported_versions,
+            supported_versions: vec![
+                "v1.DRAPlugin".to_owned(),
+                "v1alpha1.DRAResourceHealth".to_owned(),
+            ],
         }))
     }
 
-    async fn notify_registration_status(&self, outcome: Request<Outcome>) -> Result<Response<Empty>, Status> {
-        self.source.awaits(REGISTRATION, !outcome.get_ref().registered);
-        match outcome.into_inner() {
-            Outcome { registered: true, .. } => tracing::info!("registered the DRA driver {DOMAIN} with the kubelet"),
-            Outcome { error, .. } => tracing::warn!("the kubelet refused the DRA driver: {error}"),
+    async fn notify_registration_status(
+        &self,
+        request: Request<Outcome>,
+    ) -> Result<Response<Empty>, Status> {
+        let outcome = request.into_inner();
+        self.source.awaits(REGISTRATION_STEP, !outcome.registered);
+        if outcome.registered {
+            tracing::info!("registered the DRA driver {DOMAIN} with the kubelet");
+        } else {
+            tracing::warn!("the kubelet refused the DRA driver: {}", outcome.error);
         }
         Ok(Response::new(Empty {}))
     }
 }
 
-pub(super) async fn keep(driver: &Driver) {
+/// Serves on both sockets, and makes them again whenever one is removed.
+pub(super) async fn serve(driver: &Driver) {
     let source = &driver.source;
-    let folder = source.current().settings.kubernetes.kubelet_dir.clone();
+    let kubelet_dir = source.current().settings.kubernetes.kubelet_dir.clone();
     loop {
-        source.awaits(REGISTRATION, true);
-        let result = serve_once(driver, &folder).await;
-        if let Err(error) = result {
-            source.complain(
-                Part::Sockets,
-                Some(format!("cannot make the DRA driver's sockets in {}: {error}", folder.display())),
+        source.awaits(REGISTRATION_STEP, true);
+        if let Err(error) = serve_once(driver, &kubelet_dir).await {
+            let problem = format!(
+                "cannot make the DRA driver's sockets in {}: {error}",
+                kubelet_dir.display()
             );
-            tokio::time::sleep(RECHECK).await;
+            source.complain(Part::Sockets, Some(problem));
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }
 
 /// Serves until one of the sockets is removed.
-async fn serve_once(driver: &Driver, folder: &Path) -> io::Result<()> {
-    let endpoint = folder.join(format!("plugins/{DOMAIN}/dra.sock"));
-    let greeter = Greeter { endpoint: endpoint.display().to_string(), source: driver.source.clone() };
-    let (for_calls, calls) = SocketFile::bind(endpoint).await?;
-    // The kubelet sends this socket's path as the HTTP/2 authority. Only with an `@` in it does that parse.
-    let (for_greetings, greetings) =
-        SocketFile::bind(folder.join(format!("plugins_registry/{DOMAIN}@reg.sock"))).await?;
-    driver.source.complain(Part::Sockets, None);
-    let deleted = async {
-        while for_calls.exists().await && for_greetings.exists().await {
-            tokio::time::sleep(RECHECK).await;
-        }
+async fn serve_once(driver: &Driver, kubelet_dir: &Path) -> io::Result<()> {
+    let dra_path = kubelet_dir.join(format!("plugins/{DOMAIN}/dra.sock"));
+    // The kubelet sends this socket's path as the HTTP/2 authority, which parses only if the path
+    // has an `@` in it.
+    let registration_path = kubelet_dir.join(format!("plugins_registry/{DOMAIN}@reg.sock"));
+    let registrar = Registrar {
+        endpoint: dra_path.display().to_string(),
+        source: driver.source.clone(),
     };
-    tokio::select! {
-        _ = Server::builder().add_service(DraPluginServer::new(driver.clone())).add_service(DraResourceHealthServer::new(driver.clone())).serve_with_incoming(calls) => {}
-        _ = Server::builder().serve_with_incoming(RegistrationServer::new(greeter), greetings) => {}
-        () = deleted => {}
+
+    let (dra_socket, dra_connections) = SocketFile::bind(dra_path).await?;
+    let (registration_socket, registration_connections) =
+        SocketFile::bind(registration_path).await?;
+    driver.source.complain(Part::Sockets, None);
+
+    let dra_server = Server::builder()
+        .add_service(DraPluginServer::new(driver.clone()))
+        .add_service(DraResourceHealthServer::new(driver.clone()))
+        .serve_with_incoming(dra_connections);
+    let registration_server = Server::builder()
+        .serve_with_incoming(RegistrationServer::new(registrar), registration_connections);
+    let outcome = tokio::select! {
+        outcome = dra_server => outcome,
+        outcome = registration_server => outcome,
+        () = wait_for_removal(&dra_socket, &registration_socket) => Ok(()),
+    };
+    if let Err(error) = outcome {
+        tracing::debug!(
+            "a server of the DRA driver has failed: {}",
+            root_cause(&error)
+        );
     }
-    for_greetings.remove().await;
-    for_calls.remove().await;
+
+    registration_socket.remove().await;
+    dra_socket.remove().await;
     Ok(())
+}
+
+async fn wait_for_removal(first: &SocketFile, second: &SocketFile) {
+    while first.exists().await && second.exists().await {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
 }

@@ -7,7 +7,7 @@ use k8s_openapi::api::resource::v1::Device;
 use tokio::sync::{Notify, watch};
 
 use crate::kubernetes::api_server::ApiServer;
-use crate::kubernetes::dra::offer::{Gates, Offering};
+use crate::kubernetes::dra::offer::{FeatureGates, Offer};
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::source::Source;
 
@@ -24,22 +24,24 @@ pub(super) struct Driver {
 #[derive(Clone, PartialEq)]
 pub(super) struct Holds {
     /// What pods hold of this driver.
-    pub held: Vec<PodAllocation>,
+    pub allocations: Vec<PodAllocation>,
+    /// The devices that must not be offered, and why.
     pub withheld: Vec<(DeviceId, String)>,
 }
 
 impl Driver {
-    pub fn offer(&self, gates: Gates) -> Option<Vec<Device>> {
+    /// The entries for the ResourceSlices. `None` until it is known what pods hold.
+    pub fn offer(&self, gates: FeatureGates) -> Option<Vec<Device>> {
         let view = self.source.current();
-        let Holds { held, withheld } = self.holds.borrow().clone()?;
-        let offering = Offering {
+        let holds = self.holds.borrow().clone()?;
+        let offer = Offer {
             inventory: &view.inventory,
             occupancy: &view.occupancy,
             settings: &view.settings.kubernetes,
             gates,
-            held: &held,
-            withheld: &withheld,
+            allocations: &holds.allocations,
+            withheld: &holds.withheld,
         };
-        Some(offering.entries())
+        Some(offer.entries())
     }
 }

@@ -1,0 +1,42 @@
+//! Why a claim cannot be prepared or unprepared. The kubelet is given the text.
+
+use std::io;
+use std::path::PathBuf;
+
+use devagent_catalog::{HealthState, Owner};
+
+use crate::kubernetes::api_server::ApiError;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ClaimError {
+    #[error("{0:?} is not a claim's UID")]
+    BadUid(String),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("the claim has been replaced by another of its name")]
+    Replaced,
+    #[error("the claim is not allocated")]
+    NotAllocated,
+    #[error("this node has no device {0}")]
+    UnknownDevice(String),
+    #[error("the owner of {device} is {owner}")]
+    OtherOwner { device: String, owner: Owner },
+    #[error("{device} is {obstacle}")]
+    Occupied { device: String, obstacle: String },
+    #[error("{device} is {state}: {reason}")]
+    Absent {
+        device: String,
+        state: HealthState,
+        reason: String,
+    },
+    #[error("{rule}; {advice}")]
+    BrokenRule { rule: String, advice: String },
+    #[error("one request got two slots of {0}; make the claim anew")]
+    SameDevice(String),
+    #[error("cannot {verb} {}: {error}", path.display())]
+    File {
+        verb: &'static str,
+        path: PathBuf,
+        error: io::Error,
+    },
+}

@@ -1,0 +1,91 @@
+//! Tracks what pods hold, from the kubelet's list and from the files of the prepared claims.
+
+use devagent_catalog::Owner;
+use itertools::Itertools;
+use tokio::sync::watch;
+
+use crate::kubernetes::dra::driver::{Driver, Holds};
+use crate::kubernetes::dra::prepared::HoldReader;
+use crate::kubernetes::kubelet::allocation::PodAllocation;
+use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
+use crate::kubernetes::kubelet::pod_resources::PodLister;
+use crate::kubernetes::source::{PodReport, View};
+use crate::shared::domain::DOMAIN;
+
+/// Works out anew what pods hold, whenever the devices or the pods change.
+pub(super) async fn track(driver: &Driver, holds_sender: watch::Sender<Option<Holds>>) {
+    let source = &*driver.source;
+    let mut changes = source.changes();
+    let mut lister = PodLister::new(source, driver.api.clone());
+    let mut reader = HoldReader::default();
+    loop {
+        lister.poll(source).await;
+
+        // The view is taken before the files are read. A claim that is prepared after they are read
+        // is then checked against this view or a later one.
+        changes.mark_unchanged();
+        let view = source.current();
+        let prepared = reader.read(&view.settings.kubernetes.cdi_dir).await;
+
+        if let Some(listed) = lister.allocations() {
+            let allocations = listed
+                .iter()
+                .cloned()
+                .chain(prepared)
+                .sorted()
+                .collect_vec();
+            let holds = find_holds(&view, &allocations);
+            source.report(PodReport {
+                is_stale: !lister.is_current(),
+                withheld: holds.withheld.clone(),
+                ..PluginDevices::new(&view, &allocations).report
+            });
+            send_if_changed(&holds_sender, holds);
+        }
+
+        tokio::select! {
+            Ok(()) = changes.changed() => {}
+            () = driver.claims_changed.notified() => {}
+            () = tokio::time::sleep(lister.time_to_next_poll()) => {}
+        }
+    }
+}
+
+/// The scheduler does not know of the devices that pods have from a device plugin, so those are
+/// withheld.
+fn find_holds(view: &View, allocations: &[PodAllocation]) -> Holds {
+    let (own, from_plugins): (Vec<_>, Vec<_>) = allocations
+        .iter()
+        .cloned()
+        .partition(|allocation| allocation.resource == DOMAIN);
+    let PodReport {
+        holds,
+        mut withheld,
+        ..
+    } = PluginDevices::new(view, &from_plugins).report;
+
+    for hold in holds {
+        let Some(device) = view.inventory.device(&hold.device) else {
+            continue;
+        };
+        let is_shared_nic = hold.shared && device.is_nic();
+        if device.serves(Owner::Kubernetes) && !is_shared_nic {
+            let why = format!(
+                "it is withheld: pod {} has it from a device plugin",
+                hold.pod
+            );
+            withheld.push((hold.device, why));
+        }
+    }
+    Holds {
+        allocations: own,
+        withheld,
+    }
+}
+
+fn send_if_changed(sender: &watch::Sender<Option<Holds>>, holds: Holds) {
+    let has_changed = sender.borrow().as_ref() != Some(&holds);
+    if has_changed {
+        sender.send_replace(Some(holds));
+    }
+}

@@ -11,7 +11,7 @@ use crate::family::environment::{Environment, Preferences, Site};
 use crate::model::held::Held;
 use crate::model::inventory::Inventory;
 use crate::place::offer::{Offer, Units};
-use crate::place::outcome::Wish;
+use crate::place::outcome::PlacementOptions;
 use crate::root::tree::{Item, Tree};
 use crate::scan::{poll, poll_links, scan};
 use crate::select::request::Request;
@@ -150,7 +150,13 @@ fn exercise(tree: Tree) -> Inventory {
     for terms in ["gpu:2 rdma", "npu:4", "neuroncore:2", "all"] {
         let request = Request::parse(&[terms.to_owned()], &inventory).unwrap();
         // A refusal is as good as a placement here. Only a panic fails the test.
-        let _ = place::place_gang(&inventory, &offers, &request, Wish::default(), 2);
+        let _ = place::place_gang(
+            &inventory,
+            &offers,
+            &request,
+            PlacementOptions::default(),
+            2,
+        );
     }
 
     let all = inventory.devices.iter().map(Held::whole).collect_vec();

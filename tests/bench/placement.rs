@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use devagent_catalog::place::{self, Offer, Units, Wish};
+use devagent_catalog::place::{self, Offer, PlacementOptions, Units};
 use devagent_catalog::{Inventory, Request, Root, demo};
 use itertools::Itertools;
 
@@ -74,7 +74,7 @@ fn slowest_request(inventory: &Inventory) -> Duration {
 
 fn median_time(inventory: &Inventory, offers: &[Offer], request: &Request) -> Duration {
     let times = time_repeatedly(15, || {
-        let placement = place::place(inventory, offers, request, Wish::default());
+        let placement = place::place(inventory, offers, request, PlacementOptions::default());
         drop(black_box(placement));
     });
     percentile(times, 50)

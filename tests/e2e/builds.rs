@@ -24,7 +24,7 @@ fn with_clone() -> Node {
 
 #[track_caller]
 fn build(shell: &dyn Shell, line: &str) -> String {
-    shell.spawn(line).wait_within(BUILD_PATIENCE).ok()
+    shell.spawn(line).wait_within(BUILD_TIMEOUT).ok()
 }
 
 #[test]

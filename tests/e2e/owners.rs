@@ -122,6 +122,27 @@ fn a_slurm_job_keeps_its_gpus_from_a_new_owner_while_the_controller_is_silent() 
 
 #[test]
 #[ignore = "needs a rig"]
+fn a_job_on_a_node_that_was_resumed_by_hand_is_told_of_the_other_holder() {
+    let mut node = Node::new("h100");
+    node.use_socket();
+    let Some(rig) = start(&node, false) else {
+        return;
+    };
+    let _agent = rig.serve("");
+    give(&node, &[("gpu0", "local")]);
+    wait_for("local", || configured_owner(&node, "gpu0"));
+    rig.ok("devagent alloc --wait gpu0");
+
+    rig.ok("touch job.out; sbatch -o job.out --gres=gpu:8 --wrap true");
+    // The node may be drained again before the job starts.
+    wait_for(true, || {
+        let output = rig.ok("scontrol update nodename=n1 state=resume || true; cat job.out");
+        output.contains("this job shares gpu0 with a holder outside Slurm")
+    });
+}
+
+#[test]
+#[ignore = "needs a rig"]
 fn the_health_check_resumes_nothing_without_the_agent_or_before_a_reboot() {
     let mut node = Node::new("h100");
     node.use_socket();

@@ -25,7 +25,10 @@ fn waiters_outlast_restarts_in_their_order() {
     let mut node = Node::demo("h100");
     let mut agent = node.serve();
     let lease = node.alloc("gpu:all");
-    let waiters = line_up(&node, (1..=6).map(|number| format!("run --wait gpu:8 -- sh -c 'echo {number} >>order'")));
+    let waiters = line_up(
+        &node,
+        (1..=6).map(|number| format!("run --wait gpu:8 -- sh -c 'echo {number} >>order'")),
+    );
     let before = queue(&node);
     for signal in [Signal::TERM, Signal::KILL, Signal::KILL] {
         agent.signal(signal);
@@ -38,17 +41,24 @@ fn waiters_outlast_restarts_in_their_order() {
         assert_eq!(queue(&node), before);
     }
     node.ok(&format!("devagent release {lease}"));
-    waiters.into_iter().for_each(|waiter| drop(waiter.wait().ok()));
+    waiters
+        .into_iter()
+        .for_each(|waiter| drop(waiter.wait().ok()));
     assert_eq!(node.read("order").lines().join(""), "123456");
 }
 
 #[test]
 fn a_waiter_behind_another_gets_a_device_that_appears() {
     with_and_without_agent("h100", |node| {
-        node.configure(&format!("{FAST}[[devices]]\nmatch = 'gpu1-7'\nowner = 'none'\n"));
+        node.configure(&format!(
+            "{FAST}[[devices]]\nmatch = 'gpu1-7'\nowner = 'none'\n"
+        ));
         wait_for("none", || node.device("gpu1")["owner"].clone());
         node.alloc("gpu0");
-        let mut waiters = line_up(node, ["alloc --wait gpu0", "alloc --json --wait gpu:1"].map(str::to_owned));
+        let mut waiters = line_up(
+            node,
+            ["alloc --wait gpu0", "alloc --json --wait gpu:1"].map(str::to_owned),
+        );
         node.configure(FAST);
         assert_has(&waiters.remove(1).wait().ok(), &["\"gpu1\""]);
     });
@@ -61,10 +71,22 @@ fn a_waiter_is_listed_with_who_it_is_and_can_be_released() {
         let waiter = line_up(node, ["alloc --wait gpu:8".to_owned()]).remove(0);
         let entry = queue(node)[0].clone();
         assert_eq!(entry["pid"], waiter.pid());
-        assert_has(&node.ok("devagent leases"), &[&format!("pid {}", waiter.pid()), entry["id"].as_str().unwrap()]);
-        node.ok(&format!("devagent release {}", entry["id"].as_str().unwrap()));
+        assert_has(
+            &node.ok("devagent leases"),
+            &[
+                &format!("pid {}", waiter.pid()),
+                entry["id"].as_str().unwrap(),
+            ],
+        );
+        node.ok(&format!(
+            "devagent release {}",
+            entry["id"].as_str().unwrap()
+        ));
         let output = waiter.wait();
-        assert!(output.status == 4 && output.stderr.contains("ended"), "{output}");
+        assert!(
+            output.status == 4 && output.stderr.contains("ended"),
+            "{output}"
+        );
         node.alloc("gpu1");
     });
 }
@@ -82,7 +104,10 @@ fn a_grant_that_nobody_reads_is_not_kept() {
     // A client that gives up on one connection and asks again keeps its lease.
     let unread = node.http().send("POST", "/v1/leases", request).unwrap();
     wait_for(1, || node.leases().len());
-    let lease = node.http().call("POST", "/v1/leases", request).1["lease"].as_str().unwrap().to_owned();
+    let lease = node.http().call("POST", "/v1/leases", request).1["lease"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     drop(unread);
 
     let suspended = line_up(&node, ["alloc --wait gpu:7".to_owned()]).remove(0);
@@ -101,7 +126,9 @@ fn without_an_agent_waiters_pass_one_that_is_killed_or_suspended() {
     waiters[0].signal(Signal::STOP);
     waiters[1].signal(Signal::KILL);
     node.ok(&format!("devagent release {lease}"));
-    waiters.drain(2..).for_each(|waiter| drop(waiter.wait().ok()));
+    waiters
+        .drain(2..)
+        .for_each(|waiter| drop(waiter.wait().ok()));
     waiters[0].signal(Signal::CONT);
     waiters.remove(0).wait().ok();
 }
@@ -114,12 +141,18 @@ fn many_unlike_waiters_all_run_and_never_together() {
             "#!/bin/sh\nset -e; IFS=,; mkdir $CUDA_VISIBLE_DEVICES; rmdir $CUDA_VISIBLE_DEVICES; echo >>ran\n",
         );
         let lease = node.alloc("gpu:all");
-        let requests = ["gpu", "gpu:3", "gpu2", "gpu:8", "gpu5-6 rdma"].into_iter().cycle().take(40);
-        let waiters =
-            requests.map(|request| node.spawn(&format!("exec devagent run --wait {request} -- ./hold"))).collect_vec();
+        let requests = ["gpu", "gpu:3", "gpu2", "gpu:8", "gpu5-6 rdma"]
+            .into_iter()
+            .cycle()
+            .take(40);
+        let waiters = requests
+            .map(|request| node.spawn(&format!("exec devagent run --wait {request} -- ./hold")))
+            .collect_vec();
         wait_for(40, || waiting(node));
         node.ok(&format!("devagent release {lease}"));
-        waiters.into_iter().for_each(|waiter| drop(waiter.wait_within(std::time::Duration::from_secs(120)).ok()));
+        waiters
+            .into_iter()
+            .for_each(|waiter| drop(waiter.wait_within(std::time::Duration::from_secs(120)).ok()));
         assert_eq!(node.read("ran").len(), 40);
     });
 }

@@ -96,6 +96,11 @@ fn a_mig_job_gets_its_uuid_and_a_dropped_variable_loses_no_job() {
         let _agent = rig.serve("");
         let srun = "nobody srun --chdir $PWD --gres=gpu:a100_2g.10gb:1";
         assert_eq!(rig.ok(&format!("{srun} {VISIBLE}")), wanted);
+        // All seven include the partitions, which this job has not named.
+        assert_has(
+            &rig.ok("srun --gres=gpu:7 true"),
+            &["has got a partition", "--gres=gpu:a100:N"],
+        );
         // As Flux does for the programs that it starts.
         node.write(
             "bare",

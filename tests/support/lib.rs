@@ -20,4 +20,4 @@ pub use self::rig::{Rig, can_run, programs, tools};
 pub use self::shell::{Background, Output, Shell};
 pub use self::skip::{has_program, is_root, skip};
 pub use self::terminal::Terminal;
-pub use self::wait::{BUILD_PATIENCE, wait_for, wait_for_text};
+pub use self::wait::{BUILD_TIMEOUT, wait_for, wait_for_text};

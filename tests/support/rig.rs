@@ -9,7 +9,7 @@ use crate::node::Node;
 use crate::paths::checkout;
 use crate::shell::{Background, Output, Shell};
 use crate::skip::skip;
-use crate::wait::{BUILD_PATIENCE, wait_for};
+use crate::wait::{BUILD_TIMEOUT, wait_for};
 
 /// A running rig. Lines run inside it, in the node's folder and with the node's variables.
 pub struct Rig<'a> {
@@ -33,7 +33,7 @@ fn script(name: &str) -> String {
 
 fn run_on_host(name: &str, verb: &str) -> Output {
     Host.spawn(&format!("{} {verb}", script(name)))
-        .wait_within(BUILD_PATIENCE)
+        .wait_within(BUILD_TIMEOUT)
 }
 
 /// Whether the caller is a test that `cargo test` runs without `--ignored`. The benchmark is no

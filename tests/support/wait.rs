@@ -12,7 +12,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub const LINE_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// The timeout of a shell line that compiles or installs something, or boots a machine.
-pub const BUILD_PATIENCE: Duration = Duration::from_secs(3600);
+pub const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Waits until `probe` returns `wanted`.
 #[track_caller]

@@ -13,7 +13,7 @@ use crate::base::{digest, process};
 
 /// Binds the beacon of the agent at `socket`. A connection to the beacon means that some command
 /// has not found the socket.
-pub fn light(socket: &Path) -> io::Result<UnixListener> {
+pub fn bind(socket: &Path) -> io::Result<UnixListener> {
     let address = SocketAddr::from_abstract_name(abstract_name(socket)?)?;
     UnixListener::bind_addr(&address)
 }

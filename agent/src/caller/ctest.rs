@@ -10,7 +10,7 @@ use crate::caller::launcher::Ranks;
 
 /// While this variable is set, Kokkos picks its device by the id in the resource group.
 pub const KOKKOS_TYPE: &str = "CTEST_KOKKOS_DEVICE_TYPE";
-const MOST_GROUPS: u32 = 4096;
+const MAX_GROUPS: u32 = 4096;
 
 #[derive(Clone, Copy)]
 enum ResourceType {
@@ -98,7 +98,7 @@ impl Groups {
                 .filter_map(|visibility| inventory.device(&visibility.device))
                 .filter(|device| resource_type.includes(device))
                 .collect_vec();
-            for group in 0..count.min(MOST_GROUPS) {
+            for group in 0..count.min(MAX_GROUPS) {
                 let variable = format!("CTEST_RESOURCE_GROUP_{group}_{type_name}");
                 let Some(list) = variables.get(&variable) else {
                     continue;

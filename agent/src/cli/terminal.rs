@@ -155,7 +155,7 @@ pub fn local_time(time: SystemTime, pattern: &str) -> String {
 }
 
 /// A duration in its two largest units, as in `2h 5m`.
-pub fn span(duration: Duration) -> String {
+pub fn duration(duration: Duration) -> String {
     let whole_seconds = Duration::from_secs(duration.as_secs());
     let all_units = humantime::format_duration(whole_seconds).to_string();
     all_units.split(' ').take(2).join(" ")

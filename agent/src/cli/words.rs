@@ -169,7 +169,7 @@ pub fn held<'a>(devices: impl IntoIterator<Item = (&'a str, Option<&'a Vec<u32>>
 
 /// How long ago something happened, as in `2h 5m`. A time in the future counts as now.
 pub fn age(since: SystemTime) -> String {
-    terminal::span(since.elapsed().unwrap_or_default())
+    terminal::duration(since.elapsed().unwrap_or_default())
 }
 
 /// Lays out rows of a label and its text. A row without text is left out, and a label that is the

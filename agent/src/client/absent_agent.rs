@@ -51,7 +51,7 @@ impl AbsentAgent {
     }
 
     /// Adds the cordons, the faults and the missing devices to a scan. Returns who had the devices.
-    pub fn recall(&self, inventory: &mut Inventory, config: &Config) -> Sightings {
+    pub fn fill_unknown_from(&self, inventory: &mut Inventory, config: &Config) -> Sightings {
         let (store, health) = match HealthStore::open(&self.state_dir) {
             Ok(opened) => opened,
             Err(failure) => return damaged(failure.message),
@@ -67,7 +67,7 @@ impl AbsentAgent {
             Err(_) if HealthStore::is_of_earlier_boot(&health, &self.boot) => Sightings::default(),
             Err(problem) => self.unknown_sightings(problem),
         };
-        sightings.lacks_agent = true;
+        sightings.agent_is_absent = true;
         if let Some(loss) = store.loss() {
             sightings.damage = Some(loss.clone());
         }

@@ -305,7 +305,7 @@ impl Backend {
             ),
             Self::Local(local) => local
                 .renew(id, ttl_seconds)
-                .map_err(|failure| local.viewer().of_refusal(failure, id)),
+                .map_err(|failure| local.viewer().redact_refusal(failure, id)),
         }
     }
 
@@ -314,7 +314,7 @@ impl Backend {
             Self::Agent(client) => client.send(&Method::DELETE, &lease_path(id), &()),
             Self::Local(local) => local
                 .release(id)
-                .map_err(|failure| local.viewer().of_refusal(failure, id)),
+                .map_err(|failure| local.viewer().redact_refusal(failure, id)),
         }
     }
 

@@ -152,7 +152,7 @@ impl OwnWatch {
 
     fn take_samples(&mut self) {
         let inventory = &self.local.published.inventory;
-        let line = self.scanner.sample_line();
+        let line = self.scanner.sample_channel();
         let samples = self
             .source
             .take(inventory, &|_| Effort::Full, &|cards| line.ask(cards));

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use devagent_catalog::{Device, Expectation, Inventory, Owner, Selector};
-use devagent_exporters::kubernetes::{KubernetesSettings, MOST_TOKENS};
+use devagent_exporters::kubernetes::{KubernetesSettings, MAX_TOKENS};
 use devagent_exporters::slurm::{GresOverride, GresWord, SlurmSettings};
 use devagent_exporters::{ContainerSettings, Format, Settings};
 use serde::de::Error as _;
@@ -309,9 +309,9 @@ impl TryFrom<String> for Pattern {
 fn deserialize_slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
     let number = i64::deserialize(deserializer)?;
     match u32::try_from(number) {
-        Ok(slots) if (1..=MOST_TOKENS).contains(&slots) => Ok(Some(slots)),
+        Ok(slots) if (1..=MAX_TOKENS).contains(&slots) => Ok(Some(slots)),
         _ => Err(D::Error::custom(format!(
-            "slots must be from 1 to {MOST_TOKENS}, not {number}"
+            "slots must be from 1 to {MAX_TOKENS}, not {number}"
         ))),
     }
 }

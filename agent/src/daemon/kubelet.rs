@@ -42,7 +42,7 @@ async fn follow_earlier_pods(agent: &Agent, source: Arc<AgentSource>) {
             _ = changes.wait_for(|()| !awaits_pods(agent)) => {}
         }
         *lock(&source.last_report) = None;
-        source.complain(Part::Pods, None);
+        source.set_problem(Part::Pods, None);
     }
 }
 
@@ -106,7 +106,7 @@ impl Source for AgentSource {
         }
     }
 
-    fn complain(&self, part: Part, problem: Option<String>) {
+    fn set_problem(&self, part: Part, problem: Option<String>) {
         let next_step = if self.agent.kubernetes.is_some() {
             "the agent keeps trying"
         } else {

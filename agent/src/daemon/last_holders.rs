@@ -107,8 +107,8 @@ impl LastHolders {
     }
 
     /// Whether the last save has failed, or its file is gone.
-    pub fn is_behind(&self) -> bool {
-        self.store.is_behind()
+    pub fn needs_save(&self) -> bool {
+        self.store.needs_save()
     }
 
     pub fn save(&mut self, mode: u32) -> Result<()> {

@@ -99,7 +99,7 @@ pub fn serve(settings: ServeSettings) -> Result<()> {
 
     // Once the beacon is lit, no command keeps leases by itself. The leases that `start_threads`
     // takes over are therefore all that there are.
-    let beacon = beacon::light(&socket)
+    let beacon = beacon::bind(&socket)
         .inspect_err(|error| tracing::warn!("cannot announce the agent beside its socket: {error}"))
         .ok();
     let agent = start_threads(settings, guard)?;
@@ -226,7 +226,7 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     service.enforcer = Some(lease_thread::enforcer(guard, agent.problems.clone()));
     let leases = LeaseThread::new(agent.clone(), service);
 
-    let sample_line = monitor.sample_line();
+    let sample_channel = monitor.sample_channel();
     let root = machine.root.folder().map(Path::to_owned);
     spawn("monitor", move || monitor.run(&inputs))?;
     spawn("leases", move || leases.run(&jobs))?;
@@ -234,7 +234,7 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
         recorder.run(&agent.problems)
     })?;
     spawn_with("samples", &agent, move |agent| {
-        sample_thread::run(agent, sample_source, &sample_line);
+        sample_thread::run(agent, sample_source, &sample_channel);
     })?;
     spawn_with("summary", &agent, move |agent| {
         summary_thread::run(agent, root)

@@ -9,12 +9,12 @@ use devagent_catalog::{Device, DeviceId, Effort};
 use crate::base::time::Moment;
 use crate::daemon::state::Agent;
 use crate::leases::holdings::SampledProcesses;
-use crate::machine::probe_process::sample_line::SampleLine;
+use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::protocol::events::Event;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
 
-pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleLine) {
+pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel) {
     let mut readings = Readings::default();
     let mut known_processes = SampledProcesses::new();
     let mut due = Instant::now();

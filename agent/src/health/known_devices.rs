@@ -54,7 +54,7 @@ impl KnownDevices {
         });
         if let Some(earlier) = earlier {
             device.id = earlier.id.clone();
-            device.recall(earlier);
+            device.fill_unknown_from(earlier);
         }
     }
 

@@ -148,7 +148,7 @@ impl Store {
     }
 
     /// Whether the files have to be written again.
-    pub fn is_behind(&self) -> bool {
+    pub fn needs_save(&self) -> bool {
         self.write_error.is_some() || self.was_changed()
     }
 

@@ -2,11 +2,11 @@
 
 use crate::base::failure::{Code, Result};
 use crate::protocol::leases::{GangRequest, LeaseRequest, Shared};
-use crate::protocol::limits::{MOST_RANKS, TEXT_LIMIT};
+use crate::protocol::limits::{MAX_RANKS, TEXT_LIMIT};
 
-const MOST_TERMS: usize = 256;
+const MAX_TERMS: usize = 256;
 /// The limit on the length of all terms together.
-const MOST_TERM_BYTES: usize = 16 << 10;
+const MAX_TERM_BYTES: usize = 16 << 10;
 
 pub(super) fn check(request: &LeaseRequest) -> Result<()> {
     check_terms(&request.terms)?;
@@ -49,10 +49,10 @@ fn check_terms(texts: &[String]) -> Result<()> {
         .filter(|term| !term.is_empty());
     let bytes: usize = terms.clone().map(str::len).sum();
 
-    if terms.count() > MOST_TERMS || bytes > MOST_TERM_BYTES {
+    if terms.count() > MAX_TERMS || bytes > MAX_TERM_BYTES {
         return Err(Code::Limit.because(format!(
-            "a request may have {MOST_TERMS} terms, of {} KiB in all",
-            MOST_TERM_BYTES >> 10
+            "a request may have {MAX_TERMS} terms, of {} KiB in all",
+            MAX_TERM_BYTES >> 10
         )));
     }
     Ok(())
@@ -60,15 +60,15 @@ fn check_terms(texts: &[String]) -> Result<()> {
 
 fn check_rank_counts(request: &LeaseRequest) -> Result<()> {
     let bind_size = request.bind.as_ref().and_then(|bind| bind.size);
-    if bind_size.is_some_and(|size| size.get() > MOST_RANKS) {
-        return Err(Code::Limit.because(format!("cores can be divided among {MOST_RANKS} ranks")));
+    if bind_size.is_some_and(|size| size.get() > MAX_RANKS) {
+        return Err(Code::Limit.because(format!("cores can be divided among {MAX_RANKS} ranks")));
     }
     if request
         .gang
         .as_ref()
-        .is_some_and(|gang| gang.local_size.get() > MOST_RANKS)
+        .is_some_and(|gang| gang.local_size.get() > MAX_RANKS)
     {
-        return Err(Code::Limit.because(format!("a gang may have {MOST_RANKS} ranks")));
+        return Err(Code::Limit.because(format!("a gang may have {MAX_RANKS} ranks")));
     }
     Ok(())
 }

@@ -135,7 +135,7 @@ pub fn held_by_others<'a>(
         .iter()
         .copied()
         .filter(|device| device.usable() && !device.is_passed_over(devices.iter().copied()))
-        .partition(|device| occupancy.has_other_than(device, &is_callers));
+        .partition(|device| occupancy.has_other_user(device, &is_callers));
 
     if format == Format::Env && !taken.iter().all(|device| can_be_hidden(device, &free)) {
         return Err(refusal(&taken, occupancy));

@@ -13,7 +13,7 @@ use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::driver::{self, DriverWatch};
 use crate::machine::probe_process::message::Deliver;
-use crate::machine::probe_process::sample_line::SampleLine;
+use crate::machine::probe_process::sample_channel::SampleChannel;
 
 /// The least time between two readings of the PCIe links, however short `health.poll` is.
 const LINK_INTERVAL: Duration = Duration::from_millis(2500);
@@ -24,7 +24,7 @@ pub enum Purpose {
     /// A list of the devices, which needs nothing of the CPUs.
     List,
     /// A full inventory, for a command that only looks at it.
-    Look,
+    Inspect,
     /// The start of a watch, which asks the vendor's library by itself.
     Watch,
     /// The devices are about to be used, so the files that a driver makes only on first use are
@@ -128,8 +128,8 @@ impl Scanner {
     }
 
     /// The channel by which the probe process is asked for samples, whenever one runs.
-    pub fn sample_line(&self) -> Arc<SampleLine> {
-        self.driver.sample_line.clone()
+    pub fn sample_channel(&self) -> Arc<SampleChannel> {
+        self.driver.sample_channel.clone()
     }
 
     pub fn vendor_facts(&self) -> CardFacts {

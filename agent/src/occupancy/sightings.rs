@@ -24,7 +24,7 @@ pub struct Sightings {
     pub damage: Option<String>,
     /// The sightings are from an agent that is gone, and nobody asks the kubelet.
     #[serde(skip)]
-    pub lacks_agent: bool,
+    pub agent_is_absent: bool,
 }
 
 /// What the ledger adds to the sightings.
@@ -143,7 +143,7 @@ impl Sightings {
 
     /// Why a pod may still hold a device that Kubernetes had.
     fn doubt_about_pods(&self, former: &FormerOwner) -> Option<String> {
-        if self.lacks_agent {
+        if self.agent_is_absent {
             let reason = "Kubernetes had it when the agent last ran, so a pod may hold it; start \
                           the agent, or root can run `devagent recover` if the pods are gone";
             return Some(reason.to_owned());

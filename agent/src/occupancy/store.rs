@@ -55,7 +55,7 @@ impl Store {
     }
 
     /// Whether the last save has failed, or the file is gone.
-    pub fn is_behind(&self) -> bool {
+    pub fn needs_save(&self) -> bool {
         self.written.is_none() || !self.path.exists()
     }
 
@@ -65,7 +65,7 @@ impl Store {
             content: versioned::encode(saved, VERSION, &Leftovers::default()),
             mode,
         };
-        if self.written.as_ref() == Some(&wanted) && !self.is_behind() {
+        if self.written.as_ref() == Some(&wanted) && !self.needs_save() {
             return Ok(());
         }
 

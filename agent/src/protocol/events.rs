@@ -11,6 +11,9 @@ use utoipa::ToSchema;
 use crate::protocol::history::{Actor, EndCause, RecordKind};
 use crate::protocol::usage::Interval;
 
+/// Starts every description of a trespass, also in the stored history.
+pub const TRESPASS_PREFIX: &str = "trespass: ";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// A new inventory has been published.
@@ -99,7 +102,7 @@ pub fn trespass(process: &Holder) -> Option<String> {
     };
     let user = user_of(process).unwrap_or_else(|| "another user".to_owned());
     Some(format!(
-        "trespass: {subject} of {user} uses it, though another user's lease {lease} has it"
+        "{TRESPASS_PREFIX}{subject} of {user} uses it, though another user's lease {lease} has it"
     ))
 }
 

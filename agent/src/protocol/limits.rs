@@ -9,7 +9,7 @@ pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 /// The longest text of a request that the ledger stores.
 pub const TEXT_LIMIT: usize = 256;
 /// The most ranks of one launch on a node, and the most times that a request is counted to fit.
-pub const MOST_RANKS: u32 = 1024;
+pub const MAX_RANKS: u32 = 1024;
 
 /// Converts the seconds in a request's field to a time of at most [`FOREVER`].
 pub fn seconds(field: &str, value: Option<f64>) -> Result<Option<Duration>> {

@@ -4,6 +4,7 @@ use devagent_catalog::{Holder, HolderKind, Inventory};
 use devagent_exporters::{Body, Format};
 
 use crate::base::failure::{Code, Failure};
+use crate::protocol::events::TRESPASS_PREFIX;
 use crate::protocol::history::{Record, RecordKind};
 use crate::protocol::leases::{Grant, LeaseList};
 use crate::protocol::usage::DeviceUsage;
@@ -103,7 +104,7 @@ impl Viewer {
 
     /// The ledger's refusal to change another user's lease names that user, so it is reworded for a
     /// viewer who may not see the name.
-    pub fn of_refusal(self, failure: Failure, lease: &str) -> Failure {
+    pub fn redact_refusal(self, failure: Failure, lease: &str) -> Failure {
         if failure.code != Code::Forbidden || self.sees_identity_of(None) {
             return failure;
         }
@@ -145,12 +146,14 @@ impl Viewer {
 
     /// The record as this viewer may see it, if at all. Everyone may see what happened to a device,
     /// but not who held it then.
-    pub fn of_record(self, mut record: Record) -> Option<Record> {
+    pub fn redact_record(self, mut record: Record) -> Option<Record> {
         if record.kind == RecordKind::Trespass
             && let Some(trespasser) = record.holders.first()
             && !self.sees_identity_of(trespasser.uid)
         {
-            record.reason = Some("trespass: a process of another user uses it".to_owned());
+            record.reason = Some(format!(
+                "{TRESPASS_PREFIX}a process of another user uses it"
+            ));
         }
         record
             .holders
@@ -213,7 +216,7 @@ mod tests {
         let record: Record = serde_json::from_value(record).unwrap();
 
         for (uid, expected) in [(5, Some(false)), (1001, Some(true)), (6, None)] {
-            let seen = Viewer::WithoutIdentities(Some(uid)).of_record(record.clone());
+            let seen = Viewer::WithoutIdentities(Some(uid)).redact_record(record.clone());
             let names_process = seen.map(|seen| json!(seen).to_string().contains("99"));
             assert_eq!(names_process, expected, "uid {uid}");
         }

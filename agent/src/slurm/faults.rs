@@ -57,7 +57,7 @@ pub fn has_contest(inventory: &Inventory, node: &SlurmNode) -> bool {
     if !given_away(inventory, node).is_empty() {
         return true;
     }
-    let occupancy = Occupancy::of_joined(inventory);
+    let occupancy = Occupancy::from_inventory(inventory);
     node.accelerators(inventory)
         .into_iter()
         .any(|device| is_held_outside_slurm(device, &occupancy))
@@ -160,7 +160,7 @@ fn missing_devices(inventory: &Inventory) -> String {
 
 /// The accelerators in gres.conf that are not Slurm's to give.
 fn other_owners(inventory: &Inventory, node: &SlurmNode) -> Vec<String> {
-    let occupancy = Occupancy::of_joined(inventory);
+    let occupancy = Occupancy::from_inventory(inventory);
     let mut remarks = Vec::new();
     for device in node.accelerators(inventory) {
         if let Some(remark) = why_not_slurms(device, &occupancy) {

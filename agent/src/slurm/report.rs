@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use devagent_exporters::slurm::{indices_of_job, owner_of_job};
+use devagent_exporters::slurm::{gres_of_job, owner_of_job};
 use serde::{Deserialize, Serialize};
 
 use crate::base::failure::{Code, Result};
@@ -62,7 +62,7 @@ impl Query<'_> {
 
     fn report(&self, program: &str, arguments: &[&str]) -> Result<JobReport> {
         let text = self.run(program, arguments)?;
-        let Some(gres) = indices_of_job(&text, self.job, &self.node.name) else {
+        let Some(gres) = gres_of_job(&text, self.job, &self.node.name) else {
             return Err(Code::Failed.because("Slurm's answer does not have that job"));
         };
         Ok(JobReport {

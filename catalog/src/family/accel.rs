@@ -140,7 +140,7 @@ impl Rules for Accel {
         SampleSource::OpenFiles
     }
 
-    fn class(&self, device: &Device) -> String {
+    fn resource_name(&self, device: &Device) -> String {
         match Driver::of(device) {
             Some(driver) => driver.resource.to_owned(),
             None => "devagent.io/accel".to_owned(),
@@ -234,7 +234,7 @@ fn add_undriven(scan: &Scan<'_>, devices: &mut Vec<Device>) {
             }
             let mut device = scan.pci.device(&SPEC, &function);
             device.name = function.address.to_string();
-            device.set_health(pci::unclaimed(&device, &[driver.name]));
+            device.set_health(pci::health_without_driver(&device, &[driver.name]));
             devices.push(device);
         }
     }

@@ -27,7 +27,7 @@ pub(crate) const FAMILIES: &[&dyn Rules] = &[
 ];
 
 /// Turns an NVML report into the section of `probes.json` that the NVIDIA family reads.
-pub(crate) fn answers_of(report: Option<&nvidia::report::NvmlReport>) -> Answers {
+pub(crate) fn nvml_answers(report: Option<&nvidia::report::NvmlReport>) -> Answers {
     let mut answers = Answers::default();
     if let Some(report) = report {
         answers.set_section(nvidia::report::SECTION, report);
@@ -143,14 +143,14 @@ impl Device {
     }
 
     /// The vendor's own resource name for such a device, as in `amd.com/gpu`.
-    pub fn class(&self) -> String {
-        self.family.rules().class(self)
+    pub fn resource_name(&self) -> String {
+        self.family.rules().resource_name(self)
     }
 
     /// The vendor's own resource name for one of the device's units, as in
     /// `aws.amazon.com/neuroncore`.
-    pub fn unit_class(&self) -> Option<&'static str> {
-        self.family.rules().unit_class()
+    pub fn unit_resource_name(&self) -> Option<&'static str> {
+        self.family.rules().unit_resource_name()
     }
 
     /// What the vendor's own tools call the device, where that is known.
@@ -207,7 +207,7 @@ impl Device {
 
     /// Fills in the lasting facts that a failed probe left unknown. They are taken from `earlier`,
     /// which is the same device as an earlier scan saw it.
-    pub fn recall(&mut self, earlier: &Self) {
+    pub fn fill_unknown_from(&mut self, earlier: &Self) {
         fill_if_unknown(&mut self.model, &earlier.model);
         fill_if_unknown(&mut self.memory_bytes, &earlier.memory_bytes);
         fill_if_unknown(&mut self.uuid, &earlier.uuid);

@@ -137,10 +137,10 @@ pub(crate) trait Rules: Sync {
     }
 
     /// The vendor's own resource name for such a device, as `domain/name`.
-    fn class(&self, device: &Device) -> String;
+    fn resource_name(&self, device: &Device) -> String;
 
     /// The vendor's own resource name for one of a device's units, as `domain/name`.
-    fn unit_class(&self) -> Option<&'static str> {
+    fn unit_resource_name(&self) -> Option<&'static str> {
         None
     }
 

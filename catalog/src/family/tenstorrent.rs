@@ -17,7 +17,7 @@ use crate::model::health::{Counts, Health};
 use crate::model::mount::Mount;
 use crate::model::pci::PciAddress;
 use crate::model::sample::{ProcessUse, Sample};
-use crate::root::pulse::Beat;
+use crate::root::pulse::Heartbeat;
 use crate::root::{Entry, Root};
 
 const VENDOR: u16 = 0x1e52;
@@ -67,7 +67,7 @@ impl Rules for Tenstorrent {
                 class_device.describe(scan.root, &mut device);
             } else {
                 device.name = function.address.to_string();
-                device.set_health(pci::unclaimed(&device, &[DRIVER]));
+                device.set_health(pci::health_without_driver(&device, &[DRIVER]));
             }
             devices.push(device);
         }
@@ -127,7 +127,7 @@ impl Rules for Tenstorrent {
         Some(format!("{:016X}\n", alias(text.trim())))
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "tenstorrent.com/device".to_owned()
     }
 
@@ -248,9 +248,9 @@ fn check_heartbeat(heartbeat: &Entry<'_>) -> Health {
     }
 
     match heartbeat.beat(count.into()) {
-        Beat::Moving | Beat::Recorded => Health::healthy(),
-        Beat::Stopped => Health::unhealthy("its firmware's heartbeat has stopped", CLEARS),
-        Beat::Undecided => Health::unchecked(),
+        Heartbeat::Moving | Heartbeat::Recorded => Health::healthy(),
+        Heartbeat::Stopped => Health::unhealthy("its firmware's heartbeat has stopped", CLEARS),
+        Heartbeat::Undecided => Health::unchecked(),
     }
 }
 

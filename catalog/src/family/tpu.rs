@@ -119,8 +119,8 @@ impl Rules for Tpu {
         let count = chips.len();
         for (place, chip) in chips.iter_mut().enumerate() {
             chip.name = format!("tpu{place}");
-            chip.note_vendor_fact(CHIP_COUNT, Some(count));
-            chip.note_vendor_fact(PLACE, Some(place));
+            chip.set_vendor_fact(CHIP_COUNT, Some(count));
+            chip.set_vendor_fact(PLACE, Some(place));
         }
         chips
     }
@@ -145,7 +145,7 @@ impl Rules for Tpu {
         SampleSource::OpenFiles
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "google.com/tpu".to_owned()
     }
 
@@ -229,10 +229,10 @@ fn describe(scan: &Scan<'_>, functions: &[Function<'_>]) -> Option<Device> {
 fn health_without_files(chip: &Device, generation: Generation) -> Health {
     if generation.interface == Interface::Accel {
         let driver = format!("tpu{}", generation.name);
-        return pci::unclaimed(chip, &[&driver]);
+        return pci::health_without_driver(chip, &[&driver]);
     }
     if chip.driver.as_deref() != Some(VFIO) {
-        return pci::unclaimed(chip, &[VFIO]);
+        return pci::health_without_driver(chip, &[VFIO]);
     }
     Health::incomplete(
         format!("not all of it is under {VFIO} in an IOMMU group"),

@@ -23,7 +23,7 @@ impl Rules for Unrecognised {
         Vec::new()
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "devagent.io/unrecognised".to_owned()
     }
 

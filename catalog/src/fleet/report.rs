@@ -173,7 +173,7 @@ impl DeviceReport {
     }
 
     pub fn is_faulty(&self) -> bool {
-        !matches!(self.state, HealthState::Healthy | HealthState::Unknown)
+        !self.state.is_usable()
     }
 }
 

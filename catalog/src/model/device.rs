@@ -289,7 +289,7 @@ impl Device {
         self.model.as_deref()?.split(" MIG ").next()
     }
 
-    pub(crate) fn note_vendor_fact(&mut self, name: &str, value: Option<impl ToString>) {
+    pub(crate) fn set_vendor_fact(&mut self, name: &str, value: Option<impl ToString>) {
         if let Some(value) = value {
             self.vendor_facts.insert(name.to_owned(), value.to_string());
         }

@@ -86,11 +86,11 @@ pub struct Health {
 
 impl Health {
     pub fn healthy() -> Self {
-        Self::healthy_but_for([])
+        Self::healthy_without_checks([])
     }
 
     /// Healthy as far as is known, though these checks were not made.
-    pub(crate) fn healthy_but_for(unchecked: impl IntoIterator<Item = Check>) -> Self {
+    pub(crate) fn healthy_without_checks(unchecked: impl IntoIterator<Item = Check>) -> Self {
         Self {
             state: HealthState::Healthy,
             reason: None,
@@ -116,7 +116,7 @@ impl Health {
 
     /// Nothing has failed, but nothing could be checked either.
     pub(crate) fn unchecked() -> Self {
-        Self::healthy_but_for(Check::iter())
+        Self::healthy_without_checks(Check::iter())
     }
 
     pub fn new(state: HealthState, reason: impl Into<String>, clears: impl Into<String>) -> Self {
@@ -182,7 +182,13 @@ impl Health {
     }
 
     pub fn is_usable(&self) -> bool {
-        matches!(self.state, HealthState::Healthy | HealthState::Unknown)
+        self.state.is_usable()
+    }
+}
+
+impl HealthState {
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::Healthy | Self::Unknown)
     }
 }
 

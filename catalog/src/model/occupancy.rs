@@ -52,7 +52,7 @@ impl fmt::Display for Obstacle<'_> {
 
 impl Occupancy {
     /// Reads an occupancy back from the inventory that it was [joined](Self::join) with.
-    pub fn of_joined(inventory: &Inventory) -> Self {
+    pub fn from_inventory(inventory: &Inventory) -> Self {
         let mut occupancy = Self::default();
         for device in &inventory.devices {
             for holder in &device.occupancy.holders {
@@ -136,7 +136,7 @@ impl Occupancy {
 
     /// Whether a device has, or may have, a user other than a caller who takes no lease. A device
     /// that the caller already holds counts as having no other user.
-    pub fn has_other_than(&self, device: &Device, is_callers: impl Fn(&Holder) -> bool) -> bool {
+    pub fn has_other_user(&self, device: &Device, is_callers: impl Fn(&Holder) -> bool) -> bool {
         let holders = self.holders(&device.id);
         if !device.policy.dedicated || holders.iter().any(is_callers) {
             return false;
@@ -243,7 +243,7 @@ mod tests {
             (gpu.policy.owner, gpu.policy.next_owner),
             (Owner::Slurm, Some(Owner::Local))
         );
-        assert_eq!(Occupancy::of_joined(&inventory), occupancy);
+        assert_eq!(Occupancy::from_inventory(&inventory), occupancy);
     }
 
     #[test]

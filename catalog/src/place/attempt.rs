@@ -10,7 +10,7 @@ use crate::model::form::DeviceForm;
 use crate::model::inventory::Inventory;
 use crate::model::nic::Fabric;
 use crate::place::offer::{Offer, Units};
-use crate::place::outcome::Wish;
+use crate::place::outcome::PlacementOptions;
 use crate::select::request::Term;
 use crate::text;
 use crate::topology::Distance;
@@ -39,7 +39,7 @@ pub(super) struct Attempt<'a, 'w> {
     pub(super) inventory: &'a Inventory,
     /// One offer for each of the inventory's devices.
     pub(super) offers: &'w [Offer],
-    pub(super) wish: Wish<'w>,
+    pub(super) wish: PlacementOptions<'w>,
     pub(super) node_state: NodeState,
     pub(super) taken: Vec<Taken>,
     /// Why each term that was served got its devices.

@@ -12,7 +12,7 @@ use crate::model::held::Held;
 use crate::model::inventory::Inventory;
 use crate::place::attempt::{Attempt, NodeState};
 use crate::place::offer::{Offer, Units};
-use crate::place::outcome::{Placement, Refusal, Wish};
+use crate::place::outcome::{Placement, PlacementOptions, Refusal};
 use crate::place::rule::broken_rule;
 use crate::place::terms::{FailedAttempt, place_or_refuse};
 use crate::select::request::{Count, Request, Term};
@@ -26,7 +26,7 @@ pub fn place_gang<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
     ranks: u32,
 ) -> Result<Vec<Placement<'a>>, Refusal> {
     let gang = Gang {
@@ -45,12 +45,12 @@ pub fn place_bound_gang<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
     cpus: &[CpuList],
 ) -> Result<Vec<Placement<'a>>, Refusal> {
     let all_cpus = CpuList::union(cpus);
     let ranks = u32::try_from(cpus.len()).unwrap_or(u32::MAX);
-    let joint_wish = Wish {
+    let joint_wish = PlacementOptions {
         near_cpus: Some(&all_cpus),
         ..wish
     };
@@ -78,7 +78,7 @@ pub fn count_fits(
     inventory: &Inventory,
     offers: &[Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
     most: usize,
 ) -> usize {
     let mut left = offers.to_vec();
@@ -94,7 +94,7 @@ pub fn count_fits(
 struct Gang<'a, 'r> {
     inventory: &'a Inventory,
     request: &'r Request,
-    wish: Wish<'r>,
+    wish: PlacementOptions<'r>,
     ranks: u32,
 }
 
@@ -197,7 +197,7 @@ impl<'a> Gang<'a, '_> {
             self.inventory,
             &narrowed,
             self.request,
-            Wish::default(),
+            PlacementOptions::default(),
             ranks,
         ) < ranks
         {
@@ -241,13 +241,13 @@ fn place_one_by_one<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
     cpus: &[CpuList],
 ) -> Option<Vec<Placement<'a>>> {
     let mut left = offers.to_vec();
     let mut shares = Vec::new();
     for rank_cpus in cpus {
-        let wish = Wish {
+        let wish = PlacementOptions {
             near_cpus: Some(rank_cpus),
             ..wish
         };
@@ -264,7 +264,7 @@ fn take_share<'a>(
     inventory: &'a Inventory,
     offers: &mut [Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
     node_state: NodeState,
 ) -> Result<Placement<'a>, FailedAttempt> {
     let share = Attempt::run(inventory, offers, request, wish, node_state)?;

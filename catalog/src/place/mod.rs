@@ -20,6 +20,6 @@ pub use self::cpus::{Binding, RankSite, plan_cores};
 pub use self::fabric::lost_fabric;
 pub use self::gang::{count_fits, place_bound_gang, place_gang};
 pub use self::offer::{Offer, Units};
-pub use self::outcome::{Outlook, Placement, Refusal, Wish};
+pub use self::outcome::{Outlook, Placement, PlacementOptions, Refusal};
 pub use self::rule::{broken_group, broken_rule};
 pub use self::terms::place;

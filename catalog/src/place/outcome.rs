@@ -6,7 +6,7 @@ use crate::model::held::Held;
 
 /// What a caller would like, beyond the request.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wish<'a> {
+pub struct PlacementOptions<'a> {
     /// The caller will share its devices with others who ask to share.
     pub shared: bool,
     /// The CPUs that the holder runs on.

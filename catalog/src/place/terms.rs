@@ -8,7 +8,7 @@ use crate::model::held::Held;
 use crate::model::inventory::Inventory;
 use crate::place::attempt::{Attempt, Index, NodeState, Taken};
 use crate::place::offer::Offer;
-use crate::place::outcome::{Outlook, Placement, Refusal, Wish};
+use crate::place::outcome::{Outlook, Placement, PlacementOptions, Refusal};
 use crate::place::rule::broken_rule;
 use crate::place::shortage::Shortage;
 use crate::select::request::{Count, Request, Term};
@@ -18,7 +18,7 @@ pub fn place<'a>(
     inventory: &'a Inventory,
     offers: &[Offer],
     request: &Request,
-    wish: Wish<'_>,
+    wish: PlacementOptions<'_>,
 ) -> Result<Placement<'a>, Refusal> {
     place_or_refuse(offers, |offers, node_state| {
         Attempt::run(inventory, offers, request, wish, node_state)
@@ -84,7 +84,7 @@ impl<'a, 'w> Attempt<'a, 'w> {
         inventory: &'a Inventory,
         offers: &'w [Offer],
         request: &Request,
-        wish: Wish<'w>,
+        wish: PlacementOptions<'w>,
         node_state: NodeState,
     ) -> Result<Placement<'a>, FailedAttempt> {
         let mut attempt = Self {

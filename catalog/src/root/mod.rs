@@ -22,7 +22,7 @@ use std::time::Instant;
 
 use self::archive::SnapshotError;
 use self::folder::Folder;
-use self::pulse::{Beat, Pulses};
+use self::pulse::{Heartbeat, Pulses};
 use self::read_log::ReadLog;
 use self::shape::{Access, PROBES_FILE, Shape, invalid};
 use self::source::Source;
@@ -254,7 +254,7 @@ impl From<Tree> for Root {
 
 impl<'r> Entry<'r> {
     /// Compares a heartbeat's count, which was just read from this file, with the earlier ones.
-    pub fn beat(&self, count: u64) -> Beat {
+    pub fn beat(&self, count: u64) -> Heartbeat {
         self.root
             .pulses
             .observe(&self.path, count, self.root.live, Instant::now())

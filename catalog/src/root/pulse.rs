@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Beat {
+pub(crate) enum Heartbeat {
     Moving,
     Stopped,
     /// The counter has not been watched for long enough to tell.
@@ -31,7 +31,7 @@ struct Pulse {
 pub(super) struct Pulses(Mutex<HashMap<String, Pulse>>);
 
 impl Pulses {
-    pub fn observe(&self, path: &str, count: u64, is_live: bool, now: Instant) -> Beat {
+    pub fn observe(&self, path: &str, count: u64, is_live: bool, now: Instant) -> Heartbeat {
         let mut pulses = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let pulse = pulses.entry(path.to_owned()).or_insert(Pulse {
             count,
@@ -47,20 +47,20 @@ impl Pulses {
         }
 
         if !pulse.has_moved && !is_live {
-            Beat::Recorded
+            Heartbeat::Recorded
         } else if now - pulse.since >= STALL_TIMEOUT {
-            Beat::Stopped
+            Heartbeat::Stopped
         } else if pulse.has_moved {
-            Beat::Moving
+            Heartbeat::Moving
         } else {
-            Beat::Undecided
+            Heartbeat::Undecided
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Beat::*;
+    use super::Heartbeat::*;
     use super::*;
 
     #[test]

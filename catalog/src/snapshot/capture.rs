@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::family::nvidia::report::NvmlReport;
-use crate::family::registry::answers_of;
+use crate::family::registry::nvml_answers;
 use crate::kernel::node;
 use crate::kernel::pci_names::{self, PciNames};
 use crate::model::cpu_layout::CpuLayout;
@@ -27,7 +27,7 @@ pub fn capture(root: &Root, report: Option<&NvmlReport>, also: &[&str]) -> Tree 
     });
 
     shorten_pci_database(&mut tree, root, &inventory);
-    answers.extend(answers_of(report));
+    answers.extend(nvml_answers(report));
     tree.insert(PROBES_FILE, Item::File(answers.into_json()));
     tree
 }

@@ -71,7 +71,7 @@ fn device_counts(held: &[Held<'_>]) -> String {
 
 /// TorchX still uses Neuron's retired name.
 fn resource_name(device: &Device) -> String {
-    let class = device.class();
+    let class = device.resource_name();
     if class == "aws.amazon.com/neuron" {
         class + "device"
     } else {

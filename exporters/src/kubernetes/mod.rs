@@ -23,7 +23,7 @@ pub use self::kubelet::plugin_devices::PluginDevices;
 use self::kubelet::pod_resources::PodLister;
 pub use self::node::cluster::{NodeSummary, clean, summaries};
 pub use self::source::{Part, PodHold, PodReport, Source, View};
-pub use crate::settings::kubernetes::{Allocatable, KubernetesSettings, MOST_TOKENS};
+pub use crate::settings::kubernetes::{Allocatable, KubernetesSettings, MAX_TOKENS};
 
 /// How devices are offered to the kubelet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

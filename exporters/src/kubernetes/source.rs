@@ -23,7 +23,7 @@ pub trait Source: Send + Sync + 'static {
     fn report(&self, pods: PodReport);
 
     /// Sets the problem that keeps one part from working. `None` clears it.
-    fn complain(&self, part: Part, problem: Option<String>);
+    fn set_problem(&self, part: Part, problem: Option<String>);
 
     /// Passes on the selectors in the Node's cordon annotation.
     fn cordon(&self, selectors: Vec<String>);

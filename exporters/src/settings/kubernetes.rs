@@ -18,7 +18,7 @@ pub(crate) const KUBELET_FOLDER: &str = "/var/lib/kubelet";
 
 /// The limit on one resource's devices times their slots. The list that the kubelet is sent must
 /// fit into one message of 4 MiB.
-pub const MOST_TOKENS: u32 = 1 << 15;
+pub const MAX_TOKENS: u32 = 1 << 15;
 
 const BUILT_IN_CONDITIONS: [&str; 5] = [
     "Ready",

@@ -25,21 +25,21 @@ impl KubernetesSettings {
     }
 
     fn default_resource(&self, device: &Device, served: &[&Device]) -> String {
-        let class = device.class();
+        let class = device.resource_name();
         if self.counts_as_card(device, served) {
             return format!("{}/{}", domain_of(&class), device.kind);
         }
         if self.neuron_cores
-            && let Some(unit_class) = device.unit_class()
+            && let Some(unit_resource_name) = device.unit_resource_name()
         {
-            return unit_class.to_owned();
+            return unit_resource_name.to_owned();
         }
 
         // A pod that asks for a card must not get a part of one.
         let same_class = served
             .iter()
             .copied()
-            .filter(|other| other.class() == class);
+            .filter(|other| other.resource_name() == class);
         if device.is_partition_beside_card(same_class) {
             return partition_class(device);
         }
@@ -82,10 +82,10 @@ impl KubernetesSettings {
     /// Every name under which a pod might hold this device, whether it has the device from devagent
     /// or from a vendor's plugin or DRA driver.
     pub(crate) fn possible_resources(&self, device: &Device) -> Vec<String> {
-        let class = device.class();
+        let class = device.resource_name();
         let mut default_names = vec![class.clone()];
-        if let Some(unit_class) = device.unit_class() {
-            default_names.push(unit_class.to_owned());
+        if let Some(unit_resource_name) = device.unit_resource_name() {
+            default_names.push(unit_resource_name.to_owned());
         }
         if device.partition.is_some() {
             default_names.push(partition_class(device));
@@ -127,7 +127,7 @@ impl KubernetesSettings {
     }
 
     pub(crate) fn division(&self, device: &Device) -> Division {
-        let offers_units = self.neuron_cores && device.unit_class().is_some();
+        let offers_units = self.neuron_cores && device.unit_resource_name().is_some();
         match device.tenancy() {
             Tenancy::Single(_) if offers_units => Division::Units(device.units.unwrap_or(0)),
             Tenancy::Single(_) => Division::Slots(1),
@@ -182,13 +182,13 @@ fn partition_class(device: &Device) -> String {
         .and_then(|partition| partition.profile.as_deref());
     let label = quote::label(profile.unwrap_or_default());
     let name = if label.is_empty() { PARTITION } else { &label };
-    format!("{}/{name}", domain_of(&device.class()))
+    format!("{}/{name}", domain_of(&device.resource_name()))
 }
 
 /// The rule by which a runtime would reject this set of devices. A grouping that is only preferred
 /// does not count: manifests that ask for three Gaudi cards run under the vendor's plugin, and so
 /// they do here.
-pub(crate) fn runtime_objection(held: &[Held<'_>]) -> Option<String> {
+pub(crate) fn broken_runtime_rule(held: &[Held<'_>]) -> Option<String> {
     let mut strict = held.to_vec();
     strict.retain(|held| !matches!(held.device.grouping(), Grouping::PreferAligned(_)));
     place::broken_rule(&strict)

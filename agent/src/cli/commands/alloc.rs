@@ -45,7 +45,7 @@ impl Alloc {
     pub fn execute(self, global: &Global) -> Result<()> {
         let format = self.format.as_deref().map(parse_format).transpose()?;
         let purpose = if self.dry_run {
-            Purpose::Look
+            Purpose::Inspect
         } else {
             Purpose::Use
         };

@@ -18,16 +18,13 @@ use crate::config::global::{Global, STATE_DIR, state_link};
 use crate::history::log;
 use crate::history::query::Reader;
 use crate::machine::scanner::Purpose;
+use crate::protocol::events::TRESPASS_PREFIX;
 use crate::protocol::history::{
     Actor, HistoryList, HistoryQuery, HoldUsage, Record, RecordKind, stamp,
 };
 use crate::protocol::privacy::Viewer;
 
 const TIME_FORMAT: &str = "%Y-%m-%d %H:%M:%S";
-/// The reason of every trespass starts with this, which would only repeat the line's type. The line
-/// cannot be made from the record's holders instead, since the trespassing process is taken out of
-/// those for a viewer who may not see its command.
-const TRESPASS_PREFIX: &str = "trespass: ";
 const JOULES_PER_WH: f64 = 3600.0;
 const JOULES_PER_KWH: f64 = 1000.0 * JOULES_PER_WH;
 
@@ -300,7 +297,7 @@ fn describe_actor(actor: &Actor) -> String {
 fn describe_usage(usage: &HoldUsage) -> String {
     let duration = Duration::try_from_secs_f64(usage.seconds).unwrap_or_default();
 
-    let mut parts = vec![terminal::span(duration)];
+    let mut parts = vec![terminal::duration(duration)];
     if let Some(busy) = usage.mean_busy {
         parts.push(format!("{} busy", terminal::percent(busy)));
     }

@@ -37,7 +37,7 @@ pub struct Renew {
 
 impl Leases {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let list = Backend::for_leases(global, Purpose::Look, terminal::notify)?.leases()?;
+        let list = Backend::for_leases(global, Purpose::Inspect, terminal::notify)?.leases()?;
         if self.json {
             return terminal::print_json(&list);
         }
@@ -56,13 +56,14 @@ impl Leases {
 
 impl Renew {
     pub fn execute(self, global: &Global) -> Result<()> {
-        Backend::for_leases(global, Purpose::Look, terminal::notify)?.renew(&self.lease, self.ttl)
+        Backend::for_leases(global, Purpose::Inspect, terminal::notify)?
+            .renew(&self.lease, self.ttl)
     }
 }
 
 impl Release {
     pub fn execute(self, global: &Global) -> Result<()> {
-        Backend::for_leases(global, Purpose::Look, terminal::notify)?.release(&self.lease)
+        Backend::for_leases(global, Purpose::Inspect, terminal::notify)?.release(&self.lease)
     }
 }
 
@@ -108,7 +109,7 @@ fn mode(lease: &LeaseEntry) -> String {
 /// `None` for a lease that has no time limit, or is past it.
 fn time_left(lease: &LeaseEntry) -> Option<String> {
     let left = lease.expires?.duration_since(SystemTime::now()).ok()?;
-    Some(terminal::span(left))
+    Some(terminal::duration(left))
 }
 
 /// `gpu:2 (alice, uid 1000, pid 77, for 5m)`

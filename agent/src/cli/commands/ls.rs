@@ -33,7 +33,7 @@ pub struct Ls {
 impl Ls {
     pub fn execute(self, global: &Global) -> Result<()> {
         let purpose = if self.json {
-            Purpose::Look
+            Purpose::Inspect
         } else {
             Purpose::List
         };

@@ -28,7 +28,8 @@ pub struct Show {
 
 impl Show {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (backend, inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
+        let (backend, inventory) =
+            Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
         let report = backend.report(&inventory, &self.device)?;
         if self.json {
             terminal::print_json(&report)

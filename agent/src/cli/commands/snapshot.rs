@@ -26,7 +26,7 @@ impl Snapshot {
     pub fn execute(self, global: &Global) -> Result<()> {
         let machine = open_machine(global)?;
         let config = global.config_file().load()?;
-        let (inventory, probe_report) = scan_once(&machine, &config, Purpose::Look)?;
+        let (inventory, probe_report) = scan_once(&machine, &config, Purpose::Inspect)?;
 
         let gres_paths = [&gres_conf::USUAL_PATHS[..], &gres_conf::RARE_PATHS].concat();
         let mut tree = snapshot::capture(&machine.root, probe_report.as_ref(), &gres_paths);

@@ -92,19 +92,19 @@ impl<'a> LabelsByName<'a> {
             .0
             .entry(name.to_lowercase())
             .or_insert(Labels::One(label));
-        if labels.has_other_than(label) {
+        if labels.has_other_user(label) {
             *labels = Labels::Several;
         }
     }
 
     fn has_other_label(&self, name: &str, label: &str) -> bool {
         let labels = self.0.get(&name.to_lowercase());
-        labels.is_some_and(|labels| labels.has_other_than(label))
+        labels.is_some_and(|labels| labels.has_other_user(label))
     }
 }
 
 impl Labels<'_> {
-    fn has_other_than(self, label: &str) -> bool {
+    fn has_other_user(self, label: &str) -> bool {
         match self {
             Self::One(only) => !only.eq_ignore_ascii_case(label),
             Self::Several => true,

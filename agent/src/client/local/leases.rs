@@ -28,7 +28,7 @@ use crate::protocol::leases::LeaseRequest;
 
 /// How often a request is tried while other users keep choosing the same devices at the same
 /// moment.
-const MOST_TRIES: u32 = 40;
+const MAX_TRIES: u32 = 40;
 /// The pause before another try is up to this, times the number of tries so far.
 const BACK_OFF: Duration = Duration::from_millis(4);
 /// Up to this many waiters, each is checked for life at every request. In a longer queue, only
@@ -77,7 +77,7 @@ impl Local {
             };
         }
 
-        for tries in 1..=MOST_TRIES {
+        for tries in 1..=MAX_TRIES {
             let mut ledger = self.lock_ledger()?;
             let answer = self.try_lease(&mut ledger, request, caller, None);
             ledger.unlock()?;

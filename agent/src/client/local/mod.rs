@@ -112,7 +112,7 @@ impl Local {
     /// Completes a scan with the config, with what an agent has left, and with Slurm's jobs.
     pub(super) fn publish(&mut self, mut inventory: Inventory) {
         let mut sightings = match &self.absent_agent {
-            Some(agent) => agent.recall(&mut inventory, &self.config),
+            Some(agent) => agent.fill_unknown_from(&mut inventory, &self.config),
             None => Sightings::default(),
         };
         self.machine.configure(&mut inventory, &self.config, None);

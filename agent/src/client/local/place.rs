@@ -28,8 +28,8 @@ impl Place {
         let blockers = find_blockers(service, folder, &own)?;
 
         let ledger = service.ledger();
-        let has_twin = ledger.queue.twin_of(&own).is_some();
-        if !has_twin && !ledger.is_stuck(&own) {
+        let has_identical = ledger.queue.previous_identical(&own).is_some();
+        if !has_identical && !ledger.is_stuck(&own) {
             return Some(Self {
                 blockers,
                 is_first: true,
@@ -42,7 +42,11 @@ impl Place {
         Some(Self {
             blockers,
             is_first: false,
-            scan_factor: if has_twin { None } else { Some(scan_factor) },
+            scan_factor: if has_identical {
+                None
+            } else {
+                Some(scan_factor)
+            },
         })
     }
 
@@ -55,7 +59,7 @@ impl Place {
 /// If some of these have gone, they are taken out of the queue and the result is `None`.
 fn find_blockers(service: &mut LeaseService, folder: &Path, own: &Waiter) -> Option<Vec<Peer>> {
     let queue = &service.ledger().queue;
-    let waiters = match queue.twin_of(own) {
+    let waiters = match queue.previous_identical(own) {
         Some(twin) => vec![twin],
         None => queue.predecessors(own),
     };

@@ -113,7 +113,7 @@ impl Drop for Pending<'_> {
 
 /// Takes a lease's owner out of a refusal, if the peer may not know who that is.
 async fn hide_owner(failure: Failure, agent: &Agent, peer: Credentials, id: &str) -> Failure {
-    agent.viewer(Some(peer)).await.of_refusal(failure, id)
+    agent.viewer(Some(peer)).await.redact_refusal(failure, id)
 }
 
 /// The leases, and the requests that wait
@@ -179,6 +179,7 @@ pub(super) async fn take(
     let Granted {
         mut grant,
         new_lease,
+        ..
     } = pending.answer_by(deadline).await?;
 
     if let Err(error) = viewer.hide_in_grant(&mut grant, format) {

@@ -41,7 +41,7 @@ impl HealthKeeper {
     /// Whether an unchanged reading must still be judged: a device waits to recover, or the files
     /// have to be saved again.
     pub fn has_pending_work(&self) -> bool {
-        self.tracker.awaits_recovery() || self.store.is_behind()
+        self.tracker.awaits_recovery() || self.store.needs_save()
     }
 
     pub fn history(&self) -> History {

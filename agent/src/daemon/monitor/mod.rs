@@ -31,7 +31,7 @@ use crate::daemon::state::Agent;
 use crate::health::store::Store;
 use crate::machine::host::Machine;
 use crate::machine::probe_process::message::Message;
-use crate::machine::probe_process::sample_line::SampleLine;
+use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::machine::scanner::Scanner;
 use crate::protocol::recovery;
 
@@ -108,8 +108,8 @@ impl Monitor {
         Ok(monitor)
     }
 
-    pub fn sample_line(&self) -> Arc<SampleLine> {
-        self.scanner.sample_line()
+    pub fn sample_channel(&self) -> Arc<SampleChannel> {
+        self.scanner.sample_channel()
     }
 
     /// Acts on some inputs, publishes the result, and then answers them.
@@ -283,7 +283,7 @@ impl Monitor {
             self.schedule.round_failed(round, Instant::now(), interval);
         }
 
-        if self.health.has_pending_work() || self.publisher.holders.is_behind() {
+        if self.health.has_pending_work() || self.publisher.holders.needs_save() {
             self.schedule.mark_stale();
         }
     }

@@ -124,7 +124,7 @@ impl Writer {
 
     /// Has the next write save that the open leases have lasted until now.
     pub fn prepare_to_stop(&mut self, now: Moment) {
-        self.chronicle.saved.saw_leases(now.time);
+        self.chronicle.saved.note_leases_alive(now.time);
         self.must_save_holds = true;
     }
 
@@ -206,7 +206,7 @@ fn replay(log: &Log, last_saved: &Saved) -> Saved {
     if let Some(time) = newest
         && last_saved.position.is_some()
     {
-        open_holds.saw_leases(time);
+        open_holds.note_leases_alive(time);
     }
     open_holds
 }

@@ -55,7 +55,7 @@ impl Saved {
     }
 
     /// Notes that the open leases still existed at this time.
-    pub fn saw_leases(&mut self, time: SystemTime) {
+    pub fn note_leases_alive(&mut self, time: SystemTime) {
         for hold in self.holds.values_mut().filter(|hold| hold.is_lease()) {
             hold.last_seen = hold.last_seen.max(time);
         }

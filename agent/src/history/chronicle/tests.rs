@@ -155,7 +155,7 @@ fn after_a_kill_each_lease_has_one_beginning_and_one_end() {
     for record in written.concat() {
         saved.replay(record);
     }
-    saved.saw_leases(Moment::at(3).time);
+    saved.note_leases_alive(Moment::at(3).time);
 
     // The kill has lost the end of b and the beginnings of e and f. The processes of c and e have
     // exited since.

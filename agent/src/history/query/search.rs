@@ -133,7 +133,7 @@ impl<'a> Search<'a> {
 
         let record: Record = serde_json::from_slice(line).ok()?;
         // Hiding comes before matching, or else a search would give away what is hidden.
-        if let Some(record) = self.viewer.of_record(record)
+        if let Some(record) = self.viewer.redact_record(record)
             && self.filter.matches(&record)
         {
             self.answer.add(record, line);

@@ -45,7 +45,7 @@ pub enum Occasion {
     HandOver,
     /// A command with no agent only takes the records into account. They stay in the ledger that
     /// they are from.
-    Glance,
+    ReadOnly,
 }
 
 /// A lease on its way to another ledger.
@@ -152,7 +152,7 @@ impl Ledger {
         };
 
         let mut lost = Vec::new();
-        if adoption.occasion != Occasion::Glance {
+        if adoption.occasion != Occasion::ReadOnly {
             if !self.is_within_user_limits(adoption, &lease) {
                 return Adopted::default();
             }

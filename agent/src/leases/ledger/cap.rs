@@ -186,8 +186,14 @@ impl<'a> Cap<'a> {
         let context = availability.context;
         let ranks = context.gang().map_or(1, |gang| gang.local_size.get());
         let offers = availability.offers_when_idle();
-        let placements =
-            place::place_gang(context.inventory, &offers, request, context.wish(), ranks).ok()?;
+        let placements = place::place_gang(
+            context.inventory,
+            &offers,
+            request,
+            context.placement_options(),
+            ranks,
+        )
+        .ok()?;
 
         let holds = placements
             .iter()

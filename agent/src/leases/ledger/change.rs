@@ -40,5 +40,5 @@ pub struct Outcome {
     pub events: Vec<Event>,
     /// A new request has joined the end of the queue. That frees no device, so the other waiters
     /// need not be tried again.
-    pub only_queues: bool,
+    pub only_enqueued: bool,
 }

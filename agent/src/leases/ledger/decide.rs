@@ -14,7 +14,7 @@ use crate::leases::ledger::request::{Decision, Refused, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::Key;
 use crate::protocol::leases::LeaseState;
-use crate::protocol::limits::MOST_RANKS;
+use crate::protocol::limits::MAX_RANKS;
 
 pub const LEASES_PER_USER: usize = 2048;
 /// How many leases may lie one inside the other.
@@ -212,8 +212,8 @@ impl Ledger {
                 context.inventory,
                 &offers,
                 &request,
-                context.wish(),
-                MOST_RANKS as usize,
+                context.placement_options(),
+                MAX_RANKS as usize,
             ));
         }
         Ok(decision)

@@ -314,7 +314,7 @@ impl<'a> Member<'a> {
             ..
         } = *self;
         let inventory = availability.context.inventory;
-        let wish = availability.context.wish();
+        let wish = availability.context.placement_options();
         availability.try_place(request, |offers| {
             if rank.rank_cpus.is_empty() {
                 place::place_gang(inventory, offers, request, wish, rank.local_size.get())
@@ -375,8 +375,12 @@ impl<'a> Member<'a> {
 
         // If not even one rank can be placed, the placement of the gang will say why.
         let offers = self.availability.offers_when_idle();
-        let Ok(share) = place::place(context.inventory, &offers, self.request, context.wish())
-        else {
+        let Ok(share) = place::place(
+            context.inventory,
+            &offers,
+            self.request,
+            context.placement_options(),
+        ) else {
             return Ok(());
         };
         let per_rank = share.held.len();
@@ -397,7 +401,7 @@ impl<'a> Member<'a> {
                 context.inventory,
                 offers,
                 self.request,
-                context.wish(),
+                context.placement_options(),
                 ranks,
             )
         });
@@ -435,8 +439,12 @@ impl<'a> Member<'a> {
             return false;
         }
 
-        let Ok(share) = place::place(context.inventory, &offers, self.request, context.wish())
-        else {
+        let Ok(share) = place::place(
+            context.inventory,
+            &offers,
+            self.request,
+            context.placement_options(),
+        ) else {
             return false;
         };
         let taken = share

@@ -15,7 +15,12 @@ impl Availability<'_> {
     pub fn place_alone(&self, request: &Request) -> Result<Decision, Refused> {
         let context = self.context;
         let placement = self.try_place(request, |offers| {
-            place::place(context.inventory, offers, request, context.wish())
+            place::place(
+                context.inventory,
+                offers,
+                request,
+                context.placement_options(),
+            )
         })?;
         Ok(self.decision(request, placement))
     }

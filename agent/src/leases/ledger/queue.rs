@@ -145,7 +145,7 @@ impl Queue {
     }
 
     /// The nearest earlier waiter with the same request and limits.
-    pub fn twin_of(&self, waiter: &Waiter) -> Option<&Arc<Waiter>> {
+    pub fn previous_identical(&self, waiter: &Waiter) -> Option<&Arc<Waiter>> {
         let mut earlier = self.waiters.range(..waiter.number).map(|(_, other)| other);
         earlier.rfind(|other| other.request_digest == waiter.request_digest)
     }

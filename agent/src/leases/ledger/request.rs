@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use devagent_catalog::place::Wish;
+use devagent_catalog::place::PlacementOptions;
 use devagent_catalog::{Device, DeviceId, HolderKind, Inventory, Occupancy, Owner, Request};
 use itertools::Itertools;
 use serde_json::json;
@@ -99,8 +99,8 @@ impl<E: Into<Failure>> From<E> for Refused {
 }
 
 impl RequestContext<'_> {
-    pub(super) fn wish(&self) -> Wish<'_> {
-        Wish {
+    pub(super) fn placement_options(&self) -> PlacementOptions<'_> {
+        PlacementOptions {
             shared: self.sharing.is_shared(),
             near_cpus: self.request.near_cpus.as_ref(),
             include: &[],

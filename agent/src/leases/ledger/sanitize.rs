@@ -15,7 +15,7 @@ use crate::leases::ledger::lease::{
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::waiting::RECONNECT_TIMEOUT;
 use crate::protocol::leases::{BatchJob, LeaseState};
-use crate::protocol::limits::{FOREVER, MOST_RANKS, TEXT_LIMIT};
+use crate::protocol::limits::{FOREVER, MAX_RANKS, TEXT_LIMIT};
 
 impl Ledger {
     /// The lease, with nothing in it that its user could not have asked for. `None` if there is
@@ -33,7 +33,7 @@ impl Ledger {
 
         let seat = self.sanitize_seat(adoption, transfer);
         let is_reservation = lease.role == LeaseState::Reserved
-            && (seat.is_some() || adoption.occasion == Occasion::Glance);
+            && (seat.is_some() || adoption.occasion == Occasion::ReadOnly);
         if !lease.is_live() && !is_reservation {
             return None;
         }
@@ -101,7 +101,7 @@ impl Ledger {
     /// The lease's seat, if that is in one of the user's own gangs. The ledger must have the gang,
     /// or the lease must bring it along.
     fn sanitize_seat(&self, adoption: &Adoption<'_>, transfer: &Transfer) -> Option<Seat> {
-        if adoption.occasion == Occasion::Glance {
+        if adoption.occasion == Occasion::ReadOnly {
             return None;
         }
         let seat = transfer.lease.seat.as_ref()?;
@@ -181,7 +181,7 @@ impl Adoption<'_> {
 
     /// Whether a device's owner lets a lease of this job keep the device.
     fn may_keep(&self, device: &Device, lease: &Lease, job: Option<&BatchJob>) -> bool {
-        if self.occasion == Occasion::Glance || device.serves(Owner::Local) {
+        if self.occasion == Occasion::ReadOnly || device.serves(Owner::Local) {
             return true;
         }
         if is_owned_by_slurm(device) && job.is_some_and(BatchJob::is_slurm) {
@@ -198,7 +198,7 @@ impl Adoption<'_> {
     fn deadline_of(&self, lease: &Lease, process: &ProcessFacts) -> Option<Duration> {
         let max_ttl = if lease.role == LeaseState::Reserved {
             Some(RESERVATION_TIMEOUT)
-        } else if process.is_own || self.occasion == Occasion::Glance {
+        } else if process.is_own || self.occasion == Occasion::ReadOnly {
             None
         } else {
             self.policy.max_ttl
@@ -245,5 +245,5 @@ fn existing_units(device: &Device, units: &[u32]) -> Vec<u32> {
 fn is_within_gang_limits(gang: &Gang, served: &[u32]) -> bool {
     let ranks = gang.shares.len().max(served.len());
     let holds: usize = gang.shares.iter().map(Vec::len).sum();
-    ranks <= MOST_RANKS as usize && holds <= MAX_GANG_HOLDS
+    ranks <= MAX_RANKS as usize && holds <= MAX_GANG_HOLDS
 }

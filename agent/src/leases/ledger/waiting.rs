@@ -52,7 +52,7 @@ impl Ledger {
         };
 
         let mut outcome = Outcome {
-            only_queues: queued.is_none(),
+            only_enqueued: queued.is_none(),
             ..Outcome::default()
         };
         if queued.is_none_or(|queued| **queued != waiter) {

@@ -143,7 +143,7 @@ impl LeaseService {
         self.store
             .save_or_defer(&self.neighbours.own_changes(&outcome.changes));
         self.track(&outcome.changes);
-        if !outcome.only_queues {
+        if !outcome.only_enqueued {
             self.queue_generation += 1;
         }
         self.enforce();

@@ -19,8 +19,8 @@ use crate::protocol::leases::{BatchJob, TakenOver};
 
 /// How many of a user's leases may be bound to processes of another PID namespace. Finding such a
 /// process takes a walk of all of `/proc`, at each check.
-const MOST_FOREIGN_PROCESSES: usize = 16;
-const MOST_WAITERS: usize = 1024;
+const MAX_FOREIGN_PROCESSES: usize = 16;
+const MAX_WAITERS: usize = 1024;
 
 /// Gives the batch job that a process runs in.
 pub type JobOf = fn(u32) -> Option<BatchJob>;
@@ -33,7 +33,7 @@ impl LeaseService {
         let adoption = adoption(&published, uid, Occasion::Start);
         self.adopt_leases(&adoption, &ledger.transfers(), job_of);
 
-        for waiter in ledger.queue.from(0).take(MOST_WAITERS) {
+        for waiter in ledger.queue.from(0).take(MAX_WAITERS) {
             if waiter
                 .process
                 .is_some_and(|process| process.is_in_own_namespace() && process.is_alive())
@@ -99,7 +99,7 @@ impl LeaseService {
             let lease = &transfer.lease;
             if has_foreign_process(lease) {
                 foreign_count += 1;
-                if foreign_count > MOST_FOREIGN_PROCESSES {
+                if foreign_count > MAX_FOREIGN_PROCESSES {
                     continue;
                 }
             }
@@ -142,7 +142,7 @@ impl LeaseService {
         for transfer in ledger.transfers().iter().take(LEASES_PER_USER) {
             if has_foreign_process(&transfer.lease) {
                 foreign_count += 1;
-                if foreign_count > MOST_FOREIGN_PROCESSES {
+                if foreign_count > MAX_FOREIGN_PROCESSES {
                     continue;
                 }
             }
@@ -173,7 +173,7 @@ impl LeaseService {
             return;
         }
 
-        let adoption = adoption(&self.published, uid, Occasion::Glance);
+        let adoption = adoption(&self.published, uid, Occasion::ReadOnly);
         let adopted = self
             .ledger
             .adopt(&adoption, transfer, &ProcessFacts::default());

@@ -15,7 +15,7 @@ use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::device_files;
 use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::parent::{self, Follower, FollowerSettings};
-use crate::machine::probe_process::sample_line::SampleLine;
+use crate::machine::probe_process::sample_channel::SampleChannel;
 
 /// The report that a scan is given before NVML has been asked. `None` leaves the answer to a
 /// recording.
@@ -81,7 +81,7 @@ pub struct DriverWatch {
     follower: Option<Follower>,
     follower_started: Instant,
     deliver: Deliver,
-    pub sample_line: Arc<SampleLine>,
+    pub sample_channel: Arc<SampleChannel>,
     /// The last XID of each card.
     last_xids: BTreeMap<PciAddress, u32>,
     last_modprobe: Option<ModprobeAttempt>,
@@ -101,7 +101,7 @@ impl DriverWatch {
             follower: None,
             follower_started: Instant::now(),
             deliver,
-            sample_line: Arc::default(),
+            sample_channel: Arc::default(),
             last_xids: BTreeMap::new(),
             last_modprobe: None,
         }
@@ -157,7 +157,7 @@ impl DriverWatch {
         self.follower = Some(Follower::start(
             settings,
             self.deliver.clone(),
-            self.sample_line.clone(),
+            self.sample_channel.clone(),
         ));
         self.follower_started = Instant::now();
     }

@@ -4,4 +4,4 @@
 pub mod child;
 pub mod message;
 pub mod parent;
-pub mod sample_line;
+pub mod sample_channel;

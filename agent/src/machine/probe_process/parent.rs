@@ -15,7 +15,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
 
 use crate::machine::probe_process::message::{Deliver, Message};
-use crate::machine::probe_process::sample_line::SampleLine;
+use crate::machine::probe_process::sample_channel::SampleChannel;
 
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(20);
@@ -65,7 +65,7 @@ impl Follower {
     pub fn start(
         settings: FollowerSettings,
         deliver: Deliver,
-        sample_line: Arc<SampleLine>,
+        sample_channel: Arc<SampleChannel>,
     ) -> Self {
         let (sender, inputs) = mpsc::channel();
         let supervisor = Supervisor {
@@ -73,7 +73,7 @@ impl Follower {
             sender: sender.clone(),
             inputs,
             deliver,
-            sample_line,
+            sample_channel,
             retry_delays: retry_delays(),
         };
         let thread = thread::spawn(move || supervisor.run());
@@ -102,7 +102,7 @@ struct Supervisor {
     sender: Sender<Input>,
     inputs: Receiver<Input>,
     deliver: Deliver,
-    sample_line: Arc<SampleLine>,
+    sample_channel: Arc<SampleChannel>,
     retry_delays: ExponentialBackoff,
 }
 
@@ -123,7 +123,7 @@ impl Supervisor {
 
     /// Follows one child, and returns when the next may be started.
     fn supervise(&mut self, mut child: Child) -> ControlFlow<()> {
-        self.sample_line.connect(child.stdin.take());
+        self.sample_channel.connect(child.stdin.take());
         self.forward_messages(&mut child)?;
 
         let delay = self.next_retry_delay();
@@ -147,7 +147,9 @@ impl Supervisor {
 
             match message {
                 // Samples do not restart the timeout, since the reports may have stopped even so.
-                Message::Samples(number, samples) => self.sample_line.set_answer(number, samples),
+                Message::Samples(number, samples) => {
+                    self.sample_channel.set_answer(number, samples)
+                }
                 Message::Report(report) if report.status != NvmlStatus::Answered => {
                     kill(child);
                     (self.deliver)(Message::Report(report));

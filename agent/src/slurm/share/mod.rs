@@ -10,7 +10,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::time::Duration;
 
-use devagent_catalog::{Device, DeviceId, Inventory};
+use devagent_catalog::{Device, DeviceId, Inventory, Owner};
 use devagent_exporters::slurm::confines_every_name;
 use itertools::Itertools;
 
@@ -97,7 +97,7 @@ impl<'a> SlurmCaller<'a> {
             if named.iter().all(|gres| gres.device.is_none()) {
                 continue;
             }
-            match self.given(name, &named) {
+            match self.given(name, &named, Some(inventory)) {
                 Ok(Given::ByCgroup(places)) => {
                     own.extend(self.devices_in_cgroup(inventory, &named, &places, &mut share));
                 }
@@ -130,7 +130,7 @@ impl<'a> SlurmCaller<'a> {
 
         let listed = self.node.listed(&[]);
         for (name, named) in listed.iter().into_group_map_by(|gres| &gres.name) {
-            match self.given(name, &named) {
+            match self.given(name, &named, None) {
                 Ok(Given::ByCgroup(places) | Given::ByIndex(places)) if places.is_empty() => {}
                 _ => return false,
             }
@@ -147,12 +147,26 @@ impl<'a> SlurmCaller<'a> {
     }
 
     /// Takes the first source that knows. `named` are all the gres that have this name.
-    fn given(&self, name: &str, named: &[&Gres<'_>]) -> Result<Given> {
+    fn given(
+        &self,
+        name: &str,
+        named: &[&Gres<'_>],
+        inventory: Option<&Inventory>,
+    ) -> Result<Given> {
         let permitted = named
             .iter()
             .positions(|gres| !self.is_denied(gres))
             .collect_vec();
-        if permitted.len() < named.len() {
+        // A device that the agent has closed for a lease says nothing of the job's own cgroup.
+        let enforces_leases = inventory.is_some_and(|inventory| inventory.node.enforces_leases);
+        let has_cgroup = named.iter().enumerate().any(|(place, gres)| {
+            let is_local = gres
+                .device
+                .is_some_and(|device| device.policy.owner == Owner::Local);
+            let may_be_leased = enforces_leases && is_local;
+            !permitted.contains(&place) && !may_be_leased
+        });
+        if has_cgroup {
             return Ok(Given::ByCgroup(permitted));
         }
 

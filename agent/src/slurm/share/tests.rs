@@ -1,5 +1,3 @@
-use devagent_catalog::Owner;
-
 use super::*;
 use crate::slurm::testing::{ASK_JOB, Bench, NO_COMMANDS, Reply, job_json, variables};
 
@@ -44,6 +42,15 @@ fn a_cgroup_that_denies_something_wins_over_the_variables() {
     bench.deny_all_but(&["gpu2", "gpu5"]);
     assert_eq!(own(&bench, "SLURM_STEP_GPUS=0,1,2,3"), "gpu2 gpu5");
     assert_eq!(bench.host.take_commands(), NO_COMMANDS);
+}
+
+#[test]
+fn a_device_that_is_closed_for_a_lease_does_not_give_the_job_all_others() {
+    let mut bench = Bench::gpus();
+    bench.inventory.node.enforces_leases = true;
+    bench.inventory.devices[7].policy.owner = Owner::Local;
+    bench.deny_all_but(&["gpu0", "gpu1", "gpu2", "gpu3", "gpu4", "gpu5", "gpu6"]);
+    assert_eq!(own(&bench, "SLURM_STEP_GPUS=2"), "gpu2");
 }
 
 #[test]

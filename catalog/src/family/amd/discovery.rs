@@ -163,7 +163,7 @@ fn describe(scan: &Scan<'_>, topology: &Topology<'_>, function: &pci::Function<'
                 "it is divided into virtual functions",
             );
         } else {
-            card.set_health(pci::unclaimed(&card, &[DRIVER]));
+            card.set_health(pci::health_without_driver(&card, &[DRIVER]));
         }
         return vec![card];
     }
@@ -241,10 +241,10 @@ fn note_label_facts(root: &Root, directory: &Entry<'_>, modes: &PartitionModes, 
     let can_divide_compute = directory.join("available_compute_partition").exists();
     let can_divide_memory = directory.join("available_memory_partition").exists();
 
-    card.note_vendor_fact(labels::PARTITIONING, modes.profile());
-    card.note_vendor_fact(labels::SOURCE_VERSION, source_version);
-    card.note_vendor_fact(labels::CAN_DIVIDE_COMPUTE, Some(can_divide_compute));
-    card.note_vendor_fact(labels::CAN_DIVIDE_MEMORY, Some(can_divide_memory));
+    card.set_vendor_fact(labels::PARTITIONING, modes.profile());
+    card.set_vendor_fact(labels::SOURCE_VERSION, source_version);
+    card.set_vendor_fact(labels::CAN_DIVIDE_COMPUTE, Some(can_divide_compute));
+    card.set_vendor_fact(labels::CAN_DIVIDE_MEMORY, Some(can_divide_memory));
 }
 
 fn describe_partition(
@@ -273,8 +273,8 @@ fn describe_agent(root: &Root, agent: &Agent<'_>, device: &mut Device) {
     }
     device.uuid = agent.unique_id.map(|id| format!("GPU-{id:016x}"));
     device.memory_bytes = agent.memory_bytes();
-    device.note_vendor_fact(labels::SIMD_COUNT, agent.simd_count);
-    device.note_vendor_fact(labels::CU_COUNT, agent.compute_units());
+    device.set_vendor_fact(labels::SIMD_COUNT, agent.simd_count);
+    device.set_vendor_fact(labels::CU_COUNT, agent.compute_units());
 
     device.numbers.insert(Numbering::KfdNode, agent.node);
     if let Some(gpu_id) = agent.gpu_id() {

@@ -87,7 +87,7 @@ impl Rules for Amd {
         labels::node_labels(labelling)
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "amd.com/gpu".to_owned()
     }
 

@@ -76,7 +76,7 @@ impl Rules for Habana {
                 device.policy.extras.mounts.clone_from(&network_files);
             } else {
                 device.name = function.address.to_string();
-                device.set_health(pci::unclaimed(&device, &[DRIVER]));
+                device.set_health(pci::health_without_driver(&device, &[DRIVER]));
             }
             devices.push(device);
         }
@@ -119,7 +119,7 @@ impl Rules for Habana {
         labels::of(labelling)
     }
 
-    fn class(&self, device: &Device) -> String {
+    fn resource_name(&self, device: &Device) -> String {
         match device.architecture.as_deref() {
             Some(name) if !name.starts_with("gaudi") => format!("habana.ai/{name}"),
             _ => "habana.ai/gaudi".to_owned(),

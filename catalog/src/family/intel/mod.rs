@@ -72,7 +72,7 @@ impl Rules for Intel {
         SampleSource::OpenFiles
     }
 
-    fn class(&self, device: &Device) -> String {
+    fn resource_name(&self, device: &Device) -> String {
         match device.driver.as_deref() {
             Some("xe") => "gpu.intel.com/xe".to_owned(),
             _ => "gpu.intel.com/i915".to_owned(),
@@ -172,7 +172,7 @@ fn describe(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
     if has_driver && drm::attach(scan.root, &mut device, &function.directory.join("drm")) {
         describe_driven(scan, function, &mut device);
     } else if !device.is_set_aside() {
-        device.set_health(pci::unclaimed(&device, &DRIVERS));
+        device.set_health(pci::health_without_driver(&device, &DRIVERS));
     }
     device
 }

@@ -89,11 +89,11 @@ impl Rules for Neuron {
         SampleSource::OpenFiles
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "aws.amazon.com/neuron".to_owned()
     }
 
-    fn unit_class(&self) -> Option<&'static str> {
+    fn unit_resource_name(&self) -> Option<&'static str> {
         Some("aws.amazon.com/neuroncore")
     }
 
@@ -319,7 +319,7 @@ fn add_undriven(scan: &Scan<'_>, functions: &[Function<'_>], devices: &mut Vec<D
         if let Some(chip) = Chip::of(function) {
             chip.describe(&mut device);
         }
-        device.set_health(pci::unclaimed(&device, &[MODULE]));
+        device.set_health(pci::health_without_driver(&device, &[MODULE]));
         devices.push(device);
     }
 }

@@ -50,7 +50,7 @@ pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Devi
         return card;
     }
     if card.driver.as_deref() != Some(DRIVER) {
-        card.set_health(pci::unclaimed(&card, &[DRIVER]));
+        card.set_health(pci::health_without_driver(&card, &[DRIVER]));
         return card;
     }
     if card.driver_version.is_none() {
@@ -164,10 +164,10 @@ pub(super) fn merge_answer(card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
     card.vitals.live_links = live_links(gpu);
     card.vitals.slowdown = slowdown_cause(gpu).map(str::to_owned);
 
-    card.note_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());
-    card.note_vendor_fact(labels::CLIQUE, gpu.clique.as_ref());
+    card.set_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());
+    card.set_vendor_fact(labels::CLIQUE, gpu.clique.as_ref());
     if gpu.is_mig_capable {
-        card.note_vendor_fact(labels::MIG_CAPABLE, Some(true));
+        card.set_vendor_fact(labels::MIG_CAPABLE, Some(true));
     }
 }
 

@@ -266,5 +266,5 @@ fn health_as_far_as_checked(gpu: &NvmlGpu) -> Health {
     if gpu.links_down > 0 && gpu.links_lost.is_none() {
         unchecked.push(Check::Links);
     }
-    Health::healthy_but_for(unchecked)
+    Health::healthy_without_checks(unchecked)
 }

@@ -119,7 +119,7 @@ fn describe_instance(
     });
     device.numbers.insert(Numbering::GpuInstance, gi);
     device.numbers.insert(Numbering::ComputeInstance, ci);
-    device.note_vendor_fact(labels::MULTIPROCESSORS, instance.multiprocessors);
+    device.set_vendor_fact(labels::MULTIPROCESSORS, instance.multiprocessors);
 
     // Instances cannot use NVLink.
     device.links.clear();

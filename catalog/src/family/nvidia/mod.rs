@@ -98,7 +98,7 @@ impl Rules for Nvidia {
         labels::node_labels(labelling)
     }
 
-    fn class(&self, device: &Device) -> String {
+    fn resource_name(&self, device: &Device) -> String {
         if device.partition.is_none() {
             return "nvidia.com/gpu".to_owned();
         }

@@ -60,7 +60,7 @@ impl Rules for Slingshot {
         for function in scan.pci.network_functions(&devices, is_slingshot_card) {
             let mut device = scan.pci.undriven_nic(&SPEC, &function, Fabric::Slingshot);
             device.model = Some(MODEL.to_owned());
-            device.set_health(pci::unclaimed(&device, &[DRIVER]));
+            device.set_health(pci::health_without_driver(&device, &[DRIVER]));
             devices.push(device);
         }
         devices
@@ -134,7 +134,7 @@ impl Rules for Slingshot {
         vec![readings::sample(directory); devices.len()]
     }
 
-    fn class(&self, _device: &Device) -> String {
+    fn resource_name(&self, _device: &Device) -> String {
         "rdma/slingshot".to_owned()
     }
 

@@ -108,7 +108,7 @@ impl Rules for Verbs {
             .collect()
     }
 
-    fn class(&self, device: &Device) -> String {
+    fn resource_name(&self, device: &Device) -> String {
         match ports::fabric_of(device) {
             Some(Fabric::Efa) => "vpc.amazonaws.com/efa".to_owned(),
             Some(fabric) => format!("rdma/{}", text::words(&fabric.to_string()).join("")),

@@ -62,7 +62,7 @@ fn health(device: &Device, driver: &str) -> Health {
         let reason = format!("it has no RDMA device; it needs {module}");
         return Health::incomplete(reason, "that module has set it up");
     }
-    pci::unclaimed(device, &[driver])
+    pci::health_without_driver(device, &[driver])
 }
 
 /// The second module to which a driver leaves the RDMA device, if there is one.

@@ -290,7 +290,7 @@ fn last_address(link: &str) -> Option<PciAddress> {
 }
 
 /// Why a known device has none of the files that one of `drivers` would make.
-pub(crate) fn unclaimed(device: &Device, drivers: &[&str]) -> Health {
+pub(crate) fn health_without_driver(device: &Device, drivers: &[&str]) -> Health {
     let wanted = text::listed(drivers, "or");
     let clears = format!("{wanted} is bound to it");
 

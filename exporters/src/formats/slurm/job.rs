@@ -44,7 +44,7 @@ struct JsonJob {
 }
 
 /// The devices that a job has on `node`. `None` if the job is not in the report.
-pub fn indices_of_job(report: &str, job: u64, node: &str) -> Option<JobGres> {
+pub fn gres_of_job(report: &str, job: u64, node: &str) -> Option<JobGres> {
     if is_json(report) {
         let report: JsonReport = serde_json::from_str(report).ok()?;
         let job = report.jobs.into_iter().find(|other| other.job_id == job)?;
@@ -224,12 +224,9 @@ mod tests {
             {"job_id": 12, "nodes": "n2", "gres_detail": ["npu:1(IDX:5)"]}
         ]}"#;
         for report in [text, json] {
-            assert_eq!(
-                indices_of_job(report, 1, "n2").unwrap().indices,
-                npus([0, 1])
-            );
-            assert_eq!(indices_of_job(report, 12, "n2").unwrap().indices, npus([5]));
-            assert!(indices_of_job(report, 2, "n2").is_none());
+            assert_eq!(gres_of_job(report, 1, "n2").unwrap().indices, npus([0, 1]));
+            assert_eq!(gres_of_job(report, 12, "n2").unwrap().indices, npus([5]));
+            assert!(gres_of_job(report, 2, "n2").is_none());
         }
     }
 
@@ -265,15 +262,10 @@ mod tests {
         ]}"#;
         for report in [text, json] {
             assert_eq!(
-                indices_of_job(report, 1, "n1").unwrap().gpu_types,
+                gres_of_job(report, 1, "n1").unwrap().gpu_types,
                 ["a", "b", "c", "d"]
             );
-            assert!(
-                indices_of_job(report, 2, "n1")
-                    .unwrap()
-                    .gpu_types
-                    .is_empty()
-            );
+            assert!(gres_of_job(report, 2, "n1").unwrap().gpu_types.is_empty());
         }
     }
 }

@@ -3,7 +3,7 @@
 //! That list is needed because the kubelet's own list of what pods hold comes later, and leaves out
 //! init containers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -52,65 +52,71 @@ pub(super) async fn remove(spec_path: &Path) -> io::Result<()> {
 /// Reads what all prepared claims hold.
 #[derive(Default)]
 pub(super) struct HoldReader {
+    /// What each file had when it could last be read.
+    holds: BTreeMap<PathBuf, Vec<PodAllocation>>,
     /// The errors of the last read. The files are read at each poll, so only a new error is logged.
     last_errors: BTreeSet<String>,
 }
 
+/// Each file's holds, or why it cannot be read.
+type Files = Vec<(PathBuf, io::Result<Vec<PodAllocation>>)>;
+
 impl HoldReader {
-    /// The holds in a file that cannot be read are left out.
+    /// A file that cannot be read keeps its last holds. Only a file that has gone frees them.
     pub async fn read(&mut self, folder: &Path) -> Vec<PodAllocation> {
         let owned_folder = folder.to_owned();
-        let mut scan = Scan::default();
-        match blocking::run(move || Scan::of(&owned_folder)).await {
-            Ok(done) => scan = done,
-            Err(error) => scan.add_error(folder, &error),
-        }
+        let files = blocking::run(move || read_folder(&owned_folder)).await;
 
-        for error in scan.errors.difference(&self.last_errors) {
+        let errors = match files {
+            Ok(files) => self.update(files),
+            Err(error) => BTreeSet::from([describe(folder, &error)]),
+        };
+        for error in errors.difference(&self.last_errors) {
             tracing::warn!("{error}");
         }
-        self.last_errors = scan.errors;
-        scan.holds
+        self.last_errors = errors;
+        self.holds.values().flatten().cloned().collect()
+    }
+
+    /// Returns the errors.
+    fn update(&mut self, files: Files) -> BTreeSet<String> {
+        let mut earlier = std::mem::take(&mut self.holds);
+        let mut errors = BTreeSet::new();
+        for (path, result) in files {
+            let holds = match result {
+                Ok(holds) => holds,
+                // The claim was unprepared while the folder was being read.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                Err(error) => {
+                    errors.insert(describe(&path, &error));
+                    earlier.remove(&path).unwrap_or_default()
+                }
+            };
+            self.holds.insert(path, holds);
+        }
+        errors
     }
 }
 
-/// The outcome of one pass over the folder.
-#[derive(Default)]
-struct Scan {
-    holds: Vec<PodAllocation>,
-    errors: BTreeSet<String>,
+fn describe(path: &Path, error: &io::Error) -> String {
+    format!("cannot read what prepared claims hold from {path:?}: {error}")
 }
 
-impl Scan {
-    fn of(folder: &Path) -> io::Result<Self> {
-        let mut scan = Self::default();
-        for entry in folder.read_dir()? {
-            match entry {
-                Ok(entry) => scan.add_file(&entry.path()),
-                Err(error) => scan.add_error(folder, &error),
-            }
-        }
-        Ok(scan)
-    }
-
-    fn add_file(&mut self, path: &Path) {
-        if !is_holds_file(path) {
-            return;
-        }
-        match read_holds(path) {
-            Ok(holds) => self.holds.extend(holds),
-            Err(error) => self.add_error(path, &error),
+fn read_folder(folder: &Path) -> io::Result<Files> {
+    let entries = match folder.read_dir() {
+        // The folder is made with the first claim.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Files::new()),
+        result => result?,
+    };
+    let mut files = Files::new();
+    for entry in entries {
+        let path = entry?.path();
+        if is_holds_file(&path) {
+            let holds = read_holds(&path);
+            files.push((path, holds));
         }
     }
-
-    /// Absence is no error: the folder is made with the first claim, and a claim can be unprepared
-    /// while the folder is being read.
-    fn add_error(&mut self, path: &Path, error: &io::Error) {
-        if error.kind() != io::ErrorKind::NotFound {
-            let message = format!("cannot read what prepared claims hold from {path:?}: {error}");
-            self.errors.insert(message);
-        }
-    }
+    Ok(files)
 }
 
 fn is_holds_file(path: &Path) -> bool {
@@ -129,38 +135,32 @@ fn read_holds(path: &Path) -> io::Result<Vec<PodAllocation>> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_damaged_file_is_an_error_and_the_others_are_still_read() {
+    #[tokio::test]
+    async fn a_damaged_file_keeps_its_holds_until_it_is_removed() {
         let folder = tempfile::tempdir().unwrap();
         let holds = r#"[{"pod": "a/b", "resource": "devagent.io", "id": "gpu", "container": ""}]"#;
-        for (name, text) in [
-            ("devagent.io-claim_good.held", holds),
-            ("devagent.io-claim_damaged.held", "[{"),
-            ("devagent.io-claim_good.json", "{}"),
-            ("example.com-claim.held", "x"),
-        ] {
-            fs::write(folder.path().join(name), text).unwrap();
-        }
+        let claim = folder.path().join("devagent.io-claim_1.held");
+        fs::write(&claim, holds).unwrap();
+        fs::write(folder.path().join("devagent.io-claim_1.json"), "{}").unwrap();
+        fs::write(folder.path().join("example.com-claim.held"), "x").unwrap();
+        let mut reader = HoldReader::default();
+        assert_eq!(reader.read(folder.path()).await.len(), 1);
+        assert!(reader.last_errors.is_empty());
 
-        let scan = Scan::of(folder.path()).unwrap();
-        assert_eq!(scan.holds.len(), 1);
-        assert_eq!(scan.errors.len(), 1);
-        assert!(scan.errors.first().unwrap().contains("claim_damaged.held"));
+        fs::write(&claim, "[{").unwrap();
+        assert_eq!(reader.read(folder.path()).await.len(), 1);
+        assert!(reader.last_errors.first().unwrap().contains("claim_1.held"));
+
+        fs::remove_file(&claim).unwrap();
+        assert!(reader.read(folder.path()).await.is_empty());
     }
 
-    #[test]
-    fn a_missing_folder_is_no_error() {
+    #[tokio::test]
+    async fn a_missing_folder_is_no_error() {
         let folder = tempfile::tempdir().unwrap();
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .build()
-            .unwrap();
         let mut reader = HoldReader::default();
 
-        assert!(
-            runtime
-                .block_on(reader.read(&folder.path().join("cdi")))
-                .is_empty()
-        );
+        assert!(reader.read(&folder.path().join("cdi")).await.is_empty());
         assert!(reader.last_errors.is_empty());
     }
 }

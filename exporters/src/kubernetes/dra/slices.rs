@@ -92,12 +92,12 @@ impl SliceController<'_> {
                 Err(error) => {
                     self.api.reconnect_after(&error).await;
                     let problem = format!("cannot publish the ResourceSlices: {error}");
-                    source.complain(Part::Slices, Some(problem));
+                    source.set_problem(Part::Slices, Some(problem));
                     sleep(backoff.next_pause()).await;
                     continue;
                 }
             };
-            source.complain(Part::Slices, None);
+            source.set_problem(Part::Slices, None);
             backoff.reset();
             source.awaits(PUBLICATION_STEP, false);
 

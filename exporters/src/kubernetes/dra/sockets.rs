@@ -71,7 +71,7 @@ pub(super) async fn serve(driver: &Driver) {
                 "cannot make the DRA driver's sockets in {}: {error}",
                 kubelet_dir.display()
             );
-            source.complain(Part::Sockets, Some(problem));
+            source.set_problem(Part::Sockets, Some(problem));
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
@@ -91,7 +91,7 @@ async fn serve_once(driver: &Driver, kubelet_dir: &Path) -> io::Result<()> {
     let (dra_socket, dra_connections) = SocketFile::bind(dra_path).await?;
     let (registration_socket, registration_connections) =
         SocketFile::bind(registration_path).await?;
-    driver.source.complain(Part::Sockets, None);
+    driver.source.set_problem(Part::Sockets, None);
 
     let dra_server = Server::builder()
         .add_service(DraPluginServer::new(driver.clone()))

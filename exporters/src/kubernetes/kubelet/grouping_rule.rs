@@ -3,12 +3,12 @@
 use devagent_catalog::{Held, text};
 use itertools::Itertools;
 
-use crate::shared::resources::runtime_objection;
+use crate::shared::resources::broken_runtime_rule;
 
 /// Says how this set breaks a grouping rule, if it does.
 pub(crate) fn violation(held: &[Held<'_>]) -> Option<String> {
     if has_valid_units(held) {
-        return runtime_objection(held);
+        return broken_runtime_rule(held);
     }
 
     let cores = text::listed(held.iter().map(describe_units), "and");

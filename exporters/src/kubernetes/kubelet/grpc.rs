@@ -57,7 +57,7 @@ impl SocketFile {
 
     pub async fn exists(&self) -> bool {
         match &self.path {
-            Some(path) => blocking::exists(path).await,
+            Some(path) => matches!(tokio::fs::try_exists(path).await, Ok(true)),
             None => false,
         }
     }

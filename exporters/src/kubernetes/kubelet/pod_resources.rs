@@ -10,7 +10,6 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use crate::kubernetes::api_server::{ApiError, ApiServer};
-use crate::kubernetes::blocking;
 use crate::kubernetes::cause::root_cause;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::grpc::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
@@ -99,10 +98,10 @@ impl PodLister {
         if list.is_cut_off {
             let problem = "the kubelet has restarted while the API server is away, so its last \
                            pods keep their devices";
-            source.complain(Part::Pods, Some(problem.to_owned()));
+            source.set_problem(Part::Pods, Some(problem.to_owned()));
             self.last_poll = LastPoll::CutOff;
         } else {
-            source.complain(Part::Pods, None);
+            source.set_problem(Part::Pods, None);
             self.last_poll = LastPoll::Answered;
         }
         self.known.take(list);
@@ -113,11 +112,14 @@ impl PodLister {
             "cannot list the pods' devices at {}: {error}",
             self.socket.display()
         );
-        source.complain(Part::Pods, Some(problem));
+        source.set_problem(Part::Pods, Some(problem));
         self.client = None;
         self.last_poll = LastPoll::Unanswered;
 
-        if self.allocations().is_none() && !blocking::exists(&self.socket).await {
+        // A socket that the agent may not look for could still have a kubelet with pods behind it.
+        if self.allocations().is_none()
+            && matches!(tokio::fs::try_exists(&self.socket).await, Ok(false))
+        {
             self.known.assume_no_kubelet();
         }
     }

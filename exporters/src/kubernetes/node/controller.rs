@@ -122,7 +122,7 @@ impl<'a> NodeController<'a> {
             let requeue_after = match self.reconcile().await {
                 Ok(requeue_after) => {
                     backoff.reset();
-                    self.source.complain(Part::Labels, None);
+                    self.source.set_problem(Part::Labels, None);
                     requeue_after
                 }
                 Err(error) => {
@@ -143,7 +143,7 @@ impl<'a> NodeController<'a> {
     /// Reports a failed reconciliation if it matters, and returns how soon the next is due.
     fn handle_error(&mut self, error: &ApiError, backoff: &mut Backoff) -> Duration {
         if matches!(error, ApiError::Conflict(_)) {
-            self.source.complain(Part::Labels, None);
+            self.source.set_problem(Part::Labels, None);
             return backoff.next_pause();
         }
 
@@ -153,13 +153,13 @@ impl<'a> NodeController<'a> {
         );
         if has_no_access && !self.config_requires_access() {
             self.warn_of_access_once(error);
-            self.source.complain(Part::Labels, None);
+            self.source.set_problem(Part::Labels, None);
             return jittered(FORBIDDEN_RETRY);
         }
 
         let name = &self.api.node_name;
         let problem = format!("cannot label the Node {name}, or report on it: {error}");
-        self.source.complain(Part::Labels, Some(problem));
+        self.source.set_problem(Part::Labels, Some(problem));
         backoff.next_pause()
     }
 

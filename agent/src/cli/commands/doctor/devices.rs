@@ -133,7 +133,8 @@ fn check_occupancy(device: &Device) -> Vec<Finding> {
 /// holders to go.
 fn check_change_of_owner(device: &Device) -> Option<Finding> {
     let next_owner = device.policy.next_owner?;
-    let occupancy = Occupancy::of_joined(&Inventory::new(Node::default(), vec![device.clone()]));
+    let occupancy =
+        Occupancy::from_inventory(&Inventory::new(Node::default(), vec![device.clone()]));
     let old = blocking_holder(&occupancy, device, next_owner)?;
 
     let finding = match blocking_holder(&occupancy, device, device.policy.owner) {

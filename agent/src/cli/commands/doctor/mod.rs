@@ -38,7 +38,8 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn execute(self, global: &Global) -> Result<ExitCode> {
-        let (backend, inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
+        let (backend, inventory) =
+            Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
         if self.expect {
             let versions = if self.pin_versions {
                 Versions::Pinned

@@ -132,7 +132,7 @@ fn leave_out_held(
         return Ok(());
     }
 
-    let occupancy = Occupancy::of_joined(inventory);
+    let occupancy = Occupancy::from_inventory(inventory);
     let held = export::held_by_others(&devices, &occupancy, format, |holder| caller.is(holder))?;
     scope.keep(export::HELD_BY_OTHERS, |id| {
         held.iter().all(|device| device.id != *id)

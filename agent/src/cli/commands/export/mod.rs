@@ -97,9 +97,9 @@ impl Export {
 
     fn open_backend(&self, global: &Global) -> Result<(Backend, Inventory)> {
         if self.lease.is_none() {
-            return Backend::for_reading(global, Purpose::Look, terminal::notify);
+            return Backend::for_reading(global, Purpose::Inspect, terminal::notify);
         }
-        let backend = Backend::for_leases(global, Purpose::Look, terminal::notify)?;
+        let backend = Backend::for_leases(global, Purpose::Inspect, terminal::notify)?;
         let inventory = backend.devices()?;
         Ok((backend, inventory))
     }

@@ -11,7 +11,7 @@ use crate::cli::request::Requester;
 use crate::cli::terminal;
 use crate::cli::values::open_machine;
 use crate::confine::affinity;
-use crate::protocol::limits::MOST_RANKS;
+use crate::protocol::limits::MAX_RANKS;
 
 const THREADS: &str = "OMP_NUM_THREADS";
 /// `run` repeats here the value that it gives `OMP_NUM_THREADS`, so that an inner `run` knows that
@@ -51,9 +51,9 @@ pub(super) fn plan_without_devices(requester: &Requester<'_>) -> Result<Binding>
         return Err(Code::Usage
             .because("--bind needs to know how many ranks this node has; pass --local-size"));
     };
-    if size.get() > MOST_RANKS || rank >= size.get() {
+    if size.get() > MAX_RANKS || rank >= size.get() {
         return Err(Code::Usage.because(format!(
-            "cores can be divided among {MOST_RANKS} ranks, and this is local rank {rank} of {size}"
+            "cores can be divided among {MAX_RANKS} ranks, and this is local rank {rank} of {size}"
         )));
     }
 

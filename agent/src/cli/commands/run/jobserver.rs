@@ -18,7 +18,7 @@ use crate::cli::request::{self, RequestOptions, Requester};
 use crate::cli::terminal;
 use crate::client::backend::Backend;
 use crate::protocol::leases::LeaseRequest;
-use crate::protocol::limits::MOST_RANKS;
+use crate::protocol::limits::MAX_RANKS;
 
 /// How the pool is named to its clients. No one style suits both make 4.3 and ninja.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -84,9 +84,9 @@ pub(super) fn count_jobs(
         Err(failure) => return Err(failure),
     };
 
-    if jobs >= MOST_RANKS as usize {
+    if jobs >= MAX_RANKS as usize {
         return Err(Code::Usage.because(format!(
-            "this request fits {MOST_RANKS} times or more; ask for an accelerator, and share it \
+            "this request fits {MAX_RANKS} times or more; ask for an accelerator, and share it \
              only with --shared=N or --memory"
         )));
     }

@@ -30,7 +30,8 @@ type Units = BTreeMap<DeviceId, Vec<u32>>;
 
 /// Reports what the launcher has given a rank that has no lease.
 pub(super) fn print_inherited(requester: &Requester<'_>, cores: Option<&BoundCores>) -> Result<()> {
-    let (_, inventory) = Backend::for_reading(requester.global, Purpose::Look, terminal::notify)?;
+    let (_, inventory) =
+        Backend::for_reading(requester.global, Purpose::Inspect, terminal::notify)?;
     let devices = audit::inherited_devices(requester, &inventory)?;
     print_line(&requester.launcher.ranks, &devices, &Units::new(), cores)?;
 

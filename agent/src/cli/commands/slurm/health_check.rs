@@ -41,7 +41,7 @@ pub(super) fn health_check(global: &Global, variables: &Variables, dry_run: bool
 /// The check scans for itself only where there is no agent, and never because one does not answer.
 fn open_backend(global: &Global, variables: &Variables) -> Result<Backend> {
     if backend::find_agent(global)?.is_some() {
-        return Backend::for_leases(global, Purpose::Look, terminal::notify);
+        return Backend::for_leases(global, Purpose::Inspect, terminal::notify);
     }
 
     // A hook can find a gres.conf by way of its slurmd, where other commands would not.
@@ -50,7 +50,7 @@ fn open_backend(global: &Global, variables: &Variables) -> Result<Backend> {
         config.slurm.gres_conf =
             SlurmNode::find(global.root.as_deref(), None, None, variables).gres_path;
     }
-    Backend::local(global, config, Purpose::Look, terminal::notify)
+    Backend::local(global, config, Purpose::Inspect, terminal::notify)
 }
 
 fn describe(outcome: &Outcome, check: &HealthCheck<'_>) -> String {

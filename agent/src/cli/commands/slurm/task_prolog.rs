@@ -93,11 +93,11 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
 fn occupancy(global: &Global, backend: &Backend, inventory: &Inventory) -> Occupancy {
     if matches!(backend, Backend::Agent(_)) {
         match full_inventory(global) {
-            Ok(full) => return Occupancy::of_joined(&full),
+            Ok(full) => return Occupancy::from_inventory(&full),
             Err(failure) => tracing::debug!("the devices' leases are unknown: {failure}"),
         }
     }
-    Occupancy::of_joined(inventory)
+    Occupancy::from_inventory(inventory)
 }
 
 fn full_inventory(global: &Global) -> Result<Inventory> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use devagent_catalog::{HealthState, Kind, text};
+use devagent_catalog::{Kind, text};
 use itertools::Itertools;
 
 use crate::cli::{terminal, words};
@@ -87,7 +87,7 @@ pub(super) fn errors(device: &DeviceUsage) -> Option<u64> {
 }
 
 pub(super) fn is_unusable(device: &DeviceUsage) -> bool {
-    !matches!(device.state, HealthState::Healthy | HealthState::Unknown)
+    !device.state.is_usable()
 }
 
 pub(super) fn has_trespass(device: &DeviceUsage) -> bool {
@@ -124,7 +124,7 @@ pub(super) fn remarks(device: &DeviceUsage) -> Vec<String> {
         && !device.holders.is_empty()
     {
         let whole_minutes = Duration::from_secs(seconds / 60 * 60);
-        remarks.push(format!("idle {}", terminal::span(whole_minutes)));
+        remarks.push(format!("idle {}", terminal::duration(whole_minutes)));
     }
     remarks
 }
@@ -180,7 +180,7 @@ pub(super) fn nothing_to_show(idle: Option<Duration>) -> String {
     match idle {
         Some(idle) => format!(
             "No device has been held and idle for {}.",
-            terminal::span(idle)
+            terminal::duration(idle)
         ),
         None => "There is no device to show.".to_owned(),
     }

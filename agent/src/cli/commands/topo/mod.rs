@@ -40,7 +40,7 @@ impl Topo {
             return Err(Code::Usage.because(message));
         }
 
-        let (_, mut inventory) = Backend::for_reading(global, Purpose::Look, terminal::notify)?;
+        let (_, mut inventory) = Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
         Selector::narrow(&self.selectors, &mut inventory)?;
 
         let text = if self.svg || (!self.matrix && extension == "svg") {

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::kubernetes::kubelet::allocation::{PodAllocation, parse_unit};
 use crate::kubernetes::kubelet::plugin_devices::token::Token;
 use crate::kubernetes::source::{PodHold, PodReport, View};
-use crate::settings::kubernetes::{KubernetesSettings, MOST_TOKENS, NicPool};
+use crate::settings::kubernetes::{KubernetesSettings, MAX_TOKENS, NicPool};
 use crate::shared::resources::{Division, NIC_SLOTS};
 
 pub(super) struct Listing<'a> {
@@ -187,9 +187,9 @@ impl<'a> Listing<'a> {
         // The resource is registered even if it ends up with no tokens.
         let listed = self.resources.entry(resource.clone()).or_default().len();
         let (Division::Slots(count) | Division::Units(count)) = division;
-        if listed + count as usize > MOST_TOKENS as usize {
+        if listed + count as usize > MAX_TOKENS as usize {
             let why = format!(
-                "{resource} is withheld: its devices times slots would pass {MOST_TOKENS}; lower \
+                "{resource} is withheld: its devices times slots would pass {MAX_TOKENS}; lower \
                  `slots`"
             );
             self.report.withheld.push((device.id.clone(), why));
@@ -219,7 +219,7 @@ impl Pool {
     /// The pool has no NICs yet, and offers none of its tokens.
     fn new(config: &NicPool, first_nic: usize) -> Self {
         let slots = match config.slots {
-            Some(slots) => u32::from(slots.get()).min(MOST_TOKENS),
+            Some(slots) => u32::from(slots.get()).min(MAX_TOKENS),
             None => NIC_SLOTS,
         };
         Self {

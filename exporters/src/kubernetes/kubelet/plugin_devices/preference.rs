@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use devagent_catalog::place::{self, Offer, Units, Wish};
+use devagent_catalog::place::{self, Offer, PlacementOptions, Units};
 use devagent_catalog::{Device, DeviceId, Held, Request};
 use itertools::Itertools;
 
@@ -103,9 +103,9 @@ impl PluginDevices {
             });
         }
 
-        let wish = Wish {
+        let wish = PlacementOptions {
             include: required,
-            ..Wish::default()
+            ..PlacementOptions::default()
         };
         match place::place(inventory, &offers, request, wish) {
             Ok(placement) => placement.held,

@@ -298,7 +298,7 @@ pub fn is_vendor_domain(domain: &str, device: &Device) -> bool {
     // The label `gpu` says nothing about the vendor.
     let mut labels = domain.split('.').filter(|&label| label != "gpu");
     labels.any(|label| vendor.as_deref() == Some(label) || kind == label)
-        || device.class().split('/').next() == Some(domain)
+        || device.resource_name().split('/').next() == Some(domain)
 }
 
 /// `value` is a path or a CDI name.

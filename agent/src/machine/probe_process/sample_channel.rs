@@ -14,7 +14,7 @@ use crate::machine::probe_process::message::{SampleRequest, to_line};
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct SampleLine {
+pub struct SampleChannel {
     state: Mutex<State>,
     answered: Condvar,
 }
@@ -28,7 +28,7 @@ struct State {
     answer: Option<Vec<ProbedSample>>,
 }
 
-impl SampleLine {
+impl SampleChannel {
     pub(super) fn connect(&self, input: Option<ChildStdin>) {
         lock(&self.state).input = input.and_then(non_blocking);
     }

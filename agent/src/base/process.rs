@@ -16,6 +16,9 @@ use rustix::process::{Pid, test_kill_process};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+/// How often a process's variables are read while it is starting another program.
+const ENVIRON_TRIES: usize = 100;
+
 pub type Variables = HashMap<String, String>;
 
 /// The kernel gives its first PID namespace this inode.
@@ -180,14 +183,39 @@ pub fn name(pid: u32) -> Option<String> {
 /// The variables that a process started with. `None` if they cannot be read, as those of another
 /// user's process cannot.
 pub fn environment(pid: u32) -> Option<Variables> {
-    let text = read(pid, "environ").ok()?;
+    let bytes = read_whole_environ(pid)?;
     let mut variables = Variables::new();
-    for entry in text.split('\0') {
+    for entry in String::from_utf8_lossy(&bytes).split('\0') {
         if let Some((name, value)) = entry.split_once('=') {
             variables.insert(name.to_owned(), value.to_owned());
         }
     }
     Some(variables)
+}
+
+/// While a process is inside `execve`, its `environ` reads as empty or is cut short.
+fn read_whole_environ(pid: u32) -> Option<Vec<u8>> {
+    for _ in 0..ENVIRON_TRIES {
+        let bytes = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        if bytes.ends_with(b"\0") {
+            return Some(bytes);
+        }
+
+        let stat = stat(pid)?;
+        let end = stat.env_end?;
+        // A kernel thread or a zombie has no memory.
+        if stat.vsize == 0
+            || (end != 0 && end.saturating_sub(stat.env_start?) == bytes.len() as u64)
+        {
+            return Some(bytes);
+        }
+        if end == 0 {
+            // The kernel has yet to set the new program up.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    tracing::debug!("cannot read all variables of process {pid}");
+    None
 }
 
 pub fn own_environment() -> Variables {
@@ -421,6 +449,24 @@ fn mount_names_after(needle: &str, pid: u32) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn variables_are_found_while_a_process_starts_one_program_after_another() {
+        let script = r#"exec sh -c "$0" "$0""#;
+        let mut command = std::process::Command::new("sh");
+        let mut child = command
+            .args(["-c", script, script])
+            .env("MARK", "1")
+            .spawn()
+            .unwrap();
+
+        let has_mark =
+            |_: &i32| environment(child.id()).is_some_and(|all| all.contains_key("MARK"));
+        let found = (0..500).filter(has_mark).count();
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(found, 500);
+    }
 
     #[test]
     fn a_name_of_any_bytes_hides_no_other_fact() {

@@ -116,7 +116,7 @@ impl<'a> Heirs<'a> {
     /// The processes of a lease's user that have its id in their environment, oldest first.
     fn programs_under(&self, lease: &Lease) -> Vec<Process> {
         let pids = match few_pids_since_grant(lease) {
-            Some(pids) => group_by_lease(pids).remove(&lease.id),
+            Some(pids) => search(pids).remove(&lease.id),
             None => self
                 .programs
                 .get_or_init(all_by_lease)
@@ -172,7 +172,22 @@ fn few_pids_since_grant(lease: &Lease) -> Option<RangeInclusive<u32>> {
 }
 
 fn all_by_lease() -> HashMap<String, Vec<u32>> {
-    process::all().map(group_by_lease).unwrap_or_default()
+    process::all().map(search).unwrap_or_default()
+}
+
+/// Searches these processes, and then those that have started meanwhile. A program that makes
+/// itself a daemon hands over to a new process and exits, which it may do during the search.
+fn search(pids: impl Iterator<Item = u32>) -> HashMap<String, Vec<u32>> {
+    let before = process::newest();
+    let mut programs = group_by_lease(pids);
+
+    if let (Some(before), Some(after)) = (before, process::newest()) {
+        let newcomers = (before + 1..=after).take(FEW_PIDS as usize);
+        for (lease, pids) in group_by_lease(newcomers) {
+            programs.entry(lease).or_default().extend(pids);
+        }
+    }
+    programs
 }
 
 /// The processes among these that run under each lease.

@@ -26,13 +26,9 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
     if !old.is_file() {
         return fs::write(path, content);
     }
-    write_and_rename(
-        &path.canonicalize()?,
-        content,
-        old.mode(),
-        Some(&old),
-        durability,
-    )
+    // The file may have been removed just now.
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    write_and_rename(&target, content, old.mode(), Some(&old), durability)
 }
 
 /// Replaces a file without following a link. This is for a folder such as `/tmp`, where another

@@ -250,6 +250,18 @@ fn a_link_that_goes_down_is_a_fault() {
 }
 
 #[test]
+fn the_log_names_a_gpu_whose_xids_cannot_be_watched() {
+    let mut node = machine(FAST);
+    node.write("nvml/deaf0", "");
+    let agent = node.serve();
+    let address = node.device("gpu0")["pci"].clone();
+    agent.wait_to_say(&format!(
+        "the XIDs of GPU {} are not watched",
+        address.as_str().unwrap()
+    ));
+}
+
+#[test]
 fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one() {
     let (mut node, agent) = serve(&format!("{FAST}xid = {{ 74 = 'ignore' }}\n"));
     for event in [

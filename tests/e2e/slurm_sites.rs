@@ -99,7 +99,7 @@ fn a_mig_job_gets_its_uuid_and_a_dropped_variable_loses_no_job() {
         // All seven include the partitions, which this job has not named.
         assert_has(
             &rig.ok("srun --gres=gpu:7 true"),
-            &["has got a partition", "--gres=gpu:a100:N"],
+            &["has got partitions of GPUs", "--gres=gpu:a100:N"],
         );
         // As Flux does for the programs that it starts.
         node.write(

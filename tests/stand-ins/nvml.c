@@ -16,6 +16,7 @@
  *   mute, stall             the readings are refused, or never come
  *   gpm                     the GPUs have GPM, by which each GPU instance is busy for 10 times its id in percent
  *   xid                     holds "GPU XID INSTANCE"; delivered once. XID 0 is a double-bit ECC event
+ *   deafN                   GPU N cannot be registered for events
  *   open                    holds a device node, on which nvmlInit must get as far as an ioctl
  * It writes its own process id to `pid`, and makes `sampledN` when the power of GPU N is read.
  */
@@ -229,7 +230,7 @@ int nvmlDeviceGetAttributes_v2(Device *device, Attributes *attributes) {
 int nvmlEventSetCreate(void **set) { return *set = cards, OK; }
 int nvmlEventSetFree(void *set) { return OK; }
 int nvmlDeviceGetSupportedEventTypes(Device *device, u64 *types) { return *types = 0x2 | 0x8, OK; }
-int nvmlDeviceRegisterEvents(Device *device, u64 types, void *set) { return OK; }
+int nvmlDeviceRegisterEvents(Device *device, u64 types, void *set) { return has("deaf", device->gpu) ? LOST : OK; }
 
 /* It sleeps until the folder changes, since the real call costs nothing while it waits. */
 int nvmlEventSetWait_v2(void *set, Event *event, unsigned timeout) {

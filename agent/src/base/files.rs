@@ -60,23 +60,14 @@ fn read_plain_file(path: &Path, uid: u32, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// A folder's entries, as far as they can be read. What cannot be read is logged.
-pub fn list_folder(folder: &Path) -> Vec<DirEntry> {
-    let listing = match fs::read_dir(folder) {
-        Ok(listing) => listing,
-        Err(error) => {
-            tracing::debug!("cannot list {folder:?}: {error}");
-            return Vec::new();
-        }
-    };
-
-    let mut entries = Vec::new();
-    for entry in listing {
-        match entry {
-            Ok(entry) => entries.push(entry),
-            Err(error) => tracing::debug!("cannot list all of {folder:?}: {error}"),
-        }
-    }
-    entries
+pub fn list_folder(folder: &Path) -> impl Iterator<Item = DirEntry> {
+    let listing = fs::read_dir(folder)
+        .inspect_err(|error| tracing::debug!("cannot list {folder:?}: {error}"));
+    listing.into_iter().flatten().filter_map(move |entry| {
+        entry
+            .inspect_err(|error| tracing::debug!("cannot list all of {folder:?}: {error}"))
+            .ok()
+    })
 }
 
 /// Sets the mode of a file, if there is one.

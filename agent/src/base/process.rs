@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
@@ -18,6 +18,8 @@ use serde::{Deserialize, Serialize};
 
 /// How often a process's variables are read while it is starting another program.
 const ENVIRON_TRIES: usize = 100;
+/// The variables are read in one call, since an `execve` between two calls would cut them short.
+const ENVIRON_BUFFER: usize = 120 << 10;
 
 pub type Variables = HashMap<String, String>;
 
@@ -183,39 +185,36 @@ pub fn name(pid: u32) -> Option<String> {
 /// The variables that a process started with. `None` if they cannot be read, as those of another
 /// user's process cannot.
 pub fn environment(pid: u32) -> Option<Variables> {
-    let bytes = read_whole_environ(pid)?;
+    for _ in 0..ENVIRON_TRIES {
+        let file = fs::File::open(format!("/proc/{pid}/environ")).ok()?;
+        let mut reader = BufReader::with_capacity(ENVIRON_BUFFER, file);
+        if !reader.fill_buf().ok()?.is_empty() {
+            return parse_environ(reader).ok();
+        }
+
+        // The file also reads as empty while the process is inside `execve`.
+        let stat = stat(pid)?;
+        let is_kernel_thread_or_zombie = stat.vsize == 0;
+        let is_loading_program = stat.startcode == 0;
+        if is_kernel_thread_or_zombie {
+            break;
+        } else if is_loading_program {
+            std::thread::sleep(Duration::from_millis(1));
+        } else if stat.env_start == stat.env_end {
+            break;
+        }
+    }
+    Some(Variables::new())
+}
+
+fn parse_environ(reader: impl BufRead) -> io::Result<Variables> {
     let mut variables = Variables::new();
-    for entry in String::from_utf8_lossy(&bytes).split('\0') {
-        if let Some((name, value)) = entry.split_once('=') {
+    for entry in reader.split(0) {
+        if let Some((name, value)) = String::from_utf8_lossy(&entry?).split_once('=') {
             variables.insert(name.to_owned(), value.to_owned());
         }
     }
-    Some(variables)
-}
-
-/// While a process is inside `execve`, its `environ` reads as empty or is cut short.
-fn read_whole_environ(pid: u32) -> Option<Vec<u8>> {
-    for _ in 0..ENVIRON_TRIES {
-        let bytes = fs::read(format!("/proc/{pid}/environ")).ok()?;
-        if bytes.ends_with(b"\0") {
-            return Some(bytes);
-        }
-
-        let stat = stat(pid)?;
-        let end = stat.env_end?;
-        // A kernel thread or a zombie has no memory.
-        if stat.vsize == 0
-            || (end != 0 && end.saturating_sub(stat.env_start?) == bytes.len() as u64)
-        {
-            return Some(bytes);
-        }
-        if end == 0 {
-            // The kernel has yet to set the new program up.
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    }
-    tracing::debug!("cannot read all variables of process {pid}");
-    None
+    Ok(variables)
 }
 
 pub fn own_environment() -> Variables {

@@ -116,7 +116,7 @@ impl<'a> Heirs<'a> {
     /// The processes of a lease's user that have its id in their environment, oldest first.
     fn programs_under(&self, lease: &Lease) -> Vec<Process> {
         let pids = match few_pids_since_grant(lease) {
-            Some(pids) => search(pids).remove(&lease.id),
+            Some(pids) => search(pids.clone(), Some(*pids.end())).remove(&lease.id),
             None => self
                 .programs
                 .get_or_init(all_by_lease)
@@ -172,16 +172,16 @@ fn few_pids_since_grant(lease: &Lease) -> Option<RangeInclusive<u32>> {
 }
 
 fn all_by_lease() -> HashMap<String, Vec<u32>> {
-    process::all().map(search).unwrap_or_default()
+    let newest = process::newest();
+    search(process::all().into_iter().flatten(), newest)
 }
 
-/// Searches these processes, and then those that have started meanwhile. A program that makes
+/// Searches these processes, and then those that have started after `newest`. A program that makes
 /// itself a daemon hands over to a new process and exits, which it may do during the search.
-fn search(pids: impl Iterator<Item = u32>) -> HashMap<String, Vec<u32>> {
-    let before = process::newest();
+fn search(pids: impl Iterator<Item = u32>, newest: Option<u32>) -> HashMap<String, Vec<u32>> {
     let mut programs = group_by_lease(pids);
 
-    if let (Some(before), Some(after)) = (before, process::newest()) {
+    if let (Some(before), Some(after)) = (newest, process::newest()) {
         let newcomers = (before + 1..=after).take(FEW_PIDS as usize);
         for (lease, pids) in group_by_lease(newcomers) {
             programs.entry(lease).or_default().extend(pids);

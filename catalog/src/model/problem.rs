@@ -28,7 +28,6 @@ pub struct Problem {
     Serialize,
     Deserialize,
     strum::Display,
-    strum::EnumString,
     ToSchema,
 )]
 #[serde(rename_all = "snake_case")]

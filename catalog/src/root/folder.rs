@@ -107,7 +107,7 @@ impl Folder {
 
     pub fn head(&self, path: &str, count: usize) -> io::Result<Vec<u8>> {
         let file = File::from(self.open_at(path, OFlags::NOCTTY)?);
-        let mut bytes = Vec::with_capacity(count);
+        let mut bytes = Vec::with_capacity(count.min(4096));
         file.take(count as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
     }

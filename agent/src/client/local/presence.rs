@@ -5,7 +5,7 @@
 //! passed over. Polling would not do: hundreds of waiters must then poll so rarely that the queue
 //! moves slowly, unless each one also tracks its distance from the front.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -64,10 +64,11 @@ impl Presence {
     /// Replaces the pipe. A waiter that has lost its place comes back behind those that watch it,
     /// and without this each would wait for the other.
     pub fn wake_followers(&mut self) -> Result<()> {
-        if self.is_removed() {
-            return Ok(());
+        match fs::remove_file(&self.path) {
+            // `devagent release` has ended this wait, which a new pipe would undo.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            result => result.map_err(cannot("remove", &self.path))?,
         }
-        files::remove(&self.path)?;
         self.pipe = make_pipe(&self.path)?;
         Ok(())
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{ACCEPT, CONTENT_TYPE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
 use strum::IntoEnumIterator;
@@ -15,7 +15,7 @@ use crate::base::failure::{Code, Failure, Result};
 use crate::base::sync::lock;
 use crate::daemon::api::extract::{Body, Client, Operator, State};
 use crate::daemon::input::Input;
-use crate::daemon::metrics as exposition;
+use crate::daemon::metrics::{self as exposition, CounterTypes};
 use crate::protocol::agent::{
     ChangeKind, ChangeNotice, Feature, PauseRequest, Status, own_instance,
 };
@@ -105,7 +105,11 @@ pub(super) async fn resume(agent: State, _: Operator) -> Result<StatusCode> {
     responses((status = 200, description = "Done", body = String,
                content_type = "application/openmetrics-text"))
 )]
-pub(super) async fn metrics(agent: State, Client(client): Client) -> Result<impl IntoResponse> {
+pub(super) async fn metrics(
+    agent: State,
+    Client(client): Client,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
     let is_on_network = client.peer.is_none();
     let viewer = if is_on_network && agent.config().metrics.name_holders {
         Viewer::Everything
@@ -115,7 +119,11 @@ pub(super) async fn metrics(agent: State, Client(client): Client) -> Result<impl
 
     let _turn = client.account.turn().await?;
     let holdings = agent.fresh_holdings().await;
-    let text = exposition::render(&agent, &holdings, viewer)?;
+    let counter_types = match headers.get(ACCEPT).map(HeaderValue::to_str) {
+        Some(Ok(accepted)) if accepted.contains("openmetrics") => CounterTypes::Stated,
+        _ => CounterTypes::LeftOut,
+    };
+    let text = exposition::render(&agent, &holdings, viewer, counter_types)?;
     Ok(([(CONTENT_TYPE, exposition::CONTENT_TYPE)], text))
 }
 

@@ -155,6 +155,7 @@ fn holder_labels(device: &Device, holder: &Holder) -> Labels {
 mod tests {
     use super::*;
     use crate::base::testing::inventory_of;
+    use crate::daemon::metrics::CounterTypes;
 
     #[test]
     fn a_users_leases_share_one_series_and_a_pod_and_a_job_are_named() {
@@ -172,7 +173,7 @@ mod tests {
 
         let mut scrape = Scrape::default();
         add_holders(&mut scrape, &inventory.devices[..1]);
-        let text = scrape.into_text().unwrap();
+        let text = scrape.into_text(CounterTypes::Stated).unwrap();
         let series = text
             .lines()
             .filter(|line| line.starts_with("devagent_device_holder_info"))

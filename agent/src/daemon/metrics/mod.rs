@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering;
 use devagent_catalog::{Inventory, Samples};
 use prometheus_client::metrics::MetricType;
 
+pub(super) use self::scrape::CounterTypes;
 use self::scrape::Scrape;
 use crate::base::failure::Result;
 use crate::base::sync::lock;
@@ -21,7 +22,12 @@ use crate::protocol::privacy::Viewer;
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) fn render(agent: &Agent, holdings: &Holdings, viewer: Viewer) -> Result<String> {
+pub(super) fn render(
+    agent: &Agent,
+    holdings: &Holdings,
+    viewer: Viewer,
+    counter_types: CounterTypes,
+) -> Result<String> {
     let config = agent.config();
     let last_readings = agent.demand.last(config.telemetry.interval.0);
     let mut inventory = holdings.devices(&agent.published().inventory);
@@ -37,7 +43,7 @@ pub(super) fn render(agent: &Agent, holdings: &Holdings, viewer: Viewer) -> Resu
 
     let usage = last_readings.usage(inventory, |_| &[], false, Moment::now());
     readings::add(&mut scrape, &usage.devices);
-    scrape.into_text()
+    scrape.into_text(counter_types)
 }
 
 fn add_build_info(scrape: &mut Scrape, agent: &Agent) {

@@ -12,6 +12,14 @@ use crate::base::failure::{Code, Result};
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
+/// OpenMetrics and Prometheus's older format agree on all but a counter's `# TYPE` line.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::daemon) enum CounterTypes {
+    Stated,
+    /// Readers of both formats then take the text, as `promtool check metrics` must.
+    LeftOut,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Scrape {
     metrics: Vec<Metric>,
@@ -46,13 +54,30 @@ impl Scrape {
         self.metric(MetricType::Counter, format!("devagent_{name}"), help)
     }
 
-    pub fn into_text(self) -> Result<String> {
+    pub fn into_text(self, counter_types: CounterTypes) -> Result<String> {
+        let counters = self
+            .metrics
+            .iter()
+            .filter(|metric| matches!(metric.kind, MetricType::Counter));
+        let counters: Vec<String> = counters.map(|counter| counter.name.clone()).collect();
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self));
 
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry)
             .map_err(|error| Code::Failed.because(error))?;
+
+        if counter_types == CounterTypes::LeftOut {
+            for name in counters {
+                text = text
+                    .replacen(&format!("# TYPE {name} counter\n"), "", 1)
+                    .replacen(
+                        &format!("# HELP {name} "),
+                        &format!("# HELP {name}_total "),
+                        1,
+                    );
+            }
+        }
         Ok(text)
     }
 }
@@ -144,7 +169,7 @@ mod tests {
             .gauge("busy", "Busy")
             .add(vec![("device", "gpu0".to_owned())], 0.5);
 
-        let text = scrape.into_text().unwrap();
+        let text = scrape.into_text(CounterTypes::Stated).unwrap();
         let series: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
         assert_eq!(
             series,
@@ -157,11 +182,26 @@ mod tests {
     }
 
     #[test]
+    fn a_counter_without_its_type_has_its_help_under_the_name_of_its_series() {
+        let mut scrape = Scrape::default();
+        scrape.counter("scans", "Scans").add_unlabelled(3.0);
+        assert_eq!(
+            scrape.into_text(CounterTypes::LeftOut).unwrap(),
+            "# HELP devagent_scans_total Scans\ndevagent_scans_total 3\n# EOF\n"
+        );
+    }
+
+    #[test]
     fn a_label_cannot_send_an_escape_sequence_to_a_terminal() {
         let mut scrape = Scrape::default();
         scrape
             .gauge("info", "Info")
             .add(vec![("model", "\u{1b}[2J".to_owned())], 1.0);
-        assert!(!scrape.into_text().unwrap().contains('\u{1b}'));
+        assert!(
+            !scrape
+                .into_text(CounterTypes::Stated)
+                .unwrap()
+                .contains('\u{1b}')
+        );
     }
 }

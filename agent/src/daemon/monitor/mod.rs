@@ -182,6 +182,7 @@ impl Monitor {
                 }
             }
             Message::Fault(fault) => self.handle_fault(fault),
+            Message::Warning(warning) => self.scanner.driver.warn_once(warning),
             // The probe's supervisor hands these to the sampler.
             Message::Samples(..) => {}
         }

@@ -102,8 +102,10 @@ struct SavedJob {
 impl From<SavedJob> for TakenIn {
     fn from(saved: SavedJob) -> Self {
         let is_unbound = saved.job.is_some();
-        let job = if let Some(SlurmJob { uid, job }) = saved.slurm_job {
-            Job::new(Some(job), uid, true)
+        let job = if let Some(slurm_job) = saved.slurm_job
+            && slurm_job.job.is_slurm()
+        {
+            Job::Slurm(slurm_job)
         } else if let Some(job) = saved.job.or(saved.taken_in) {
             Job::Named(job)
         } else {

@@ -1,13 +1,13 @@
 //! Decides when NVML is asked and when the driver's device files are made, and keeps NVML's last
 //! report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
-use devagent_catalog::{Fault, FaultCode, Inventory, PciAddress, Problem, nvidia};
+use devagent_catalog::{Fault, FaultCode, Inventory, PciAddress, Problem, nvidia, text};
 
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
@@ -84,6 +84,7 @@ pub struct DriverWatch {
     pub sample_channel: Arc<SampleChannel>,
     /// The last XID of each card.
     last_xids: BTreeMap<PciAddress, u32>,
+    logged_warnings: BTreeSet<String>,
     last_modprobe: Option<ModprobeAttempt>,
 }
 
@@ -103,7 +104,16 @@ impl DriverWatch {
             deliver,
             sample_channel: Arc::default(),
             last_xids: BTreeMap::new(),
+            logged_warnings: BTreeSet::new(),
             last_modprobe: None,
+        }
+    }
+
+    /// The child repeats a warning in every round, and so does each child that replaces it.
+    pub fn warn_once(&mut self, warning: String) {
+        if !self.logged_warnings.contains(&warning) {
+            tracing::warn!("{}", text::printable(&warning));
+            self.logged_warnings.insert(warning);
         }
     }
 

@@ -45,6 +45,9 @@ pub fn run(library: Option<&Path>, interval: Option<Duration>, print: Print) -> 
     loop {
         nvml.watch();
         send(print, &Message::Report(nvml.report()))?;
+        for warning in nvml.take_warnings() {
+            send(print, &Message::Warning(warning))?;
+        }
         send_faults_until(Instant::now() + interval, &mut nvml, print)?;
     }
 }

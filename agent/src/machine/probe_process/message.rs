@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 pub enum Message {
     Report(NvmlReport),
     Fault(Fault),
+    /// A line for the parent's log. The child has none, since a stalled reader must not stop it.
+    Warning(String),
     /// The answer to the request with this number.
     Samples(u64, Vec<ProbedSample>),
 }

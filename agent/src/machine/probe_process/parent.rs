@@ -230,10 +230,6 @@ fn child_command(library: Option<&Path>, interval: Option<Duration>) -> Command 
     }
     if let Some(interval) = interval {
         command.arg(format!("--every={}", interval.as_secs_f64()));
-        // Where this process has a log, the child warns there of XIDs that it cannot watch.
-        if tracing::enabled!(tracing::Level::WARN) {
-            command.arg("--log-level=warn");
-        }
     }
     command.stdin(Stdio::piped()).stdout(Stdio::piped());
     command

@@ -16,6 +16,7 @@ use itertools::Itertools;
 
 use crate::base::failure::Failure;
 use crate::base::process::Variables;
+use crate::config::launcher::FIRST_RESERVED_STEP;
 use crate::slurm::faults;
 use crate::slurm::node::SLURMD_NODENAME;
 use crate::slurm::share::{SET_BY_PROLOG, SlurmCaller, set_by_prolog};
@@ -162,7 +163,9 @@ impl<'a> Task<'a> {
         if let Some(message) = self.shared_devices(devices) {
             warnings.push(message);
         }
-        if let Some(message) = partitions::warning(self.caller, self.inventory, devices) {
+        if !self.is_later_step()
+            && let Some(message) = partitions::warning(self.caller, self.inventory, devices)
+        {
             warnings.push(message);
         }
         if let Some(error) = self.slurm_error {
@@ -174,6 +177,16 @@ impl<'a> Task<'a> {
             warnings.push(format!("{failure}; the defaults are used instead"));
         }
         warnings
+    }
+
+    /// What holds for the whole job is said once, so that a thousand steps ask the controller no
+    /// more than one.
+    fn is_later_step(&self) -> bool {
+        let Some(step) = self.caller.variables.get("SLURM_STEP_ID") else {
+            return false;
+        };
+        step.parse()
+            .is_ok_and(|step: u32| (1..FIRST_RESERVED_STEP).contains(&step))
     }
 
     /// A job gets a device that is held under another owner if an operator resumes a contested node

@@ -32,11 +32,14 @@ pub(super) fn warning(
     }
 
     let named = named_types(caller)?;
-    partitions.retain(|gpu| {
-        !named
-            .iter()
-            .any(|named| named.eq_ignore_ascii_case(&gpu.gres_type))
-    });
+    // Such a job has its cards, and has the partitions only because it has the whole node.
+    if card_types
+        .iter()
+        .any(|card_type| is_among(card_type, named))
+    {
+        return None;
+    }
+    partitions.retain(|gpu| !is_among(&gpu.gres_type, named));
     if partitions.is_empty() {
         return None;
     }
@@ -58,6 +61,12 @@ pub(super) fn warning(
     Some(format!(
         "this job has got {what} ({types}); for N whole cards, ask for {options}"
     ))
+}
+
+fn is_among(gres_type: &str, types: &[String]) -> bool {
+    types
+        .iter()
+        .any(|other| other.eq_ignore_ascii_case(gres_type))
 }
 
 fn typed_gpus<'a>(caller: &SlurmCaller<'_>, inventory: &'a Inventory) -> Vec<TypedGpu<'a>> {

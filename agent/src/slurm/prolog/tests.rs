@@ -247,8 +247,18 @@ fn a_job_is_not_told_of_a_partition_whose_type_it_named() {
 }
 
 #[test]
+fn a_job_that_named_whole_cards_gets_no_advice_for_having_the_whole_node() {
+    let prolog = prolog_for_request("gres/gpu:a100:2");
+    assert_eq!(prolog.warnings("SLURM_STEP_GPUS=0,1,5"), NO_WARNINGS);
+}
+
+#[test]
 fn the_request_is_asked_for_only_where_there_may_be_advice() {
     let prolog = prolog_for_request("gres/gpu:1");
+    assert_eq!(
+        prolog.warnings("SLURM_STEP_GPUS=5 SLURM_STEP_ID=1"),
+        NO_WARNINGS
+    );
     assert_eq!(prolog.warnings("SLURM_STEP_GPUS=0"), NO_WARNINGS);
     assert_eq!(
         prolog.warnings("SLURM_STEP_GPUS=5 SLURM_LOCALID=1"),

@@ -163,7 +163,7 @@ impl<'a> SlurmCaller<'a> {
             let is_local = gres
                 .device
                 .is_some_and(|device| device.policy.owner == Owner::Local);
-            let may_be_leased = enforces_leases && is_local;
+            let may_be_leased = enforces_leases && is_local && !self.is_confined(name);
             !permitted.contains(&place) && !may_be_leased
         });
         if has_cgroup {

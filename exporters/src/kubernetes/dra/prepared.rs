@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::atomic_file::{self, Durability};
+use crate::atomic_file;
 use crate::kubernetes::blocking;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::shared::domain::DOMAIN;
@@ -35,7 +35,7 @@ fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
 
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
-    atomic_file::replace(path, text.as_bytes(), 0o644, Durability::Process)
+    atomic_file::replace_in_shared_folder(path, text.as_bytes(), 0o644)
 }
 
 pub(super) async fn remove(spec_path: &Path) -> io::Result<()> {

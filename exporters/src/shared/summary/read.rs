@@ -150,7 +150,10 @@ fn parse_state(field: &str) -> HealthState {
 
 fn parse_warning(code: &str) -> Problem {
     let message = format!("it has the warning {}", unescape(code));
-    Problem::warning(code.parse().unwrap_or(ProblemCode::Unrecognised), message)
+    Problem::warning(
+        serde_json::from_value(code.into()).unwrap_or(ProblemCode::Unrecognised),
+        message,
+    )
 }
 
 fn optional_text(field: &str) -> Option<String> {

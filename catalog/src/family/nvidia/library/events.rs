@@ -1,7 +1,6 @@
 //! The errors that the driver announces as events.
 
-use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -23,8 +22,8 @@ pub(super) struct Events {
     nvml: &'static Nvml,
     set: Option<EventSet<'static>>,
     watched: Vec<WatchedGpu>,
-    /// A step that fails is tried again in every round, but its failure is logged only once.
-    logged: RefCell<HashSet<Failure>>,
+    /// Why XIDs may be missed, since these were last taken. A step that fails is tried again.
+    pub warnings: BTreeSet<String>,
 }
 
 #[derive(Debug)]
@@ -34,25 +33,13 @@ struct WatchedGpu {
     pci: PciAddress,
 }
 
-/// A way in which watching for XIDs can fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Failure {
-    CreateSet,
-    /// The library lacks the call that registers a GPU.
-    NoRegisterCall,
-    /// The GPU has no events, which is normal for some models.
-    Unsupported(PciAddress),
-    Register(PciAddress),
-    Wait,
-}
-
 impl Events {
     pub fn new(nvml: &'static Nvml) -> Self {
         Self {
             nvml,
             set: None,
             watched: Vec::new(),
-            logged: RefCell::default(),
+            warnings: BTreeSet::new(),
         }
     }
 
@@ -61,14 +48,14 @@ impl Events {
         if self.set.is_none() {
             match self.nvml.create_event_set() {
                 Ok(set) => self.set = Some(set),
-                Err(error) => self.log_once(Failure::CreateSet, &error),
+                Err(error) => {
+                    let warning =
+                        format!("XIDs are not watched: cannot create NVML's event set: {error}");
+                    self.warnings.insert(warning);
+                }
             }
         }
         let Some(set) = &self.set else { return };
-        if let Err(error) = nvml_sym(self.nvml.lib().nvmlDeviceRegisterEvents.as_ref()) {
-            self.log_once(Failure::NoRegisterCall, &error);
-            return;
-        }
 
         // The report tells of a failure to count the GPUs, or to open one of them.
         let count = self.nvml.device_count().unwrap_or(0);
@@ -81,17 +68,19 @@ impl Events {
             }
             match register(&device, set) {
                 Ok(handle) => self.watched.push(WatchedGpu { handle, pci }),
-                Err(error @ NvmlError::NotSupported) => {
-                    self.log_once(Failure::Unsupported(pci), &error)
+                // Some models have no events.
+                Err(NvmlError::NotSupported) => {}
+                Err(error) => {
+                    let warning = format!("the XIDs of GPU {pci} are not watched: {error}");
+                    self.warnings.insert(warning);
                 }
-                Err(error) => self.log_once(Failure::Register(pci), &error),
             }
         }
     }
 
     /// Waits up to `timeout` for an error of a watched GPU. Where NVML cannot wait, this sleeps
     /// instead, so that the caller's loop does not spin.
-    pub fn next(&self, timeout: Duration) -> Option<Fault> {
+    pub fn next(&mut self, timeout: Duration) -> Option<Fault> {
         let Some(set) = &self.set else {
             std::thread::sleep(timeout);
             return None;
@@ -101,34 +90,10 @@ impl Events {
             Ok(event) => self.fault_of(&event),
             Err(NvmlError::Timeout) => None,
             Err(error) => {
-                self.log_once(Failure::Wait, &error);
+                let warning = format!("XIDs may be missed: cannot wait for NVML's events: {error}");
+                self.warnings.insert(warning);
                 std::thread::sleep(timeout);
                 None
-            }
-        }
-    }
-
-    fn log_once(&self, failure: Failure, error: &NvmlError) {
-        let is_new = self.logged.borrow_mut().insert(failure);
-        if !is_new {
-            return;
-        }
-
-        match failure {
-            Failure::CreateSet => {
-                tracing::warn!("XIDs are not watched: cannot create NVML's event set: {error}");
-            }
-            Failure::NoRegisterCall => {
-                tracing::warn!("XIDs are not watched: cannot register for events: {error}");
-            }
-            Failure::Unsupported(pci) => {
-                tracing::debug!("the XIDs of GPU {pci} are not watched: it has no events");
-            }
-            Failure::Register(pci) => tracing::warn!(
-                "the XIDs of GPU {pci} are not watched: cannot register for its events: {error}"
-            ),
-            Failure::Wait => {
-                tracing::warn!("XIDs may be missed: cannot wait for NVML's events: {error}");
             }
         }
     }

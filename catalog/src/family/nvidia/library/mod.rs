@@ -10,7 +10,7 @@ mod mig;
 pub(super) mod sampler;
 mod state;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::error::Error;
 use std::path::Path;
 use std::time::Duration;
@@ -111,8 +111,13 @@ impl NvmlLibrary {
     }
 
     /// Waits up to `timeout` for an error of a watched GPU.
-    pub fn next_event(&self, timeout: Duration) -> Option<Fault> {
+    pub fn next_event(&mut self, timeout: Duration) -> Option<Fault> {
         self.events.next(timeout)
+    }
+
+    /// Why errors may have gone unwatched since the last call.
+    pub fn take_warnings(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.events.warnings)
     }
 }
 

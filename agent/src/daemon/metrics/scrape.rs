@@ -14,7 +14,7 @@ pub(super) type Labels = Vec<(&'static str, String)>;
 
 /// OpenMetrics and Prometheus's older format agree on all but a counter's `# TYPE` line.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::daemon) enum CounterTypes {
+pub enum CounterTypes {
     Stated,
     /// Readers of both formats then take the text, as `promtool check metrics` must.
     LeftOut,

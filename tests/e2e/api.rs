@@ -173,6 +173,7 @@ import json, jsonschema, openapi_spec_validator
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 spec = json.load(open("openapi.json"))
 openapi_spec_validator.validate(spec)
+assert {"name", "owner", "holders"} <= set(spec["components"]["schemas"]["Device"]["required"])
 for schema in spec["components"]["schemas"].values():
     if "properties" in schema:
         schema["additionalProperties"] = False

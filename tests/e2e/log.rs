@@ -34,6 +34,29 @@ fn debug_tells_what_was_read_and_why_a_device_was_passed_over() {
         &["bytes of \"/sys/"],
     );
     node.fails("devagent --log-level loud ls", 2, &["debug"]);
+    for level in ["", "off"] {
+        let quiet = node.run(&format!("DEVAGENT_LOG={level} {run}"));
+        assert_eq!(quiet.stderr, "");
+        quiet.ok();
+    }
+}
+
+#[test]
+fn debug_tells_why_a_free_device_was_not_chosen() {
+    for (machine, request, why) in [
+        (
+            "a100-mig",
+            "gpu",
+            "passed over gpu3-6: no partition stands in for a whole card",
+        ),
+        ("lab", "rdma", "a job keeps to one fabric"),
+        ("gaudi2", "habana:4", "not in the best whole group"),
+    ] {
+        let log = Node::demo(machine).run(&format!(
+            "DEVAGENT_LOG=debug devagent alloc --dry-run {request}"
+        ));
+        assert_has(&log.stderr, &[why]);
+    }
 }
 
 #[test]

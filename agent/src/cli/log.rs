@@ -9,8 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use devagent_catalog::text;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
@@ -63,17 +62,18 @@ pub fn start_for_command(level: LogLevel) {
 
 fn subscribe(level: LogLevel, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
     let level = match level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
-        LogLevel::Trace => Level::TRACE,
+        LogLevel::Unset | LogLevel::Off => LevelFilter::OFF,
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+        LogLevel::Trace => LevelFilter::TRACE,
     };
 
     // The libraries' debug lines are many, and can have the API server's credentials in them.
     let targets = Targets::new()
         .with_target("devagent", level)
-        .with_default(level.min(Level::INFO));
+        .with_default(level.min(LevelFilter::INFO));
     let registry = tracing_subscriber::registry().with(targets);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(writer)

@@ -43,7 +43,7 @@ pub fn main() -> ExitCode {
 
 fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
     // The agent starts a log of its own.
-    if let Some(level) = global.log_level
+    if let Some(level) = global.log_level()
         && !matches!(command, Command::Serve(_))
     {
         log::start_for_command(level);

@@ -187,8 +187,12 @@ impl Client {
     }
 
     pub fn history(&self, query: &HistoryQuery) -> Result<HistoryList> {
+        let feature = match query.types {
+            Some(_) => Feature::HistoryType,
+            None => Feature::History,
+        };
         self.query("/v1/history", query)
-            .map_err(|failure| self.explain(failure, Feature::History))
+            .map_err(|failure| self.explain(failure, feature))
     }
 
     /// Whether the agent says that it lacks a feature. It is asked only after a refusal, so that a

@@ -33,25 +33,34 @@ impl ConfigFile {
     /// An editor empties the file before it writes it, and an empty config would give every device
     /// its default owner.
     pub fn is_being_written(&self) -> bool {
-        let Ok(metadata) = self.path().metadata() else {
+        self.path().metadata().is_ok_and(|file| file.len() == 0) && self.was_just_written()
+    }
+
+    pub fn was_just_written(&self) -> bool {
+        let Ok(modified) = self.path().metadata().and_then(|file| file.modified()) else {
             return false;
         };
-        let Ok(modified) = metadata.modified() else {
-            return false;
-        };
-        metadata.len() == 0 && modified.elapsed().is_ok_and(|age| age < SAVE_TIME)
+        modified.elapsed().is_ok_and(|age| age < SAVE_TIME)
+    }
+
+    pub fn load(&self) -> Result<Config> {
+        match self.read()? {
+            Some(bytes) => self.parse(&bytes),
+            None => Ok(Config::default()),
+        }
     }
 
     /// Only the default file may be absent.
-    pub fn load(&self) -> Result<Config> {
-        let bytes = match fs::read(self.path()) {
-            Ok(bytes) => bytes,
-            Err(error) if error.kind() == ErrorKind::NotFound && self.named.is_none() => {
-                return Ok(Config::default());
-            }
-            Err(error) => return Err(self.unreadable(&error)),
-        };
-        let text = self.decode(&bytes)?;
+    pub fn read(&self) -> Result<Option<Vec<u8>>> {
+        match fs::read(self.path()) {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(error) if error.kind() == ErrorKind::NotFound && self.named.is_none() => Ok(None),
+            Err(error) => Err(self.unreadable(&error)),
+        }
+    }
+
+    pub fn parse(&self, bytes: &[u8]) -> Result<Config> {
+        let text = self.decode(bytes)?;
         toml::from_str(&text).map_err(|error| self.invalid(&text, &error))
     }
 

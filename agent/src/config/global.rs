@@ -46,14 +46,18 @@ pub struct Global {
         value_name = "LEVEL",
         ignore_case = true
     )]
-    pub log_level: Option<LogLevel>,
+    log_level: Option<LogLevel>,
     /// The demo was named on the command line, and the socket only in a variable.
     #[arg(skip)]
     pub demo_overrides_socket: bool,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum LogLevel {
+    // An empty `DEVAGENT_LOG` is the same as none.
+    #[value(name = "", hide = true)]
+    Unset,
+    Off,
     Error,
     #[value(alias = "warning")]
     Warn,
@@ -63,6 +67,10 @@ pub enum LogLevel {
 }
 
 impl Global {
+    pub fn log_level(&self) -> Option<LogLevel> {
+        self.log_level.filter(|&level| level != LogLevel::Unset)
+    }
+
     pub fn config_file(&self) -> ConfigFile {
         ConfigFile::new(self.config.clone())
     }

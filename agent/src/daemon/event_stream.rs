@@ -1,5 +1,5 @@
-//! The one way by which an event reaches all who follow it: the log, the history, the API's clients
-//! and the kubelet's side.
+//! The one way by which an event goes out. The log and the history get the event itself. The API's
+//! clients and the kubelet's side are woken, and then read the present state.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -33,12 +33,19 @@ impl EventStream {
         event.log();
         match event {
             Event::LedgerChanged => self.wake(&self.leases),
-            Event::LedgerFollowed => self.any.send_replace(()),
+            Event::LedgerCaughtUp => self.any.send_replace(()),
             Event::DevicesChanged { .. } => {
                 self.wake(&self.devices);
                 self.recorder.record(event);
             }
-            _ => self.recorder.record(event),
+            Event::Sampled(_)
+            | Event::LeaseBegan(_)
+            | Event::LeaseEnded(..)
+            | Event::HealthChanged { .. }
+            | Event::OperatorActed { .. }
+            | Event::FaultReported { .. }
+            | Event::Degraded { .. }
+            | Event::Trespass { .. } => self.recorder.record(event),
         }
     }
 
@@ -116,7 +123,7 @@ mod tests {
             inventory,
             is_settling: false,
         };
-        let notice = Event::Reported {
+        let notice = Event::FaultReported {
             devices: Vec::new(),
             fault: xid_fault(13, None),
         };
@@ -129,7 +136,7 @@ mod tests {
             reached_by(Event::LedgerChanged),
             ["leases", "all", "generation"]
         );
-        assert_eq!(reached_by(Event::LedgerFollowed), ["all"]);
+        assert_eq!(reached_by(Event::LedgerCaughtUp), ["all"]);
         assert_eq!(reached_by(notice), ["history"]);
     }
 

@@ -16,6 +16,8 @@ pub(super) struct LastConfig {
     copy: PathBuf,
     /// The file was there when it was last read. The default file need not be.
     had_file: bool,
+    /// The config that was last read.
+    last: Option<Config>,
 }
 
 pub(super) fn copy_in(state_dir: &Path) -> PathBuf {
@@ -44,38 +46,46 @@ impl LastConfig {
             file,
             copy,
             had_file,
+            last: None,
         }
     }
 
+    /// It reads the file once, so that the copy has the very text that was found to be good.
     pub fn reload(&mut self) -> Result<Config> {
-        let config = self.file.load()?;
-        let has_file = self.file.path().exists();
-        if self.had_file && !has_file {
+        let bytes = self.file.read()?;
+        if self.had_file && bytes.is_none() {
             return Err(Code::Usage.because(format!(
                 "the config {} is gone; for the defaults, leave an empty file",
                 self.file.path().display()
             )));
         }
-        self.had_file = has_file;
+        self.had_file = bytes.is_some();
 
-        if let Err(failure) = self.update_copy(&config) {
+        let bytes = bytes.unwrap_or_default();
+        // An editor empties the file before it writes it.
+        if let Some(last) = &self.last
+            && bytes.is_empty()
+            && self.file.was_just_written()
+        {
+            return Ok(last.clone());
+        }
+
+        let config = self.file.parse(&bytes)?;
+        if let Err(failure) = self.update_copy(&config, &bytes) {
             tracing::warn!("{failure}");
         }
+        self.last = Some(config.clone());
         Ok(config)
     }
 
-    fn update_copy(&self, config: &Config) -> Result<()> {
+    fn update_copy(&self, config: &Config, bytes: &[u8]) -> Result<()> {
         if !config.leases.enforce {
             return files::remove(&self.copy);
         }
-
-        let Some(text) = files::read(self.file.path())? else {
-            return Ok(());
-        };
-        if files::read(&self.copy)?.as_ref() == Some(&text) {
+        if files::read(&self.copy)?.as_deref() == Some(bytes) {
             return Ok(());
         }
-        files::replace(&self.copy, &text, 0o600, Durability::Process)
+        files::replace(&self.copy, bytes, 0o600, Durability::Process)
     }
 }
 
@@ -84,6 +94,22 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn a_file_that_an_editor_has_just_emptied_changes_nothing() {
+        let state = tempfile::tempdir().unwrap();
+        let path = state.path().join("config.toml");
+        let mut last = LastConfig::new(ConfigFile::new(Some(path.clone())), state.path());
+        fs::write(&path, "[leases]\nenforce = true\n").unwrap();
+        last.reload().unwrap();
+
+        let file = fs::File::create(&path).unwrap();
+        assert!(last.reload().unwrap().leases.enforce);
+        assert!(copy_in(state.path()).exists());
+
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert!(!last.reload().unwrap().leases.enforce);
+    }
 
     #[test]
     fn only_a_config_that_enforces_leases_stands_in_for_a_bad_file() {

@@ -176,7 +176,7 @@ impl LeaseThread {
         self.last_copy = None;
         if has_new_owners || self.agent.kubernetes.is_some() {
             self.publish_copy();
-            self.agent.events.publish(Event::LedgerFollowed);
+            self.agent.events.publish(Event::LedgerCaughtUp);
         }
 
         // The waiters go first, or a new request would get a device that has just appeared.

@@ -36,15 +36,15 @@ impl Class {
     pub fn of_event(event: &Event) -> Option<Self> {
         match event {
             Event::LeaseBegan(_) | Event::LeaseEnded(..) => Some(Self::Holds),
-            Event::Reported { fault, .. } if fault.remedy.is_some() => Some(Self::Faults),
+            Event::FaultReported { fault, .. } if fault.remedy.is_some() => Some(Self::Faults),
             Event::HealthChanged { .. } => Some(Self::Faults),
-            Event::Reported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
+            Event::FaultReported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
                 Some(Self::Notices)
             }
             Event::OperatorActed { .. } => Some(Self::Acts),
             Event::DevicesChanged { .. }
             | Event::LedgerChanged
-            | Event::LedgerFollowed
+            | Event::LedgerCaughtUp
             | Event::Sampled(_) => None,
         }
     }

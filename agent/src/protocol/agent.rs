@@ -45,6 +45,7 @@ pub struct Status {
 pub enum Feature {
     Usage,
     History,
+    HistoryType,
     HandOver,
     RankCpus,
     Recover,
@@ -55,7 +56,8 @@ impl Status {
         if self.features.is_empty() {
             // An agent before 0.3.0 sends no list. If it takes readings, it has all the features
             // that came in the same release.
-            return self.takes_readings && feature != Feature::Recover;
+            return self.takes_readings
+                && !matches!(feature, Feature::Recover | Feature::HistoryType);
         }
         self.features.iter().any(|name| name == feature.as_ref())
     }

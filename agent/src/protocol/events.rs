@@ -1,5 +1,4 @@
-//! What has happened. Every part of the agent reports its changes as these events, and the log, the
-//! history, the API's clients and the kubelet's side all follow them.
+//! What has happened. Every part of the agent reports its changes as these events.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -25,7 +24,7 @@ pub enum Event {
     /// The leases or the queue have changed.
     LedgerChanged,
     /// The ledger now grants by the newest inventory.
-    LedgerFollowed,
+    LedgerCaughtUp,
     /// A round of readings has been taken.
     Sampled(Interval),
     LeaseBegan(LeaseFacts),
@@ -46,7 +45,7 @@ pub enum Event {
         by: Option<Actor>,
     },
     /// An error that a driver has announced, and that does not change the devices' health.
-    Reported {
+    FaultReported {
         devices: Vec<DeviceId>,
         fault: Fault,
     },
@@ -128,10 +127,10 @@ impl Event {
         let line = match self {
             Self::DevicesChanged { .. }
             | Self::LedgerChanged
-            | Self::LedgerFollowed
+            | Self::LedgerCaughtUp
             | Self::Sampled(_)
             | Self::LeaseBegan(_)
-            | Self::Reported { .. } => return,
+            | Self::FaultReported { .. } => return,
             Self::LeaseEnded(
                 LeaseFacts {
                     holder, request, ..

@@ -82,8 +82,11 @@ impl<'a> DetectedLauncher<'a> {
         }
 
         tracing::debug!(
-            "the launcher gives {:?}, because {}",
-            detected.ranks,
+            rank = detected.ranks.rank,
+            local_rank = detected.ranks.local_rank,
+            local_size = detected.ranks.local_size,
+            "the launcher is {}, because {}",
+            detected.ranks.launcher.as_deref().unwrap_or("none"),
             detected.reason
         );
         Ok(detected)

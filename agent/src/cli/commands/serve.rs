@@ -52,7 +52,7 @@ impl Serve {
         last_config::at_start(&config_file, &state_dir)?;
 
         heap::keep_no_large_blocks();
-        let log = Log::start(global.log_level.unwrap_or(LogLevel::Info))?;
+        let log = Log::start(global.log_level().unwrap_or(LogLevel::Info))?;
         tracing::debug!(
             "devagent {} keeps its state in {state_dir:?}",
             env!("DEVAGENT_VERSION")

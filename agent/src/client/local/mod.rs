@@ -87,7 +87,7 @@ impl Local {
             config = ?local.config_file.path(),
             has_config = local.config_file.path().exists(),
             has_state_of_agent = local.absent_agent.is_some(),
-            "using no agent"
+            "scanning the node and keeping leases without an agent"
         );
         local.scan()?;
         Ok(local)

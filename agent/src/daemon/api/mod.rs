@@ -63,18 +63,27 @@ async fn openapi() -> Json<OpenApi> {
 
 /// Describes a struct with flattened fields, such as a device, as the one object that its JSON is.
 fn merge_parts(schema: &mut RefOr<Schema>) {
-    let RefOr::T(Schema::AllOf(all)) = schema else {
-        return;
-    };
-    let mut whole = Object::new();
-    for part in &all.items {
-        let RefOr::T(Schema::Object(part)) = part else {
-            return;
-        };
-        whole.properties.extend(part.properties.clone());
-        whole.required.extend_from_slice(&part.required);
+    if matches!(schema, RefOr::T(Schema::AllOf(_))) {
+        let mut whole = Object::new();
+        add_properties(&mut whole, schema);
+        *schema = RefOr::T(Schema::Object(whole));
     }
-    *schema = RefOr::T(Schema::Object(whole));
+}
+
+/// A flattened field must be marked `#[schema(inline)]`, since a reference has no properties.
+fn add_properties(whole: &mut Object, part: &RefOr<Schema>) {
+    match part {
+        RefOr::T(Schema::AllOf(all)) => {
+            for part in &all.items {
+                add_properties(whole, part);
+            }
+        }
+        RefOr::T(Schema::Object(part)) => {
+            whole.properties.extend(part.properties.clone());
+            whole.required.extend_from_slice(&part.required);
+        }
+        _ => {}
+    }
 }
 
 pub(super) fn router(agent: Arc<Agent>) -> Router {

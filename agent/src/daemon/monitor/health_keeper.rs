@@ -80,7 +80,7 @@ impl HealthKeeper {
         if !devices.is_empty() {
             self.agent
                 .events
-                .publish(Event::Reported { devices, fault });
+                .publish(Event::FaultReported { devices, fault });
         }
     }
 

@@ -153,7 +153,7 @@ mod tests {
         assert!(!queue.admit(&began(BACKLOG)));
         assert!(!queue.admit(&ended(BACKLOG)));
         assert!(queue.admit(&ended(0)));
-        assert!(queue.admit(&input(Event::Reported {
+        assert!(queue.admit(&input(Event::FaultReported {
             devices: Vec::new(),
             fault
         })));

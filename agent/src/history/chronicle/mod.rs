@@ -70,7 +70,7 @@ impl Chronicle {
     pub fn on_event(&mut self, event: Event, now: Moment) -> Vec<Record> {
         let saved = &mut self.saved;
         let record = match event {
-            Event::LedgerChanged | Event::LedgerFollowed => None,
+            Event::LedgerChanged | Event::LedgerCaughtUp => None,
             Event::DevicesChanged {
                 inventory,
                 is_settling,
@@ -99,7 +99,7 @@ impl Chronicle {
                 by,
                 ..self.devices.record_one(saved, kind, device, name, now.time)
             }),
-            Event::Reported { devices, fault } => {
+            Event::FaultReported { devices, fault } => {
                 self.devices.record_error(saved, devices, fault, now)
             }
             Event::Degraded {

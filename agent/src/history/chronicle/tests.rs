@@ -202,7 +202,7 @@ fn notes_do_not_swell_a_devices_record() {
         chronicle.on_event(Event::LeaseBegan(lease), Moment::at(1));
     }
 
-    let fault = Event::Reported {
+    let fault = Event::FaultReported {
         devices: lease("", 0).devices,
         fault: xid_fault(79, Some(Remedy::Reboot)),
     };
@@ -217,7 +217,7 @@ fn a_notice_names_the_holder_and_is_not_repeated_at_once() {
     let mut chronicle = started();
     chronicle.on_event(published(&inventory), Moment::at(0));
 
-    let event = Event::Reported {
+    let event = Event::FaultReported {
         devices: vec![inventory.devices[1].id.clone()],
         fault: xid_fault(13, None),
     };

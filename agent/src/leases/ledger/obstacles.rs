@@ -4,7 +4,9 @@ use std::time::SystemTime;
 
 use bytesize::ByteSize;
 use devagent_catalog::place::Units;
-use devagent_catalog::{Device, DeviceId, HolderKind, Obstacle, Owner, Request, text};
+use devagent_catalog::{
+    Device, DeviceId, Grouping, Held, HolderKind, Obstacle, Owner, Request, text,
+};
 use itertools::Itertools;
 
 use crate::leases::ledger::availability::Availability;
@@ -209,6 +211,20 @@ impl<'a> Availability<'a> {
         }
     }
 
+    /// Logs the devices that were free for a request, and why placement took others.
+    pub fn log_unchosen(&self, request: &Request, held: &[Held<'_>]) {
+        let mut remarks = Vec::new();
+        for device in self.selected_by(request) {
+            let is_chosen = held.iter().any(|held| held.device.id == device.id);
+            if !is_chosen && self.why_passed_over(device).is_none() {
+                remarks.push((why_unchosen(device, held), device.name.as_str()));
+            }
+        }
+        for (names, why) in text::by_remark(remarks.into_iter()) {
+            tracing::debug!("passed over {}: {why}", text::printable(&names));
+        }
+    }
+
     fn why_passed_over(&self, device: &Device) -> Option<String> {
         let name = &device.name;
         let offer = self.offer(device);
@@ -237,6 +253,30 @@ impl<'a> Availability<'a> {
         let devices = &self.context.inventory.devices;
         devices.iter().filter(|device| selects(request, device))
     }
+}
+
+fn why_unchosen(device: &Device, held: &[Held<'_>]) -> String {
+    let chosen = held.iter().map(|held| held.device);
+    let mut fabrics = chosen
+        .clone()
+        .filter_map(|other| other.nic.as_ref()?.fabric);
+    if let Some(nic) = &device.nic
+        && let Some(fabric) = fabrics.next()
+        && nic.fabric != Some(fabric)
+    {
+        return format!("a job keeps to one fabric, and {fabric} ranks first for this request");
+    }
+
+    let why = if device.is_partition_beside_card(chosen) {
+        "no partition stands in for a whole card"
+    } else if !device.warnings.is_empty() {
+        "a device with a warning comes last"
+    } else if device.grouping() != Grouping::Any {
+        "free, but not in the best whole group of free devices"
+    } else {
+        "free, but no better than those that were chosen"
+    };
+    why.to_owned()
 }
 
 fn describe_health(device: &Device) -> String {

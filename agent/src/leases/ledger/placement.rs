@@ -22,6 +22,9 @@ impl Availability<'_> {
                 context.placement_options(),
             )
         })?;
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            self.log_unchosen(request, &placement.held);
+        }
         Ok(self.decision(request, placement))
     }
 

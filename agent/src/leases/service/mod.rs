@@ -160,7 +160,7 @@ impl LeaseService {
         Ok(())
     }
 
-    /// Updates what the service keeps beside the ledger.
+    /// Watches new holders for their exit, and counts the revision.
     fn track(&mut self, changes: &[Change]) {
         for change in changes {
             match change {

@@ -43,6 +43,7 @@ impl Fact {
             ProblemCode::PeerLinks => Some(Self::PeerLinks),
             ProblemCode::Errors
             | ProblemCode::Slowdown
+            | ProblemCode::Memory
             | ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

@@ -65,6 +65,7 @@ fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Proble
         let message = format!("{cause} is slowing it");
         warnings.push(Problem::warning(ProblemCode::Slowdown, message));
     }
+    warnings.extend_from_slice(&device.driver_warnings);
     warnings
 }
 

@@ -271,6 +271,7 @@ impl Device {
             nodes: Vec::new(),
             shared_nodes: Vec::new(),
             missing_nodes: Vec::new(),
+            driver_warnings: Vec::new(),
             processes: Vec::new(),
             groups: Vec::new(),
             usable: true,

@@ -39,6 +39,7 @@ pub enum ProblemCode {
     PeerLinks,
     Errors,
     Slowdown,
+    Memory,
     /// Why a device is not healthy.
     #[serde(skip)]
     Health,
@@ -92,6 +93,7 @@ impl Problem {
                 "reseat the card or replace the cable; this stays until the counters are reset"
             }
             ProblemCode::Slowdown => "check the node's cooling and power supplies",
+            ProblemCode::Memory => "watch whether the count grows; if it does, replace the card",
             ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

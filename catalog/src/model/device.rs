@@ -166,6 +166,10 @@ pub struct Device {
     /// The processes that the driver lists as using the device.
     #[serde(skip)]
     pub processes: Vec<Holder>,
+    /// The warnings that its family has found in what the driver says. They become part of
+    /// `warnings`.
+    #[serde(skip)]
+    pub(crate) driver_warnings: Vec<Problem>,
     usable: bool,
     health: Health,
     /// A scan leaves this at its default, and the config sets it.

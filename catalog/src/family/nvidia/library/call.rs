@@ -37,6 +37,16 @@ pub(super) fn describe_unopened(error: &NvmlError) -> NvmlGpu {
     gpu
 }
 
+/// Whether the library lacks the call, or this version of its struct.
+pub(super) fn is_absent(error: &NvmlError) -> bool {
+    matches!(
+        error,
+        NvmlError::FailedToLoadSymbol(_)
+            | NvmlError::FunctionNotFound
+            | NvmlError::UnexpectedVariant(UNKNOWN_STRUCT_VERSION)
+    )
+}
+
 /// Gives `None` where this GPU, this driver or this user has no such answer, which asking again
 /// would not change.
 pub(super) fn supported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
@@ -45,13 +55,11 @@ pub(super) fn supported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Nv
         Err(
             NvmlError::NotSupported
             | NvmlError::VgpuEccNotSupported
-            | NvmlError::FailedToLoadSymbol(_)
-            | NvmlError::FunctionNotFound
             | NvmlError::InvalidArg
             | NvmlError::NotFound
-            | NvmlError::NoPermission
-            | NvmlError::UnexpectedVariant(UNKNOWN_STRUCT_VERSION),
+            | NvmlError::NoPermission,
         ) => Ok(None),
+        Err(error) if is_absent(&error) => Ok(None),
         Err(error) => Err(error),
     }
 }
@@ -77,6 +85,20 @@ pub(super) fn value_or_record<T>(
     }
     gpu.failed.insert(query, error.to_string());
     None
+}
+
+/// As `value_or_record`, for a call that every supported driver has. A library that lacks it has
+/// failed to answer.
+pub(super) fn required_or_record<T>(
+    gpu: &mut NvmlGpu,
+    query: Query,
+    result: Result<T, NvmlError>,
+) -> Option<T> {
+    if result.as_ref().is_err_and(is_absent) {
+        gpu.failed
+            .insert(query, "the library has no call for it".to_owned());
+    }
+    value_or_record(gpu, query, result)
 }
 
 /// Reads a field whose value fits in 32 bits. For a link's field, `scope` is the link.

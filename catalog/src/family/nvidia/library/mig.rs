@@ -6,6 +6,7 @@ use nvml_wrapper::struct_wrappers::device::DeviceAttributes;
 use nvml_wrapper_sys::bindings::NVML_DEVICE_MIG_ENABLE;
 
 use crate::family::nvidia::library::call::{supported, value_or_record};
+use crate::family::nvidia::library::versioned;
 use crate::family::nvidia::report::{MigInstance, NvmlGpu, Query};
 
 /// What identifies a MIG device within its card.
@@ -53,7 +54,7 @@ fn read_instance(
     let device = card.mig_device_by_index(index)?;
     let ids = instance_ids(&device)?;
     let attributes = supported(device.attributes())?;
-    let memory = supported(device.memory_info())?;
+    let memory = supported(versioned::memory(&device))?;
     let name = supported(device.name())?;
     let uuid = supported(device.uuid())?;
 

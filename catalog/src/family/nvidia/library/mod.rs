@@ -9,6 +9,7 @@ mod links;
 mod mig;
 pub(super) mod sampler;
 mod state;
+mod versioned;
 
 use std::collections::{BTreeSet, HashMap};
 use std::error::Error;
@@ -19,7 +20,7 @@ use itertools::Itertools;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use self::call::{OpenGpu, value_or_record};
+use self::call::{OpenGpu, required_or_record, value_or_record};
 use self::events::Events;
 use self::links::LinkCache;
 use self::sampler::NvmlSampler;
@@ -143,7 +144,7 @@ fn read_identity(open: &OpenGpu) -> NvmlGpu {
     gpu.name = value_or_record(&mut gpu, Query::Identity, device.name());
     gpu.minor = value_or_record(&mut gpu, Query::Identity, device.minor_number());
 
-    let memory = value_or_record(&mut gpu, Query::Identity, device.memory_info());
+    let memory = required_or_record(&mut gpu, Query::Identity, versioned::memory(device));
     gpu.memory_bytes = memory.map(|memory| memory.total);
 
     let capability = value_or_record(&mut gpu, Query::Identity, device.cuda_compute_capability());

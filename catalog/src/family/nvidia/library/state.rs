@@ -8,8 +8,9 @@ use nvml_wrapper::enum_wrappers::device::{
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 
-use crate::family::nvidia::library::call::{field_u32, value_or_record};
+use crate::family::nvidia::library::call::{field_u32, required_or_record, value_or_record};
 use crate::family::nvidia::library::fabric;
+use crate::family::nvidia::library::versioned::{self, ProcessKind};
 use crate::family::nvidia::report::{GpuProcess, NvmlGpu, Query, RecoveryAction};
 
 pub(super) struct RemappedRows {
@@ -110,12 +111,13 @@ fn read_slowdowns(device: &Device<'_>, gpu: &mut NvmlGpu) {
 /// Graphics processes are left out: a display server has a context on every GPU, and would make all
 /// of them busy.
 fn read_processes(device: &Device<'_>, gpu: &mut NvmlGpu) {
-    let processes = value_or_record(gpu, Query::Processes, device.running_compute_processes());
+    let processes = versioned::processes(device, ProcessKind::Compute);
+    let processes = required_or_record(gpu, Query::Processes, processes);
     for process in processes.unwrap_or_default() {
         gpu.processes.push(GpuProcess {
             pid: process.pid,
-            gpu_instance: process.gpu_instance_id,
-            compute_instance: process.compute_instance_id,
+            gpu_instance: process.gpu_instance,
+            compute_instance: process.compute_instance,
         });
     }
 }

@@ -1,4 +1,4 @@
-//! The real calling code, against a stand-in for NVIDIA's library.
+//! The real calling code, against a stand-in for the library of each of NVIDIA's drivers.
 
 use std::path::Path;
 
@@ -6,15 +6,30 @@ use devagent_tests::*;
 
 const MIG_UUID: &str = "MIG-00000009-aaaa-bbbb-cccc-dddddddddddd";
 
-fn machine(config: &str) -> Node {
+for_each_nvidia_driver!(
+    its_answers_are_merged_field_by_field_and_replay_from_a_snapshot,
+    a_failing_library_costs_only_its_own_facts,
+    gpus_are_offered_only_after_the_first_answer_or_the_deadline,
+    a_lost_gpu_or_a_pending_remap_harms_only_that_gpu,
+    a_card_on_which_no_job_can_run_is_not_usable,
+    neither_a_failed_call_nor_a_restart_without_nvml_clears_a_fault,
+    a_cards_fault_outlives_its_mig_layout,
+    a_link_that_goes_down_is_a_fault,
+    the_log_names_a_gpu_whose_xids_cannot_be_watched,
+    xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one,
+    a_process_without_a_lease_is_a_holder,
+    the_agent_lets_go_of_the_driver_on_request_and_when_it_dies,
+);
+
+fn machine(driver: u32, config: &str) -> Node {
     let mut node = Node::new("a100-mig");
-    node.use_nvml_stand_in();
+    node.use_nvml_of(driver);
     node.configure(config);
     node
 }
 
-fn serve(config: &str) -> (Node, Background) {
-    let mut node = machine(config);
+fn serve(driver: u32, config: &str) -> (Node, Background) {
+    let mut node = machine(driver, config);
     let agent = node.serve();
     node.wait_until("gpu6", "healthy");
     (node, agent)
@@ -25,9 +40,8 @@ fn xid(node: &Node, event: &str) {
     wait_for(false, || node.path("nvml/xid").exists());
 }
 
-#[test]
-fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot() {
-    let node = machine("");
+fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot(driver: u32) {
+    let node = machine(driver, "");
     let (card, instance) = (node.device("gpu0"), node.device("gpu5"));
     assert_eq!(
         json!([
@@ -80,9 +94,8 @@ fn its_answers_are_merged_field_by_field_and_replay_from_a_snapshot() {
     assert_eq!(column(&card["links"], "type"), ["nvswitch"; 3]);
 }
 
-#[test]
-fn a_failing_library_costs_only_its_own_facts() {
-    let node = machine("");
+fn a_failing_library_costs_only_its_own_facts(driver: u32) {
+    let node = machine(driver, "");
     let ids = column(&json!(node.devices()), "id");
     for (switch, timeout, why) in [
         ("hang", "1s", "no answer within 1s"),
@@ -105,11 +118,13 @@ fn a_failing_library_costs_only_its_own_facts() {
     node.ok("rm nvml/*; devagent ls; test ! -e nvml/pid");
 }
 
-#[test]
-fn gpus_are_offered_only_after_the_first_answer_or_the_deadline() {
-    let mut node = machine(&format!(
-        "{FAST}[nvidia]\nnvml_timeout = '1h'\n[[export]]\nformat = 'docker'\npath = 'list'\n"
-    ));
+fn gpus_are_offered_only_after_the_first_answer_or_the_deadline(driver: u32) {
+    let mut node = machine(
+        driver,
+        &format!(
+            "{FAST}[nvidia]\nnvml_timeout = '1h'\n[[export]]\nformat = 'docker'\npath = 'list'\n"
+        ),
+    );
     node.ok("touch nvml/hang; echo old >list");
     let _agent = node.serve();
     node.fails("devagent alloc gpu", 4, &["waiting for NVML"]);
@@ -120,9 +135,8 @@ fn gpus_are_offered_only_after_the_first_answer_or_the_deadline() {
     assert_eq!(node.wait_until("gpu5", "healthy")["uuid"], MIG_UUID);
 }
 
-#[test]
-fn a_lost_gpu_or_a_pending_remap_harms_only_that_gpu() {
-    let (node, _agent) = serve(FAST);
+fn a_lost_gpu_or_a_pending_remap_harms_only_that_gpu(driver: u32) {
+    let (node, _agent) = serve(driver, FAST);
     node.ok("touch nvml/lost1 nvml/remap2");
     assert_has(
         node.wait_until("gpu2", "unhealthy")["health"]["reason"]
@@ -145,9 +159,8 @@ fn a_lost_gpu_or_a_pending_remap_harms_only_that_gpu() {
     node.wait_until("gpu1", "healthy");
 }
 
-#[test]
-fn a_card_on_which_no_job_can_run_is_not_usable() {
-    let node = machine("");
+fn a_card_on_which_no_job_can_run_is_not_usable(driver: u32) {
+    let node = machine(driver, "");
     for (switches, unusable, why) in [
         ("echo 8 >error1", "gpu1", "NVML cannot open it"),
         ("echo 999 >error1", "gpu1", "NVML cannot open it"),
@@ -174,6 +187,11 @@ fn a_card_on_which_no_job_can_run_is_not_usable() {
             "does not match the loaded driver",
         ),
     ] {
+        let is_too_old = (switches.contains("recovery") && driver < 570)
+            || (switches.contains("fabric") && driver < 535);
+        if is_too_old {
+            continue;
+        }
         node.ok(&format!("cd nvml; rm -f *; {switches}"));
         let sick: Vec<Value> = node
             .devices()
@@ -194,9 +212,8 @@ fn a_card_on_which_no_job_can_run_is_not_usable() {
     assert!(node.devices().iter().all(|gpu| gpu["usable"] == true));
 }
 
-#[test]
-fn neither_a_failed_call_nor_a_restart_without_nvml_clears_a_fault() {
-    let (mut node, agent) = serve(FAST);
+fn neither_a_failed_call_nor_a_restart_without_nvml_clears_a_fault(driver: u32) {
+    let (mut node, agent) = serve(driver, FAST);
     node.ok("touch nvml/remap2");
     node.wait_until("gpu2", "unhealthy");
     node.ok("touch nvml/failing; rm nvml/remap2");
@@ -213,9 +230,8 @@ fn neither_a_failed_call_nor_a_restart_without_nvml_clears_a_fault() {
     node.wait_until("gpu2", "healthy");
 }
 
-#[test]
-fn a_cards_fault_outlives_its_mig_layout() {
-    let (node, _agent) = serve(FAST);
+fn a_cards_fault_outlives_its_mig_layout(driver: u32) {
+    let (node, _agent) = serve(driver, FAST);
     xid(&node, "3 79 -1");
     node.wait_until("gpu6", "unhealthy");
     node.ok("touch nvml/whole");
@@ -226,9 +242,8 @@ fn a_cards_fault_outlives_its_mig_layout() {
     );
 }
 
-#[test]
-fn a_link_that_goes_down_is_a_fault() {
-    let (node, _agent) = serve(FAST);
+fn a_link_that_goes_down_is_a_fault(driver: u32) {
+    let (node, _agent) = serve(driver, FAST);
     node.write("nvml/down0", "5");
     assert_eq!(
         node.wait_until("gpu0", "unhealthy")["health"]["reason"],
@@ -249,9 +264,8 @@ fn a_link_that_goes_down_is_a_fault() {
     node.wait_until("gpu0", "healthy");
 }
 
-#[test]
-fn the_log_names_a_gpu_whose_xids_cannot_be_watched() {
-    let mut node = machine(FAST);
+fn the_log_names_a_gpu_whose_xids_cannot_be_watched(driver: u32) {
+    let mut node = machine(driver, FAST);
     node.write("nvml/deaf0", "");
     let agent = node.serve();
     let address = node.device("gpu0")["pci"].clone();
@@ -261,9 +275,8 @@ fn the_log_names_a_gpu_whose_xids_cannot_be_watched() {
     ));
 }
 
-#[test]
-fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one() {
-    let (mut node, agent) = serve(&format!("{FAST}xid = {{ 74 = 'ignore' }}\n"));
+fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one(driver: u32) {
+    let (mut node, agent) = serve(driver, &format!("{FAST}xid = {{ 74 = 'ignore' }}\n"));
     for event in [
         "0 13 -1", "0 74 -1", "0 69 -1", "1 61 -1", "3 95 9", "2 0 -1",
     ] {
@@ -305,9 +318,8 @@ fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_on
     node.wait_until("gpu2", "healthy");
 }
 
-#[test]
-fn a_process_without_a_lease_is_a_holder() {
-    let (node, _agent) = serve(FAST);
+fn a_process_without_a_lease_is_a_holder(driver: u32) {
+    let (node, _agent) = serve(driver, FAST);
     let (stranger, leased) = (node.spawn("exec sleep 600"), node.hold("", "gpu1"));
     node.write("nvml/process1", leased.pid().to_string());
     node.write("nvml/process0", stranger.pid().to_string());
@@ -321,9 +333,8 @@ fn a_process_without_a_lease_is_a_holder() {
     node.alloc("gpu0");
 }
 
-#[test]
-fn the_agent_lets_go_of_the_driver_on_request_and_when_it_dies() {
-    let (node, agent) = serve(FAST);
+fn the_agent_lets_go_of_the_driver_on_request_and_when_it_dies(driver: u32) {
+    let (node, agent) = serve(driver, FAST);
     let is_loaded = || {
         std::fs::read_link(
             Path::new("/proc")

@@ -1,6 +1,7 @@
 //! What the tests and the benchmark share.
 
 mod check;
+mod drivers;
 mod http;
 mod node;
 mod paths;

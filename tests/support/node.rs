@@ -133,8 +133,19 @@ impl Node {
 
     /// Builds the NVML stand-in and has devagent load it. Files in `nvml/` set its answers.
     pub fn use_nvml_stand_in(&mut self) {
-        self.ok("mkdir nvml; cc -shared -fPIC -Wall -Werror \
-                 -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c");
+        self.build_nvml_stand_in("");
+    }
+
+    /// Does the same with a stand-in that has only the calls of driver 470, 535, 570 or 580.
+    pub fn use_nvml_of(&mut self, driver: u32) {
+        self.build_nvml_stand_in(&format!("-DDRIVER={driver}"));
+    }
+
+    fn build_nvml_stand_in(&mut self, options: &str) {
+        self.ok(&format!(
+            "mkdir nvml; cc -shared -fPIC -Wall -Werror {options} \
+             -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c"
+        ));
         self.set("NVML_STAND_IN", self.path("nvml").display());
         self.set("DEVAGENT_NVML_LIBRARY", self.path("nvml.so").display());
     }

@@ -44,6 +44,10 @@ impl Fact {
             ProblemCode::Errors
             | ProblemCode::Slowdown
             | ProblemCode::Memory
+            | ProblemCode::SramThreshold
+            | ProblemCode::LeakedMemory
+            | ProblemCode::Fabric
+            | ProblemCode::Unlicensed
             | ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

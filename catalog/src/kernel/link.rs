@@ -114,7 +114,7 @@ impl<'r> LinkReader<'r> {
     /// unknown, or if what it reports is misleading.
     fn read_hop(
         &mut self,
-        device: &Device,
+        device: &mut Device,
         level: usize,
         functions: &[PciAddress],
     ) -> Option<PcieHop> {
@@ -129,13 +129,34 @@ impl<'r> LinkReader<'r> {
         let is_gpus_own =
             device.kind == Kind::Gpu && (level == 0 || self.has_same_vendor(from, device));
         if is_gpus_own {
-            if has_misleading_width(device, &ends[0]) {
+            if has_misleading_width(device, &ends[0]) || self.is_placeholder(device, functions) {
                 return None;
+            }
+            if level == 0
+                && let Some(busy) = &mut device.vitals.busy_speed
+                && let Some(best) = hop.best_speed_gts
+            {
+                busy.best_speed_gts = busy.best_speed_gts.min(best);
             }
             hop.speed_gts = None;
             hop.best_speed_gts = None;
         }
         Some(hop)
+    }
+
+    /// A GPU that is part of the CPU claims a link that carries none of its data. The port above it
+    /// then tells of no link at all.
+    fn is_placeholder(&mut self, gpu: &Device, functions: &[PciAddress]) -> bool {
+        if gpu.vitals.shares_host_memory {
+            return true;
+        }
+        match functions.get(1) {
+            Some(&port) if self.end(port).is_none() => {
+                let width = function_directory(self.root, port).join("current_link_width");
+                width.parse() == Some(0_u32)
+            }
+            _ => false,
+        }
     }
 
     fn has_same_vendor(&self, bridge: PciAddress, device: &Device) -> bool {

@@ -148,7 +148,7 @@ fn hostname_from_files(root: &Root) -> Option<String> {
     root.proc("sys/kernel/hostname").text()
 }
 
-fn memory_from_files(root: &Root) -> Option<u64> {
+pub(crate) fn memory_from_files(root: &Root) -> Option<u64> {
     let meminfo = root.proc("meminfo").contents().ok()?;
     let total = text::field(&meminfo, ':', "MemTotal")?;
     let kibibytes: u64 = total.strip_suffix(" kB")?.parse().ok()?;

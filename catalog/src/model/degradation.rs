@@ -52,6 +52,9 @@ fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Proble
     if let Some(message) = check_pcie_links(device, peers) {
         warnings.push(Problem::warning(ProblemCode::PcieLink, message));
     }
+    if let Some(message) = check_busy_speed(device, peers) {
+        warnings.push(Problem::warning(ProblemCode::PcieLink, message));
+    }
     if let Some(message) = check_link_rate(device, peers, all) {
         warnings.push(Problem::warning(ProblemCode::LinkRate, message));
     }
@@ -66,7 +69,41 @@ fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Proble
         warnings.push(Problem::warning(ProblemCode::Slowdown, message));
     }
     warnings.extend_from_slice(&device.driver_warnings);
-    warnings
+    one_for_each_code(warnings)
+}
+
+/// The metrics and the history tell a device's warnings apart by their codes alone.
+fn one_for_each_code(warnings: Vec<Problem>) -> Vec<Problem> {
+    let mut merged: Vec<Problem> = Vec::new();
+    for warning in warnings {
+        match merged.iter_mut().find(|other| other.code == warning.code) {
+            Some(same) => same.message = format!("{}; {}", same.message, warning.message),
+            None => merged.push(warning),
+        }
+    }
+    merged
+}
+
+/// Describes a GPU's own link if it stays slow while the GPU is busy.
+fn check_busy_speed(device: &Device, peers: &[&Device]) -> Option<String> {
+    let own = device.vitals.busy_speed?;
+    let (speed, best) = (own.speed_gts, own.best_speed_gts);
+    let is_link_known = device.vitals.pcie.first().map(|hop| hop.from) == device.pci;
+    if !own.is_current || !is_link_known || speed >= best {
+        return None;
+    }
+
+    let speeds = peers
+        .iter()
+        .filter_map(|peer| peer.vitals.busy_speed)
+        .map(|other| Some(other.speed_gts))
+        .collect_vec();
+    if is_by_design(speed, best, &speeds) {
+        return None;
+    }
+    Some(format!(
+        "its PCIe link is degraded: {speed} of {best} GT/s under load"
+    ))
 }
 
 /// Describes the first degraded link on the way from the device up to the root.
@@ -309,6 +346,7 @@ impl Mode {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::vitals::BusySpeed;
     use crate::tests::inventory_of;
 
     /// The warnings of a node with 8 GPUs and then 8 NICs, after a change to each device.
@@ -366,6 +404,36 @@ mod tests {
 
         let all_gpus_far_below = with_widths(|at| if at < 8 { 2 } else { 16 });
         assert_eq!(all_gpus_far_below.matches("gpu").count(), 8);
+    }
+
+    /// The first GPUs were last busy at these speeds, and the first of them may still be.
+    fn with_busy_speeds(speeds: &[f64], is_current: bool) -> String {
+        warned(|at, device| {
+            device.vitals.busy_speed = speeds.get(at).map(|&speed_gts| BusySpeed {
+                speed_gts,
+                best_speed_gts: 32.0,
+                is_current: is_current && at == 0,
+            });
+        })
+    }
+
+    #[test]
+    fn a_gpus_slow_link_counts_only_under_load_and_unless_it_is_the_design() {
+        assert_eq!(with_busy_speeds(&[16.0, 32.0], true), "gpu0 pcie_link");
+        assert_eq!(with_busy_speeds(&[16.0, 32.0], false), "");
+        assert_eq!(with_busy_speeds(&[16.0, 16.0], true), "");
+        assert_eq!(with_busy_speeds(&[5.0, 5.0], true), "gpu0 pcie_link");
+    }
+
+    #[test]
+    fn two_findings_with_one_code_are_one_warning() {
+        let both = warned(|at, device| {
+            if at == 0 {
+                device.vitals.errors.insert("aer_fatal".to_owned(), 1);
+                device.driver_warnings = vec![Problem::warning(ProblemCode::Errors, "replays")];
+            }
+        });
+        assert_eq!(both, "gpu0 errors");
     }
 
     #[test]

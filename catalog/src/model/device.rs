@@ -355,6 +355,14 @@ impl Device {
         self.usable && self.is_recognised()
     }
 
+    /// Whether so much of its memory has leaked that many jobs would not fit.
+    pub(crate) fn has_large_leak(&self) -> bool {
+        match (self.vitals.leaked_memory_bytes, self.memory_bytes) {
+            (Some(leaked), Some(total)) => leaked >= total / 8,
+            _ => false,
+        }
+    }
+
     pub fn is_nic(&self) -> bool {
         self.kind == Kind::Rdma
     }

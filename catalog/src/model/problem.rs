@@ -40,6 +40,10 @@ pub enum ProblemCode {
     Errors,
     Slowdown,
     Memory,
+    SramThreshold,
+    LeakedMemory,
+    Fabric,
+    Unlicensed,
     /// Why a device is not healthy.
     #[serde(skip)]
     Health,
@@ -94,6 +98,12 @@ impl Problem {
             }
             ProblemCode::Slowdown => "check the node's cooling and power supplies",
             ProblemCode::Memory => "watch whether the count grows; if it does, replace the card",
+            ProblemCode::SramThreshold => "run nvidia-bug-report.sh, and have the card replaced",
+            ProblemCode::LeakedMemory => {
+                "end the processes that have its device file open; if there are none, reset it"
+            }
+            ProblemCode::Fabric => "read Fabric Manager's log, and check the NVLink switches",
+            ProblemCode::Unlicensed => "check nvidia-gridd, its token and the licence server",
             ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

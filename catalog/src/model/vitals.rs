@@ -30,6 +30,29 @@ pub struct Vitals {
     /// What makes the hardware slow the chip down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slowdown: Option<String>,
+    /// Memory that is in use, and that none of its processes accounts for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leaked_memory_bytes: Option<u64>,
+    /// Its compute mode lets only one process use it at a time.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub admits_one_process: bool,
+    /// It is an NVIDIA GPU that is part of the CPU, and works in the machine's memory.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shares_host_memory: bool,
+    /// The driver has refused a check that it allows only to a root with all capabilities.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_root_only_facts: bool,
+    #[serde(skip)]
+    pub(crate) busy_speed: Option<BusySpeed>,
+}
+
+/// The speed of a GPU's own link when the GPU was last busy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct BusySpeed {
+    pub speed_gts: f64,
+    pub best_speed_gts: f64,
+    /// The GPU is still busy. This need not be set for a link at its best speed.
+    pub is_current: bool,
 }
 
 /// One PCIe link. The best width and speed are those that both of its ends can do.

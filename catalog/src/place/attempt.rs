@@ -159,7 +159,8 @@ impl<'a> Attempt<'a, '_> {
     }
 
     pub(super) fn is_degraded(&self, index: Index) -> bool {
-        !self.device(index).warnings.is_empty()
+        let device = self.device(index);
+        !device.warnings.is_empty() || device.vitals.leaked_memory_bytes.is_some()
     }
 
     pub(super) fn distance(&self, a: Index, b: Index) -> Distance {

@@ -16,6 +16,7 @@ use crate::topology::Distance;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Choice {
     is_integrated: bool,
+    large_leaks: usize,
     load: u32,
     is_unaligned: bool,
     cost: Cost,
@@ -123,6 +124,10 @@ impl Attempt<'_, '_> {
             .collect_vec();
         Ok(Choice {
             is_integrated: is_integrated(first),
+            large_leaks: set
+                .iter()
+                .filter(|&&index| self.device(index).has_large_leak())
+                .count(),
             load: set.iter().map(|&index| self.offers[index].load).sum(),
             is_unaligned,
             cost: search.space.cost(&items),
@@ -192,26 +197,31 @@ impl Attempt<'_, '_> {
         })
     }
 
-    /// The best set, be it a run or not. The least loaded devices are taken whatever their
-    /// distance, so the search only decides among those with the highest load that is needed.
+    /// What already weighs on a device. A large leak is worse than any number of holders.
+    fn burden(&self, index: Index) -> (bool, u32) {
+        (self.device(index).has_large_leak(), self.offers[index].load)
+    }
+
+    /// The best set, be it a run or not. The least burdened devices are taken whatever their
+    /// distance, so the search only decides among those with the highest burden that is needed.
     fn best_set(&self, search: &PoolSearch) -> Vec<usize> {
-        let loads = search
+        let burdens = search
             .optional
             .iter()
-            .map(|&item| self.offers[search.members[item]].load)
+            .map(|&item| self.burden(search.members[item]))
             .collect_vec();
         let missing = search.size.saturating_sub(search.required.len());
-        let highest_load = loads
+        let highest = burdens
             .iter()
             .copied()
             .sorted_unstable()
             .nth(missing.saturating_sub(1))
-            .unwrap_or(0);
+            .unwrap_or_default();
 
         let mut set = search.required.clone();
         let mut tied = Vec::new();
-        for (&item, load) in search.optional.iter().zip(loads) {
-            match load.cmp(&highest_load) {
+        for (&item, burden) in search.optional.iter().zip(burdens) {
+            match burden.cmp(&highest) {
                 Ordering::Less => set.push(item),
                 Ordering::Equal => tied.push(item),
                 Ordering::Greater => {}

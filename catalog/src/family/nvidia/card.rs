@@ -2,19 +2,22 @@
 
 use std::io::ErrorKind;
 
-use crate::family::nvidia::labels;
 use crate::family::nvidia::report::{NvmlGpu, Query};
+use crate::family::nvidia::{labels, warnings};
 use crate::family::rules::Scan;
-use crate::kernel::pci;
+use crate::kernel::{node, pci};
 use crate::model::device::{Device, LinkKind, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
 use crate::model::health::Health;
 use crate::model::inventory::Inventory;
+use crate::model::pci::PciAddress;
 use crate::model::problem::Problem;
 use crate::root::{Entry, Root};
 use crate::text;
 
 pub(super) const DRIVER: &str = "nvidia";
+/// The oldest branch of the driver that is supported.
+pub const OLDEST_DRIVER: u32 = 470;
 
 pub(super) const SPEC: FamilySpec = FamilySpec {
     selector_words: &["nvidia"],
@@ -44,6 +47,23 @@ pub fn is_present(inventory: &Inventory) -> bool {
     inventory.devices.iter().any(is_driven)
 }
 
+/// Whether the device is under a driver that is older than [`OLDEST_DRIVER`].
+pub fn has_unsupported_driver(device: &Device) -> bool {
+    let version = device.driver_version.as_deref().unwrap_or_default();
+    let Some((branch, _)) = version.split_once('.') else {
+        return false;
+    };
+    is_driven(device)
+        && branch
+            .parse()
+            .is_ok_and(|branch: u32| branch < OLDEST_DRIVER)
+}
+
+/// A read of this file wakes the card.
+pub(super) fn information_file(root: &Root, address: PciAddress) -> Entry<'_> {
+    root.proc(format_args!("driver/nvidia/gpus/{address}/information"))
+}
+
 pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
     let mut card = scan.pci.gpu(&SPEC, function);
     if card.is_set_aside() {
@@ -57,11 +77,13 @@ pub(super) fn from_procfs(scan: &Scan<'_>, function: &pci::Function<'_>) -> Devi
         card.driver_version = version_in_banner(scan.root);
     }
 
-    let file = scan.root.proc(format_args!(
-        "driver/nvidia/gpus/{}/information",
-        function.address
-    ));
-    let information = read_information(&file, &mut card);
+    let kept = scan
+        .nvml
+        .and_then(|report| report.kept_information.get(&function.address));
+    let information = match kept {
+        Some(information) => information.clone(),
+        None => read_information(&information_file(scan.root, function.address), &mut card),
+    };
     merge_information(&mut card, &information);
 
     if known_field(&information, "GPU Excluded") == Some("Yes") {
@@ -137,7 +159,7 @@ fn is_uuid(text: &str) -> bool {
 }
 
 /// NVML's values replace those from procfs, where NVML has them.
-pub(super) fn merge_answer(card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
+pub(super) fn merge_answer(root: &Root, card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
     card.numbers.insert(Numbering::NvmlIndex, nvml_index);
     if let Some(minor) = gpu.minor {
         card.numbers.insert(Numbering::Minor, minor);
@@ -153,7 +175,12 @@ pub(super) fn merge_answer(card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
         card.model = Some(name.clone());
     }
 
-    card.memory_bytes = gpu.memory_bytes;
+    card.vitals.shares_host_memory = gpu.shares_host_memory;
+    card.memory_bytes = if gpu.shares_host_memory {
+        node::memory_from_files(root)
+    } else {
+        gpu.memory_bytes
+    };
     card.compute_capability = gpu
         .compute_capability
         .map(|(major, minor)| format!("{major}.{minor}"));
@@ -163,6 +190,7 @@ pub(super) fn merge_answer(card: &mut Device, nvml_index: u32, gpu: &NvmlGpu) {
     card.links.clone_from(&gpu.links);
     card.vitals.live_links = live_links(gpu);
     card.vitals.slowdown = slowdown_cause(gpu).map(str::to_owned);
+    warnings::add_to_card(card, gpu);
 
     card.set_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());
     card.set_vendor_fact(labels::CLIQUE, gpu.clique.as_ref());

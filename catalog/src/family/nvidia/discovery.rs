@@ -6,7 +6,7 @@ use crate::family::nvidia::card::{self, DRIVER, is_driven};
 use crate::family::nvidia::health::{self, Evidence};
 use crate::family::nvidia::libraries::Libraries;
 use crate::family::nvidia::report::{self, GpuProcess, NvmlGpu, NvmlReport};
-use crate::family::nvidia::{mig, mounts, nodes};
+use crate::family::nvidia::{mig, mounts, nodes, warnings};
 use crate::family::rules::{Scan, process_holder};
 use crate::kernel::pci;
 use crate::model::device::{Device, Numbering};
@@ -80,7 +80,7 @@ pub(super) fn discover(scan: &Scan<'_>) -> Vec<Device> {
     let mut devices = Vec::new();
     for (mut card, answer) in cards.into_iter().zip(answers) {
         if let Some(answer) = answer {
-            card::merge_answer(&mut card, answer.nvml_index, answer.gpu);
+            card::merge_answer(scan.root, &mut card, answer.nvml_index, answer.gpu);
         }
         let gpu = answer.map(|answer| answer.gpu);
 
@@ -103,6 +103,7 @@ pub(super) fn discover(scan: &Scan<'_>) -> Vec<Device> {
         for mut device in mig::divide(scan.root, card, gpu) {
             if let Some(gpu) = gpu {
                 device.processes = holders(scan.root, &device, &gpu.processes);
+                warnings::add_to_device(&mut device, gpu);
             }
             devices.push(device);
         }

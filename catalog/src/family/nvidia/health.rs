@@ -2,6 +2,7 @@
 
 use crate::family::nvidia::card::is_driven;
 use crate::family::nvidia::report::{FabricFault, NvmlGpu, NvmlReport, NvmlStatus, RecoveryAction};
+use crate::family::nvidia::signs::Ecc;
 use crate::model::device::{Device, Numbering};
 use crate::model::health::{Check, Counts, Health};
 use crate::model::problem::Problem;
@@ -95,6 +96,9 @@ fn first_fault(gpu: &NvmlGpu) -> Option<Health> {
     if gpu.remap_pending {
         return Some(memory_fault("a row remapping is pending", CLEARS_ON_RESET));
     }
+    if let Some(fault) = repair_fault(&gpu.ecc) {
+        return Some(fault);
+    }
     if let Some(fault) = gpu.recovery_action.and_then(recovery_fault) {
         return Some(fault);
     }
@@ -118,6 +122,23 @@ fn first_fault(gpu: &NvmlGpu) -> Option<Health> {
 
 fn memory_fault(reason: &str, clears: &str) -> Health {
     Health::unhealthy(reason, clears).found_by(Check::Memory)
+}
+
+/// The fault for memory or a processor that the card cannot repair, or repairs at its next reset.
+fn repair_fault(ecc: &Ecc) -> Option<Health> {
+    let (reason, clears) = if ecc.is_unrepairable {
+        (
+            "it has memory that cannot be repaired",
+            "the GPU is replaced",
+        )
+    } else if ecc.channel_repair_pending {
+        ("the repair of a memory channel is pending", CLEARS_ON_RESET)
+    } else if ecc.tpc_repair_pending {
+        ("the repair of a TPC is pending", CLEARS_ON_RESET)
+    } else {
+        return None;
+    };
+    Some(Health::unhealthy(reason, clears))
 }
 
 /// The fault for a recovery action that stops every job.
@@ -165,24 +186,32 @@ fn fabric_fault(fault: &FabricFault) -> Health {
 /// ECC errors and lost links make one fault, so that a new error of either kind latches again after
 /// the other kind was acknowledged.
 fn latched_fault(gpu: &NvmlGpu) -> Option<Health> {
-    let errors = usize::try_from(gpu.uncorrected_errors).unwrap_or(usize::MAX);
+    let count = gpu.uncorrected_errors.max(gpu.ecc.sram_errors);
+    let errors = usize::try_from(count).unwrap_or(usize::MAX);
     let links_lost = gpu.links_lost.unwrap_or(0);
     if errors == 0 && links_lost == 0 {
         return None;
     }
 
-    let memory_reason = format!(
-        "{} since its last reset",
-        text::counted(errors, "uncorrected ECC error")
-    );
+    // SRAM errors stay in view while MIG instances hide the remapped rows.
+    let (memory_errors, check) = if gpu.uncorrected_errors > 0 {
+        (
+            text::counted(errors, "uncorrected ECC error"),
+            Check::Memory,
+        )
+    } else {
+        let rounded = text::counted(errors, "uncorrected SRAM error");
+        (format!("at least {rounded}"), Check::General)
+    };
+    let memory_reason = format!("{memory_errors} since its last reset");
     let links_reason = format!("it has lost {}", text::counted(links_lost, "NVLink"));
     let counts = Counts::from([
-        ("ecc".to_owned(), gpu.uncorrected_errors),
+        ("ecc".to_owned(), count),
         ("links_lost".to_owned(), links_lost as u64),
     ]);
 
     let health = if links_lost == 0 {
-        Health::counted(memory_reason, CLEARS_ON_RESET, counts).found_by(Check::Memory)
+        Health::counted(memory_reason, CLEARS_ON_RESET, counts).found_by(check)
     } else if errors == 0 {
         Health::counted(links_reason, "they are up again", counts).found_by(Check::Links)
     } else {

@@ -13,13 +13,16 @@ mod mounts;
 mod nodes;
 mod readings;
 pub(crate) mod report;
+mod signs;
+mod sleep;
 mod variables;
+mod warnings;
 mod xid;
 
 use itertools::Itertools;
 
 use self::card::SPEC;
-pub use self::card::is_present;
+pub use self::card::{OLDEST_DRIVER, has_unsupported_driver, is_present};
 pub use self::dcgm::{DCGM_SERIES, dcgm_labels, dcgm_value};
 pub use self::health::has_unopened_card;
 pub use self::library::NvmlLibrary;
@@ -27,6 +30,7 @@ pub use self::library::sampler::NvmlSampler;
 pub use self::mounts::nvml_path;
 pub use self::nodes::{modprobe_calls, modprobe_path, unannounced_nodes};
 pub use self::report::{NvmlReport, NvmlStatus};
+pub use self::sleep::SleepWatch;
 pub use self::xid::XidClass;
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan};

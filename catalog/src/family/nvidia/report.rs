@@ -1,10 +1,11 @@
 //! What NVML said, as plain data. It crosses from the process that loads the library as JSON, and
 //! has the same form under `nvml` in `probes.json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::family::nvidia::signs::{BusyGeneration, Ecc, FabricLimit, Leak, LinkError};
 use crate::model::device::Link;
 use crate::model::pci::PciAddress;
 
@@ -21,6 +22,9 @@ pub struct NvmlReport {
     /// The last answers for the GPUs that NVML could open once, and cannot now.
     #[serde(skip)]
     unopened: Vec<NvmlGpu>,
+    /// What procfs has said of each card that can sleep.
+    #[serde(skip)]
+    pub(super) kept_information: BTreeMap<PciAddress, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +57,8 @@ pub(crate) struct NvmlGpu {
     pub name: Option<String>,
     pub minor: Option<u32>,
     pub memory_bytes: Option<u64>,
+    /// The GPU is part of a CPU, and has no memory of its own.
+    pub shares_host_memory: bool,
     /// The major and the minor version.
     pub compute_capability: Option<(u32, u32)>,
     /// The newest CUDA version that the driver can run, as in `12.8`.
@@ -65,6 +71,8 @@ pub(crate) struct NvmlGpu {
     pub links_down: usize,
     /// How many links that were up in earlier answers are down. `None` until one has gone down.
     pub links_lost: Option<usize>,
+    /// The kinds of error of which its links have counted too many.
+    pub link_errors: BTreeSet<LinkError>,
     /// The instances while MIG mode is on, and `None` while it is off.
     pub mig: Option<Vec<MigInstance>>,
     pub remap_pending: bool,
@@ -75,14 +83,24 @@ pub(crate) struct NvmlGpu {
     /// that cannot remap rows.
     pub uncorrected_errors: u64,
     pub retirement_pending: bool,
+    pub ecc: Ecc,
     pub recovery_action: Option<RecoveryAction>,
     pub fabric_fault: Option<FabricFault>,
+    pub fabric_limit: Option<FabricLimit>,
     /// The GPU's compute mode admits no context.
     pub prohibited: bool,
+    /// The GPU's compute mode admits one process at a time.
+    pub exclusive_process: bool,
+    /// This is read only in that mode.
+    pub has_mps_clients: bool,
     pub hosts_vgpus: bool,
+    /// The GPU is a virtual machine's, needs a licence and has none.
+    pub unlicensed: bool,
     pub power_brake: bool,
     pub hardware_slowdown: bool,
     pub processes: Vec<GpuProcess>,
+    pub leaks: Vec<Leak>,
+    pub busy_generation: Option<BusyGeneration>,
     /// The queries that failed, each with its error. Their fields hold the last values that are
     /// known.
     pub failed: BTreeMap<Query, String>,
@@ -99,6 +117,8 @@ pub(crate) enum Query {
     Mig,
     #[strum(to_string = "memory errors")]
     Memory,
+    #[strum(to_string = "ECC state")]
+    Ecc,
     #[strum(to_string = "recovery action")]
     RecoveryAction,
     #[strum(to_string = "fabric state")]
@@ -107,10 +127,12 @@ pub(crate) enum Query {
     ComputeMode,
     #[strum(to_string = "NVLinks' states")]
     Links,
+    LinkErrors,
     Peers,
     Virtualisation,
     Throttling,
     Processes,
+    Load,
 }
 
 /// What the driver says must happen before the GPU is healthy again. The action is a state and not
@@ -159,10 +181,12 @@ impl Query {
         !matches!(
             self,
             Self::Identity
+                | Self::LinkErrors
                 | Self::Peers
                 | Self::Virtualisation
                 | Self::Throttling
                 | Self::Processes
+                | Self::Load
         )
     }
 }
@@ -190,6 +214,7 @@ impl NvmlGpu {
                 self.name = self.name.take().or_else(|| earlier.name.clone());
                 self.minor = self.minor.or(earlier.minor);
                 self.memory_bytes = self.memory_bytes.or(earlier.memory_bytes);
+                self.shares_host_memory |= earlier.shares_host_memory;
                 self.compute_capability = self.compute_capability.or(earlier.compute_capability);
             }
             Query::Mig => self.mig.clone_from(&earlier.mig),
@@ -199,24 +224,36 @@ impl NvmlGpu {
                 self.retirement_pending |= earlier.retirement_pending;
                 self.uncorrected_errors = self.uncorrected_errors.max(earlier.uncorrected_errors);
             }
+            Query::Ecc => self.ecc.clone_from(&earlier.ecc),
             Query::RecoveryAction => self.recovery_action = earlier.recovery_action,
             Query::Fabric => {
                 self.fabric_fault.clone_from(&earlier.fabric_fault);
+                self.fabric_limit = earlier.fabric_limit;
                 self.clique.clone_from(&earlier.clique);
             }
-            Query::ComputeMode => self.prohibited = earlier.prohibited,
+            Query::ComputeMode => {
+                self.prohibited = earlier.prohibited;
+                self.exclusive_process = earlier.exclusive_process;
+                self.has_mps_clients = earlier.has_mps_clients;
+            }
             Query::Links => {
                 self.links_up = earlier.links_up;
                 self.links_down = earlier.links_down;
                 self.links.clone_from(&earlier.links);
+                self.link_errors.clone_from(&earlier.link_errors);
             }
+            Query::LinkErrors => self.link_errors.clone_from(&earlier.link_errors),
             Query::Peers => self.links.clone_from(&earlier.links),
-            Query::Virtualisation => self.hosts_vgpus = earlier.hosts_vgpus,
+            Query::Virtualisation => {
+                self.hosts_vgpus = earlier.hosts_vgpus;
+                self.unlicensed = earlier.unlicensed;
+            }
             Query::Throttling => {
                 self.power_brake = earlier.power_brake;
                 self.hardware_slowdown = earlier.hardware_slowdown;
             }
             Query::Processes => self.processes.clone_from(&earlier.processes),
+            Query::Load => self.leaks.clone_from(&earlier.leaks),
         }
     }
 
@@ -278,6 +315,7 @@ impl NvmlReport {
             .filter(|earlier| !newer.has_gpu_at(earlier.pci))
             .cloned()
             .collect();
+        newer.kept_information = std::mem::take(&mut self.kept_information);
         *self = newer;
     }
 
@@ -287,6 +325,9 @@ impl NvmlReport {
         self.status = status;
         for gpu in &mut self.gpus {
             gpu.processes.clear();
+            gpu.leaks.clear();
+            gpu.busy_generation = None;
+            gpu.ecc.is_sram_status_denied = false;
         }
     }
 

@@ -12,6 +12,7 @@ use crate::family::nvidia::report::{NvmlGpu, Query};
 use crate::model::pci::PciAddress;
 
 /// A GPU for which NVML has given a handle and an address.
+#[derive(Debug)]
 pub(super) struct OpenGpu {
     pub device: Device<'static>,
     pub pci: PciAddress,
@@ -64,6 +65,14 @@ pub(super) fn supported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Nv
     }
 }
 
+/// As `supported`, but a call that the library lacks stays an error.
+pub(super) fn required<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(error) if is_absent(&error) => Err(error),
+        result => supported(result),
+    }
+}
+
 /// Returns the value of a call. A failure is recorded in `gpu`, so that it is not taken for "no
 /// fault".
 pub(super) fn value_or_record<T>(
@@ -99,6 +108,11 @@ pub(super) fn required_or_record<T>(
             .insert(query, "the library has no call for it".to_owned());
     }
     value_or_record(gpu, query, result)
+}
+
+/// The value of the `version` field of a struct `T`, which has the version's number above the size.
+pub(super) fn struct_version<T>(number: u32) -> u32 {
+    (number << 24) | u32::try_from(size_of::<T>()).unwrap_or_default()
 }
 
 /// Reads a field whose value fits in 32 bits. For a link's field, `scope` is the link.

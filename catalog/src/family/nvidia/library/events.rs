@@ -43,8 +43,9 @@ impl Events {
         }
     }
 
-    /// Subscribes to the errors of each GPU that is not watched yet.
-    pub fn watch(&mut self) {
+    /// Subscribes to the errors of each GPU that is not watched yet, but for those with the
+    /// `resting` indices.
+    pub fn watch(&mut self, resting: &[u32]) {
         if self.set.is_none() {
             match self.nvml.create_event_set() {
                 Ok(set) => self.set = Some(set),
@@ -59,7 +60,7 @@ impl Events {
 
         // The report tells of a failure to count the GPUs, or to open one of them.
         let count = self.nvml.device_count().unwrap_or(0);
-        for index in 0..count {
+        for index in (0..count).filter(|index| !resting.contains(index)) {
             let Ok(OpenGpu { device, pci }) = OpenGpu::open(self.nvml, index) else {
                 continue;
             };

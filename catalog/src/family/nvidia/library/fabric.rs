@@ -3,16 +3,33 @@
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::{
+    NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY, NVML_GPU_FABRIC_HEALTH_SUMMARY_NOT_SUPPORTED,
     NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY, NVML_GPU_FABRIC_STATE_COMPLETED,
     NVML_GPU_FABRIC_STATE_IN_PROGRESS, NVML_GPU_FABRIC_STATE_NOT_STARTED, nvmlGpuFabricInfo_t,
     nvmlGpuFabricInfo_v2_t, nvmlGpuFabricInfo_v3_t,
 };
 
-use crate::family::nvidia::library::call::{supported, value_or_record};
+use crate::family::nvidia::library::call::{struct_version, supported, value_or_record};
 use crate::family::nvidia::report::{FabricFault, NvmlGpu, Query};
+use crate::family::nvidia::signs::FabricLimit;
+
+/// The places of the health mask's flags. Each has two bits, in which 1 is true.
+const DEGRADED_BANDWIDTH: u32 = 0;
+const ROUTE_RECOVERY: u32 = 2;
+const ROUTE_UNHEALTHY: u32 = 4;
+const ACCESS_TIMEOUT_RECOVERY: u32 = 6;
+
+/// What the driver says of the fabric's health. Drivers before 580 give no summary, and those
+/// before 550 no mask.
+#[derive(Clone, Copy, Default)]
+struct FabricHealth {
+    mask: u32,
+    summary: u32,
+}
 
 struct Registration {
     fault: Option<FabricFault>,
+    limit: Option<FabricLimit>,
     cluster_uuid: [u8; 16],
     clique_id: u32,
 }
@@ -38,13 +55,34 @@ impl Registration {
 }
 
 impl InfoVersion {
-    /// The value of the struct's `version` field, which has the number above the size.
     fn tag(self) -> u32 {
-        let (number, size) = match self {
-            Self::V2 => (2, size_of::<nvmlGpuFabricInfo_v2_t>()),
-            Self::V3 => (3, size_of::<nvmlGpuFabricInfo_v3_t>()),
-        };
-        (number << 24) | u32::try_from(size).unwrap_or_default()
+        match self {
+            Self::V2 => struct_version::<nvmlGpuFabricInfo_v2_t>(2),
+            Self::V3 => struct_version::<nvmlGpuFabricInfo_v3_t>(3),
+        }
+    }
+}
+
+impl FabricHealth {
+    fn has(self, flag: u32) -> bool {
+        (self.mask >> flag) & 0b11 == 1
+    }
+
+    fn is_unhealthy(self) -> bool {
+        self.summary == NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY || self.has(ROUTE_UNHEALTHY)
+    }
+
+    fn limit(self) -> Option<FabricLimit> {
+        let is_recovering = self.has(ROUTE_RECOVERY) || self.has(ACCESS_TIMEOUT_RECOVERY);
+        if self.has(DEGRADED_BANDWIDTH) {
+            Some(FabricLimit::Bandwidth)
+        } else if self.summary == NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY {
+            Some(FabricLimit::Capacity)
+        } else if is_recovering && self.summary == NVML_GPU_FABRIC_HEALTH_SUMMARY_NOT_SUPPORTED {
+            Some(FabricLimit::Recovery)
+        } else {
+            None
+        }
     }
 }
 
@@ -52,6 +90,7 @@ pub(super) fn read(device: &Device<'_>, gpu: &mut NvmlGpu) {
     if let Some(registration) = value_or_record(gpu, Query::Fabric, query(device)) {
         gpu.clique = registration.clique();
         gpu.fabric_fault = registration.fault;
+        gpu.fabric_limit = registration.limit;
     }
 }
 
@@ -82,8 +121,15 @@ fn query_versioned(device: &Device<'_>, version: InfoVersion) -> Result<Registra
     let status = unsafe { get_info(device.handle(), &raw mut info) };
     nvml_try(status)?;
 
+    let health = FabricHealth {
+        mask: info.healthMask,
+        summary: info.healthSummary.into(),
+    };
+    let is_registered =
+        u32::from(info.state) == NVML_GPU_FABRIC_STATE_COMPLETED && nvml_try(info.status).is_ok();
     Ok(Registration {
-        fault: fault(info.state, info.status, info.healthSummary),
+        fault: fault(info.state, info.status, health),
+        limit: if is_registered { health.limit() } else { None },
         cluster_uuid: info.clusterUuid,
         clique_id: info.cliqueId,
     })
@@ -103,22 +149,21 @@ fn query_unversioned(device: &Device<'_>) -> Result<Registration, NvmlError> {
     nvml_try(status)?;
 
     Ok(Registration {
-        fault: fault(info.state, info.status, 0),
+        fault: fault(info.state, info.status, FabricHealth::default()),
+        limit: None,
         cluster_uuid: info.clusterUuid,
         clique_id: info.cliqueId,
     })
 }
 
-/// The status and the health summary mean nothing until the registration is complete.
-fn fault(state: u8, status: u32, health_summary: u8) -> Option<FabricFault> {
-    let is_unhealthy = u32::from(health_summary) == NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
-
+/// The status and the health mean nothing until the registration is complete.
+fn fault(state: u8, status: u32, health: FabricHealth) -> Option<FabricFault> {
     match u32::from(state) {
         NVML_GPU_FABRIC_STATE_NOT_STARTED | NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
             Some(FabricFault::Unfinished)
         }
         NVML_GPU_FABRIC_STATE_COMPLETED => match nvml_try(status) {
-            Ok(()) if is_unhealthy => Some(FabricFault::Unhealthy),
+            Ok(()) if health.is_unhealthy() => Some(FabricFault::Unhealthy),
             Ok(()) | Err(NvmlError::NotSupported) => None,
             Err(error) => Some(FabricFault::Failed(error.to_string())),
         },
@@ -130,14 +175,40 @@ fn fault(state: u8, status: u32, health_summary: u8) -> Option<FabricFault> {
 mod tests {
     use super::*;
 
+    fn summary(summary: u32) -> FabricHealth {
+        FabricHealth { mask: 0, summary }
+    }
+
+    fn mask(mask: u32) -> FabricHealth {
+        FabricHealth { mask, summary: 0 }
+    }
+
+    #[test]
+    fn the_mask_tells_the_health_where_there_is_no_summary() {
+        let all_false = 0b10_10_10_10;
+        assert_eq!(fault(3, 0, mask(all_false)), None);
+        assert_eq!(mask(all_false).limit(), None);
+        assert_eq!(
+            fault(3, 0, mask(0b10_01_10_10)),
+            Some(FabricFault::Unhealthy)
+        );
+        assert_eq!(mask(0b10_10_10_01).limit(), Some(FabricLimit::Bandwidth));
+        assert_eq!(mask(0b10_10_01_10).limit(), Some(FabricLimit::Recovery));
+        assert_eq!(mask(0b01_10_10_10).limit(), Some(FabricLimit::Recovery));
+        assert_eq!(summary(3).limit(), Some(FabricLimit::Capacity));
+    }
+
     #[test]
     fn only_a_completed_and_successful_registration_is_ready() {
-        assert_eq!(fault(0, 999, 0), None);
-        assert_eq!(fault(1, 0, 0), Some(FabricFault::Unfinished));
-        assert_eq!(fault(2, 0, 1), Some(FabricFault::Unfinished));
-        assert!(matches!(fault(3, 999, 0), Some(FabricFault::Failed(_))));
-        assert_eq!(fault(3, 0, 2), Some(FabricFault::Unhealthy));
-        assert_eq!(fault(3, 0, 1), None);
-        assert_eq!(fault(3, 0, 3), None);
+        assert_eq!(fault(0, 999, summary(0)), None);
+        assert_eq!(fault(1, 0, summary(0)), Some(FabricFault::Unfinished));
+        assert_eq!(fault(2, 0, summary(1)), Some(FabricFault::Unfinished));
+        assert!(matches!(
+            fault(3, 999, summary(0)),
+            Some(FabricFault::Failed(_))
+        ));
+        assert_eq!(fault(3, 0, summary(2)), Some(FabricFault::Unhealthy));
+        assert_eq!(fault(3, 0, summary(1)), None);
+        assert_eq!(fault(3, 0, summary(3)), None);
     }
 }

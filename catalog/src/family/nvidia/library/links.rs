@@ -9,6 +9,7 @@ use nvml_wrapper_sys::bindings::NVML_NVLINK_STATE_SLEEP;
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_NVLINK_GET_STATE;
 
 use crate::family::nvidia::library::call::{OpenGpu, field_u32, supported, value_or_record};
+use crate::family::nvidia::library::link_errors::LinkErrorWatch;
 use crate::family::nvidia::report::{NvmlGpu, Query};
 use crate::model::device::{Link, LinkKind, Peer};
 use crate::model::pci::PciAddress;
@@ -22,6 +23,7 @@ const NVML_NVLINK_DEVICE_TYPE_SWITCH: u32 = 2;
 #[derive(Debug, Default)]
 pub(super) struct LinkCache {
     by_gpu: HashMap<PciAddress, CachedLinks>,
+    errors: HashMap<PciAddress, LinkErrorWatch>,
 }
 
 #[derive(Debug)]
@@ -60,6 +62,8 @@ impl LinkCache {
         };
         gpu.links_up = states.up.len();
         gpu.links_down = states.down_count;
+        let errors = self.errors.entry(own.pci).or_default();
+        errors.read(&own.device, &states.up, gpu);
 
         let wiring = Wiring {
             links_up: states.up,

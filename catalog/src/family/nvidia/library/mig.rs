@@ -5,7 +5,9 @@ use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::struct_wrappers::device::DeviceAttributes;
 use nvml_wrapper_sys::bindings::NVML_DEVICE_MIG_ENABLE;
 
-use crate::family::nvidia::library::call::{supported, value_or_record};
+use crate::family::nvidia::library::call::{
+    required, required_or_record, supported, value_or_record,
+};
 use crate::family::nvidia::library::versioned;
 use crate::family::nvidia::report::{MigInstance, NvmlGpu, Query};
 
@@ -17,33 +19,27 @@ pub(super) struct InstanceIds {
 }
 
 pub(super) fn read(device: &Device<'_>, gpu: &mut NvmlGpu) {
-    let layout = layout(device, gpu.memory_bytes);
-    gpu.mig = value_or_record(gpu, Query::Mig, layout).flatten();
+    if value_or_record(gpu, Query::Mig, is_enabled(device)) == Some(true) {
+        let instances = instances(device, gpu.memory_bytes);
+        gpu.mig = required_or_record(gpu, Query::Mig, instances);
+    }
 }
 
 pub(super) fn is_enabled(card: &Device<'_>) -> Result<bool, NvmlError> {
     Ok(card.mig_mode()?.current == NVML_DEVICE_MIG_ENABLE)
 }
 
-/// Gives `None` while MIG mode is off. Half a layout is no answer, so one call that fails makes all
-/// of it fail.
-fn layout(
-    card: &Device<'_>,
-    card_memory: Option<u64>,
-) -> Result<Option<Vec<MigInstance>>, NvmlError> {
-    if !is_enabled(card)? {
-        return Ok(None);
-    }
-
+/// Half a layout is no answer, so one call that fails or is absent makes all of it fail.
+fn instances(card: &Device<'_>, card_memory: Option<u64>) -> Result<Vec<MigInstance>, NvmlError> {
     // The count is the most that there can be, and the indices have holes.
-    let count = supported(card.mig_device_count())?.unwrap_or(0);
+    let count = required(card.mig_device_count())?.unwrap_or(0);
     let mut instances = Vec::new();
     for index in 0..count {
-        if let Some(instance) = supported(read_instance(card, index, card_memory))? {
+        if let Some(instance) = required(read_instance(card, index, card_memory))? {
             instances.push(instance);
         }
     }
-    Ok(Some(instances))
+    Ok(instances)
 }
 
 fn read_instance(

@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 mod call;
+mod ecc;
 mod events;
 mod fabric;
 mod gpm;
+mod link_errors;
 mod links;
+mod load;
 mod mig;
 pub(super) mod sampler;
 mod state;
@@ -23,10 +26,15 @@ use nvml_wrapper::error::NvmlError;
 use self::call::{OpenGpu, required_or_record, value_or_record};
 use self::events::Events;
 use self::links::LinkCache;
+use self::load::LoadWatch;
 use self::sampler::NvmlSampler;
 use crate::family::nvidia::report::{NvmlGpu, NvmlReport, NvmlStatus, Query};
 use crate::model::fault::Fault;
 use crate::model::pci::PciAddress;
+
+/// The compute capabilities of the GPUs that are part of a CPU: those of the Jetsons, and GB10's.
+const INTEGRATED: [(u32, u32); 7] = [(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)];
+const NEWEST_KNOWN_CAPABILITY: (u32, u32) = (12, 1);
 
 /// The loaded library. It holds the driver open until the process ends.
 #[derive(Debug)]
@@ -36,6 +44,12 @@ pub struct NvmlLibrary {
     /// The facts that never change, for each GPU that has given all of them.
     identities: HashMap<PciAddress, NvmlGpu>,
     links: LinkCache,
+    loads: HashMap<PciAddress, LoadWatch>,
+    /// The cards that are not to be asked, so that they can sleep.
+    resting: BTreeSet<PciAddress>,
+    /// The GPUs that the last report has opened, by their indices, and their answers.
+    opened: HashMap<u32, OpenGpu>,
+    answers: HashMap<PciAddress, NvmlGpu>,
 }
 
 impl NvmlLibrary {
@@ -53,7 +67,17 @@ impl NvmlLibrary {
             events: Events::new(nvml),
             identities: HashMap::new(),
             links: LinkCache::default(),
+            loads: HashMap::new(),
+            resting: BTreeSet::new(),
+            opened: HashMap::new(),
+            answers: HashMap::new(),
         })
+    }
+
+    /// From now on, makes no call for these cards, and repeats their last answers. A card that has
+    /// given no answer yet is asked once.
+    pub fn leave_alone(&mut self, cards: BTreeSet<PciAddress>) {
+        self.resting = cards;
     }
 
     /// Asks about every GPU. A call that fails leaves only its own field unknown, and is made again
@@ -63,9 +87,7 @@ impl NvmlLibrary {
             Ok(count) => count,
             Err(error) => return NvmlReport::empty(NvmlStatus::Failed(error.to_string())),
         };
-        let attempts = (0..count)
-            .map(|index| OpenGpu::open(self.nvml, index))
-            .collect_vec();
+        let attempts = (0..count).map(|index| self.open(index)).collect_vec();
         let open_gpus = attempts.iter().flatten().collect_vec();
 
         let mut report = NvmlReport::empty(NvmlStatus::Answered);
@@ -76,14 +98,38 @@ impl NvmlLibrary {
             };
             report.gpus.push(gpu);
         }
+
+        for (index, attempt) in (0..).zip(attempts) {
+            if let Ok(open) = attempt {
+                self.opened.insert(index, open);
+            }
+        }
         report
     }
 
+    fn open(&mut self, index: u32) -> Result<OpenGpu, NvmlError> {
+        match self.opened.remove(&index) {
+            Some(open) if self.resting.contains(&open.pci) => Ok(open),
+            _ => OpenGpu::open(self.nvml, index),
+        }
+    }
+
     fn describe(&mut self, open: &OpenGpu, all: &[&OpenGpu]) -> NvmlGpu {
+        if self.resting.contains(&open.pci)
+            && let Some(last) = self.answers.get(&open.pci)
+        {
+            return last.clone();
+        }
+
         let mut gpu = self.identity(open);
         mig::read(&open.device, &mut gpu);
         state::read(&open.device, &mut gpu);
+        ecc::read(&open.device, &mut gpu);
         self.links.read(open, all, &mut gpu);
+        let load = self.loads.entry(open.pci).or_default();
+        load.read(&open.device, &mut gpu);
+
+        self.answers.insert(open.pci, gpu.clone());
         gpu
     }
 
@@ -108,7 +154,13 @@ impl NvmlLibrary {
 
     /// Subscribes to the errors of each GPU that is not watched yet.
     pub fn watch(&mut self) {
-        self.events.watch();
+        let mut resting = Vec::new();
+        for (&index, open) in &self.opened {
+            if self.resting.contains(&open.pci) {
+                resting.push(index);
+            }
+        }
+        self.events.watch(&resting);
     }
 
     /// Waits up to `timeout` for an error of a watched GPU.
@@ -144,7 +196,9 @@ fn read_identity(open: &OpenGpu) -> NvmlGpu {
     gpu.name = value_or_record(&mut gpu, Query::Identity, device.name());
     gpu.minor = value_or_record(&mut gpu, Query::Identity, device.minor_number());
 
-    let memory = required_or_record(&mut gpu, Query::Identity, versioned::memory(device));
+    let memory = versioned::memory(device);
+    let has_no_memory = matches!(memory, Err(NvmlError::NotSupported));
+    let memory = required_or_record(&mut gpu, Query::Identity, memory);
     gpu.memory_bytes = memory.map(|memory| memory.total);
 
     let capability = value_or_record(&mut gpu, Query::Identity, device.cuda_compute_capability());
@@ -154,10 +208,15 @@ fn read_identity(open: &OpenGpu) -> NvmlGpu {
     {
         gpu.compute_capability = Some((major, minor));
     }
+    gpu.shares_host_memory = has_no_memory && gpu.compute_capability.is_some_and(may_be_integrated);
 
     if let Ok(version) = device.nvml().sys_cuda_driver_version() {
         gpu.cuda_version = Some(format!("{}.{}", version / 1000, version % 1000 / 10));
     }
     gpu.is_mig_capable = device.mig_mode().is_ok();
     gpu
+}
+
+fn may_be_integrated(capability: (u32, u32)) -> bool {
+    INTEGRATED.contains(&capability) || capability > NEWEST_KNOWN_CAPABILITY
 }

@@ -7,6 +7,7 @@ use nvml_wrapper::enum_wrappers::device::{
 };
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
+use nvml_wrapper_sys::bindings::nvmlGridLicensableFeatures_t;
 
 use crate::family::nvidia::library::call::{field_u32, required_or_record, value_or_record};
 use crate::family::nvidia::library::fabric;
@@ -92,9 +93,37 @@ fn read_recovery_action(device: &Device<'_>, gpu: &mut NvmlGpu) {
 fn read_modes(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let compute_mode = value_or_record(gpu, Query::ComputeMode, device.compute_mode());
     gpu.prohibited = compute_mode == Some(ComputeMode::Prohibited);
+    gpu.exclusive_process = compute_mode == Some(ComputeMode::ExclusiveProcess);
+    if gpu.exclusive_process {
+        let clients = versioned::processes(device, ProcessKind::Mps);
+        let clients = value_or_record(gpu, Query::ComputeMode, clients);
+        gpu.has_mps_clients = clients.is_some_and(|clients| !clients.is_empty());
+    }
 
     let virtualisation = value_or_record(gpu, Query::Virtualisation, device.virtualization_mode());
     gpu.hosts_vgpus = virtualisation == Some(GpuVirtualizationMode::HostVgpu);
+    if let Some(GpuVirtualizationMode::Vgpu | GpuVirtualizationMode::PassThrough) = virtualisation {
+        let is_unlicensed = value_or_record(gpu, Query::Virtualisation, is_unlicensed(device));
+        gpu.unlicensed = is_unlicensed == Some(true);
+    }
+}
+
+/// Whether the driver has turned on a feature that needs a licence, and has a licence for none.
+fn is_unlicensed(device: &Device<'_>) -> Result<bool, NvmlError> {
+    let library = device.nvml().lib();
+    let get_features = nvml_sym(library.nvmlDeviceGetGridLicensableFeatures_v4.as_ref())?;
+    // SAFETY: the struct has only integers, and arrays of them.
+    let mut answer: nvmlGridLicensableFeatures_t = unsafe { std::mem::zeroed() };
+
+    // SAFETY: the handle is live and `answer` is writable.
+    let status = unsafe { get_features(device.handle(), &raw mut answer) };
+    nvml_try(status)?;
+
+    let all = &answer.gridLicensableFeatures;
+    let features = &all[..all.len().min(answer.licensableFeaturesCount as usize)];
+    Ok(answer.isGridLicenseSupported != 0
+        && features.iter().any(|feature| feature.featureEnabled != 0)
+        && features.iter().all(|feature| feature.featureState == 0))
 }
 
 fn read_slowdowns(device: &Device<'_>, gpu: &mut NvmlGpu) {

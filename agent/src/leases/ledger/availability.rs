@@ -99,6 +99,7 @@ impl<'a> Availability<'a> {
             offer.load += 1;
             offer.capacity = offer.capacity.saturating_add(1);
         }
+        offer.capacity = offer.capacity.min(self.capacity_now(device, offer.load));
 
         if !self.obstacles_on(device).is_empty()
             || !device.usable()
@@ -108,6 +109,18 @@ impl<'a> Availability<'a> {
             offer.free = Units::NONE;
         }
         offer
+    }
+
+    /// The most holders that a device's compute mode and its leaked memory allow, if it has `load`
+    /// already. Both can change at any time, so they end no lease and refuse none for good.
+    fn capacity_now(&self, device: &Device, load: u32) -> u32 {
+        let room = self.holders_that_fit(device, self.memory.remaining_beside_leak(device));
+        let by_memory = load.saturating_add(room);
+        if device.vitals.admits_one_process {
+            by_memory.min(1)
+        } else {
+            by_memory
+        }
     }
 
     /// What the caller could have of a device if it were healthy and nobody held it.

@@ -43,6 +43,19 @@ impl<'a> MemoryBudget<'a> {
         let set_aside = self.set_aside.get(&device.id).copied().unwrap_or(0);
         self.total(device).unwrap_or(0).saturating_sub(set_aside)
     }
+
+    /// The device's leak, where it counts against this budget.
+    pub fn leaked(&self, device: &Device) -> Option<u64> {
+        match self.enclosing_size {
+            Some(_) => None,
+            None => device.vitals.leaked_memory_bytes,
+        }
+    }
+
+    pub fn remaining_beside_leak(&self, device: &Device) -> u64 {
+        let leaked = self.leaked(device).unwrap_or(0);
+        self.remaining(device).saturating_sub(leaked)
+    }
 }
 
 /// Adds up, for each device, the sizes that count against the lease `enclosing`. With `None`, it

@@ -46,8 +46,9 @@ impl<'a> Availability<'a> {
         if !device.usable() {
             return vec![describe_health(device)];
         }
+        let limits = self.describe_limits(device);
         if self.offer(device).available() == self.idle_offer(device).scope {
-            return Vec::new();
+            return limits;
         }
 
         // One lease more than can be named is enough to know that there are more.
@@ -64,11 +65,26 @@ impl<'a> Availability<'a> {
         for process in self.unleased_processes_on(device) {
             remarks.push(self.describe_obstacle(Obstacle::Holder(process)));
         }
+        remarks.extend(limits);
 
         if remarks.is_empty() {
             return vec!["kept for an earlier request that is waiting".to_owned()];
         }
         remarks.into_iter().unique().collect()
+    }
+
+    /// Says what makes a device take fewer holders like the caller than it otherwise would.
+    fn describe_limits(&self, device: &Device) -> Vec<String> {
+        let mut limits = Vec::new();
+        if device.vitals.admits_one_process && self.context.sharing.is_shared() {
+            limits.push("in Exclusive_Process mode with no MPS server, so not shared".to_owned());
+        }
+        if self.context.request.memory_bytes.is_some()
+            && let Some(leaked) = self.memory.leaked(device)
+        {
+            limits.push(format!("with {} of leaked memory", ByteSize(leaked)));
+        }
+        limits
     }
 
     fn describe_obstacle(&self, obstacle: Obstacle<'_>) -> String {

@@ -14,6 +14,35 @@ fn sized(gib: u64, parent: Option<&str>) -> Value {
 }
 
 #[test]
+fn a_gpu_with_leaked_memory_goes_last_and_only_to_a_size_that_fits() {
+    let mut bench = Bench::new();
+    let gpu = &mut bench.inventory.devices[0];
+    gpu.memory_bytes = Some(80 << 30);
+    gpu.vitals.leaked_memory_bytes = Some(70 << 30);
+
+    let shared = json!({"request": ["gpu:7"], "shared": true});
+    for _ in 0..2 {
+        assert!(!bench.take(shared.clone()).unwrap().contains("gpu0"));
+    }
+    assert_eq!(bench.take(sized(11, None)), Err(Code::Busy));
+    assert_eq!(bench.take(sized(6, None)).unwrap(), "gpu0");
+    assert_eq!(bench.take(sized(6, None)), Err(Code::Busy));
+    assert_eq!(bench.take(sized(6, Some("3"))).unwrap(), "gpu0");
+}
+
+#[test]
+fn a_gpu_that_admits_one_process_has_one_holder() {
+    let mut bench = Bench::new();
+    bench.inventory.devices[0].vitals.admits_one_process = true;
+    let shared = json!({"request": ["gpu0"], "shared": true});
+    assert_eq!(bench.take(shared.clone()).unwrap(), "gpu0");
+    assert_eq!(bench.take(shared.clone()), Err(Code::Busy));
+
+    bench.inventory.devices[0].vitals.admits_one_process = false;
+    assert_eq!(bench.take(shared).unwrap(), "gpu0");
+}
+
+#[test]
 fn a_repeated_token_gets_the_same_lease() {
     let mut bench = Bench::new();
     let request = json!({"request": ["gpu:8"], "token": "t"});

@@ -16,6 +16,8 @@ pub(super) enum Level {
     /// Something does not work. The exit status is then 1.
     Error,
     Warning,
+    /// Worth knowing, though nothing was found to be wrong. It does not fail `--strict`.
+    Note,
 }
 
 /// A problem, with how much it matters and the devices that have it.
@@ -74,6 +76,7 @@ impl Finding {
         let style = match self.level {
             Level::Error => terminal::BAD,
             Level::Warning => terminal::DOUBTFUL,
+            Level::Note => terminal::BOLD,
         };
         let mut lines = format!("{style}{level}{style:#}{}", &wrapped[level.len()..]);
 

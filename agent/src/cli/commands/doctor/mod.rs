@@ -3,6 +3,7 @@
 mod devices;
 mod expect;
 mod finding;
+mod nvidia;
 mod set_up;
 mod slurm;
 
@@ -58,7 +59,8 @@ impl Doctor {
             terminal::print_styled(&(report + &summary(&findings, &backend, &inventory)))?;
         }
 
-        let fails = count(&findings, Level::Error) > 0 || (self.strict && !findings.is_empty());
+        let fails = count(&findings, Level::Error) > 0
+            || (self.strict && count(&findings, Level::Warning) > 0);
         Ok(if fails {
             ExitCode::FAILURE
         } else {
@@ -76,6 +78,10 @@ fn run_checks(global: &Global, backend: &Backend, inventory: &Inventory) -> Resu
         findings.extend(devices::check(global, inventory, device));
     }
     findings.extend(devices::check_node(inventory));
+    findings.extend(nvidia::check_driver_version(inventory));
+    if let (Backend::Agent(_), Ok(config)) = (backend, &config) {
+        findings.extend(nvidia::check_as_root(&machine, config, inventory)?);
+    }
 
     match &config {
         Ok(config) => findings.extend(check_config(config, backend, inventory)),

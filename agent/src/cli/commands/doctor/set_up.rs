@@ -78,6 +78,16 @@ pub(super) fn check_device_rule(rule: &DeviceRule, inventory: &Inventory) -> Vec
                 findings.push(Level::Warning.finding(problem, "remove them"));
                 break;
             }
+            if device.vitals.admits_one_process {
+                findings.push(Level::Warning.finding(
+                    format!(
+                        "the config's slots share {term:?}, which is in Exclusive_Process mode \
+                         with no MPS server"
+                    ),
+                    "start MPS, or set the mode with `nvidia-smi -c DEFAULT`",
+                ));
+                break;
+            }
         }
     }
     findings

@@ -1,17 +1,19 @@
 //! Scans the machine, once or over time, together with the work that drivers need beyond reading
 //! their files.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use devagent_catalog::nvidia::NvmlReport;
-use devagent_catalog::{Inventory, Problem};
+use devagent_catalog::{DeviceId, Inventory, Problem};
 
 use crate::base::failure::{Code, Result};
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::driver::{self, DriverWatch};
+use crate::machine::nvidia::rest::RestKeeper;
 use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 
@@ -82,6 +84,7 @@ pub fn read_once(
 pub struct Scanner {
     pub machine: Machine,
     pub driver: DriverWatch,
+    rest: RestKeeper,
     /// When the PCIe links were last read.
     links_read: Instant,
 }
@@ -92,6 +95,7 @@ impl Scanner {
         Self {
             driver: DriverWatch::new(&machine, config, deliver),
             machine,
+            rest: RestKeeper::default(),
             links_read: Instant::now(),
         }
     }
@@ -120,6 +124,20 @@ impl Scanner {
         }
         self.links_read = Instant::now();
         Some(devagent_catalog::poll_links(&self.machine.root, inventory))
+    }
+
+    /// Keeps the vendor's library from waking the cards that can sleep, but for the `held` ones.
+    pub fn let_cards_sleep(
+        &mut self,
+        config: &Config,
+        last: &Inventory,
+        held: &HashSet<&DeviceId>,
+    ) {
+        if let Some(report) = &mut self.driver.report {
+            let (root, channel) = (&self.machine.root, &self.driver.sample_channel);
+            self.rest
+                .adjust(root, last, held, config.health.poll.0, channel, report);
+        }
     }
 
     /// Keeps the links in `/dev/char` that udev does not make for some drivers.

@@ -284,9 +284,23 @@ impl Monitor {
             self.schedule.round_failed(round, Instant::now(), interval);
         }
 
+        self.let_cards_sleep();
         if self.health.has_pending_work() || self.publisher.holders.needs_save() {
             self.schedule.mark_stale();
         }
+    }
+
+    fn let_cards_sleep(&mut self) {
+        let holdings = self.agent.holdings();
+        let published = self.agent.published().inventory;
+        let mut held = holdings.leased_devices();
+        for device in &published.devices {
+            if !device.occupancy.holders.is_empty() {
+                held.insert(&device.id);
+            }
+        }
+        self.scanner
+            .let_cards_sleep(&self.config, &self.reading, &held);
     }
 
     fn reload_config(&mut self) {

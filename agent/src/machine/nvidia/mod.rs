@@ -3,3 +3,4 @@
 pub mod dcgm;
 pub mod device_files;
 pub mod driver;
+pub mod rest;

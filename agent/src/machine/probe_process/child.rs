@@ -1,18 +1,25 @@
 //! The process that loads NVML. It prints one JSON message a line.
 
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use devagent_catalog::PciAddress;
 use devagent_catalog::nvidia::{NvmlLibrary, NvmlReport};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::base::failure::Result;
-use crate::machine::probe_process::message::{Message, SampleRequest, to_line};
+use crate::base::sync::lock;
+use crate::machine::probe_process::message::{Message, RestRequest, SampleRequest, to_line};
 
 /// Prints text on the standard output.
 type Print = fn(&str) -> Result<()>;
+
+/// The cards that the parent last said to leave alone.
+static RESTING: Mutex<BTreeSet<PciAddress>> = Mutex::new(BTreeSet::new());
 
 /// Reports once. With an `interval` it reports for ever, sends the driver's errors in between, and
 /// sends samples on request.
@@ -43,6 +50,7 @@ pub fn run(library: Option<&Path>, interval: Option<Duration>, print: Print) -> 
     });
 
     loop {
+        nvml.leave_alone(lock(&RESTING).clone());
         nvml.watch();
         send(print, &Message::Report(nvml.report()))?;
         for warning in nvml.take_warnings() {
@@ -57,6 +65,10 @@ fn read_requests(sender: &SyncSender<SampleRequest>) {
     for line in io::stdin().lines() {
         // An error, like the end of the input, means that the parent has gone.
         let Ok(line) = line else { return };
+        if let Ok(RestRequest { resting }) = serde_json::from_str(&line) {
+            *lock(&RESTING) = resting;
+            continue;
+        }
         if let Ok(request) = serde_json::from_str(&line) {
             // The request is dropped while an earlier one is stuck in the driver.
             let _ = sender.try_send(request);

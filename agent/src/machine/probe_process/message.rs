@@ -1,5 +1,6 @@
 //! The messages between the agent and its probe process.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use devagent_catalog::nvidia::NvmlReport;
@@ -23,6 +24,12 @@ pub enum Message {
 pub struct SampleRequest {
     pub number: u64,
     pub cards: Vec<(PciAddress, Effort)>,
+}
+
+/// A line of the child's input, with the cards that its reports are to leave alone.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RestRequest {
+    pub resting: BTreeSet<PciAddress>,
 }
 
 /// A callback for the child's messages. It runs on the thread that follows the child.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use devagent_catalog::{Effort, PciAddress, ProbedSample};
 
 use crate::base::sync::lock;
-use crate::machine::probe_process::message::{SampleRequest, to_line};
+use crate::machine::probe_process::message::{RestRequest, SampleRequest, to_line};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -38,6 +38,14 @@ impl SampleChannel {
         if state.number == number {
             state.answer = Some(samples);
             self.answered.notify_all();
+        }
+    }
+
+    /// Returns whether a child has been sent the request.
+    pub fn tell(&self, request: &RestRequest) -> bool {
+        match &mut lock(&self.state).input {
+            Some(input) => input.write_all(to_line(request).as_bytes()).is_ok(),
+            None => false,
         }
     }
 

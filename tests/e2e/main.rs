@@ -39,6 +39,7 @@ mod log;
 mod manual;
 mod mpi;
 mod nics;
+mod nvidia_drivers;
 mod nvml;
 mod odd_machines;
 mod operator;

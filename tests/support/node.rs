@@ -6,6 +6,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -142,10 +143,19 @@ impl Node {
     }
 
     fn build_nvml_stand_in(&mut self, options: &str) {
-        self.ok(&format!(
-            "mkdir nvml; cc -shared -fPIC -Wall -Werror {options} \
-             -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c"
-        ));
+        // Each kind of library is compiled once for all tests.
+        static BUILT: Mutex<BTreeMap<String, Vec<u8>>> = Mutex::new(BTreeMap::new());
+        let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
+        let library = built.entry(options.to_owned()).or_insert_with(|| {
+            self.ok(&format!(
+                "cc -shared -fPIC -Wall -Werror {options} \
+                 -o nvml.so $CHECKOUT/tests/stand-ins/nvml.c"
+            ));
+            fs::read(self.path("nvml.so")).unwrap()
+        });
+        self.write("nvml.so", library);
+
+        fs::create_dir(self.path("nvml")).unwrap();
         self.set("NVML_STAND_IN", self.path("nvml").display());
         self.set("DEVAGENT_NVML_LIBRARY", self.path("nvml.so").display());
     }

@@ -34,6 +34,10 @@ pub struct Sample {
     pub processes: Option<Vec<ProcessUse>>,
     /// The card is asleep, and was not woken for the sample.
     pub is_suspended: bool,
+    /// The readings, or the driver's files, that have not answered in time for this round.
+    pub overdue: Vec<String>,
+    /// The counters were read before this round, so no rate follows from them.
+    pub(crate) has_old_counters: bool,
     /// The readings that only one vendor's own metrics have a name for.
     pub(crate) vendor_fields: BTreeMap<String, f64>,
     /// Some drivers report no share, but the time for which a device was busy or idle. Both times
@@ -108,13 +112,29 @@ impl Sample {
             return Some(busy < IDLE_BELOW);
         }
 
-        // A partition that does not report how busy it is counts as idle while no process is on it.
-        let is_unused =
-            self.processes.as_ref().is_some_and(Vec::is_empty) && self.memory_used_bytes.is_some();
+        // A device that does not report how busy it is counts as idle while no process is on it.
+        let is_unused = self.processes.as_ref().is_some_and(Vec::is_empty);
         if self.is_suspended || is_unused {
             return Some(true);
         }
         None
+    }
+
+    /// Takes over the readings that a driver has given for another part of the same sample.
+    pub(crate) fn add_readings(&mut self, part: Self) {
+        self.busy = self.busy.or(part.busy);
+        self.memory_used_bytes = self.memory_used_bytes.or(part.memory_used_bytes);
+        self.power_watts = self.power_watts.or(part.power_watts);
+        self.energy_joules = self.energy_joules.or(part.energy_joules);
+        self.temperature_celsius = self.temperature_celsius.or(part.temperature_celsius);
+        self.clock_mhz = self.clock_mhz.or(part.clock_mhz);
+        self.memory_clock_mhz = self.memory_clock_mhz.or(part.memory_clock_mhz);
+        self.throttled = self.throttled.take().or(part.throttled);
+        self.sent_bytes = self.sent_bytes.or(part.sent_bytes);
+        self.received_bytes = self.received_bytes.or(part.received_bytes);
+        self.processes = self.processes.take().or(part.processes);
+        self.errors.extend(part.errors);
+        self.vendor_fields.extend(part.vendor_fields);
     }
 
     /// What a card's sample says of one of its partitions.
@@ -132,7 +152,29 @@ impl Sample {
             sample.sent_bytes = None;
             sample.received_bytes = None;
             sample.errors.clear();
+            sample.overdue.clear();
         }
         sample
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_with_no_load_of_its_own_is_idle_while_it_is_known_to_have_no_process() {
+        let process = ProcessUse {
+            pid: 7,
+            memory_bytes: None,
+        };
+        let idle = [Some(Vec::new()), Some(vec![process]), None].map(|processes| {
+            let sample = Sample {
+                processes,
+                ..Sample::default()
+            };
+            sample.is_idle()
+        });
+        assert_eq!(idle, [Some(true), None, None]);
     }
 }

@@ -11,7 +11,7 @@ use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, retry_on_intr};
 
 use crate::root::barrier::Barrier;
-use crate::root::shape::{Access, FILE_LIMIT, Shape};
+use crate::root::shape::{Access, FILE_LIMIT, Shape, Stamp};
 
 const SYSFS_MAGIC: fs::FsWord = 0x6265_6572;
 /// How often `openat2` is tried. The kernel gives up on `..` while anything on the machine is being
@@ -174,6 +174,16 @@ impl Folder {
     pub fn exists(&self, path: &str) -> bool {
         // `O_PATH` never enters a driver, and a device cgroup does not refuse it.
         self.open_at(path, OFlags::PATH).is_ok()
+    }
+
+    pub fn stamp(&self, path: &str) -> Option<Stamp> {
+        let metadata = File::from(self.open_at(path, OFlags::PATH).ok()?)
+            .metadata()
+            .ok()?;
+        Some(Stamp {
+            size: metadata.len(),
+            modified: metadata.modified().ok()?,
+        })
     }
 
     pub fn inode(&self, path: &str) -> Option<u64> {

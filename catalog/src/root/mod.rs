@@ -24,7 +24,7 @@ use self::archive::SnapshotError;
 use self::folder::Folder;
 use self::pulse::{Heartbeat, Pulses};
 use self::read_log::ReadLog;
-use self::shape::{Access, PROBES_FILE, Shape, invalid};
+use self::shape::{Access, PROBES_FILE, Shape, Stamp, invalid};
 use self::source::Source;
 use self::tree::Tree;
 use self::watchdog::{Attempt, Watchdog};
@@ -182,6 +182,14 @@ impl Root {
             |path| self.source.inode(path),
         );
         Box::new(finish)
+    }
+
+    /// The paths that this guarded job has gone without so far, because their reads block.
+    pub(crate) fn blocked_reads(&self) -> Vec<String> {
+        match &self.attempt {
+            Some(attempt) => attempt.skipped(),
+            None => Vec::new(),
+        }
     }
 
     /// Runs `job`, and returns its result with a tree of all that it read.
@@ -400,6 +408,11 @@ impl<'r> Entry<'r> {
     pub fn access(&self) -> Option<Access> {
         self.record_visit();
         self.root.source.access(&self.path)
+    }
+
+    /// `None` in a tree in memory, which never changes.
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.root.source.stamp(&self.path)
     }
 
     /// Logs a read, and keeps it for a snapshot. Callers therefore need not log a failed read.

@@ -2,6 +2,7 @@
 //! followed.
 
 use std::io;
+use std::time::SystemTime;
 
 /// The most that any one file may hold. The largest real one, NVIDIA's table of MIG minors, has
 /// about 110 KiB.
@@ -24,6 +25,13 @@ pub(crate) enum Shape {
 pub(crate) struct Access {
     /// The node's group, if that group may open it and others may not.
     pub group: Option<u32>,
+}
+
+/// What shows that a file or a directory has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub(super) size: u64,
+    pub(super) modified: SystemTime,
 }
 
 pub(crate) fn invalid(why: impl Into<String>) -> io::Error {

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::root::folder::Folder;
-use crate::root::shape::{Access, Shape};
+use crate::root::shape::{Access, Shape, Stamp};
 use crate::root::tree::Tree;
 
 #[derive(Debug)]
@@ -66,6 +66,13 @@ impl Source {
         match self {
             Self::Folder(folder) => folder.access(path),
             Self::Tree(tree) => tree.access(path),
+        }
+    }
+
+    pub fn stamp(&self, path: &str) -> Option<Stamp> {
+        match self {
+            Self::Folder(folder) => folder.stamp(path),
+            Self::Tree(_) => None,
         }
     }
 

@@ -58,6 +58,12 @@ struct Progress {
     is_abandoned: bool,
 }
 
+impl Attempt {
+    pub fn skipped(&self) -> Vec<String> {
+        lock(&self.0).skipped.clone()
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -75,7 +75,7 @@ fn query_driver(
     }
     if may_ask_firmware {
         let percent = queries.read_u32(UTILISATION);
-        sample.busy = percent.map(|percent| f64::from(percent.min(100)) / 100.0);
+        sample.busy = percent.map(|percent| f64::from(percent) / 100.0);
         sample.clock_mhz = queries.read_u32(CLOCK_RATE);
     }
     if let Some(bits) = queries.read_u32(THROTTLE_REASON) {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::Device;
@@ -15,6 +16,9 @@ use crate::model::sample::Sample;
 pub(super) const ENGINE_ACTIVE: &str = "PROF_GR_ENGINE_ACTIVE";
 
 const PERCENT: f64 = 0.01;
+/// A share is a quotient of two counters that are not read at the same instant, so at full load it
+/// can come out a little too high.
+const NEARLY_FULL: Range<f64> = 100.0..102.0;
 const MIB: f64 = 1_048_576.0;
 
 const METRICS: [Metric; 5] = [
@@ -63,10 +67,10 @@ pub(super) struct Target {
     pub gpu_instance: Option<u32>,
 }
 
-/// Keeps each target's last sample.
+/// Keeps each target's last sample. Its lock is never held during a call, which may hang.
 #[derive(Default)]
 pub(super) struct Gpm {
-    previous: HashMap<Target, TimedSample>,
+    previous: Mutex<HashMap<Target, TimedSample>>,
 }
 
 struct TimedSample {
@@ -76,25 +80,30 @@ struct TimedSample {
 
 impl Gpm {
     /// Adds the means since the target's last round to `sample`. The first round adds nothing.
-    pub fn read(&mut self, card: &Device<'static>, target: Target, sample: &mut Sample) {
+    pub fn read(&self, card: &Device<'static>, target: Target, sample: &mut Sample) {
         let counters = match target.gpu_instance {
             Some(gpu_instance) => card.gpm_mig_sample(gpu_instance),
             None => card.gpm_sample(),
         };
         let Ok(counters) = counters else { return };
+        let taken = Instant::now();
 
-        if let Some(previous) = self.previous.get(&target)
+        let previous = self.previous().remove(&target);
+        if let Some(previous) = previous
             && USABLE_GAP.contains(&previous.taken.elapsed())
         {
             add_means(card, &previous.counters, &counters, sample);
         }
-        self.previous.insert(
-            target,
-            TimedSample {
-                taken: Instant::now(),
-                counters,
-            },
-        );
+
+        // Dropping a sample is a call too.
+        let replaced = self
+            .previous()
+            .insert(target, TimedSample { taken, counters });
+        drop(replaced);
+    }
+
+    fn previous(&self) -> MutexGuard<'_, HashMap<Target, TimedSample>> {
+        self.previous.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -111,7 +120,10 @@ fn add_means(
 
     for (metric, result) in METRICS.iter().zip(results) {
         let Ok(result) = result else { continue };
-        let value = result.value * metric.scale;
+        let mut value = result.value * metric.scale;
+        if metric.scale == PERCENT && NEARLY_FULL.contains(&result.value) {
+            value = 1.0;
+        }
         if value.is_finite() {
             sample
                 .vendor_fields

@@ -1,14 +1,20 @@
 //! Takes rounds of samples, and works out the rates that need two of them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+mod bounds;
+mod sleep;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 
+use self::sleep::Pauses;
 use crate::family::rules::{SampleSource, Sampling};
 use crate::kernel::link::is_asleep;
-use crate::kernel::open_files::OpenFiles;
+use crate::kernel::open_files::{OpenFiles, Search};
 use crate::model::device::{Device, DeviceId};
+use crate::model::family::Kind;
 use crate::model::inventory::Inventory;
 use crate::model::pci::PciAddress;
 use crate::model::sample::{Effort, ProbedSample, Sample};
@@ -16,9 +22,6 @@ use crate::root::Root;
 
 /// How long a driver that has refused a query is left alone.
 const REST_PERIOD: Duration = Duration::from_secs(60);
-/// The open files are kept for this many times as long as the search for them took, which bounds
-/// the share of time that is spent searching.
-const OPEN_FILES_CACHE_FACTOR: u32 = 500;
 
 pub type Samples = BTreeMap<DeviceId, Sample>;
 /// A function that asks the process which loads a vendor's library to sample these cards.
@@ -29,7 +32,9 @@ pub struct Sampler {
     last_round: Option<Round>,
     /// When each resting device may be asked again.
     resting_until: HashMap<DeviceId, Instant>,
-    cached_open_files: Option<CachedOpenFiles>,
+    search: Arc<Search>,
+    pauses: Pauses,
+    leased: HashSet<DeviceId>,
 }
 
 #[derive(Debug)]
@@ -38,10 +43,12 @@ struct Round {
     samples: Samples,
 }
 
-#[derive(Debug)]
-struct CachedOpenFiles {
-    open_files: OpenFiles,
-    valid_until: Instant,
+#[derive(Clone, Copy, PartialEq)]
+enum PowerState {
+    Awake,
+    /// A GPU that is awake, and that its driver suspends once nothing asks it anything.
+    MaySleep,
+    Asleep,
 }
 
 /// One card, with its partitions in their order.
@@ -50,6 +57,7 @@ struct Card {
     directory: String,
     devices: Vec<Device>,
     effort: Effort,
+    power_state: PowerState,
 }
 
 impl Card {
@@ -63,14 +71,24 @@ impl Card {
         self.devices.first()?.pci
     }
 
-    fn is_suspended(&self, root: &Root) -> bool {
+    fn read_power_state(&self, root: &Root) -> PowerState {
         if self.devices.iter().any(Device::is_nic) {
-            return false;
+            return PowerState::Awake;
         }
         let Some(pci) = self.pci() else {
-            return false;
+            return PowerState::Awake;
         };
-        is_asleep(&root.sys(format_args!("bus/pci/devices/{pci}")))
+        let function = root.sys(format_args!("bus/pci/devices/{pci}"));
+        if is_asleep(&function) {
+            return PowerState::Asleep;
+        }
+
+        let is_gpu = self.devices.iter().all(|device| device.kind == Kind::Gpu);
+        if is_gpu && function.join("power/control").text().as_deref() == Some("auto") {
+            PowerState::MaySleep
+        } else {
+            PowerState::Awake
+        }
     }
 
     /// One sample for each of the card's devices, in their order.
@@ -85,8 +103,13 @@ impl Card {
 }
 
 impl Sampler {
+    /// Names the devices that have a holder which the inventory does not show.
+    pub fn set_leased(&mut self, devices: HashSet<DeviceId>) {
+        self.leased = devices;
+    }
+
     /// Samples every device that has a driver. `effort` says how much each may cost. A read that
-    /// blocks is given up.
+    /// blocks is given up, and named in its device's sample.
     pub fn take(
         &mut self,
         root: &Root,
@@ -97,32 +120,104 @@ impl Sampler {
         self.resting_until
             .retain(|_, until| *until > Instant::now());
         let cards = self.cards_to_sample(inventory, effort);
-        let (asleep, awake): (Vec<Card>, Vec<Card>) = root.guarded(move |root| {
-            cards
-                .iter()
-                .cloned()
-                .partition(|card| card.is_suspended(root))
-        });
+        let cards = root.guarded(move |root| with_power_states(root, &cards));
+        let open_files = self.open_files(root, &cards);
 
-        let probed = probe_library(&awake, probe);
-        let open_files = self.open_files(root, &awake);
-        let mut samples =
-            root.guarded(move |root| sample_cards(root, &awake, &probed, &open_files));
-        for device in asleep.into_iter().flat_map(|card| card.devices) {
-            let sample = Sample {
-                is_suspended: true,
-                ..Sample::default()
-            };
-            samples.insert(device.id, sample);
+        let mut samples = Samples::new();
+        let mut to_read = Vec::new();
+        for card in cards {
+            match self.samples_without_reading(&card, &open_files) {
+                Some(known) => samples.extend(known),
+                None => to_read.push(card),
+            }
         }
 
+        let probed = probe_library(&to_read, probe);
+        let to_read = Arc::new(to_read);
+        let cards = to_read.clone();
+        samples.extend(root.guarded(move |root| sample_cards(root, &cards, &probed, &open_files)));
+
         self.start_rests(&samples);
-        self.add_rates_since_last_round(&mut samples);
+        self.complete(inventory, &mut samples);
+        self.offer_pauses(&to_read, &samples);
         self.last_round = Some(Round {
             time: Instant::now(),
             samples: samples.clone(),
         });
         samples
+    }
+
+    /// The samples of a card that is asleep or is left to fall asleep. `None` if it is to be read.
+    fn samples_without_reading(&mut self, card: &Card, open_files: &OpenFiles) -> Option<Samples> {
+        if card.power_state == PowerState::Asleep {
+            self.pauses.forget(&card.directory);
+            let sample = Sample {
+                is_suspended: true,
+                ..Sample::default()
+            };
+            let ids = card.devices.iter().map(|device| device.id.clone());
+            return Some(ids.map(|id| (id, sample.clone())).collect());
+        }
+        if !self.may_sleep(card) {
+            self.pauses.forget(&card.directory);
+            return None;
+        }
+
+        // A family that reads files knows which of them keep its cards awake. Any call of a library
+        // does.
+        if card.effort == Effort::Cheap {
+            if card.source() == Some(SampleSource::Library) {
+                return Some(Samples::new());
+            }
+            return None;
+        }
+        if !self.pauses.is_paused(&card.directory, Instant::now()) {
+            return None;
+        }
+        self.repeat_samples(card, open_files)
+    }
+
+    fn may_sleep(&self, card: &Card) -> bool {
+        let is_held = card.devices.iter().any(|device| {
+            self.leased.contains(&device.id)
+                || !device.occupancy.holders.is_empty()
+                || !device.processes.is_empty()
+        });
+        card.power_state == PowerState::MaySleep && !is_held
+    }
+
+    /// The card's last samples, unless a process is known to have come or gone since.
+    fn repeat_samples(&self, card: &Card, open_files: &OpenFiles) -> Option<Samples> {
+        let last_round = self.last_round.as_ref()?;
+        let mut samples = Samples::new();
+        for device in &card.devices {
+            let mut sample = last_round.samples.get(&device.id)?.clone();
+            if card.source() == Some(SampleSource::OpenFiles)
+                && has_other_users(device, &sample, open_files)
+            {
+                return None;
+            }
+            sample.has_old_counters = true;
+            sample.overdue.clear();
+            samples.insert(device.id.clone(), sample);
+        }
+        Some(samples)
+    }
+
+    /// Only a round for someone who watches has all the readings that a pause then repeats.
+    fn offer_pauses(&mut self, cards: &[Card], samples: &Samples) {
+        for card in cards {
+            if card.effort != Effort::Full || !self.may_sleep(card) {
+                continue;
+            }
+            let is_idle = card
+                .devices
+                .iter()
+                .all(|device| samples.get(&device.id).is_some_and(shows_no_load));
+            if is_idle {
+                self.pauses.offer(&card.directory, Instant::now());
+            }
+        }
     }
 
     fn cards_to_sample(
@@ -155,6 +250,7 @@ impl Sampler {
                 directory,
                 devices,
                 effort,
+                power_state: PowerState::Awake,
             });
         }
         cards
@@ -165,14 +261,10 @@ impl Sampler {
         let cards = cards
             .iter()
             .filter(|card| card.source() == Some(SampleSource::OpenFiles))
+            .filter(|card| card.power_state != PowerState::Asleep)
             .collect_vec();
         if cards.iter().all(|card| card.effort == Effort::Cheap) {
             return OpenFiles::default();
-        }
-        if let Some(cached) = &self.cached_open_files
-            && cached.valid_until > Instant::now()
-        {
-            return cached.open_files.clone();
         }
 
         let device_files: HashSet<String> = cards
@@ -180,13 +272,10 @@ impl Sampler {
             .flat_map(|card| &card.devices)
             .flat_map(|device| device.nodes.clone())
             .collect();
-        let start = Instant::now();
-        let open_files = root.guarded(move |root| OpenFiles::find(root, &device_files));
-        self.cached_open_files = Some(CachedOpenFiles {
-            valid_until: start + start.elapsed() * OPEN_FILES_CACHE_FACTOR,
-            open_files: open_files.clone(),
-        });
-        open_files
+        let last = self.search.clone();
+        let search = root.guarded(move |root| last.renewed(root, &device_files, Instant::now()));
+        self.search = Arc::new(search);
+        self.search.open_files()
     }
 
     fn start_rests(&mut self, samples: &Samples) {
@@ -198,17 +287,47 @@ impl Sampler {
         }
     }
 
-    fn add_rates_since_last_round(&self, samples: &mut Samples) {
-        let Some(last_round) = &self.last_round else {
-            return;
-        };
-        let seconds = last_round.time.elapsed().as_secs_f64();
-        for (id, sample) in samples {
-            if let Some(last) = last_round.samples.get(id) {
+    /// Adds the rates since the last round, and takes out what cannot be true.
+    fn complete(&self, inventory: &Inventory, samples: &mut Samples) {
+        for device in &inventory.devices {
+            let Some(sample) = samples.get_mut(&device.id) else {
+                continue;
+            };
+            bounds::drop_impossible(sample, device.memory_bytes);
+
+            if let Some(last_round) = &self.last_round
+                && let Some(last) = last_round.samples.get(&device.id)
+                && !sample.has_old_counters
+                && !last.has_old_counters
+            {
+                let seconds = last_round.time.elapsed().as_secs_f64();
+                bounds::drop_energy_jump(sample, last, seconds);
                 add_rates(sample, last, seconds);
+                bounds::drop_impossible(sample, device.memory_bytes);
             }
         }
     }
+}
+
+fn with_power_states(root: &Root, cards: &[Card]) -> Vec<Card> {
+    let mut cards = cards.to_vec();
+    for card in &mut cards {
+        card.power_state = card.read_power_state(root);
+    }
+    cards
+}
+
+/// A load that comes from a counter is known only from the second sample on.
+fn shows_no_load(sample: &Sample) -> bool {
+    let awaits_rate = sample.busy.is_none() && sample.idle_seconds.is_some();
+    !awaits_rate && sample.is_idle() == Some(true)
+}
+
+fn has_other_users(device: &Device, last: &Sample, open_files: &OpenFiles) -> bool {
+    let users = open_files.users(&device.nodes, None);
+    let now: BTreeSet<u32> = users.iter().flatten().map(|user| user.pid).collect();
+    let before = last.processes.iter().flatten().map(|user| user.pid);
+    now != before.collect::<BTreeSet<u32>>()
 }
 
 /// Asks for the samples that come from a vendor's library. If there are none, no probe is made.
@@ -242,7 +361,14 @@ fn sample_cards(
             probed,
             open_files,
         };
-        for (device, sample) in card.devices.iter().zip(card.sample(&sampling)) {
+        let blocked_before = root.blocked_reads().len();
+        let mut of_card = card.sample(&sampling);
+        if let Some(first) = of_card.first_mut() {
+            let blocked = root.blocked_reads().into_iter().skip(blocked_before);
+            first.overdue.extend(blocked.unique());
+        }
+
+        for (device, sample) in card.devices.iter().zip(of_card) {
             samples.insert(device.id.clone(), sample);
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Effort, Inventory, Selector};
+use devagent_catalog::{Effort, Inventory, Problem, Selector, text};
 
 use crate::base::failure::Result;
 use crate::base::time::Moment;
@@ -16,6 +16,7 @@ use crate::machine::probe_process::message::Message;
 use crate::machine::scanner::{Purpose, Scanner};
 use crate::protocol::agent::Feature;
 use crate::protocol::usage::{Usage, UsageQuery};
+use crate::telemetry::overdue::Overdue;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
 
@@ -34,6 +35,10 @@ pub struct OwnWatch {
     last_scan: Instant,
     source: SampleSource,
     readings: Readings,
+    overdue: Overdue,
+    /// The problems of the last round, of which the user has been told.
+    problems: Vec<Problem>,
+    notify: Notify,
     is_demo: bool,
 }
 
@@ -88,6 +93,9 @@ impl OwnWatch {
             scanner,
             messages,
             readings: Readings::default(),
+            overdue: Overdue::default(),
+            problems: Vec::new(),
+            notify,
             is_demo,
         };
         watch.wait_for_probe();
@@ -113,6 +121,7 @@ impl OwnWatch {
         self.take_samples();
 
         let holdings = self.local.holdings(self.readings.processes());
+        self.source.set_leased(&holdings.leased_devices());
         let mut inventory = holdings.devices(&self.local.published.inventory);
         Selector::narrow(selectors, &mut inventory)?;
 
@@ -156,6 +165,14 @@ impl OwnWatch {
         let samples = self
             .source
             .take(inventory, &|_| Effort::Full, &|cards| line.ask(cards));
+
+        let problems = self.overdue.follow(inventory, &samples);
+        for problem in &problems {
+            if !self.problems.contains(problem) {
+                (self.notify)(Notice::Warning(text::printable(&problem.message)));
+            }
+        }
+        self.problems = problems;
         self.readings.add(inventory, samples, Moment::now());
     }
 }

@@ -18,6 +18,7 @@ pub(super) enum Topic {
     Enforcement,
     History,
     Scan,
+    Readings,
     Socket,
     /// One export, known by the number of its thread.
     Export(u64),

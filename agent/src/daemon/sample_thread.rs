@@ -7,16 +7,19 @@ use std::time::Instant;
 use devagent_catalog::{Device, DeviceId, Effort};
 
 use crate::base::time::Moment;
+use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
 use crate::leases::holdings::SampledProcesses;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::protocol::events::Event;
+use crate::telemetry::overdue::Overdue;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
 
 pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel) {
     let mut readings = Readings::default();
     let mut known_processes = SampledProcesses::new();
+    let mut overdue = Overdue::default();
     let mut due = Instant::now();
     loop {
         let is_full = agent.demand.wait(due);
@@ -25,11 +28,15 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
         let inventory = agent.published().inventory;
         let holdings = agent.holdings();
         let leased = holdings.leased_devices();
+        source.set_leased(&leased);
         let samples = source.take(
             &inventory,
             &|device| effort_for(device, &leased, is_full),
             &|cards| line.ask(cards),
         );
+        let problems = overdue.follow(&inventory, &samples);
+        agent.problems.replace(Topic::Readings, problems);
+
         let interval = readings.add(&inventory, samples, Moment::now());
         agent.events.publish(Event::Sampled(interval));
 

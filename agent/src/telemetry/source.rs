@@ -1,8 +1,9 @@
 //! Where samples come from: the machine, or the made-up readings of a built-in one.
 
+use std::collections::HashSet;
 use std::time::SystemTime;
 
-use devagent_catalog::{Device, Effort, Inventory, Probe, Root, Sampler, Samples, demo};
+use devagent_catalog::{Device, DeviceId, Effort, Inventory, Probe, Root, Sampler, Samples, demo};
 
 pub struct SampleSource {
     root: Root,
@@ -18,6 +19,13 @@ impl SampleSource {
             Some(Sampler::default())
         };
         Self { root, sampler }
+    }
+
+    /// A leased device is read in every round, even if that keeps it awake.
+    pub fn set_leased(&mut self, devices: &HashSet<&DeviceId>) {
+        if let Some(sampler) = &mut self.sampler {
+            sampler.set_leased(devices.iter().copied().cloned().collect());
+        }
     }
 
     pub fn take(

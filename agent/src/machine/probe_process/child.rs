@@ -70,7 +70,7 @@ fn read_requests(sender: &SyncSender<SampleRequest>) {
             continue;
         }
         if let Ok(request) = serde_json::from_str(&line) {
-            // The request is dropped while an earlier one is stuck in the driver.
+            // The request is dropped while another is still waiting for its turn.
             let _ = sender.try_send(request);
         }
     }

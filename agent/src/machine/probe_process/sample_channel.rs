@@ -11,7 +11,8 @@ use devagent_catalog::{Effort, PciAddress, ProbedSample};
 use crate::base::sync::lock;
 use crate::machine::probe_process::message::{RestRequest, SampleRequest, to_line};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// The child answers before this, with the readings that it has by then.
+const TIMEOUT: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
 pub struct SampleChannel {

@@ -138,8 +138,10 @@ fn awaits_rate(device: &DeviceUsage) -> bool {
     device.sent_bytes.is_some() && device.sent_bytes_per_second.is_none()
 }
 
+/// That a card is asleep is a reading too, and its row says so.
 fn has_readings(device: &DeviceUsage) -> bool {
-    device.busy.is_some()
+    device.suspended
+        || device.busy.is_some()
         || device.memory_used_bytes.is_some()
         || device.power_watts.is_some()
         || device.sent_bytes.is_some()

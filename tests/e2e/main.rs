@@ -50,6 +50,7 @@ mod privacy;
 mod prometheus;
 mod queue;
 mod readings;
+mod sampling;
 mod shared_machine;
 mod skew;
 mod slurm;

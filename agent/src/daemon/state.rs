@@ -30,7 +30,7 @@ use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::leases::service::LeaseService;
 use crate::machine::host::Machine;
-use crate::machine::nvidia::dcgm::CardFacts;
+use crate::machine::nvidia::dcgm::{CardFacts, FaultXids};
 use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::privacy::Viewer;
 
@@ -58,6 +58,7 @@ pub(super) struct Agent {
     holdings: Mutex<Arc<Holdings>>,
     privacy: Privacy,
     pub vendor_facts: Mutex<CardFacts>,
+    pub fault_xids: Mutex<FaultXids>,
     pub demand: Demand,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
@@ -92,6 +93,7 @@ impl Agent {
             holdings: Mutex::default(),
             privacy: Privacy::new(machine.root.clone()),
             vendor_facts: Mutex::default(),
+            fault_xids: Mutex::default(),
             demand: Demand::default(),
             awaited: Mutex::default(),
             exports: Mutex::default(),

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use devagent_catalog::DeviceId;
+use devagent_catalog::{Device, DeviceId, Health};
 use serde::{Deserialize, Serialize};
 
+use crate::health::card::card_of;
 use crate::health::cordons::Cordons;
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
@@ -27,6 +28,21 @@ pub struct SavedHealth {
     /// whole, so that the record outlives the card's partitions.
     pub(super) records: BTreeMap<DeviceId, Record>,
     pub(super) history: History,
+}
+
+impl SavedHealth {
+    /// The faults that stand for a device or its card, the latched ones first. A cordon does not
+    /// hide them.
+    pub fn faults_of(&self, device: &Device) -> Vec<&Health> {
+        let records = [
+            self.records.get(&card_of(device)),
+            self.records.get(&device.id),
+        ];
+        let records = records.into_iter().flatten();
+        let latched = records.clone().filter_map(|record| record.latched.as_ref());
+        let others = records.filter_map(|record| record.fault.as_ref());
+        latched.chain(others).collect()
+    }
 }
 
 /// Each device's last changes of health, oldest first.

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use strum::IntoEnumIterator;
 
 use crate::daemon::metrics::scrape::{Labels, Scrape, device_labels, printable};
+use crate::machine::nvidia::dcgm::FaultXids;
 
 const HOLDER_KINDS: [HolderKind; 4] = [
     HolderKind::Lease,
@@ -57,6 +58,15 @@ fn add_health(scrape: &mut Scrape, devices: &[Device]) {
                 labels(device, [("state", state.to_string())]),
                 f64::from(is_in_state),
             );
+        }
+    }
+}
+
+pub(super) fn add_fault_xids(scrape: &mut Scrape, devices: &[Device], xids: &FaultXids) {
+    let metric = scrape.gauge("device_fault_xid", "The XID behind the device's fault");
+    for device in devices {
+        if let Some(&xid) = xids.get(&device.id) {
+            metric.add(labels(device, []), f64::from(xid));
         }
     }
 }

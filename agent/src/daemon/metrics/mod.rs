@@ -14,7 +14,6 @@ pub(super) use self::scrape::CounterTypes;
 use self::scrape::Scrape;
 use crate::base::failure::Result;
 use crate::base::sync::lock;
-use crate::base::time::Moment;
 use crate::daemon::state::Agent;
 use crate::leases::holdings::Holdings;
 use crate::machine::nvidia::dcgm;
@@ -36,13 +35,13 @@ pub(super) fn render(
     let mut scrape = Scrape::default();
     add_build_info(&mut scrape, agent);
     devices::add(&mut scrape, &inventory);
+    devices::add_fault_xids(&mut scrape, &inventory.devices, &lock(&agent.fault_xids));
     add_agent_counts(&mut scrape, agent, holdings);
     if config.metrics.dcgm_names {
         add_dcgm_names(&mut scrape, agent, &inventory, &last_readings.samples);
     }
 
-    let usage = last_readings.usage(inventory, |_| &[], false, Moment::now());
-    readings::add(&mut scrape, &usage.devices);
+    readings::add(&mut scrape, &last_readings, inventory);
     scrape.into_text(counter_types)
 }
 
@@ -85,7 +84,8 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
 /// Adds the series that stand in for dcgm-exporter's. All are gauges, because the name of an
 /// OpenMetrics counter must end in `_total`.
 fn add_dcgm_names(scrape: &mut Scrape, agent: &Agent, inventory: &Inventory, samples: &Samples) {
-    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts));
+    let fault_xids = lock(&agent.fault_xids).clone();
+    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts), &fault_xids);
     for metric in metrics {
         let gauge = scrape.metric(MetricType::Gauge, metric.name, metric.help);
         for (labels, value) in metric.series {

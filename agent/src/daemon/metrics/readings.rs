@@ -1,9 +1,12 @@
 //! The metrics that come from the last readings. A reading that a device lacks has no series.
 
-use devagent_catalog::Throttle;
+use devagent_catalog::nvidia::is_first_of_its_gpu_instance;
+use devagent_catalog::{Inventory, Throttle};
 
+use crate::base::time::Moment;
 use crate::daemon::metrics::scrape::{Labels, Metric, Scrape, device_labels};
 use crate::protocol::usage::DeviceUsage;
+use crate::telemetry::readings::Readings;
 
 const THROTTLE_REASONS: [Throttle; 5] = [
     Throttle::Power,
@@ -76,7 +79,8 @@ const COUNTERS: [Reading; 3] = [
     },
 ];
 
-pub(super) fn add(scrape: &mut Scrape, devices: &[DeviceUsage]) {
+pub(super) fn add(scrape: &mut Scrape, readings: &Readings, inventory: Inventory) {
+    let devices = &summable_usage(readings, inventory);
     for reading in &GAUGES {
         add_series(scrape.gauge(reading.name, reading.help), reading, devices);
     }
@@ -85,6 +89,25 @@ pub(super) fn add(scrape: &mut Scrape, devices: &[DeviceUsage]) {
     }
     add_throttling(scrape, devices);
     add_errors(scrape, devices);
+}
+
+/// Memory that several compute instances share goes to the first of them, so that sums add up.
+fn summable_usage(readings: &Readings, inventory: Inventory) -> Vec<DeviceUsage> {
+    let mut sharers = Vec::new();
+    for device in &inventory.devices {
+        if !is_first_of_its_gpu_instance(&inventory, device) {
+            sharers.push(device.id.clone());
+        }
+    }
+
+    let mut usage = readings.usage(inventory, |_| &[], false, Moment::now());
+    for device in &mut usage.devices {
+        if sharers.contains(&device.id) {
+            device.memory_bytes = None;
+            device.memory_used_bytes = None;
+        }
+    }
+    usage.devices
 }
 
 fn add_series(metric: &mut Metric, reading: &Reading, devices: &[DeviceUsage]) {
@@ -125,4 +148,39 @@ fn add_errors(scrape: &mut Scrape, devices: &[DeviceUsage]) {
 
 fn labels(device: &DeviceUsage) -> Labels {
     device_labels(&device.name, &device.id, device.kind)
+}
+
+#[cfg(test)]
+mod tests {
+    use devagent_catalog::{Numbering, Sample, Samples};
+
+    use super::*;
+    use crate::base::testing::inventory_of;
+
+    #[test]
+    fn compute_instances_of_one_gpu_instance_count_its_memory_once() {
+        let mut inventory = inventory_of("a100-mig");
+        inventory
+            .devices
+            .retain(|device| device.partition.is_some());
+        inventory.devices.truncate(3);
+
+        let mut samples = Samples::new();
+        for (device, gpu_instance) in inventory.devices.iter_mut().zip([1, 1, 2]) {
+            device.numbers.insert(Numbering::GpuInstance, gpu_instance);
+            device.memory_bytes = Some(100);
+            let mut sample = Sample::default();
+            sample.memory_used_bytes = Some(40);
+            samples.insert(device.id.clone(), sample);
+        }
+        let mut readings = Readings::default();
+        readings.add(&inventory, samples, Moment::at(0));
+
+        let memory: Vec<_> = summable_usage(&readings, inventory)
+            .iter()
+            .map(|device| (device.memory_used_bytes, device.memory_bytes))
+            .collect();
+        let counted = (Some(40), Some(100));
+        assert_eq!(memory, [counted, (None, None), counted]);
+    }
 }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use devagent_catalog::{Device, DeviceId, Fault, Inventory};
+use devagent_catalog::nvidia::xid_of_fault;
+use devagent_catalog::{Device, DeviceId, Fault, FaultCode, Inventory};
 
 use crate::base::failure::{Code, Result};
+use crate::base::sync::lock;
 use crate::base::time::Moment;
 use crate::daemon::input::OperatorRequest;
 use crate::daemon::peer;
@@ -14,6 +16,7 @@ use crate::daemon::state::Agent;
 use crate::health::saved::{History, SavedHealth};
 use crate::health::store::Store;
 use crate::health::tracker::{OperatorAction, Round, Tracker};
+use crate::machine::nvidia::dcgm::FaultXids;
 use crate::protocol::events::Event;
 use crate::protocol::history::RecordKind;
 
@@ -21,6 +24,7 @@ pub(super) struct HealthKeeper {
     agent: Arc<Agent>,
     tracker: Tracker,
     pub store: Store,
+    fault_xids: FaultXids,
 }
 
 impl HealthKeeper {
@@ -35,6 +39,7 @@ impl HealthKeeper {
             agent,
             tracker,
             store,
+            fault_xids: FaultXids::new(),
         }
     }
 
@@ -57,12 +62,30 @@ impl HealthKeeper {
         };
         let events = self.tracker.observe(inventory, round);
         self.agent.events.publish_all(events);
+        self.follow_xids(inventory);
 
         self.store.save_or_note(self.tracker.saved());
         let problem = self.store.problem().cloned();
         self.agent
             .problems
             .set(Topic::State, "check the state folder", problem);
+    }
+
+    /// A device keeps its XID for as long as it has a fault, even if a poll then names the fault
+    /// differently.
+    fn follow_xids(&mut self, inventory: &Inventory) {
+        let before = std::mem::take(&mut self.fault_xids);
+        for device in &inventory.devices {
+            let faults = self.tracker.saved().faults_of(device);
+            if faults.is_empty() {
+                continue;
+            }
+            let named = faults.into_iter().find_map(xid_of_fault);
+            if let Some(xid) = named.or(before.get(&device.id).copied()) {
+                self.fault_xids.insert(device.id.clone(), xid);
+            }
+        }
+        lock(&self.agent.fault_xids).clone_from(&self.fault_xids);
     }
 
     pub fn follow_node_cordons(&mut self, selectors: Vec<String>) {
@@ -75,6 +98,13 @@ impl HealthKeeper {
     pub fn note_fault(&mut self, fault: Fault) {
         let inventory = self.agent.published().inventory;
         self.tracker.note_fault(&fault, &inventory, Moment::now());
+
+        let FaultCode::Xid(xid) = fault.code;
+        for device in &inventory.devices {
+            if fault.remedy.is_some() && fault.concerns(device) {
+                self.fault_xids.entry(device.id.clone()).or_insert(xid);
+            }
+        }
 
         let devices = devices_with_unchanged_health(&fault, &inventory);
         if !devices.is_empty() {

@@ -3,10 +3,15 @@
 use std::collections::BTreeMap;
 
 use devagent_catalog::nvidia::{DCGM_SERIES, dcgm_labels, dcgm_value};
-use devagent_catalog::{Device, Holder, HolderKind, Inventory, PciAddress, Sample, Samples};
+use devagent_catalog::{
+    Device, DeviceId, Holder, HolderKind, Inventory, PciAddress, Sample, Samples,
+};
 use itertools::Itertools;
 
 pub type Labels = Vec<(&'static str, String)>;
+
+/// The XID behind the fault of each device that one has broken.
+pub type FaultXids = BTreeMap<DeviceId, u32>;
 
 /// What those series need of each card beyond the inventory.
 #[derive(Clone, Default)]
@@ -25,22 +30,27 @@ pub struct Metric {
 struct SampledDevice<'a> {
     device: &'a Device,
     sample: &'a Sample,
-    last_xid: Option<u32>,
+    /// A later XID, such as that of a job's clean-up, does not hide the one that broke the device.
+    xid: Option<u32>,
     label_sets: Vec<Labels>,
 }
 
-pub fn metrics(inventory: &Inventory, samples: &Samples, facts: &CardFacts) -> Vec<Metric> {
+pub fn metrics(
+    inventory: &Inventory,
+    samples: &Samples,
+    facts: &CardFacts,
+    fault_xids: &FaultXids,
+) -> Vec<Metric> {
     let mut devices = Vec::new();
     for device in &inventory.devices {
         let Some(sample) = samples.get(&device.id) else {
             continue;
         };
+        let last_xid = device.pci.and_then(|pci| facts.last_xids.get(&pci));
         devices.push(SampledDevice {
             device,
             sample,
-            last_xid: device
-                .pci
-                .and_then(|pci| facts.last_xids.get(&pci).copied()),
+            xid: fault_xids.get(&device.id).or(last_xid).copied(),
             label_sets: label_sets(inventory, device, facts),
         });
     }
@@ -64,7 +74,7 @@ impl SampledDevice<'_> {
     /// The device's series in the metric of this name.
     fn series(&self, name: &str) -> Vec<(Labels, f64)> {
         let is_partition = self.device.partition.is_some();
-        let Some(value) = dcgm_value(name, self.sample, is_partition, self.last_xid) else {
+        let Some(value) = dcgm_value(name, self.sample, is_partition, self.xid) else {
             return Vec::new();
         };
 
@@ -72,7 +82,7 @@ impl SampledDevice<'_> {
         for labels in &self.label_sets {
             let mut labels = labels.clone();
             if name == "DEV_XID_ERRORS" {
-                labels.push(("err_code", self.last_xid.unwrap_or(0).to_string()));
+                labels.push(("err_code", self.xid.unwrap_or(0).to_string()));
             }
             series.push((labels, value));
         }

@@ -2,6 +2,7 @@
 
 use crate::model::device::{Device, Numbering};
 use crate::model::family::Family;
+use crate::model::health::Health;
 use crate::model::inventory::Inventory;
 use crate::model::pci::PciAddress;
 use crate::model::sample::Sample;
@@ -37,7 +38,10 @@ pub const DCGM_SERIES: &[(&str, &str)] = &[
         "DEV_PCIE_REPLAY_COUNTER",
         "PCIe packets that were sent again",
     ),
-    ("DEV_XID_ERRORS", "The number of the last XID, or 0"),
+    (
+        "DEV_XID_ERRORS",
+        "The XID behind the present fault, or else the last one, or 0",
+    ),
     (
         "DEV_CORRECTABLE_REMAPPED_ROWS",
         "Memory rows remapped after corrected errors",
@@ -67,13 +71,14 @@ pub const DCGM_SERIES: &[(&str, &str)] = &[
     ("PROF_PCIE_RX_BYTES", "Bytes received over PCIe each second"),
 ];
 
-/// The value of one of [`DCGM_SERIES`]. `last_xid` is that of the device's card.
-pub fn dcgm_value(
-    name: &str,
-    sample: &Sample,
-    is_instance: bool,
-    last_xid: Option<u32>,
-) -> Option<f64> {
+/// The XID that a fault's reason names. The reason is all that is saved of such a fault.
+pub fn xid_of_fault(fault: &Health) -> Option<u32> {
+    let rest = fault.reason.as_deref()?.strip_prefix("XID ")?;
+    rest.split(':').next()?.parse().ok()
+}
+
+/// The value of one of [`DCGM_SERIES`]. `xid` is the one to show for the device.
+pub fn dcgm_value(name: &str, sample: &Sample, is_instance: bool, xid: Option<u32>) -> Option<f64> {
     match name {
         "DEV_GPU_UTIL" if is_instance => None,
         "DEV_GPU_UTIL" => sample.busy.map(|busy| (busy * 100.0).round()),
@@ -81,7 +86,7 @@ pub fn dcgm_value(
         "DEV_GPU_TEMP" => sample.temperature_celsius,
         "DEV_SM_CLOCK" => sample.clock_mhz.map(f64::from),
         "DEV_MEM_CLOCK" => sample.memory_clock_mhz.map(f64::from),
-        "DEV_XID_ERRORS" => Some(f64::from(last_xid.unwrap_or(0))),
+        "DEV_XID_ERRORS" => Some(f64::from(xid.unwrap_or(0))),
         "DEV_NVLINK_BANDWIDTH_TOTAL" => {
             let bytes = sample.sent_bytes_per_second? + sample.received_bytes_per_second?;
             Some((bytes / 1024.0 / 1000.0).floor())
@@ -143,9 +148,13 @@ pub fn dcgm_labels(
     Some(labels)
 }
 
-/// A whole card counts as the first.
-fn is_first_of_its_gpu_instance(inventory: &Inventory, device: &Device) -> bool {
+/// The compute instances of one GPU instance share its memory and its counters. A device that is no
+/// MIG instance counts as the first.
+pub fn is_first_of_its_gpu_instance(inventory: &Inventory, device: &Device) -> bool {
     let gpu_instance = device.number(Numbering::GpuInstance);
+    if gpu_instance.is_none() {
+        return true;
+    }
     let first = inventory.devices.iter().find(|other| {
         other.pci == device.pci && other.number(Numbering::GpuInstance) == gpu_instance
     });
@@ -165,5 +174,21 @@ fn gpu_instance_profile(device: &Device) -> Option<&str> {
     match profile.split_once("c.") {
         Some((_compute_slices, rest)) => Some(rest),
         None => Some(profile),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::family::nvidia::xid;
+
+    #[test]
+    fn an_xid_is_found_again_in_the_reason_of_its_fault() {
+        for number in [62, 199] {
+            let fault = xid::fault(number, "0000:1a:00.0".parse().unwrap(), None);
+            let health = Health::unhealthy(fault.reason, "never");
+            assert_eq!(xid_of_fault(&health), Some(number));
+        }
+        assert_eq!(xid_of_fault(&Health::unhealthy("2 errors", "never")), None);
     }
 }

@@ -16,8 +16,9 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} was usable, and no longer is"
+      # A healthy card runs into its limits of power and current, and an idle one has nothing to slow.
       - alert: DevagentDeviceSlowed
-        expr: devagent_device_throttled{reason!="power"} == 1
+        expr: devagent_device_throttled{reason!~"power|current"} == 1 unless on (instance, id) devagent_device_idle_seconds > 60
         for: 10m
         labels:
           severity: warning
@@ -38,12 +39,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} lacks hardware that its config expects; run devagent doctor"
       - alert: DevagentUncorrectedErrors
-        expr: increase(devagent_device_errors_total{error=~".*uncorrected"}[15m]) > 0
+        expr: increase(devagent_device_errors_total{error=~".*uncorrected|ecc_deferred"}[15m]) > 0
         for: 0m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} has new errors ({{ $labels.error }})"
+      # Healthy memory has a corrected error now and then.
+      - alert: DevagentCorrectedErrorStorm
+        expr: increase(devagent_device_errors_total{error=~".*ecc_corrected"}[1h]) > 10000
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has a storm of corrected ECC errors"
       - alert: DevagentHeldAndIdle
         expr: devagent_device_holder_info and on (instance, id) devagent_device_idle_seconds > 1800
         for: 30m

@@ -1,5 +1,5 @@
-//! Tenstorrent, TPUs, the rest of the accel class, Grace machines, and accelerators that no family
-//! knows.
+//! Tenstorrent, TPUs, the rest of the accel class, Grace machines, Slingshot, and accelerators that
+//! no family knows.
 
 use devagent_tests::*;
 
@@ -397,4 +397,17 @@ fn pods_get_each_family_through_the_plugin_and_through_dra() {
     let _agent = rig.serve("--kubernetes dra");
     crate::kubernetes_claims::submit(&rig, "claims", &["all-tpu", "all-tenstorrent", "all-accel"]);
     assert_eq!(count(&rig.nodes_in("claims")), [9, 4, 4]);
+}
+
+#[test]
+fn a_slingshot_virtual_function_is_as_up_as_its_netdev() {
+    const FUNCTION: &str = "root/sys/class/cxi/cxi0/device";
+
+    let node = Node::new("lab");
+    node.write(&format!("{FUNCTION}/properties/link"), "0");
+    node.ok(&format!("rm {FUNCTION}/sriov_totalvfs"));
+    assert_eq!(node.device("cxi0")["health"]["state"], "healthy");
+
+    node.write(&format!("{FUNCTION}/net/hsi0/operstate"), "down");
+    assert_eq!(node.device("cxi0")["health"]["reason"], "hsi0 is down");
 }

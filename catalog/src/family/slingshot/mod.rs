@@ -222,7 +222,7 @@ enum LinkState {
 
 fn read_link_state(directory: &Entry<'_>, netdev: &Entry<'_>) -> LinkState {
     let operstate = netdev.join("operstate").read();
-    if directory.join("device/properties/link").text().as_deref() == Some("0") {
+    if is_phy_down(&directory.join("device")) {
         return LinkState::Down;
     }
 
@@ -236,6 +236,13 @@ fn read_link_state(directory: &Entry<'_>, netdev: &Entry<'_>) -> LinkState {
         },
         _ => LinkState::Unreadable(operstate),
     }
+}
+
+/// The driver runs the PHY only for a physical function, so a virtual function's is always down. In
+/// a guest, that one has no `physfn`, but only a physical function can have virtual ones.
+fn is_phy_down(function: &Entry<'_>) -> bool {
+    function.join("properties/link").text().as_deref() == Some("0")
+        && function.join("sriov_totalvfs").exists()
 }
 
 /// A fabric address is one that a program has set, and that is unicast and locally administered. A

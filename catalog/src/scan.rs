@@ -10,11 +10,12 @@ use crate::family::registry::{FAMILIES, specs};
 use crate::family::rules::{Rules, Scan};
 use crate::kernel::link::LinkReader;
 use crate::kernel::node;
-use crate::kernel::pci::{Bus, Function};
+use crate::kernel::pci::{Bus, Function, function_directory};
+use crate::kernel::power::may_sleep;
 use crate::kernel::recording::{Answers, Recording};
 use crate::model::degradation;
 use crate::model::device::Device;
-use crate::model::family::{DeviceRole, Family};
+use crate::model::family::{DeviceRole, Family, Kind};
 use crate::model::health::{Health, HealthState};
 use crate::model::inventory::{Inventory, Node};
 use crate::model::mount::Mount;
@@ -130,14 +131,24 @@ pub fn poll_links(root: &Root, inventory: Inventory) -> Inventory {
         let mut inventory = inventory.clone();
         let mut reader = LinkReader::new(root);
         for device in &mut inventory.devices {
-            // Each read would keep a graphics card awake for longer.
-            if !device.drives_screens {
+            // Each read would keep such a card awake for longer.
+            if !device.drives_screens && !may_fall_asleep(root, device) {
                 reader.read(device);
             }
         }
         degradation::judge(&mut inventory.devices);
         inventory
     })
+}
+
+/// Whether the device is a GPU that has no known user, and that the kernel suspends when it is
+/// idle.
+fn may_fall_asleep(root: &Root, device: &Device) -> bool {
+    device.kind == Kind::Gpu
+        && device.processes.is_empty()
+        && device
+            .pci
+            .is_some_and(|address| may_sleep(&function_directory(root, address)))
 }
 
 /// The families that one thread of a scan reads.
@@ -322,7 +333,7 @@ fn record_device_files(device: &mut Device, existing: &HashMap<String, Access>) 
 /// Reads the health of each complete device, and the processes that the drivers list.
 fn check_health(root: &Root, devices: &mut [Device]) {
     // The partitions of a card share its files, and each read may be a firmware query.
-    let mut by_directory: HashMap<String, Option<Health>> = HashMap::new();
+    let mut by_directory: HashMap<String, (Option<Health>, Vec<Problem>)> = HashMap::new();
     for device in devices.iter_mut() {
         if device.health().state == HealthState::Incomplete {
             continue;
@@ -332,11 +343,15 @@ fn check_health(root: &Root, devices: &mut [Device]) {
         };
 
         let rules = device.family.rules();
-        let health = by_directory
+        let (health, warnings) = by_directory
             .entry(directory)
-            .or_insert_with_key(|directory| rules.check(&root.at(directory), device));
+            .or_insert_with_key(|directory| {
+                let health = rules.check(&root.at(directory), device);
+                (health, device.driver_warnings.clone())
+            });
         if let Some(health) = health {
             device.set_health(health.clone());
+            device.driver_warnings.clone_from(warnings);
         }
     }
 
@@ -444,4 +459,27 @@ fn log_found(device: &Device) {
         text::printable(&device.name),
         health.state
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::demo;
+    use crate::root::tree::Item;
+
+    #[test]
+    fn the_links_of_a_gpu_that_may_fall_asleep_are_not_polled() {
+        let mut tree = demo::tree("mi300x").unwrap();
+        let mut inventory = scan(&tree.clone().into(), None);
+        for (gpu, control) in inventory.devices.iter_mut().zip(["auto", "on"]) {
+            let path = gpu.pci_path.as_ref().unwrap();
+            let file = format!("/sys/devices/{path}/power/control");
+            tree.insert(&file, Item::File(control.into()));
+            gpu.vitals.pcie.clear();
+        }
+
+        let polled = poll_links(&tree.into(), inventory).devices;
+        assert_eq!(polled[0].vitals.pcie_width(), None);
+        assert_eq!(polled[1].vitals.pcie_width(), Some(16));
+    }
 }

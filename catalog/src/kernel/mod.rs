@@ -11,4 +11,5 @@ mod numa;
 pub(crate) mod open_files;
 pub(crate) mod pci;
 pub(crate) mod pci_names;
+pub(crate) mod power;
 pub(crate) mod recording;

@@ -9,6 +9,7 @@ pub(crate) struct Hwmon<'r> {
 /// One temperature sensor.
 struct Channel<'r> {
     input: Entry<'r>,
+    critical: Entry<'r>,
     label: Option<String>,
 }
 
@@ -42,8 +43,12 @@ impl<'r> Hwmon<'r> {
         Some(microwatts as f64 / 1e6)
     }
 
+    /// The card's energy, or else its package's. A card that lacks a counter may leave it at 0.
     pub fn joules(&self) -> Option<f64> {
-        let microjoules = self.first_value(&["energy1_input", "energy2_input"])?;
+        let microjoules = ["energy1_input", "energy2_input"]
+            .into_iter()
+            .filter_map(|file| self.first_value(&[file]))
+            .find(|&microjoules| microjoules > 0)?;
         Some(microjoules as f64 / 1e6)
     }
 
@@ -68,6 +73,16 @@ impl<'r> Hwmon<'r> {
         Some(f64::from(millidegrees) / 1000.0)
     }
 
+    /// The limit of the temperature with this label, if the driver states one.
+    pub fn critical_celsius(&self, label: &str) -> Option<f64> {
+        let channel = self
+            .temperature_channels()
+            .into_iter()
+            .find(|channel| channel.label.as_deref() == Some(label))?;
+        let millidegrees: i32 = channel.critical.parse().filter(|&limit| limit > 0)?;
+        Some(f64::from(millidegrees) / 1000.0)
+    }
+
     fn temperature_channels(&self) -> Vec<Channel<'r>> {
         let mut channels = Vec::new();
         for folder in &self.folders {
@@ -76,7 +91,12 @@ impl<'r> Hwmon<'r> {
                     && name.starts_with("temp")
                 {
                     let label = folder.join(format_args!("{name}_label")).text();
-                    channels.push(Channel { input: file, label });
+                    let critical = folder.join(format_args!("{name}_crit"));
+                    channels.push(Channel {
+                        input: file,
+                        critical,
+                        label,
+                    });
                 }
             }
         }

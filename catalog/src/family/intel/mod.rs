@@ -1,8 +1,10 @@
 //! Intel GPUs, under i915 or xe: the PCI function's `drm/` directory.
 
+mod products;
 mod readings;
 
 use crate::family::environment::{Environment, Inherited, Site, View, Visibility};
+use crate::family::intel::products::{is_discrete_card, product_name};
 use crate::family::rules::{Rules, SampleSource, Sampling, Scan};
 use crate::kernel::{drm, pci};
 use crate::model::device::{Device, Numbering};
@@ -149,13 +151,6 @@ fn is_integrated(device: &Device) -> bool {
     device.pci == Some(INTEGRATED_ADDRESS) && !is_card
 }
 
-fn is_discrete_card(product: u16) -> bool {
-    matches!(
-        product,
-        0x0b69 | 0x0b6e | 0x0bd0..=0x0bdb | 0x4905..=0x4909 | 0x5690..=0x56c2 | 0xe200..=0xe2ff
-    )
-}
-
 fn describe(scan: &Scan<'_>, function: &pci::Function<'_>) -> Device {
     let mut device = scan.pci.gpu(&SPEC, function);
     device.model = device.pci_id.map(|id| model(scan, id));
@@ -234,24 +229,4 @@ fn model(scan: &Scan<'_>, id: PciId) -> String {
     scan.pci
         .name(id)
         .unwrap_or_else(|| format!("Intel GPU {:04x}", id.device))
-}
-
-/// The driver does not give a card's name.
-fn product_name(product: u16) -> Option<&'static str> {
-    Some(match product {
-        0x0bd5 | 0x0bd6 => "Data Center GPU Max 1550",
-        0x0b69 => "Data Center GPU Max 1450",
-        0x0bd7 | 0x0bd8 => "Data Center GPU Max 1350",
-        0x0bd9..=0x0bdb => "Data Center GPU Max 1100",
-        0x56a5 => "Arc A380",
-        0x56a6 => "Arc A310",
-        0x56a0 => "Arc A770",
-        0x56c0 => "Data Center GPU Flex 170",
-        0x56c1 => "Data Center GPU Flex 140",
-        0xe20b => "Arc B580",
-        0xe20c => "Arc B570",
-        0xe211 => "Arc Pro B60",
-        0xe212 => "Arc Pro B50",
-        _ => return None,
-    })
 }

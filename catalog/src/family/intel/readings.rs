@@ -3,8 +3,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use crate::family::intel::products::is_max_series;
 use crate::family::rules::Sampling;
 use crate::kernel::hwmon::Hwmon;
+use crate::kernel::power::may_sleep;
 use crate::model::device::{Device, Numbering};
 use crate::model::sample::{Effort, ProcessUse, Sample, Throttle};
 use crate::root::Entry;
@@ -12,21 +14,37 @@ use crate::text;
 
 /// The names that one driver gives the files of a graphics unit.
 struct Files {
-    idle_milliseconds: &'static str,
+    idle_milliseconds: Option<&'static str>,
+    /// The file that has 0 while the idle state is switched off.
+    idle_switch: Option<&'static str>,
     clock: &'static str,
     /// What comes before a reason's name in the path of its file.
-    throttle_prefix: &'static str,
+    throttle_prefix: Option<&'static str>,
 }
 
 const I915: Files = Files {
-    idle_milliseconds: "rc6_residency_ms",
+    idle_milliseconds: Some("rc6_residency_ms"),
+    idle_switch: Some("rc6_enable"),
     clock: "rps_act_freq_mhz",
-    throttle_prefix: "throttle_reason_",
+    throttle_prefix: Some("throttle_reason_"),
+};
+/// Before Linux 5.19, i915 has no `gt/` folder, and the files are the DRM card's own.
+const OLD_I915: Files = Files {
+    idle_milliseconds: Some("power/rc6_residency_ms"),
+    idle_switch: Some("power/rc6_enable"),
+    clock: "gt_act_freq_mhz",
+    throttle_prefix: None,
 };
 const XE: Files = Files {
-    idle_milliseconds: "gtidle/idle_residency_ms",
+    idle_milliseconds: Some("gtidle/idle_residency_ms"),
+    idle_switch: None,
     clock: "freq0/act_freq",
-    throttle_prefix: "freq0/throttle/reason_",
+    throttle_prefix: Some("freq0/throttle/reason_"),
+};
+/// xe never lets a Data Center GPU Max into the idle state, so its idle time stands still.
+const XE_MAX_SERIES: Files = Files {
+    idle_milliseconds: None,
+    ..XE
 };
 const THROTTLE_REASONS: [(&str, Throttle); 5] = [
     ("pl1", Throttle::Power),
@@ -56,10 +74,6 @@ pub(super) fn sample(sampling: &Sampling<'_>, function: &Entry<'_>, device: &Dev
     }
 }
 
-fn may_sleep(function: &Entry<'_>) -> bool {
-    function.join("power/control").text().as_deref() == Some("auto")
-}
-
 /// The graphics unit of each of a GPU's tiles.
 struct GraphicsUnits<'r> {
     directories: Vec<Entry<'r>>,
@@ -78,16 +92,22 @@ impl<'r> GraphicsUnits<'r> {
                     directories.push(unit);
                 }
             }
+            let is_max = device.pci_id.is_some_and(|id| is_max_series(id.device));
             return Self {
                 directories,
-                files: &XE,
+                files: if is_max { &XE_MAX_SERIES } else { &XE },
             };
         }
 
         if let Some(card) = device.number(Numbering::Card) {
-            let units = function
-                .join(format_args!("drm/card{card}/gt"))
-                .numbered("gt");
+            let card = function.join(format_args!("drm/card{card}"));
+            let units = card.join("gt").numbered("gt");
+            if units.is_empty() {
+                return Self {
+                    directories: vec![card],
+                    files: &OLD_I915,
+                };
+            }
             let tile_count = device.cores.unwrap_or(1) as usize;
             directories.extend(units.into_iter().take(tile_count).map(|(_, unit)| unit));
         }
@@ -97,7 +117,7 @@ impl<'r> GraphicsUnits<'r> {
         }
     }
 
-    /// Returns `None` unless every unit's idle time can be read.
+    /// Returns `None` unless every unit counts its idle time, and that can be read.
     fn mean_idle_seconds(&self) -> Option<f64> {
         if self.directories.is_empty() {
             return None;
@@ -105,7 +125,12 @@ impl<'r> GraphicsUnits<'r> {
 
         let mut total_milliseconds = 0.0;
         for unit in &self.directories {
-            let milliseconds: u64 = unit.join(self.files.idle_milliseconds).parse()?;
+            if let Some(switch) = self.files.idle_switch
+                && unit.join(switch).text().as_deref() == Some("0")
+            {
+                return None;
+            }
+            let milliseconds: u64 = unit.join(self.files.idle_milliseconds?).parse()?;
             total_milliseconds += milliseconds as f64;
         }
         Some(total_milliseconds / 1000.0 / self.directories.len() as f64)
@@ -114,11 +139,12 @@ impl<'r> GraphicsUnits<'r> {
     /// The reasons for which any unit is slowed down. Returns `None` if no reason's file can be
     /// read.
     fn throttle_reasons(&self) -> Option<Vec<Throttle>> {
+        let prefix = self.files.throttle_prefix?;
         let mut has_read_a_flag = false;
         let mut reasons = Vec::new();
         for unit in &self.directories {
             for (name, reason) in THROTTLE_REASONS {
-                let file = unit.join(format_args!("{}{name}", self.files.throttle_prefix));
+                let file = unit.join(format_args!("{prefix}{name}"));
                 let Some(flag) = file.parse::<u8>() else {
                     continue;
                 };
@@ -196,7 +222,83 @@ fn parse_resident_line(line: &str) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use super::resident_bytes;
+    use super::*;
+    use crate::kernel::open_files::OpenFiles;
+    use crate::root::Root;
+    use crate::root::tree::{Item, Tree};
+    use crate::tests::inventory_of;
+
+    /// The sample of a GPU with this product id and these files, whose DRM card is `card1`.
+    fn sample_of(product: u16, effort: Effort, files: &[(&str, &str)]) -> Sample {
+        let mut tree = Tree::default();
+        for &(name, text) in files {
+            tree.insert(&format!("/card/{name}"), Item::File(text.into()));
+        }
+        let root = Root::from(tree);
+        let mut device = inventory_of("intel-xe").devices.remove(0);
+        device.numbers.insert(Numbering::Card, 1);
+        device.pci_id.as_mut().unwrap().device = product;
+
+        let sampling = Sampling {
+            root: &root,
+            effort,
+            probed: &[],
+            open_files: &OpenFiles::default(),
+        };
+        sample(&sampling, &root.at("/card"), &device)
+    }
+
+    #[test]
+    fn an_energy_counter_that_is_0_is_passed_over() {
+        for (card, package, joules) in [
+            ("7000000", "5000000", Some(7.0)),
+            ("0", "5000000", Some(5.0)),
+            ("0", "0", None),
+        ] {
+            let files = [
+                ("hwmon/hwmon2/energy1_input", card),
+                ("hwmon/hwmon2/energy2_input", package),
+            ];
+            let sample = sample_of(0xe20b, Effort::Full, &files);
+            assert_eq!(sample.energy_joules, joules);
+        }
+    }
+
+    #[test]
+    fn an_old_i915_has_its_files_in_the_drm_card() {
+        for (switch, idle_seconds) in [("1", Some(2.5)), ("0", None)] {
+            let files = [
+                ("drm/card1/gt_act_freq_mhz", "350"),
+                ("drm/card1/power/rc6_residency_ms", "2500"),
+                ("drm/card1/power/rc6_enable", switch),
+            ];
+            let sample = sample_of(0x9bc4, Effort::Full, &files);
+            assert_eq!(sample.clock_mhz, Some(350));
+            assert_eq!(sample.idle_seconds, idle_seconds);
+        }
+    }
+
+    #[test]
+    fn a_max_series_card_under_xe_tells_no_idle_time() {
+        let files = [
+            ("tile0/gt0/gtidle/idle_residency_ms", "4000"),
+            ("tile0/gt0/freq0/act_freq", "1600"),
+        ];
+        let [arc, max] = [0xe20b, 0x0bd5].map(|id| sample_of(id, Effort::Full, &files));
+        assert_eq!(arc.idle_seconds, Some(4.0));
+        assert_eq!((max.idle_seconds, max.clock_mhz), (None, Some(1600)));
+    }
+
+    #[test]
+    fn a_card_that_may_sleep_is_read_only_while_it_is_held_or_watched() {
+        let files = [
+            ("power/control", "auto"),
+            ("tile0/gt0/freq0/act_freq", "1600"),
+        ];
+        let clocks =
+            [Effort::Cheap, Effort::Held].map(|effort| sample_of(0xe20b, effort, &files).clock_mhz);
+        assert_eq!(clocks, [None, Some(1600)]);
+    }
 
     #[test]
     fn only_the_cards_own_memory_counts() {

@@ -2,6 +2,7 @@
 // A test fails by panicking, in its helpers too.
 #![allow(clippy::unwrap_used)]
 
+mod amd;
 mod api;
 mod api_limits;
 mod binding;

@@ -1,5 +1,7 @@
 //! Counters that move for as long as a device's firmware lives, followed from one read to the next.
 
+mod growth;
+
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -26,13 +28,20 @@ struct Pulse {
     has_moved: bool,
 }
 
-/// The last count of each file.
 #[derive(Debug, Default)]
-pub(super) struct Pulses(Mutex<HashMap<String, Pulse>>);
+pub(super) struct Pulses {
+    /// The last count of each heartbeat's file.
+    heartbeats: Mutex<HashMap<String, Pulse>>,
+    /// The last count of each counter whose growth is asked for.
+    last_counts: Mutex<HashMap<String, u64>>,
+}
 
 impl Pulses {
     pub fn observe(&self, path: &str, count: u64, is_live: bool, now: Instant) -> Heartbeat {
-        let mut pulses = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pulses = self
+            .heartbeats
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let pulse = pulses.entry(path.to_owned()).or_insert(Pulse {
             count,
             since: now,

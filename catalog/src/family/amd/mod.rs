@@ -1,11 +1,14 @@
 //! AMD GPUs under amdgpu. KFD says which GPUs and partitions are real; spare render nodes exist
 //! beside them.
 
+mod bad_pages;
 mod discovery;
 mod kfd;
 mod labels;
+mod metrics;
 mod ras;
 mod readings;
+mod throttling;
 mod variables;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
@@ -24,15 +27,22 @@ impl Rules for Amd {
     }
 
     fn discover(&self, scan: &Scan<'_>) -> Vec<Device> {
-        discovery::discover(scan)
+        let mut devices = discovery::discover(scan);
+        for device in devices.iter_mut().filter(|device| device.sysfs.is_some()) {
+            bad_pages::note_driver_release(scan.root, device);
+        }
+        devices
     }
 
-    fn check(&self, directory: &Entry<'_>, _device: &mut Device) -> Option<Health> {
-        Some(ras::check(directory))
+    fn check(&self, directory: &Entry<'_>, device: &mut Device) -> Option<Health> {
+        Some(ras::check(directory, device))
     }
 
     fn read_vitals(&self, directory: &Entry<'_>, device: &mut Device) {
         device.vitals.vbios_version = directory.join("vbios_version").text();
+        if let Some(note) = bad_pages::doubt(directory, device) {
+            device.notes.push(note);
+        }
 
         // Only KFD's topology tells of a card's links.
         let is_in_topology = device.number(Numbering::KfdNode).is_some();

@@ -2,62 +2,26 @@
 //!
 //! Two files are never read: `pcie_bw` sleeps for a second, and reading `xgmi_error` clears it.
 
-use crate::family::amd::ras;
-use crate::family::rules::Sampling;
+use crate::family::amd::metrics::Metrics;
+use crate::family::amd::ras::{self, BlockErrors};
+use crate::family::amd::throttling;
+use crate::family::rules::{Sampling, complete_sum};
 use crate::kernel::hwmon::Hwmon;
+use crate::kernel::power::may_sleep;
 use crate::model::device::{Device, Numbering};
-use crate::model::sample::{Effort, ProcessUse, Sample, Throttle};
+use crate::model::form::DeviceForm;
+use crate::model::sample::{Effort, ProcessUse, Sample};
 use crate::root::Entry;
-use crate::text;
-
-/// The unit of the energy counter in `gpu_metrics`.
-const JOULES_PER_STEP: f64 = 15.259e-6;
-const XGMI_LINKS: usize = 8;
-const THROTTLE_BITS: [(u64, Throttle); 3] = [
-    (0xffff, Throttle::Power),
-    (0xffff << 16, Throttle::Current),
-    (0xffff << 32, Throttle::Thermal),
-];
-
-/// The offsets of the values in one revision of the `gpu_metrics` table.
-struct MetricsLayout {
-    energy: usize,
-    throttle_bits: Option<usize>,
-    /// The table has each link's received kilobytes here, and then each link's sent kilobytes.
-    link_traffic: Option<usize>,
-}
-
-impl MetricsLayout {
-    /// Gives `None` for a revision whose offsets are not known.
-    fn of(table: &[u8]) -> Option<Self> {
-        let revision = table.get(2..4)?;
-        match revision {
-            [1, 3] => Some(Self {
-                energy: 24,
-                throttle_bits: Some(112),
-                link_traffic: None,
-            }),
-            [1, 4] => Some(Self {
-                energy: 24,
-                throttle_bits: None,
-                link_traffic: Some(104),
-            }),
-            [1, 5] => Some(Self {
-                energy: 88,
-                throttle_bits: None,
-                link_traffic: Some(176),
-            }),
-            _ => None,
-        }
-    }
-}
 
 pub(super) fn take(
     sampling: &Sampling<'_>,
     function: &Entry<'_>,
     devices: &[&Device],
 ) -> Vec<Sample> {
-    let card = read_card(function, sampling.effort);
+    let Some(first) = devices.first() else {
+        return Vec::new();
+    };
+    let card = read_card(function, first, sampling.effort);
     let kfd = sampling.root.sys("class/kfd/kfd/proc");
     let kfd_processes = if kfd.exists() {
         Some(kfd.numbered(""))
@@ -89,25 +53,64 @@ pub(super) fn take(
     samples
 }
 
-fn read_card(function: &Entry<'_>, effort: Effort) -> Sample {
-    let hwmon = Hwmon::of(function);
+fn read_card(function: &Entry<'_>, device: &Device, effort: Effort) -> Sample {
     let mut card = Sample {
-        busy: read_busy(function),
-        memory_used_bytes: function.join("mem_info_vram_used").parse(),
-        power_watts: hwmon.watts(),
-        temperature_celsius: hwmon.celsius(&["edge", "junction"]),
-        clock_mhz: hwmon.megahertz("freq1_input"),
-        memory_clock_mhz: hwmon.megahertz("freq2_input"),
+        memory_used_bytes: read_memory_used(function, device),
         ..Sample::default()
     };
 
-    if let Ok(table) = function.join("gpu_metrics").head(512) {
-        decode_metrics(&table, &mut card);
+    // The driver counts the memory by itself. Each of the other reads delays the card's going to
+    // sleep, so a card that nobody holds or watches is spared them.
+    if effort == Effort::Cheap && may_sleep(function) {
+        return card;
     }
+
+    let hwmon = Hwmon::of(function);
+    card.busy = read_busy(function);
+    card.power_watts = hwmon.watts();
+    card.temperature_celsius = hwmon.celsius(&["edge", "junction"]);
+    card.clock_mhz = hwmon.megahertz("freq1_input");
+    card.memory_clock_mhz = hwmon.megahertz("freq2_input");
+
+    read_metrics(function, &hwmon, is_instinct(device), &mut card);
     if effort == Effort::Full {
         read_errors(function, &mut card);
     }
     card
+}
+
+/// A CPU's graphics also works in the machine's memory, which the driver calls GTT.
+fn read_memory_used(function: &Entry<'_>, device: &Device) -> Option<u64> {
+    let vram = function.join("mem_info_vram_used").parse();
+    if device.form != Some(DeviceForm::Integrated) {
+        return vram;
+    }
+    complete_sum([vram, function.join("mem_info_gtt_used").parse()])
+}
+
+/// Of the chips whose `gpu_metrics` is decoded, only those of Instinct cards are of this
+/// generation.
+fn is_instinct(device: &Device) -> bool {
+    device
+        .architecture
+        .as_deref()
+        .is_some_and(|target| target.starts_with("gfx9"))
+}
+
+fn read_metrics(function: &Entry<'_>, hwmon: &Hwmon<'_>, is_instinct: bool, card: &mut Sample) {
+    let file = function.join("gpu_metrics");
+    let Ok(table) = file.head(u16::MAX.into()) else {
+        return;
+    };
+    let Some(metrics) = Metrics::decode(&table, is_instinct) else {
+        return;
+    };
+
+    card.energy_joules = metrics.energy_joules;
+    card.received_bytes = metrics.received_bytes;
+    card.sent_bytes = metrics.sent_bytes;
+    card.throttled = throttling::from_bits(&metrics, hwmon, is_instinct)
+        .or_else(|| throttling::from_counters(&metrics, &file));
 }
 
 fn read_busy(function: &Entry<'_>) -> Option<f64> {
@@ -151,12 +154,15 @@ fn read_errors(function: &Entry<'_>, card: &mut Sample) {
         if ras::block_of(&file).is_none() {
             continue;
         }
-        let Some(counts) = file.text() else { continue };
+        let Some(text) = file.text() else { continue };
 
-        for (key, name) in [("ce", "ecc_corrected"), ("ue", "ecc_uncorrected")] {
-            if let Some(count) = text::field(&counts, ':', key)
-                && let Ok(count) = count.parse::<u64>()
-            {
+        let errors = BlockErrors::parse(&text);
+        for (name, count) in [
+            ("ecc_corrected", errors.corrected),
+            ("ecc_uncorrected", errors.uncorrected),
+            ("ecc_deferred", errors.deferred),
+        ] {
+            if let Some(count) = count {
                 let total = card.errors.entry(name.to_owned()).or_default();
                 *total = total.saturating_add(count);
             }
@@ -164,73 +170,44 @@ fn read_errors(function: &Entry<'_>, card: &mut Sample) {
     }
 }
 
-fn decode_metrics(table: &[u8], card: &mut Sample) {
-    let Some(layout) = MetricsLayout::of(table) else {
-        return;
-    };
-
-    // A chip that has no energy counter leaves it at 0.
-    if let Some(steps) = value_at(table, layout.energy)
-        && steps > 0
-    {
-        card.energy_joules = Some(steps as f64 * JOULES_PER_STEP);
-    }
-    if let Some(offset) = layout.throttle_bits
-        && let Some(bits) = value_at(table, offset)
-    {
-        card.throttled = Some(Throttle::from_bits(bits, &THROTTLE_BITS));
-    }
-    if let Some(offset) = layout.link_traffic {
-        card.received_bytes = link_traffic_bytes(table, offset);
-        card.sent_bytes = link_traffic_bytes(table, offset + XGMI_LINKS * size_of::<u64>());
-    }
-}
-
-/// Reads one 64-bit value of the table. The driver writes all ones where it has no value.
-fn value_at(table: &[u8], offset: usize) -> Option<u64> {
-    let bytes = table.get(offset..)?.first_chunk()?;
-    match u64::from_le_bytes(*bytes) {
-        u64::MAX => None,
-        value => Some(value),
-    }
-}
-
-/// Adds up the counters of all links, each of which is in kilobytes.
-fn link_traffic_bytes(table: &[u8], offset: usize) -> Option<u64> {
-    let kilobytes = (0..XGMI_LINKS)
-        .filter_map(|link| value_at(table, offset + link * size_of::<u64>()))
-        .reduce(u64::saturating_add)?;
-    kilobytes.checked_mul(1024)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::root::Root;
+    use crate::root::tree::{Item, Tree};
+    use crate::tests::inventory_of;
 
-    /// Decodes a table that has only these values, each given with its offset.
-    fn decoded(revision: u8, values: &[(usize, u64)]) -> Sample {
-        let mut table = vec![0xff; 360];
-        table[2..4].copy_from_slice(&[1, revision]);
-        for &(offset, value) in values {
-            table[offset..offset + 8].copy_from_slice(&value.to_le_bytes());
+    fn read(form: Option<DeviceForm>, power_control: &str, effort: Effort) -> Sample {
+        let mut tree = Tree::default();
+        for (name, text) in [
+            ("power/control", power_control),
+            ("gpu_busy_percent", "25"),
+            ("hwmon/hwmon0/power1_input", "9000000"),
+            ("mem_info_vram_used", "300"),
+            ("mem_info_gtt_used", "40"),
+        ] {
+            tree.insert(&format!("/card/{name}"), Item::File(text.into()));
         }
-
-        let mut sample = Sample::default();
-        decode_metrics(&table, &mut sample);
-        sample
+        let mut device = inventory_of("mi300x").devices.remove(0);
+        device.form = form;
+        read_card(&Root::from(tree).at("/card"), &device, effort)
     }
 
     #[test]
-    fn only_known_revisions_are_decoded() {
-        let old = decoded(3, &[(24, 1 << 16), (112, 1 << 33)]);
-        assert_eq!(old.energy_joules.map(f64::round), Some(1.0));
-        assert_eq!(old.throttled, Some(vec![Throttle::Thermal]));
+    fn the_sensors_of_a_card_that_may_sleep_are_read_only_while_it_is_held_or_watched() {
+        let only_memory = Sample {
+            memory_used_bytes: Some(300),
+            ..Sample::default()
+        };
+        assert_eq!(read(None, "auto", Effort::Cheap), only_memory);
+        assert_eq!(read(None, "auto", Effort::Held).busy, Some(0.25));
+        assert_eq!(read(None, "auto", Effort::Full).power_watts, Some(9.0));
+        assert_eq!(read(None, "on", Effort::Cheap).busy, Some(0.25));
+    }
 
-        let new = decoded(5, &[(176, 1), (184, 2), (240, 5)]);
-        assert_eq!(new.energy_joules, None);
-        assert_eq!(new.received_bytes, Some(3072));
-        assert_eq!(new.sent_bytes, Some(5120));
-
-        assert_eq!(decoded(9, &[(24, 1), (88, 1)]), Sample::default());
+    #[test]
+    fn a_cpus_graphics_uses_the_machines_memory_too() {
+        let sample = read(Some(DeviceForm::Integrated), "on", Effort::Cheap);
+        assert_eq!(sample.memory_used_bytes, Some(340));
     }
 }

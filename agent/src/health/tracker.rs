@@ -5,7 +5,9 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{Device, DeviceId, Fault, Health, HealthState, Inventory, Remedy, Selector};
+use devagent_catalog::{
+    Device, DeviceId, Fault, FaultCode, Health, HealthState, Inventory, Remedy, Selector,
+};
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
@@ -329,16 +331,19 @@ impl Tracker {
     /// Takes a fault that a driver has announced. A mere notice changes nothing.
     pub fn note_fault(&mut self, fault: &Fault, inventory: &Inventory, now: Moment) {
         let Some(remedy) = fault.remedy else { return };
+        let FaultCode::Xid(xid) = fault.code;
         for id in subjects_of(fault, inventory) {
             let record = self.saved.records.entry(id.clone()).or_default();
             match remedy {
                 Remedy::Reboot => {
-                    let health = Health::latched(&fault.reason, "the node reboots");
+                    let mut health = Health::latched(&fault.reason, "the node reboots");
+                    health.xid = Some(xid);
                     record.latched.get_or_insert(dated(health, now));
                 }
                 Remedy::Wait => {
                     // A fault that a scan found must not give way to one that mere silence clears.
-                    let health = Health::unhealthy(&fault.reason, "no error follows");
+                    let mut health = Health::unhealthy(&fault.reason, "no error follows");
+                    health.xid = Some(xid);
                     record.fault.get_or_insert(dated(health, now));
                     self.timers.entry(id).or_default().restart();
                 }

@@ -62,6 +62,9 @@ pub struct Health {
     /// What an operator should do, where the device's family knows something particular.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_step: Option<String>,
+    /// The XID that caused the fault, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub xid: Option<u32>,
     /// The fault records a past event, so an operator may acknowledge it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub latched: bool,
@@ -97,6 +100,7 @@ impl Health {
             since: None,
             clears: None,
             next_step: None,
+            xid: None,
             latched: false,
             counts: Counts::new(),
             awaits_first_answer: false,

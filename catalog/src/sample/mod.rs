@@ -13,6 +13,7 @@ use self::sleep::Pauses;
 use crate::family::rules::{SampleSource, Sampling};
 use crate::kernel::link::is_asleep;
 use crate::kernel::open_files::{OpenFiles, Search};
+use crate::kernel::power::may_sleep;
 use crate::model::device::{Device, DeviceId};
 use crate::model::family::Kind;
 use crate::model::inventory::Inventory;
@@ -84,7 +85,7 @@ impl Card {
         }
 
         let is_gpu = self.devices.iter().all(|device| device.kind == Kind::Gpu);
-        if is_gpu && function.join("power/control").text().as_deref() == Some("auto") {
+        if is_gpu && may_sleep(&function) {
             PowerState::MaySleep
         } else {
             PowerState::Awake

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use devagent_catalog::nvidia::xid_of_fault;
 use devagent_catalog::{Device, DeviceId, Fault, FaultCode, Inventory};
 
 use crate::base::failure::{Code, Result};
@@ -80,7 +79,7 @@ impl HealthKeeper {
             if faults.is_empty() {
                 continue;
             }
-            let named = faults.into_iter().find_map(xid_of_fault);
+            let named = faults.into_iter().find_map(|fault| fault.xid);
             if let Some(xid) = named.or(before.get(&device.id).copied()) {
                 self.fault_xids.insert(device.id.clone(), xid);
             }

@@ -2,7 +2,6 @@
 
 use crate::model::device::{Device, Numbering};
 use crate::model::family::Family;
-use crate::model::health::Health;
 use crate::model::inventory::Inventory;
 use crate::model::pci::PciAddress;
 use crate::model::sample::Sample;
@@ -70,12 +69,6 @@ pub const DCGM_SERIES: &[(&str, &str)] = &[
     ("PROF_PCIE_TX_BYTES", "Bytes sent over PCIe each second"),
     ("PROF_PCIE_RX_BYTES", "Bytes received over PCIe each second"),
 ];
-
-/// The XID that a fault's reason names. The reason is all that is saved of such a fault.
-pub fn xid_of_fault(fault: &Health) -> Option<u32> {
-    let rest = fault.reason.as_deref()?.strip_prefix("XID ")?;
-    rest.split(':').next()?.parse().ok()
-}
 
 /// The value of one of [`DCGM_SERIES`]. `xid` is the one to show for the device.
 pub fn dcgm_value(name: &str, sample: &Sample, is_instance: bool, xid: Option<u32>) -> Option<f64> {
@@ -174,21 +167,5 @@ fn gpu_instance_profile(device: &Device) -> Option<&str> {
     match profile.split_once("c.") {
         Some((_compute_slices, rest)) => Some(rest),
         None => Some(profile),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::family::nvidia::xid;
-
-    #[test]
-    fn an_xid_is_found_again_in_the_reason_of_its_fault() {
-        for number in [62, 199] {
-            let fault = xid::fault(number, "0000:1a:00.0".parse().unwrap(), None);
-            let health = Health::unhealthy(fault.reason, "never");
-            assert_eq!(xid_of_fault(&health), Some(number));
-        }
-        assert_eq!(xid_of_fault(&Health::unhealthy("2 errors", "never")), None);
     }
 }

@@ -23,9 +23,7 @@ use itertools::Itertools;
 
 use self::card::SPEC;
 pub use self::card::{OLDEST_DRIVER, has_unsupported_driver, is_present};
-pub use self::dcgm::{
-    DCGM_SERIES, dcgm_labels, dcgm_value, is_first_of_its_gpu_instance, xid_of_fault,
-};
+pub use self::dcgm::{DCGM_SERIES, dcgm_labels, dcgm_value, is_first_of_its_gpu_instance};
 pub use self::health::has_unopened_card;
 pub use self::library::NvmlLibrary;
 pub use self::library::sampler::NvmlSampler;

@@ -75,7 +75,7 @@ pub(super) fn find(host: &dyn Host, pid: u32) -> Option<SlurmStep> {
 
     let job = match title {
         Some(title) => Some(title.job),
-        None => cgroup.as_deref().and_then(job_of_cgroup),
+        None => cgroup.and_then(|path| job_of_cgroup(host, &path)),
     };
     Some(SlurmStep { job, stepd })
 }
@@ -85,9 +85,31 @@ fn is_step_cgroup(path: &str) -> bool {
     path.contains("slurm") && path.contains("/step_") && !path.contains("/user@")
 }
 
-fn job_of_cgroup(path: &str) -> Option<u64> {
-    path.split('/')
-        .find_map(|part| part.strip_prefix("job_")?.parse().ok())
+fn job_of_cgroup(host: &dyn Host, path: &str) -> Option<u64> {
+    let in_path = path
+        .split('/')
+        .find_map(|part| part.strip_prefix("job_")?.parse().ok());
+    in_path.or_else(|| job_of_neighbouring_stepd(host, job_cgroup(path)?))
+}
+
+/// The cgroup of the job that a step's cgroup is part of.
+fn job_cgroup(step_cgroup: &str) -> Option<&str> {
+    let (job, _) = step_cgroup.split_once("/step_")?;
+    Some(job)
+}
+
+/// From Slurm 26.05, a job's cgroup is named after its SLUID, which does not tell its id. Each of
+/// its slurmstepd processes is in that cgroup too, and has the id in its title.
+fn job_of_neighbouring_stepd(host: &dyn Host, cgroup: &str) -> Option<u64> {
+    for pid in host.pids()?.filter(|&pid| is_stepd(host, pid)) {
+        let paths = host.cgroups(pid);
+        if paths.iter().any(|path| job_cgroup(path) == Some(cgroup))
+            && let Some(title) = StepTitle::read(host, pid)
+        {
+            return Some(title.job);
+        }
+    }
+    None
 }
 
 /// The id of the job that these variables name.
@@ -207,6 +229,39 @@ mod tests {
             with_slurm_variables(&*host, &variables("A=1")),
             variables("A=1 SLURM_JOB_ID=12")
         );
+    }
+
+    #[test]
+    fn a_cgroup_with_a_sluid_belongs_to_the_job_of_the_slurmstepd_in_it() {
+        let host = MadeUpHost::new();
+        let scope = "/system.slice/slurmstepd.scope";
+        for (pid, step, sluid, uid) in [
+            (290, "10.extern", "sB2", USER),
+            (291, "11.extern", "sB22", 0),
+            (292, "12.extern", "sB2", 0),
+        ] {
+            let cgroups = vec![format!("{scope}/{sluid}/step_extern/slurm")];
+            host.start(
+                pid,
+                MadeUpProcess {
+                    cgroups,
+                    uid,
+                    ..MadeUpProcess::stepd(step)
+                },
+            );
+        }
+
+        for (sluid, job) in [("sB2", Some(12)), ("sC3", None)] {
+            let cgroups = vec![format!("{scope}/{sluid}/step_extern/user/task_special")];
+            host.start(
+                OWN_PID,
+                MadeUpProcess {
+                    cgroups,
+                    ..MadeUpProcess::of_user(1, "")
+                },
+            );
+            assert_eq!(find(&*host, OWN_PID), Some(SlurmStep { job, stepd: None }));
+        }
     }
 
     #[test]

@@ -60,6 +60,10 @@ fn nvidia_smi_and_cuda_are_compared() {
         &[
             "nvidia-smi: 42 facts compared, 0 disagree",
             "CUDA: 16 facts compared, 0 disagree",
+            "devagent ls: ",
+            " ms, nvidia-smi -L: ",
+            "devagent top --once: ",
+            " ms, nvidia-smi: ",
         ],
     );
 

@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod cut;
 mod log;
 mod request;
 mod table;

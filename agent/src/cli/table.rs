@@ -5,8 +5,9 @@ use std::iter::repeat_n;
 use anstyle::Style;
 use devagent_catalog::text;
 use itertools::Itertools;
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use unicode_width::UnicodeWidthStr;
 
+use crate::cli::cut;
 use crate::cli::terminal::BOLD;
 
 const GAP: &str = "  ";
@@ -53,7 +54,7 @@ impl Cell {
     /// Appends the cell to `line`, cut or padded to `width`.
     fn append(&self, line: &mut String, fit: Fit, width: usize) {
         if self.width > width {
-            Self::new(&cut(&self.text, width), self.style).append_padded(line, fit, width);
+            Self::new(&cut::name(&self.text, width), self.style).append_padded(line, fit, width);
         } else {
             self.append_padded(line, fit, width);
         }
@@ -110,8 +111,12 @@ impl Column {
         self.cells.iter().map(|cell| cell.width).max().unwrap_or(0)
     }
 
-    fn can_shrink_from(&self, width: usize) -> bool {
-        self.fit == Fit::Cut && width > MIN_CUT_WIDTH.max(self.title.len())
+    fn least_width(&self) -> usize {
+        if self.fit != Fit::Cut {
+            return self.full_width();
+        }
+        let of_cells = self.cells.iter().map(|cell| cut::least_width(&cell.text));
+        of_cells.fold(MIN_CUT_WIDTH.max(self.title.len()), usize::max)
     }
 }
 
@@ -143,9 +148,10 @@ pub fn render(columns: &[Column], max_width: Option<usize>) -> String {
 /// narrowed.
 fn shrink(widths: &mut [usize], columns: &[Column], max_width: usize) {
     let total = widths.iter().sum::<usize>() + GAP.len() * columns.len().saturating_sub(1);
+    let least = columns.iter().map(Column::least_width).collect_vec();
     for _ in 0..total.saturating_sub(max_width) {
         let widest = (0..columns.len())
-            .filter(|&index| columns[index].can_shrink_from(widths[index]))
+            .filter(|&index| widths[index] > least[index])
             .max_by_key(|&index| widths[index]);
         let Some(widest) = widest else {
             break;
@@ -154,53 +160,19 @@ fn shrink(widths: &mut [usize], columns: &[Column], max_width: usize) {
     }
 }
 
-/// Shortens text to `width`. A brand or a pod's namespace goes first. Then the middle is taken out,
-/// since both ends of a name tell it from others.
-fn cut(text: &str, width: usize) -> String {
-    if text.width() <= width {
-        return text.to_owned();
-    }
-    if let Some(rest) = strip_brand_or_namespace(text) {
-        return cut(rest, width);
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    let mut tail_width = (width - 1) * 2 / 5;
-    // The last word may be a partition's profile, which is of no use in part.
-    if let Some((_, last_word)) = text.rsplit_once(' ') {
-        let with_space = last_word.width() + 1;
-        if with_space + 5 <= width {
-            tail_width = tail_width.max(with_space);
-        }
+    #[test]
+    fn a_long_neighbour_leaves_a_partition_its_profile() {
+        let models = ["NVIDIA H200 MIG 2c.3g.71gb", "NVIDIA H200 MIG 1g.18gb"];
+        let columns = [
+            Column::new("MODEL", Fit::Cut, &models, |model| Some(*model)),
+            Column::new("HELD BY", Fit::Left, &models, |_| Some("x".repeat(80))),
+        ];
+        let table = render(&columns, Some(80));
+        assert!(table.contains("\nH200~2c.3g.71gb  x"), "{table}");
+        assert!(table.contains("\nH200~1g.18gb     x"), "{table}");
     }
-
-    let mut shortened = take_width(text.chars(), width - 1 - tail_width);
-    shortened.push('~');
-    shortened.extend(take_width(text.chars().rev(), tail_width).chars().rev());
-    shortened
-}
-
-/// `H100 80GB` for `NVIDIA H100 80GB`, and `pod` for `namespace/pod`.
-fn strip_brand_or_namespace(text: &str) -> Option<&str> {
-    let (head, rest) = text.split_once([' ', '/'])?;
-    let is_namespace = text[head.len()..].starts_with('/');
-    let is_brand = head.chars().all(char::is_alphabetic) && rest.contains(char::is_numeric);
-    if is_namespace || is_brand {
-        Some(rest)
-    } else {
-        None
-    }
-}
-
-/// As many of the first characters as fit in `width` columns.
-fn take_width(characters: impl Iterator<Item = char>, width: usize) -> String {
-    let mut taken = String::new();
-    let mut used = 0;
-    for character in characters {
-        used += character.width().unwrap_or(0);
-        if used > width {
-            break;
-        }
-        taken.push(character);
-    }
-    taken
 }

@@ -21,7 +21,7 @@ pub const BAD: Style = AnsiColor::Red.on_default();
 const DEFAULT_WIDTH: usize = 80;
 const MIN_WIDTH: u16 = 40;
 
-pub const GIB: u64 = 1 << 30;
+const GIB: u64 = 1 << 30;
 const MIB: u64 = 1 << 20;
 
 pub fn health_style(state: HealthState) -> Style {
@@ -120,14 +120,19 @@ pub fn wrapped(head: &str, indent: usize, words: &str) -> String {
         .collect()
 }
 
-/// `80 GiB`, or `4.8 GiB`: only a size below 10 GiB gets a decimal.
+/// `80 GiB`, or `4.8 GiB`.
 pub fn size(bytes: u64) -> String {
-    let gib = u128::from(GIB);
-    let tenths = (u128::from(bytes) * 10 + gib / 2) / gib;
+    format!("{} GiB", gibibytes(bytes))
+}
+
+/// The number of GiB that every view shows. Only a size below 10 GiB gets a decimal.
+pub fn gibibytes(bytes: u64) -> String {
+    let (bytes, gib) = (u128::from(bytes), u128::from(GIB));
+    let tenths = (bytes * 10 + gib / 2) / gib;
     if tenths < 100 && tenths % 10 != 0 {
-        format!("{}.{} GiB", tenths / 10, tenths % 10)
+        format!("{}.{}", tenths / 10, tenths % 10)
     } else {
-        format!("{} GiB", (tenths + 5) / 10)
+        ((bytes + gib / 2) / gib).to_string()
     }
 }
 
@@ -163,4 +168,17 @@ pub fn duration(duration: Duration) -> String {
 
 pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_rounded_once() {
+        assert_eq!(
+            [0, 4915, 8188, 10_200, 23_028, 23_040].map(|mib| gibibytes(mib * MIB)),
+            ["0", "4.8", "8", "10", "22", "23"]
+        );
+    }
 }

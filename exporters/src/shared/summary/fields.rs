@@ -35,6 +35,20 @@ pub(super) fn escape(text: &str, max_bytes: usize) -> String {
         .replace(' ', "+")
 }
 
+/// Like [`escape`], but a name loses whole words and gets a `~`, since its start could be another
+/// model's name.
+pub(super) fn escape_name(name: &str, max_bytes: usize) -> String {
+    if name.len() <= max_bytes {
+        return escape(name, max_bytes);
+    }
+    let start = &name[..name.floor_char_boundary(max_bytes)];
+    let words = match start.rsplit_once([' ', '-']) {
+        Some((words, _)) => words,
+        None => "",
+    };
+    escape(&format!("{words}~"), max_bytes)
+}
+
 pub(super) fn unescape(field: &str) -> String {
     percent_decode_str(&field.replace('+', " "))
         .decode_utf8_lossy()
@@ -52,5 +66,18 @@ pub(super) fn long_fact_name(name: &str) -> &str {
     match SHORT_NAMES.iter().find(|(_, short)| *short == name) {
         Some((long, _)) => long,
         None => name,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_not_cut_into_another() {
+        assert_eq!(
+            [22, 21].map(|limit| unescape(&escape_name("AMD Radeon RX 7900 XTX", limit))),
+            ["AMD Radeon RX 7900 XTX", "AMD Radeon RX 7900~"]
+        );
     }
 }

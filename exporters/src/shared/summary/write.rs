@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use devagent_catalog::fleet::{DeviceReport, Facts, Machine, Report};
 use itertools::Itertools;
 
-use crate::shared::summary::fields::{LIMIT, VERSION, escape, short_fact_name};
+use crate::shared::summary::fields::{LIMIT, VERSION, escape, escape_name, short_fact_name};
 
 /// The lengths to which free texts are cut, in the order in which they are tried.
 const TEXT_LIMITS: [usize; 4] = [120, 60, 30, 12];
@@ -99,7 +99,7 @@ fn sort_section(devices: &[&DeviceReport], usual: &Facts, text_limit: usize) -> 
         escape(&devices[0].kind, 16),
         escape(&devices[0].design, 24),
         cards.to_string(),
-        escape(label.unwrap_or_default(), text_limit.clamp(16, 40)),
+        escape_name(label.unwrap_or_default(), text_limit.clamp(16, 40)),
     ];
     fields.extend(usual.iter().map(|(name, value)| fact_field(name, value)));
     fields.join(",")

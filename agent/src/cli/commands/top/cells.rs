@@ -5,7 +5,8 @@ use std::time::Duration;
 use devagent_catalog::{Kind, text};
 use itertools::Itertools;
 
-use crate::cli::{terminal, words};
+use crate::cli::terminal::{self, gibibytes};
+use crate::cli::words;
 use crate::protocol::usage::{DeviceUsage, ProcessEntry, Usage};
 
 pub(super) const DEMO: &str = "DEMO: made-up readings";
@@ -48,16 +49,6 @@ pub(super) fn memory(device: &DeviceUsage) -> Option<String> {
         (Some(used), None) => Some(format!("{}G", gibibytes(used))),
         (None, Some(total)) => Some(format!("-/{}G", gibibytes(total))),
         (None, None) => None,
-    }
-}
-
-/// Only an amount that rounds to between 0.1 and 9.9 gets a decimal.
-fn gibibytes(bytes: u64) -> String {
-    let amount = bytes as f64 / terminal::GIB as f64;
-    if (0.05..9.95).contains(&amount) {
-        format!("{amount:.1}")
-    } else {
-        format!("{amount:.0}")
     }
 }
 

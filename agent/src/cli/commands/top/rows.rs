@@ -10,7 +10,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Row, Table};
 
 use crate::cli::commands::top::cells::{self, ProcessRow};
-use crate::cli::terminal;
+use crate::cli::{cut, terminal};
 use crate::protocol::usage::{DeviceUsage, ProcessEntry};
 
 /// The width that is kept for the last column, which also takes all that the others leave.
@@ -27,7 +27,8 @@ struct Column {
     /// Where the columns do not fit, the one with the highest rank is left out first. A column with
     /// no rank always stays.
     drop_rank: Option<u8>,
-    max_width: usize,
+    /// Only a column of names has one.
+    max_width: Option<usize>,
 }
 
 impl Column {
@@ -37,7 +38,7 @@ impl Column {
             cells: rows.iter().map(cell).collect(),
             alignment: Alignment::Left,
             drop_rank: None,
-            max_width: usize::MAX,
+            max_width: None,
         }
     }
 
@@ -69,12 +70,37 @@ impl Column {
     }
 
     fn cut_at(self, max_width: usize) -> Self {
-        Self { max_width, ..self }
+        Self {
+            max_width: Some(max_width),
+            ..self
+        }
     }
 
     fn width(&self) -> usize {
         let widest_cell = self.cells.iter().map(Line::width).max().unwrap_or(0);
-        widest_cell.max(self.title.len()).min(self.max_width)
+        let full_width = widest_cell.max(self.title.len());
+        full_width.min(self.max_width.unwrap_or(usize::MAX))
+    }
+
+    /// A cell, shortened to `width`. The screen would cut it off anywhere, and with no mark.
+    fn cell(&self, index: usize, width: usize) -> Line<'static> {
+        let mut line = self.cells[index].clone().alignment(self.alignment);
+        let mut left = width;
+        for mut span in std::mem::take(&mut line.spans) {
+            if span.width() <= left {
+                left -= span.width();
+                line.push_span(span);
+                continue;
+            }
+
+            span.content = match self.max_width {
+                Some(_) => cut::name(&span.content, left).into(),
+                None => cut::end(&span.content, left).into(),
+            };
+            line.push_span(span);
+            break;
+        }
+        line
     }
 }
 
@@ -171,19 +197,32 @@ fn table(mut columns: Vec<Column>, window: Range<usize>, width: usize) -> Table<
         columns.remove(index);
     }
 
-    let mut widths = Vec::new();
-    for column in columns.iter().dropping_back(1) {
-        widths.push(Constraint::Length(
-            u16::try_from(column.width()).unwrap_or(u16::MAX),
-        ));
-    }
-    widths.push(Constraint::Fill(1));
+    let widths = share_width(&columns, width);
+    let titles = columns.iter().zip(&widths).map(|(column, &width)| {
+        Line::from(cut::end(column.title, width)).alignment(column.alignment)
+    });
+    let header = Row::new(titles).bold();
 
-    let titles = columns
+    let rows = window.map(|index| table_row(&columns, &widths, index));
+    let constraints = widths
         .iter()
-        .map(|column| Line::from(column.title).alignment(column.alignment));
-    let rows = window.map(|index| table_row(&columns, index));
-    Table::new(rows, widths).header(Row::new(titles).bold())
+        .map(|&width| Constraint::Length(u16::try_from(width).unwrap_or(u16::MAX)));
+    Table::new(rows, constraints).header(header)
+}
+
+/// The width of each column that there is room for. The last takes all that the others leave.
+fn share_width(columns: &[Column], width: usize) -> Vec<usize> {
+    let mut widths = Vec::new();
+    let mut left = width;
+    for column in columns.iter().dropping_back(1) {
+        if column.width() + 1 >= left {
+            break;
+        }
+        widths.push(column.width());
+        left -= column.width() + 1;
+    }
+    widths.push(left);
+    widths
 }
 
 /// The width of the columns, with a space between each two.
@@ -203,12 +242,9 @@ fn next_to_drop(columns: &[Column]) -> Option<usize> {
         .position(|column| column.drop_rank == Some(highest))
 }
 
-fn table_row(columns: &[Column], index: usize) -> Row<'static> {
-    Row::new(
-        columns
-            .iter()
-            .map(|column| column.cells[index].clone().alignment(column.alignment)),
-    )
+fn table_row(columns: &[Column], widths: &[usize], index: usize) -> Row<'static> {
+    let cells = columns.iter().zip(widths);
+    Row::new(cells.map(|(column, &width)| column.cell(index, width)))
 }
 
 fn text_cell(words: Option<String>) -> Line<'static> {

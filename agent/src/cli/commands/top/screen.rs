@@ -12,7 +12,7 @@ use ratatui::widgets::{Block, Borders};
 
 use crate::cli::commands::top::view::{KEYS, Mode, Pane, View, share_lines};
 use crate::cli::commands::top::{cells, rows};
-use crate::cli::terminal;
+use crate::cli::{cut, terminal};
 
 /// The lines above a pane's rows: one for its title, and one for its columns' titles.
 const PANE_HEAD: usize = 2;
@@ -47,7 +47,7 @@ pub(super) fn remove_colour(frame: &mut Frame<'_>) {
 }
 
 fn draw_head(frame: &mut Frame<'_>, view: &View, area: Rect) {
-    let summary = text::printable(&cells::summary(&view.usage)).bold();
+    let summary = text::printable(&cells::summary(&view.usage));
     let mut corner = Line::default();
     if view.usage.demo {
         corner.push_span(format!(" {} ", cells::DEMO).yellow().reversed());
@@ -60,7 +60,7 @@ fn draw_head(frame: &mut Frame<'_>, view: &View, area: Rect) {
     let corner_width = u16::try_from(corner.width()).unwrap_or(0);
     let [left, right] =
         Layout::horizontal([Constraint::Fill(1), Constraint::Length(corner_width)]).areas(area);
-    frame.render_widget(summary, left);
+    frame.render_widget(cut::end(&summary, usize::from(left.width)).bold(), left);
     frame.render_widget(corner, right);
 }
 
@@ -224,6 +224,26 @@ mod tests {
         }
         for (columns, rows) in [(1, 1), (20, 5), (400, 200)] {
             assert!(!drawn(&mut view, columns, rows).contains('\x1b'));
+        }
+    }
+
+    #[test]
+    fn no_width_shows_a_part_of_a_profile_or_a_size() {
+        let mut inventory = inventory_of("h100");
+        inventory.devices.truncate(1);
+        inventory.devices[0].model = Some("NVIDIA H100 80GB HBM3 MIG 1g.10gb+me".to_owned());
+        let usage = Readings::default().usage(inventory, |_| &[], false, Moment::at(0));
+        let mut view = View::new(usage, None);
+
+        assert!(drawn(&mut view, 200, 8).contains(" H100 80GB HBM3~1g.10gb+me "));
+        for columns in 1..200 {
+            let screen = drawn(&mut view, columns, 8);
+            assert_eq!(
+                screen.contains("1g."),
+                screen.contains("1g.10gb+me"),
+                "{screen}"
+            );
+            assert_eq!(screen.contains("-/8"), screen.contains("-/80G"), "{screen}");
         }
     }
 }

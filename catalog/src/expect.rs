@@ -300,8 +300,8 @@ fn is_usable_or_cordoned(device: &Device) -> bool {
 fn selector_for(device: &Device, devices: &[&Device]) -> String {
     let has_other_models = devices
         .iter()
-        .any(|other| other.kind == device.kind && other.model != device.model);
-    let model = text::words(device.model.as_deref().unwrap_or_default()).join("-");
+        .any(|other| other.kind == device.kind && other.label_model() != device.label_model());
+    let model = text::words(device.label_model().unwrap_or_default()).join("-");
     if has_other_models && !model.is_empty() {
         format!("{}:{model}", device.kind)
     } else {

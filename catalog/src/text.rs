@@ -83,6 +83,26 @@ pub fn words(text: &str) -> impl Iterator<Item = String> {
         .map(str::to_ascii_lowercase)
 }
 
+/// Whether `wanted` is a run of whole words of `name`, whatever separates them. `wanted` is in
+/// lower case, with nothing between its words.
+pub(crate) fn has_words(name: &str, wanted: &str) -> bool {
+    let words = words(name).collect_vec();
+    (0..words.len()).any(|start| starts_with_words(&words[start..], wanted))
+}
+
+/// Whether the first of these words, when joined, spell `wanted` exactly.
+fn starts_with_words(words: &[String], wanted: &str) -> bool {
+    let mut rest = wanted;
+    for word in words {
+        match rest.strip_prefix(word.as_str()) {
+            Some("") => return true,
+            Some(after) => rest = after,
+            None => return false,
+        }
+    }
+    false
+}
+
 /// Escapes the characters that could control a terminal, break a line or reorder the text.
 pub fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
@@ -248,5 +268,13 @@ mod tests {
     #[test]
     fn control_characters_are_spelt_out() {
         assert_eq!(printable("a\u{1b}[31m\nb"), "a\\u{1b}[31m\\nb");
+    }
+
+    #[test]
+    fn a_model_is_a_run_of_whole_words() {
+        assert!(has_words("HL-205", "hl205"));
+        assert!(has_words("NVIDIA A100-PCIE-40GB", "a100pcie"));
+        assert!(!has_words("NVIDIA A100", "a10"));
+        assert!(!has_words("NVIDIA A100 PCIe", "nvidiapcie"));
     }
 }

@@ -57,7 +57,7 @@ impl Machine {
                 device.policy.slots = Some(slots);
             }
             if let Some(model) = &rule.model {
-                device.model = Some(model.clone());
+                device.set_model(model.clone());
             }
 
             device.policy.extras.nodes.extend_from_slice(&extras.nodes);

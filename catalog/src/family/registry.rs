@@ -208,6 +208,7 @@ impl Device {
     /// Fills in the lasting facts that a failed probe left unknown. They are taken from `earlier`,
     /// which is the same device as an earlier scan saw it.
     pub fn fill_unknown_from(&mut self, earlier: &Self) {
+        self.fill_label_facts_from(earlier);
         fill_if_unknown(&mut self.model, &earlier.model);
         fill_if_unknown(&mut self.memory_bytes, &earlier.memory_bytes);
         fill_if_unknown(&mut self.uuid, &earlier.uuid);

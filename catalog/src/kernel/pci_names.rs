@@ -31,6 +31,18 @@ impl PciNames {
     }
 
     pub fn find(&self, id: PciId) -> Option<String> {
+        let (name, _) = self.entry(id)?;
+        Some(name.to_owned())
+    }
+
+    /// The name of a board that is built with this device. `board` is its subsystem id.
+    pub fn find_board(&self, id: PciId, board: PciId) -> Option<&str> {
+        let (_, mut boards) = self.entry(id)?;
+        boards.find_map(|line| name_after(board.device, name_after(board.vendor, line)?))
+    }
+
+    /// A device's name, and the lines of its boards without their tabs.
+    fn entry(&self, id: PciId) -> Option<(&str, impl Iterator<Item = &str>)> {
         let mut lines = self
             .0
             .lines()
@@ -38,12 +50,15 @@ impl PciNames {
         // Skip to the vendor's devices.
         lines.find(|line| name_after(id.vendor, line).is_some())?;
 
-        for line in lines {
+        while let Some(line) = lines.next() {
             // A line with no tab is the next vendor's.
             let device_line = line.strip_prefix('\t')?;
             match name_after(id.device, device_line) {
                 Some("") => return None,
-                Some(name) => return Some(name.to_owned()),
+                Some(name) => {
+                    let boards = lines.map_while(|line| line.strip_prefix("\t\t"));
+                    return Some((name, boards));
+                }
                 None => {}
             }
         }
@@ -54,20 +69,22 @@ impl PciNames {
     pub fn excerpt(&self, ids: impl Iterator<Item = PciId>) -> String {
         let mut vendors: BTreeMap<u16, BTreeMap<u16, String>> = BTreeMap::new();
         for id in ids {
-            if let Some(name) = self.find(id) {
+            if let Some((name, boards)) = self.entry(id) {
+                let mut lines = format!("\t{:04x}  {name}\n", id.device);
+                for board in boards {
+                    lines += &format!("\t\t{board}\n");
+                }
                 vendors
                     .entry(id.vendor)
                     .or_default()
-                    .insert(id.device, name);
+                    .insert(id.device, lines);
             }
         }
 
         let mut excerpt = String::new();
         for (vendor, devices) in vendors {
             excerpt += &format!("{vendor:04x}  vendor\n");
-            for (device, name) in devices {
-                excerpt += &format!("\t{device:04x}  {name}\n");
-            }
+            excerpt.extend(devices.into_values());
         }
         excerpt
     }
@@ -106,6 +123,13 @@ mod tests {
                 ids.map(|id| names.find(id).unwrap_or_default()),
                 ["One", "", "Four"]
             );
+
+            let board = PciId {
+                vendor: 2,
+                device: 3,
+            };
+            assert_eq!(names.find_board(ids[0], board), Some("Board"));
+            assert_eq!(names.find_board(ids[2], board), None);
         }
     }
 }

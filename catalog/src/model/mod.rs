@@ -17,6 +17,7 @@ pub(crate) mod health;
 pub(crate) mod held;
 pub(crate) mod holder;
 pub(crate) mod inventory;
+mod label_facts;
 pub(crate) mod mount;
 pub(crate) mod nic;
 pub(crate) mod nic_rank;

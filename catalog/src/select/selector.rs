@@ -9,6 +9,7 @@ use crate::model::device::{Device, DeviceId};
 use crate::model::family::DeviceRole;
 use crate::model::inventory::{Inventory, Node};
 use crate::model::pci::PciAddress;
+use crate::select::model::{has_model_name, is_of_model};
 use crate::select::word::Word;
 use crate::text;
 
@@ -298,49 +299,6 @@ fn ids_in_range(term: &str, inventory: &Inventory) -> Option<Vec<DeviceId>> {
     Some(ids)
 }
 
-/// A selector's model may be a device's model, architecture, partition profile, fabric or vendor.
-fn is_of_model(device: &Device, model: &str) -> bool {
-    let profile = device
-        .partition
-        .as_ref()
-        .and_then(|partition| partition.profile.as_deref());
-    let fabric = device
-        .nic
-        .as_ref()
-        .and_then(|nic| nic.fabric)
-        .map(|fabric| fabric.to_string());
-    let vendor = device.vendor.map(|vendor| vendor.to_string());
-    let names = [
-        device.model.as_deref(),
-        device.architecture.as_deref(),
-        profile,
-        fabric.as_deref(),
-        vendor.as_deref(),
-    ];
-    names
-        .iter()
-        .any(|name| name.is_some_and(|name| has_words(name, model)))
-}
-
-/// Whether `wanted` is a run of whole words of `name`, whatever separates them.
-fn has_words(name: &str, wanted: &str) -> bool {
-    let words = text::words(name).collect_vec();
-    (0..words.len()).any(|start| starts_with_words(&words[start..], wanted))
-}
-
-/// Whether the first of these words, when joined, spell `wanted` exactly.
-fn starts_with_words(words: &[String], wanted: &str) -> bool {
-    let mut rest = wanted;
-    for word in words {
-        match rest.strip_prefix(word.as_str()) {
-            Some("") => return true,
-            Some(after) => rest = after,
-            None => return false,
-        }
-    }
-    false
-}
-
 /// The error for a term whose first field, `kind`, is no known word. It suggests what was meant.
 fn unknown_kind_error(term: &str, kind: &str, inventory: &Inventory) -> SelectError {
     if let Some((name, _)) = term.rsplit_once(':')
@@ -388,12 +346,10 @@ fn unknown_kind_message(term: &str, kind: &str, inventory: &Inventory) -> String
 
 fn first_device_of_model<'a>(model: &str, inventory: &'a Inventory) -> Option<&'a Device> {
     let model = text::words(model).join("");
-    inventory.devices.iter().find(|device| {
-        device
-            .model
-            .as_ref()
-            .is_some_and(|name| has_words(name, &model))
-    })
+    inventory
+        .devices
+        .iter()
+        .find(|device| has_model_name(device, &model))
 }
 
 /// Turns `gpu=2` or `gpus=2` into `gpu:2`.
@@ -449,14 +405,6 @@ mod tests {
             ["hl0 hl1", "hl0 hl1", "hl0 hl1", ""]
         );
         assert_eq!(selected("intel-xe", "nvidia amd"), "");
-    }
-
-    #[test]
-    fn a_model_is_a_run_of_whole_words() {
-        assert!(has_words("HL-205", "hl205"));
-        assert!(has_words("NVIDIA A100-PCIE-40GB", "a100pcie"));
-        assert!(!has_words("NVIDIA A100", "a10"));
-        assert!(!has_words("NVIDIA A100 PCIe", "nvidiapcie"));
     }
 
     #[test]

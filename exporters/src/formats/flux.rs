@@ -91,7 +91,7 @@ fn properties(offered: &[&Device]) -> Vec<String> {
     let mut names = Vec::new();
     for device in offered {
         names.push(device.kind.to_string());
-        if let Some(model) = device.model.as_deref().and_then(quote::short_model) {
+        if let Some(model) = device.label_model().and_then(quote::short_model) {
             names.push(model);
         }
     }

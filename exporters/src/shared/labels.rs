@@ -114,7 +114,7 @@ fn add_facts(labels: &mut Labels, kind: Kind, devices: &[&Device]) {
     let facts = [
         ("count", Some(usable.to_string())),
         ("vendor", common(devices, |device| device.vendor)),
-        ("model", common(devices, |device| device.model.as_ref())),
+        ("model", common(devices, Device::label_model)),
         ("memory", common(devices, memory_mib)),
         ("driver", common(devices, |device| device.driver.as_ref())),
         (
@@ -173,7 +173,7 @@ fn common<'a, T: ToString>(
 }
 
 fn memory_mib(device: &Device) -> Option<u64> {
-    Some(device.memory_bytes? >> 20)
+    Some(device.label_memory_bytes()? >> 20)
 }
 
 fn profile(device: &Device) -> Option<String> {
@@ -182,7 +182,7 @@ fn profile(device: &Device) -> Option<String> {
 
 fn gpu_card_model(device: &Device) -> Option<&str> {
     if device.kind == Kind::Gpu {
-        device.card_model()
+        device.label_card_model()
     } else {
         None
     }

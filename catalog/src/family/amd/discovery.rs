@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use crate::family::amd::kfd::{Agent, Topology};
 use crate::family::amd::labels;
+use crate::family::amd::names::Names;
 use crate::family::rules::Scan;
 use crate::kernel::{drm, pci};
 use crate::model::device::{Device, DeviceId, Link, LinkKind, Numbering, Partition, Peer};
@@ -79,11 +80,18 @@ pub(super) fn discover(scan: &Scan<'_>) -> Vec<Device> {
         .collect_vec();
     let topology = Topology::read(scan.root, &addresses);
 
+    let names = Names::default();
     let mut devices = Vec::new();
     for function in &functions {
         for mut device in describe(scan, &topology, function) {
             if device.form.is_none() && is_integrated(scan, function, &device) {
                 device.form = Some(DeviceForm::Integrated);
+                count_shared_memory(&function.directory, &mut device);
+            }
+            if is_named_after_chip(&device)
+                && let Some(name) = names.find(scan, function)
+            {
+                device.show_model(name);
             }
             devices.push(device);
         }
@@ -130,6 +138,21 @@ fn shares_slot_with_cpu(scan: &Scan<'_>, address: PciAddress) -> bool {
         });
         sibling.vendor() == Some(CPU_VENDOR)
     })
+}
+
+/// A CPU's graphics works in its VRAM, which the firmware sets aside, and in the part of the
+/// machine's memory that the driver calls GTT. KFD gives one or the other, depending on the kernel.
+fn count_shared_memory(directory: &Entry<'_>, device: &mut Device) {
+    if device.memory_bytes.is_some()
+        && let Some(vram) = total_vram(directory)
+        && let Some(gtt) = directory.join("mem_info_gtt_total").parse()
+    {
+        device.show_memory(vram.saturating_add(gtt));
+    }
+}
+
+fn is_named_after_chip(device: &Device) -> bool {
+    device.model.is_some() && device.model == device.architecture
 }
 
 /// Older kernels give every partition of a card the same UUID, which then selects none of them.

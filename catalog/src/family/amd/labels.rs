@@ -84,7 +84,7 @@ fn common_fact(gpus: &[&Device], name: &str) -> Option<String> {
 }
 
 fn product_name(gpu: &Device) -> Option<String> {
-    let model = gpu.model.as_ref()?;
+    let model = gpu.label_model()?;
     Some(model.replace(' ', "_").replace(['(', ')'], ""))
 }
 
@@ -94,7 +94,7 @@ fn device_id(gpu: &Device) -> Option<String> {
 
 /// The size of the memory, rounded to the nearest GiB.
 fn vram(gpu: &Device) -> Option<String> {
-    let gib = gpu.memory_bytes?.saturating_add(1 << 29) >> 30;
+    let gib = gpu.label_memory_bytes()?.saturating_add(1 << 29) >> 30;
     Some(format!("{gib}G"))
 }
 

@@ -6,6 +6,7 @@ mod discovery;
 mod kfd;
 mod labels;
 mod metrics;
+mod names;
 mod ras;
 mod readings;
 mod throttling;

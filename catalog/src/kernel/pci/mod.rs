@@ -259,9 +259,11 @@ impl<'r> Bus<'r> {
 
     /// The name in the system's `pci.ids`, which is read only if a name is needed.
     pub fn name(&self, id: PciId) -> Option<String> {
-        self.names
-            .get_or_init(|| PciNames::read(self.root))
-            .find(id)
+        self.names().find(id)
+    }
+
+    pub fn names(&self) -> &PciNames {
+        self.names.get_or_init(|| PciNames::read(self.root))
     }
 
     /// The version of a driver's module. Most drivers that ship with the kernel have none.

@@ -47,7 +47,7 @@ fn add_strings(attributes: &mut Attributes, device: &Device, class: String, reso
         ("class", Some(class)),
         ("resource", Some(resource)),
         ("vendor", device.vendor.map(|vendor| vendor.to_string())),
-        ("model", device.model.clone()),
+        ("model", device.label_model().map(str::to_owned)),
         ("architecture", device.architecture.clone()),
         ("uuid", device.uuid.clone()),
         ("pci", pci.clone()),
@@ -100,7 +100,9 @@ fn add_numbers(attributes: &mut Attributes, device: &Device) {
         ("module_id", device.module_id.map(i64::from)),
         (
             "memory_bytes",
-            device.memory_bytes.and_then(|bytes| bytes.try_into().ok()),
+            device
+                .label_memory_bytes()
+                .and_then(|bytes| bytes.try_into().ok()),
         ),
         ("rate_gbps", rate.map(|rate| rate as i64)),
     ];
@@ -190,6 +192,7 @@ fn unit_group_sizes(device: &Device, units_per_device: u32) -> Vec<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::inventory_of;
 
     #[test]
     fn versions_become_strict_semver() {
@@ -202,5 +205,17 @@ mod tests {
         ] {
             assert_eq!(to_semver(version).as_deref(), expected);
         }
+    }
+
+    #[test]
+    fn the_model_and_the_size_are_those_of_the_labels() {
+        let mut json = serde_json::json!(inventory_of("mi300x").devices[0]);
+        json["vendor_facts"]["label-model"] = "gfx1103".into();
+        json["vendor_facts"]["label-memory"] = "4096".into();
+        let device = serde_json::from_value(json).unwrap();
+
+        let attributes = of(&device, None, String::new(), String::new());
+        assert_eq!(attributes["model"].string.as_deref(), Some("gfx1103"));
+        assert_eq!(attributes["memory_bytes"].int, Some(4096));
     }
 }

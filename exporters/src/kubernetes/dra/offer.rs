@@ -198,7 +198,7 @@ fn in_whole_seconds(time: SystemTime) -> Option<Time> {
 
 /// A unit has an equal share of its device's memory.
 fn capacity(device: &Device, unit: Option<u32>) -> Option<BTreeMap<String, DeviceCapacity>> {
-    let mut bytes = device.memory_bytes?;
+    let mut bytes = device.label_memory_bytes()?;
     if unit.is_some() {
         bytes /= u64::from(device.units.unwrap_or(1).max(1));
     }

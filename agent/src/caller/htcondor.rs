@@ -1,7 +1,7 @@
 //! The devices that HTCondor has assigned to the caller's slot.
 
 use devagent_catalog::{Device, Inventory};
-use devagent_exporters::HTCONDOR_RESOURCES;
+use devagent_exporters::{HTCONDOR_RESOURCES, htcondor_id};
 
 use crate::base::process::Variables;
 
@@ -35,8 +35,12 @@ impl Resource {
         is_for_role && !self.entries.iter().any(|entry| is_runtime_name(entry))
     }
 
-    fn has_device_id(&self, inventory: &Inventory) -> bool {
-        let mut ids = inventory.devices.iter().map(|device| device.id.as_str());
+    /// A daemon that was started with an earlier release's export names every device by its id.
+    fn has_exported_id(&self, inventory: &Inventory) -> bool {
+        let mut ids = inventory
+            .devices
+            .iter()
+            .flat_map(|device| [device.id.as_str(), htcondor_id(device)]);
         ids.any(|id| self.entries.iter().any(|entry| entry == id))
     }
 }
@@ -87,13 +91,13 @@ impl Slot {
             || self.assigned.iter().any(|resource| resource.covers(device))
     }
 
-    /// Whether a variable's value is the slot's list of devagent's ids. By default HTCondor copies
-    /// that list to the runtimes' variables.
+    /// Whether a variable's value is the slot's list of the ids that devagent exported. By default
+    /// HTCondor copies that list to the runtimes' variables, whatever the devices' vendor.
     pub fn is_copy(&self, value: &str, inventory: &Inventory) -> bool {
         let entries = split_entries(value);
         self.assigned
             .iter()
-            .any(|resource| resource.entries == entries && resource.has_device_id(inventory))
+            .any(|resource| resource.entries == entries && resource.has_exported_id(inventory))
     }
 }
 
@@ -151,4 +155,25 @@ pub fn job_id(variables: &Variables) -> Option<&str> {
     scratch
         .rsplit('/')
         .find(|part| part.starts_with("dir_") && part.len() <= LONGEST_JOB_ID)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::testing::inventory_of;
+
+    #[test]
+    fn a_slot_names_its_gpu_by_uuid_or_by_id() {
+        let inventory = inventory_of("h100");
+        let (own, other) = (&inventory.devices[2], &inventory.devices[3]);
+
+        for entry in [own.uuid.as_deref().unwrap(), own.id.as_str()] {
+            let variables =
+                Variables::from([("_CONDOR_AssignedGPUs".to_owned(), entry.to_owned())]);
+            let slot = Slot::of(&variables).unwrap();
+            assert!(slot.allows(own, &inventory) && !slot.allows(other, &inventory));
+            assert!(slot.is_copy(entry, &inventory));
+            assert!(!slot.is_copy(htcondor_id(other), &inventory));
+        }
+    }
 }

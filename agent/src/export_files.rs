@@ -159,6 +159,7 @@ mod tests {
                 body: Body::Text(devices.to_owned()),
                 warnings: Vec::new(),
                 other_forms: Vec::new(),
+                earlier_types: None,
             };
 
             for change in Change::all(&path, Format::Gres, output).unwrap() {

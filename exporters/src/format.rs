@@ -73,8 +73,8 @@ impl Format {
                 return Ok(Output::new(Body::Folder(files), context.warnings));
             }
             Self::Gres => return slurm::gres_conf(&mut context),
-            Self::SlurmNode => slurm::node_lines(&mut context)?,
-            Self::SlurmDynamic => slurm::dynamic_conf(&mut context)?,
+            Self::SlurmNode => return slurm::node_lines(&mut context),
+            Self::SlurmDynamic => return slurm::dynamic_conf(&mut context),
             Self::Labels => labels::render(&context),
             Self::Pod => pod::render(&mut context)?,
             Self::Torchx => torchx::render(&mut context)?,
@@ -110,6 +110,11 @@ impl Format {
                 | Self::Apptainer
                 | Self::Enroot
         )
+    }
+
+    /// Whether the format is one of those that describe the node to Slurm.
+    pub fn is_for_slurm(self) -> bool {
+        matches!(self, Self::Gres | Self::SlurmNode | Self::SlurmDynamic)
     }
 
     pub fn names() -> &'static [&'static str] {

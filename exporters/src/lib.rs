@@ -19,7 +19,7 @@ pub use formats::container::docker::arguments as docker_arguments;
 pub use formats::container::hpc::{HpcLaunch, HpcRuntime};
 pub use formats::htcondor::{RESOURCES as HTCONDOR_RESOURCES, resource_id as htcondor_id};
 pub use quote::shell as shell_quote;
-pub use render::{Body, Options, Output, RenderError, Subject};
+pub use render::{Body, EarlierTypes, Options, Output, RenderError, Subject};
 pub use settings::Settings;
 pub use settings::containers::{ContainerSettings, DriverFiles};
 pub use shared::resources::device_classes;

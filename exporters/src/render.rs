@@ -55,6 +55,20 @@ pub struct Output {
     /// For `gres`, the same devices in each other form that an existing file may have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_forms: Vec<String>,
+    /// For Slurm's formats, if an installed gres.conf may have other types for these devices.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_types: Option<EarlierTypes>,
+}
+
+/// An export with the types that earlier releases gave to Radeons and vGPUs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EarlierTypes {
+    /// The types that a new gres.conf replaces.
+    pub(crate) types: Vec<String>,
+    /// The types that only a new gres.conf has.
+    pub(crate) new_types: Vec<String>,
+    pub(crate) text: String,
+    pub(crate) other_forms: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -82,7 +96,12 @@ impl Output {
             body,
             warnings,
             other_forms: Vec::new(),
+            earlier_types: None,
         }
+    }
+
+    pub(crate) fn text(text: String) -> Self {
+        Self::new(Body::Text(text), Vec::new())
     }
 }
 

@@ -39,6 +39,7 @@ mod lesser;
 mod log;
 mod manual;
 mod mpi;
+mod names;
 mod nics;
 mod nvidia_drivers;
 mod nvml;

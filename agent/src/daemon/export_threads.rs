@@ -20,6 +20,7 @@ use crate::leases::export;
 use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::protocol::privacy::Viewer;
+use crate::slurm::installed::InstalledGres;
 
 /// How long a write may take before it is reported as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
@@ -29,6 +30,7 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// What the monitor and one export's thread both see.
 struct ExportState {
     output: Result<Output>,
+    installed: InstalledGres,
     /// How many writes the monitor has requested.
     requested: u64,
     /// How many of those requests the finished writes have covered.
@@ -90,6 +92,7 @@ impl ExportThreads {
         &mut self,
         rules: Vec<ExportRule>,
         published: &PublishedInventory,
+        installed: &InstalledGres,
     ) -> ExportProgress {
         for gone in self
             .threads
@@ -114,8 +117,8 @@ impl ExportThreads {
                 .iter()
                 .find(|thread| thread.export.rule == rule)
             {
-                Some(thread) => thread.export.set_output(output),
-                None => self.start(rule, output),
+                Some(thread) => thread.export.set_output(output, installed),
+                None => self.start(rule, output, installed),
             }
         }
         ExportProgress(
@@ -126,11 +129,12 @@ impl ExportThreads {
         )
     }
 
-    fn start(&mut self, rule: ExportRule, output: Result<Output>) {
+    fn start(&mut self, rule: ExportRule, output: Result<Output>, installed: &InstalledGres) {
         log_new_warnings(&rule, &output, &[]);
         self.started += 1;
         let state = ExportState {
             output,
+            installed: installed.clone(),
             requested: 0,
             completed: 0,
             writing_since: None,
@@ -169,13 +173,16 @@ impl ExportThreads {
 }
 
 impl Export {
-    fn set_output(&self, output: Result<Output>) {
+    fn set_output(&self, output: Result<Output>, installed: &InstalledGres) {
         let known_warnings = match &self.state.borrow().output {
             Ok(earlier) => earlier.warnings.clone(),
             Err(_) => Vec::new(),
         };
         log_new_warnings(&self.rule, &output, &known_warnings);
-        self.state.send_modify(|state| state.output = output);
+        self.state.send_modify(|state| {
+            state.output = output;
+            state.installed.clone_from(installed);
+        });
     }
 
     fn is_stuck(&self) -> bool {
@@ -206,8 +213,9 @@ impl Export {
             .send_modify(|state| state.writing_since = Some(Instant::now()));
         let requested = self.state.borrow().requested;
         let output = self.state.borrow().output.clone();
+        let installed = self.state.borrow().installed.clone();
 
-        let result = output.and_then(|output| write_files(&self.rule, output));
+        let result = output.and_then(|output| write_files(&self.rule, output, &installed));
         self.state.send_modify(|state| state.writing_since = None);
 
         // Whoever waits for this write must find its problem reported, so that comes first.
@@ -230,7 +238,15 @@ fn log_new_warnings(rule: &ExportRule, output: &Result<Output>, known: &[String]
     }
 }
 
-fn write_files(rule: &ExportRule, output: Output) -> Result<()> {
+fn write_files(rule: &ExportRule, mut output: Output, installed: &InstalledGres) -> Result<()> {
+    let node_name = rule.query().node_name;
+    installed.keep_types(
+        &mut output,
+        rule.format,
+        Some(&rule.path),
+        node_name.as_deref(),
+    );
+
     for change in Change::all(&rule.path, rule.format, output)? {
         change.apply(rule.format, false)?;
         tracing::info!("updated {}", change.path.display());

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -57,6 +58,8 @@ pub(super) struct Agent {
     health_history: Mutex<History>,
     holdings: Mutex<Arc<Holdings>>,
     privacy: Privacy,
+    /// The folder from which the machine is read, unless that is in memory.
+    pub root_folder: Option<PathBuf>,
     pub vendor_facts: Mutex<CardFacts>,
     pub fault_xids: Mutex<FaultXids>,
     pub demand: Demand,
@@ -92,6 +95,7 @@ impl Agent {
             health_history: Mutex::default(),
             holdings: Mutex::default(),
             privacy: Privacy::new(machine.root.clone()),
+            root_folder: machine.root.folder().map(Path::to_owned),
             vendor_facts: Mutex::default(),
             fault_xids: Mutex::default(),
             demand: Demand::default(),

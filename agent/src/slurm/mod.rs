@@ -11,6 +11,7 @@ pub mod faults;
 pub mod gres;
 pub mod health_check;
 pub mod host;
+pub mod installed;
 mod jobs;
 pub mod node;
 pub mod private_data;

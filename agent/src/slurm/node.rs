@@ -135,7 +135,7 @@ impl NodeSearch<'_> {
     }
 }
 
-fn read_conf(path: &Path) -> Option<String> {
+pub(super) fn read_conf(path: &Path) -> Option<String> {
     match fs::read(path) {
         Ok(bytes) => Some(text::decode(&bytes)),
         Err(error) if error.kind() == ErrorKind::NotFound => None,

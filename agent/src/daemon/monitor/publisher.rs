@@ -17,6 +17,7 @@ use crate::leases::published::PublishedInventory;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::occupancy::slurm_report::SlurmReport;
 use crate::protocol::events::Event;
+use crate::slurm::installed::InstalledGres;
 
 pub(super) struct Publisher {
     agent: Arc<Agent>,
@@ -159,7 +160,11 @@ impl Publisher {
                 .send_replace(config.metrics.listen);
         }
 
-        let progress = self.exports.render(config.exports(), &published);
+        let root = self.agent.root_folder.as_deref();
+        let installed = InstalledGres::new(root, config, &published.inventory);
+        let progress = self
+            .exports
+            .render(config.exports(), &published, &installed);
         *lock(&self.agent.exports) = progress;
 
         if published.generation() != before.generation() {

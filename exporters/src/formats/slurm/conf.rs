@@ -178,7 +178,7 @@ fn type_rank(
 }
 
 /// Whether a line with this `NodeName=` is for a node. A line with none is for every node.
-fn applies_to(nodes: Option<&str>, node: &str) -> bool {
+pub(super) fn applies_to(nodes: Option<&str>, node: &str) -> bool {
     nodes.is_none_or(|nodes| hostlist::names(nodes, node))
 }
 

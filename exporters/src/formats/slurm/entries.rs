@@ -3,7 +3,7 @@
 use devagent_catalog::{Device, DeviceRole, Owner, Selector};
 use itertools::Itertools;
 
-use crate::formats::slurm::types;
+use crate::formats::slurm::types::{self, Naming};
 use crate::render::{RenderContext, RenderError};
 use crate::settings::slurm::{GresOverride, SlurmSettings};
 
@@ -29,7 +29,10 @@ impl Entry<'_> {
 
 /// Slurm's devices in the order of its indices: names together, types together, and otherwise as
 /// the runtime counts.
-pub(super) fn list<'a>(context: &mut RenderContext<'a>) -> Result<Vec<Entry<'a>>, RenderError> {
+pub(super) fn list<'a>(
+    context: &mut RenderContext<'a>,
+    naming: Naming,
+) -> Result<Vec<Entry<'a>>, RenderError> {
     let devices = select_devices(context)?;
     let in_runtime_order = devices
         .iter()
@@ -45,7 +48,7 @@ pub(super) fn list<'a>(context: &mut RenderContext<'a>) -> Result<Vec<Entry<'a>>
             continue;
         }
 
-        let gres_type = gres_type(context, device)?;
+        let gres_type = gres_type(context, device, naming)?;
         let name = match configured_name(context, device) {
             Some(name) => name,
             None => default_name(device, &devices, &context.settings.slurm),
@@ -155,12 +158,16 @@ fn default_name(device: &Device, selected: &[&Device], settings: &SlurmSettings)
     GPU
 }
 
-fn gres_type(context: &RenderContext<'_>, device: &Device) -> Result<String, RenderError> {
+fn gres_type(
+    context: &RenderContext<'_>,
+    device: &Device,
+    naming: Naming,
+) -> Result<String, RenderError> {
     let configured = matching_overrides(context, device).find_map(|entry| entry.gres_type.as_ref());
     if let Some(word) = configured {
         return Ok(word.0.clone());
     }
-    if let Some(detected) = types::detect(device, &context.subject.inventory.devices) {
+    if let Some(detected) = types::detect(device, &context.subject.inventory.devices, naming) {
         return Ok(detected);
     }
 

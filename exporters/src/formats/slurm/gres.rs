@@ -3,18 +3,19 @@
 use devagent_catalog::Device;
 use itertools::Itertools;
 
+use crate::formats::slurm::earlier;
 use crate::formats::slurm::entries::{Entry, GPU, SHARD, SLICE};
 use crate::formats::slurm::form::Form;
 use crate::formats::slurm::model::Model;
-use crate::render::{Body, Output, RenderContext, RenderError};
+use crate::render::{Output, RenderContext, RenderError};
 use crate::shared::resources::is_efa;
 
 /// The flag that keeps Slurm from setting any GPU variable.
 const NO_GPU_ENV: &str = "no_gpu_env";
 
 /// What is the same in every form of the file.
-struct GresFile<'a> {
-    model: Model<'a>,
+struct GresFile<'m, 'a> {
+    model: &'m Model<'a>,
     /// The start of each line.
     prefix: String,
     gpu_flags: &'static str,
@@ -22,15 +23,21 @@ struct GresFile<'a> {
 }
 
 pub(crate) fn gres_conf(context: &mut RenderContext<'_>) -> Result<Output, RenderError> {
+    earlier::write_both(context, write_forms)
+}
+
+fn write_forms<'a>(
+    model: &Model<'a>,
+    context: &mut RenderContext<'a>,
+) -> Result<Output, RenderError> {
     let settings = &context.settings.slurm;
-    let model = Model::new(context)?;
     let prefix = if context.options.prefix {
         format!("NodeName={} ", context.node_name()?)
     } else {
         String::new()
     };
-    let gpu_flags = gpu_flags(&model, context);
-    warn_of_pitfalls(&model, context);
+    let gpu_flags = gpu_flags(model, context);
+    warn_of_pitfalls(model, context);
 
     let file = GresFile {
         model,
@@ -52,13 +59,12 @@ pub(crate) fn gres_conf(context: &mut RenderContext<'_>) -> Result<Output, Rende
         .collect();
 
     Ok(Output {
-        body: Body::Text(preferred),
-        warnings: std::mem::take(&mut context.warnings),
         other_forms,
+        ..Output::text(preferred)
     })
 }
 
-impl<'a> GresFile<'a> {
+impl<'a> GresFile<'_, 'a> {
     fn text(&self, form: Form) -> String {
         let mut lines = Vec::new();
         for entry in self.model.in_order(form) {

@@ -4,6 +4,7 @@
 
 mod affinity;
 pub(crate) mod conf;
+mod earlier;
 mod entries;
 pub(crate) mod extra;
 pub(crate) mod form;

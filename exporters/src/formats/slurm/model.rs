@@ -1,8 +1,10 @@
 //! The node as Slurm is to see it, from which each of Slurm's formats is written.
 
 use devagent_catalog::{Inventory, Tenancy};
+use itertools::Itertools;
 
 use crate::formats::slurm::entries::{self, Entry, GPU};
+use crate::formats::slurm::types::Naming;
 use crate::render::{RenderContext, RenderError};
 
 pub(super) struct Model<'a> {
@@ -25,11 +27,20 @@ pub(super) struct SharedGpu<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(context: &mut RenderContext<'a>) -> Result<Self, RenderError> {
+    pub fn new(context: &mut RenderContext<'a>, naming: Naming) -> Result<Self, RenderError> {
         Ok(Self {
             inventory: context.subject.inventory,
-            entries: entries::list(context)?,
+            entries: entries::list(context, naming)?,
         })
+    }
+
+    /// Each entry's type, in the order of the devices' ids.
+    pub fn types(&self) -> Vec<String> {
+        self.entries
+            .iter()
+            .sorted_by_key(|entry| &entry.device.id)
+            .map(|entry| entry.gres_type.clone())
+            .collect()
     }
 
     /// The entries that have this gres name.

@@ -3,18 +3,24 @@
 use devagent_catalog::Owner;
 use itertools::Itertools;
 
+use crate::formats::slurm::earlier;
 use crate::formats::slurm::entries::{Entry, GPU, NPU, SHARD, SLICE};
 use crate::formats::slurm::model::Model;
 use crate::quote;
-use crate::render::{RenderContext, RenderError};
+use crate::render::{Output, RenderContext, RenderError};
 
 /// What goes into slurm.conf. `RealMemory` is left to the site, since a node with less than that is
 /// drained.
-pub(crate) fn node_lines(context: &mut RenderContext<'_>) -> Result<String, RenderError> {
-    let model = Model::new(context)?;
+pub(crate) fn node_lines(context: &mut RenderContext<'_>) -> Result<Output, RenderError> {
+    earlier::write_both(context, write_node_lines)
+}
 
+fn write_node_lines(
+    model: &Model<'_>,
+    context: &mut RenderContext<'_>,
+) -> Result<Output, RenderError> {
     // Slurm keeps only the last GresTypes line, so every node's line has all of the usual names.
-    let names = gres_names(&model)
+    let names = gres_names(model)
         .into_iter()
         .chain([GPU, NPU, SLICE, SHARD])
         .unique()
@@ -27,19 +33,17 @@ pub(crate) fn node_lines(context: &mut RenderContext<'_>) -> Result<String, Rend
             shape.sockets, shape.cores_per_socket, shape.threads_per_core
         );
     }
-    node += &format!(" Feature={} Gres={}", features(&model), gres_list(&model));
+    node += &format!(" Feature={} Gres={}", features(model), gres_list(model));
 
-    Ok(format!("GresTypes={names}\n{node}\n"))
+    Ok(Output::text(format!("GresTypes={names}\n{node}\n")))
 }
 
 /// The value for `slurmd -Z --conf`.
-pub(crate) fn dynamic_conf(context: &mut RenderContext<'_>) -> Result<String, RenderError> {
-    let model = Model::new(context)?;
-    Ok(format!(
-        "Gres={} Feature={}\n",
-        gres_list(&model),
-        features(&model)
-    ))
+pub(crate) fn dynamic_conf(context: &mut RenderContext<'_>) -> Result<Output, RenderError> {
+    earlier::write_both(context, |model, _| {
+        let conf = format!("Gres={} Feature={}\n", gres_list(model), features(model));
+        Ok(Output::text(conf))
+    })
 }
 
 fn gres_names<'m>(model: &'m Model<'_>) -> Vec<&'m str> {
@@ -126,7 +130,10 @@ mod tests {
 
     #[test]
     fn features_name_the_vendor_the_model_and_the_fabric() {
-        let lines = rendered(&inventory_of("h100"), "all", node_lines).unwrap();
+        let lines = rendered(&inventory_of("h100"), "all", node_lines)
+            .unwrap()
+            .body
+            .into_text();
         assert!(
             lines.starts_with("GresTypes=gpu,npu,slice,shard\n"),
             "{lines}"
@@ -160,9 +167,9 @@ mod tests {
             let conf = rendered(&inventory, &selectors, gres_conf).unwrap().body.into_text();
             let counts = count_types(&conf);
 
-            let dynamic = rendered(&inventory, &selectors, dynamic_conf).unwrap();
+            let dynamic = rendered(&inventory, &selectors, dynamic_conf).unwrap().body.into_text();
             prop_assert_eq!(dynamic.split(' ').next().unwrap(), format!("Gres={counts}"));
-            let node = rendered(&inventory, &selectors, node_lines).unwrap();
+            let node = rendered(&inventory, &selectors, node_lines).unwrap().body.into_text();
             prop_assert!(node.trim_end().ends_with(&counts), "{}", node);
         });
     }

@@ -1,7 +1,7 @@
 //! The `Type` of a device: the word by which people know its model, and whatever else is needed to
 //! tell it from the node's other devices.
 
-use devagent_catalog::{Device, text};
+use devagent_catalog::{Device, Family, PciId, text};
 use itertools::Itertools;
 
 use crate::quote;
@@ -12,34 +12,85 @@ const SUFFIXES: [&str; 7] = ["ti", "super", "sff", "ada", "xt", "xtx", "gre"];
 /// ECC and firmware take up to an eighth of a card's memory, so a smaller difference is not another
 /// model.
 const SAME_MEMORY_WITHIN: u64 = 8;
+/// The words by which a name from a database is known to be a product's, and not a chip's.
+const PRODUCT_LINES: [&str; 3] = ["radeon", "instinct", "firepro"];
+
+/// What a type is named after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Naming {
+    /// A Radeon's product, and a vGPU's profile. A new file gets these types.
+    Product,
+    /// A Radeon's chip, and a vGPU's whole card. An installed file may have these types.
+    Chip,
+}
+
+/// All that a device's type is made from.
+#[derive(PartialEq, Eq, Hash, Clone)]
+struct Product<'a> {
+    short_type: String,
+    model: &'a str,
+    is_chip_name: bool,
+    pci_id: Option<PciId>,
+    memory_bytes: Option<u64>,
+}
 
 /// `hl205`, `h100`, `a100_80gb` beside another A100, or `a100_1g.5gb` for a partition. `all` are
 /// the node's devices, including unhealthy and missing ones, so that under an agent a fault renames
 /// nothing.
-pub(super) fn detect(device: &Device, all: &[Device]) -> Option<String> {
-    let short = short_type(device)?;
-    let same_short_type = products_with_short_type(all, &short);
-    let own_words = distinct_words(device, &same_short_type);
+pub(super) fn detect(device: &Device, all: &[Device], naming: Naming) -> Option<String> {
+    let product = Product::of(device, naming)?;
+    let same_short_type = all
+        .iter()
+        .filter_map(|other| Product::of(other, naming))
+        .filter(|other| other.short_type == product.short_type)
+        .unique()
+        .collect_vec();
+    let own_words = distinct_words(&product, &same_short_type);
     let same_words = same_short_type
         .iter()
-        .copied()
         .filter(|other| distinct_words(other, &same_short_type) == own_words)
         .collect_vec();
 
-    let mut parts = vec![short];
+    let mut parts = vec![product.short_type.clone()];
     parts.extend(own_words);
-    if let Some(size) = distinct_size(device, &same_words) {
+    if let Some(size) = distinct_size(&product, &same_words) {
         parts.push(size);
-    } else if let Some(id) = distinct_pci_id(device, &same_words) {
+    } else if let Some(id) = distinct_pci_id(&product, &same_words) {
         parts.push(id);
     }
     Some(parts.join("_"))
 }
 
-/// The type that a device has where no other is like it: its short model, its suffixes and a
-/// partition's profile.
-fn short_type(device: &Device) -> Option<String> {
-    let model = device.model.as_deref()?;
+impl<'a> Product<'a> {
+    fn of(device: &'a Device, naming: Naming) -> Option<Self> {
+        let model = match device.model.as_deref() {
+            Some(model) if naming == Naming::Product && names_one_product(model) => model,
+            _ => device.label_model()?,
+        };
+        Some(Self {
+            short_type: short_type(device, model, naming)?,
+            model,
+            is_chip_name: device.architecture.as_deref() == Some(model),
+            pci_id: device.pci_id,
+            memory_bytes: device.label_memory_bytes(),
+        })
+    }
+}
+
+/// Whether the type that a Radeon's name would give is that of one product. It is not for a list
+/// such as `Radeon RX 6800/6900 XT`, nor for `Radeon R9 290`, whose first number is a series.
+fn names_one_product(model: &str) -> bool {
+    let digits_of_number = text::words(model)
+        .map(|word| word.chars().filter(char::is_ascii_digit).count())
+        .find(|&digits| digits > 0);
+    !model.contains('/')
+        && digits_of_number.is_some_and(|digits| digits > 1)
+        && text::words(model).any(|word| PRODUCT_LINES.contains(&word.as_str()))
+}
+
+/// The type that a device has where no other is like it: its short model, its suffixes, and the
+/// profile of a vGPU or a partition.
+fn short_type(device: &Device, model: &str, naming: Naming) -> Option<String> {
     let mut parts = vec![quote::short_model(model)?];
 
     let after_number = text::words(model)
@@ -47,44 +98,45 @@ fn short_type(device: &Device) -> Option<String> {
         .skip(1);
     parts.extend(after_number.take_while(|word| SUFFIXES.contains(&word.as_str())));
 
+    if naming == Naming::Product && device.family == Family::Nvidia {
+        parts.extend(device.card_model().and_then(vgpu_profile));
+    }
     if let Some(partition) = &device.partition {
         parts.push(quote::label(partition.profile.as_deref()?));
     }
     Some(parts.join("_"))
 }
 
-/// One device for each distinct product that has this short type.
-fn products_with_short_type<'a>(all: &'a [Device], short: &str) -> Vec<&'a Device> {
-    all.iter()
-        .unique_by(|device| {
-            let profile = device
-                .partition
-                .as_ref()
-                .map(|partition| &partition.profile);
-            (&device.model, device.pci_id, device.memory_bytes, profile)
-        })
-        .filter(|device| short_type(device).as_deref() == Some(short))
-        .collect()
+/// `2q` for `NVIDIA A16-2Q`, and `3_20c` for `GRID A100-3-20C`, which has 3 slices of a card in MIG
+/// mode.
+fn vgpu_profile(model: &str) -> Option<String> {
+    let (card, size) = model.rsplit_once('-')?;
+    let series = size.trim_start_matches(|c: char| c.is_ascii_digit());
+    if series == size || !series.starts_with(['A', 'B', 'C', 'Q']) {
+        return None;
+    }
+
+    let size = text::words(size).join("_");
+    match card.rsplit_once('-') {
+        Some((_, slices)) if slices.parse::<u8>().is_ok() => Some(format!("{slices}_{size}")),
+        _ => Some(size),
+    }
 }
 
-/// The words of a device's model that some of the similar products do not have.
-fn distinct_words(device: &Device, similar: &[&Device]) -> Vec<String> {
-    let mut words = model_words(device);
+/// The words of a product's model that some of the similar products do not have.
+fn distinct_words(product: &Product<'_>, similar: &[Product<'_>]) -> Vec<String> {
+    let mut words = text::words(product.model).collect_vec();
     words.retain(|word| {
         similar
             .iter()
-            .any(|other| !model_words(other).contains(word))
+            .any(|other| !text::words(other.model).contains(word))
     });
     words
 }
 
-fn model_words(device: &Device) -> Vec<String> {
-    text::words(device.model.as_deref().unwrap_or_default()).collect()
-}
-
-/// The device's memory, such as `12gb`, if a similar product has another size.
-fn distinct_size(device: &Device, similar: &[&Device]) -> Option<String> {
-    let own = device.memory_bytes?;
+/// The product's memory, such as `12gb`, if a similar product has another size.
+fn distinct_size(product: &Product<'_>, similar: &[&Product<'_>]) -> Option<String> {
+    let own = product.memory_bytes?;
     let (same, different): (Vec<u64>, Vec<u64>) = similar
         .iter()
         .filter_map(|other| other.memory_bytes)
@@ -101,12 +153,12 @@ fn is_same_size(a: u64, b: u64) -> bool {
     a.abs_diff(b) <= a.max(b) / SAME_MEMORY_WITHIN
 }
 
-/// The last part of the device's PCI id, if a similar product has another. Where no size is known,
+/// The last part of the product's PCI id, if a similar product has another. Where no size is known,
 /// or the model is only the chip's name, nothing else tells the products apart.
-fn distinct_pci_id(device: &Device, similar: &[&Device]) -> Option<String> {
-    let own = device.pci_id?;
+fn distinct_pci_id(product: &Product<'_>, similar: &[&Product<'_>]) -> Option<String> {
+    let own = product.pci_id?;
     let is_any_size_known = similar.iter().any(|other| other.memory_bytes.is_some());
-    if is_any_size_known && device.model != device.architecture {
+    if is_any_size_known && !product.is_chip_name {
         return None;
     }
     if similar
@@ -134,7 +186,7 @@ mod tests {
             all.push(card);
         }
         all.iter()
-            .map(|device| detect(device, &all).unwrap())
+            .map(|device| detect(device, &all, Naming::Product).unwrap())
             .collect()
     }
 
@@ -171,5 +223,35 @@ mod tests {
             types(&[("NVIDIA A40", 46068), ("NVIDIA A40", 49140)]),
             ["a40", "a40"]
         );
+    }
+
+    #[test]
+    fn a_vgpu_has_its_profile_in_its_type() {
+        for (model, expected) in [
+            ("NVIDIA A16-2Q", "a16_2q"),
+            ("NVIDIA A16-16Q", "a16_16q"),
+            ("GRID T4-1B4", "t4_1b4"),
+            ("GRID A100D-3-40C", "a100d_3_40c"),
+            ("GRID A100-1-5CME", "a100_1_5cme"),
+            ("NVIDIA RTX6000-Ada-8A", "rtx6000_ada_8a"),
+            ("Tesla V100-SXM2-16GB", "v100"),
+            ("NVIDIA P106-100", "p106"),
+        ] {
+            assert_eq!(types(&[(model, 2048)]), [expected]);
+        }
+    }
+
+    #[test]
+    fn only_the_name_of_one_product_gives_a_radeon_its_type() {
+        assert!(names_one_product("AMD Radeon RX 7900 XTX"));
+        assert!(names_one_product("AMD Instinct MI210"));
+        for name in [
+            "AMD Radeon RX 6800/6900 XT",
+            "AMD Radeon R9 290",
+            "AMD Radeon VII",
+            "AMD Navi 22",
+        ] {
+            assert!(!names_one_product(name), "{name}");
+        }
     }
 }

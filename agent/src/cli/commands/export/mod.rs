@@ -22,6 +22,7 @@ use crate::export_files::{self, Change};
 use crate::machine::scanner::Purpose;
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::leases::{LEASE_VARIABLE, container_mark};
+use crate::slurm::installed::InstalledGres;
 use crate::slurm::tools::Tools;
 
 #[derive(Debug, Args)]
@@ -41,8 +42,8 @@ pub struct Export {
     #[arg(long, requires = "output")]
     check: bool,
     /// Write a gres.conf even if that drops a line, or shrinks, reorders or retypes its devices,
-    /// and in the form of a new one
-    #[arg(long, requires = "output", conflicts_with = "check")]
+    /// and give Slurm's formats the form and the types of a new one
+    #[arg(long, conflicts_with = "check")]
     force: bool,
     /// The node's name, in place of the host's
     #[arg(long, value_name = "NAME")]
@@ -61,11 +62,19 @@ pub struct Export {
 impl Export {
     pub fn execute(self, global: &Global) -> Result<()> {
         let format = parse_format(&self.format)?;
+        if self.force && self.output.is_none() && !format.is_for_slurm() {
+            return Err(Code::Usage.because("--force needs --output, except for Slurm's formats"));
+        }
         self.warn_of_ignored_options(format);
 
         let (backend, inventory) = self.open_backend(global)?;
         let query = self.query(global, &inventory, format)?;
         let mut output = backend.export(format, query)?;
+        if output.earlier_types.is_some() && !self.force {
+            let config = backend.config(global, terminal::notify);
+            let installed = InstalledGres::new(global.root.as_deref(), &config, &inventory);
+            self.keep_types(&installed, format, &mut output);
+        }
         if format == Format::Apptainer {
             ExportSupplement::find(&inventory, &process::own_environment())?.add_to(&mut output);
         }
@@ -129,6 +138,18 @@ impl Export {
         Ok(query)
     }
 
+    fn keep_types(&self, installed: &InstalledGres, format: Format, output: &mut Output) {
+        let target = self.output.as_deref();
+        if let Some(path) = installed.keep_types(output, format, target, self.node_name.as_deref())
+        {
+            terminal::note(format_args!(
+                "the types are those of {}, and a new file would get others; to change them, \
+                 drain the node and add --force",
+                path.display()
+            ));
+        }
+    }
+
     fn write_or_check(&self, path: &Path, format: Format, mut output: Output) -> Result<()> {
         if self.force {
             output.other_forms.clear();
@@ -168,10 +189,8 @@ fn print_warnings(format: Format, output: &Output) {
         terminal::warn(warning);
     }
 
-    if matches!(
-        format,
-        Format::Gres | Format::SlurmNode | Format::SlurmDynamic
-    ) && let Body::Text(text) = &output.body
+    if format.is_for_slurm()
+        && let Body::Text(text) = &output.body
         && let Some(gap) = Tools::default().isolation_gap(text)
     {
         terminal::warn(format_args!("{}. {}", gap.problem, gap.next_step));

@@ -1,10 +1,12 @@
 //! Lists the GPUs: each card's PCI function, joined with its agents in KFD's topology.
 
+mod names;
+
 use itertools::Itertools;
 
+use self::names::Names;
 use crate::family::amd::kfd::{Agent, Topology};
 use crate::family::amd::labels;
-use crate::family::amd::names::Names;
 use crate::family::rules::Scan;
 use crate::kernel::{drm, pci};
 use crate::model::device::{Device, DeviceId, Link, LinkKind, Numbering, Partition, Peer};

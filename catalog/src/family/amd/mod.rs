@@ -6,7 +6,6 @@ mod discovery;
 mod kfd;
 mod labels;
 mod metrics;
-mod names;
 mod ras;
 mod readings;
 mod throttling;

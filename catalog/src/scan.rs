@@ -75,6 +75,9 @@ pub(crate) fn scan_with_answers(
 
     let mut inventory = Inventory::new(node, devices);
     inventory.mark_display_adapters();
+    for device in &mut inventory.devices {
+        device.add_fault_if_incomplete();
+    }
     degradation::judge(&mut inventory.devices);
     for device in &inventory.devices {
         log_found(device);

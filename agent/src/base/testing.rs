@@ -1,6 +1,6 @@
 //! What the unit tests share.
 
-use devagent_catalog::{Fault, FaultCode, Inventory, Remedy};
+use devagent_catalog::{Announcement, FaultCode, FaultSource, Inventory, Subject, Verdict};
 use proptest::test_runner::{Config, RngSeed};
 
 pub fn inventory_of(machine: &str) -> Inventory {
@@ -18,12 +18,13 @@ pub fn seeded() -> Config {
     }
 }
 
-pub fn xid_fault(xid: u32, remedy: Option<Remedy>) -> Fault {
-    Fault {
+/// An XID of the first GPU of `h100`.
+pub fn xid(xid: u32, verdict: Verdict) -> Announcement {
+    Announcement {
+        subject: Subject::Card("0000:18:00.0".parse().unwrap()),
         code: FaultCode::Xid(xid),
-        pci: "0000:18:00.0".parse().unwrap(),
-        partition: None,
+        source: FaultSource::Kernel,
         reason: format!("XID {xid}"),
-        remedy,
+        verdict,
     }
 }

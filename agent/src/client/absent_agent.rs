@@ -11,8 +11,9 @@ use crate::base::time::Moment;
 use crate::base::versioned::{RECOVERY, Unreadable};
 use crate::config::global::{Global, STATE_DIR, state_link};
 use crate::config::keys::Config;
+use crate::health::round::Round;
 use crate::health::store::Store as HealthStore;
-use crate::health::tracker::{Round, Tracker};
+use crate::health::tracker::Tracker;
 use crate::leases::copy::LedgerCopy;
 use crate::leases::ledger::state::Ledger;
 use crate::leases::store::Store;
@@ -75,8 +76,9 @@ impl AbsentAgent {
         // The tracker's events are dropped, since only an agent keeps a history.
         let round = Round {
             now: Moment::now(),
-            recovery: config.health.recovery.0,
+            config: &config.health,
             is_settling: false,
+            holders_of: &|_| Vec::new(),
         };
         let _events = Tracker::new(health, self.boot.clone()).observe(inventory, round);
         sightings

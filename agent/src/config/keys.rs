@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use devagent_catalog::{Device, Expectation, Inventory, Owner, Selector};
 use devagent_exporters::kubernetes::{KubernetesSettings, MAX_TOKENS};
@@ -16,7 +17,7 @@ use crate::config::extras::{HostPath, MountRule};
 use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
-use crate::config::period::Period;
+use crate::config::period::{DAY, Period, deserialize_up_to};
 use crate::protocol::agent::{Requirement, SlurmPolicy};
 use crate::protocol::exports::ExportQuery;
 
@@ -55,6 +56,10 @@ pub struct HealthConfig {
     /// How long a device must stay well before it is offered again.
     pub recovery: Period,
     pub xid: XidClasses,
+    /// How many faults that need a reset or a reboot keep a card out. With 0, none do.
+    pub repeats: u16,
+    #[serde(deserialize_with = "deserialize_repeat_window")]
+    pub repeat_window: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -93,8 +98,16 @@ impl Default for HealthConfig {
             rescan: Period::from_secs(60),
             recovery: Period::from_secs(10),
             xid: XidClasses::new(),
+            repeats: 3,
+            repeat_window: 7 * DAY,
         }
     }
+}
+
+fn deserialize_repeat_window<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Duration, D::Error> {
+    deserialize_up_to(deserializer, 365 * DAY)
 }
 
 impl Default for TelemetryConfig {

@@ -33,6 +33,7 @@ impl EventStream {
         event.log();
         match event {
             Event::LedgerChanged => self.wake(&self.leases),
+            Event::HealthChanged { .. } => {}
             Event::LedgerCaughtUp => self.any.send_replace(()),
             Event::DevicesChanged { .. } => {
                 self.wake(&self.devices);
@@ -41,9 +42,10 @@ impl EventStream {
             Event::Sampled(_)
             | Event::LeaseBegan(_)
             | Event::LeaseEnded(..)
-            | Event::HealthChanged { .. }
+            | Event::FaultBegan { .. }
+            | Event::Recovered(_)
             | Event::OperatorActed { .. }
-            | Event::FaultReported { .. }
+            | Event::Notice { .. }
             | Event::Degraded { .. }
             | Event::Trespass { .. } => self.recorder.record(event),
         }
@@ -86,7 +88,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::base::testing::{inventory_of, xid_fault};
+    use crate::base::testing::{inventory_of, xid};
     use crate::daemon::recorder::{self, Recorder};
 
     /// The recorder does not run, so it touches no file.
@@ -123,9 +125,9 @@ mod tests {
             inventory,
             is_settling: false,
         };
-        let notice = Event::FaultReported {
+        let notice = Event::Notice {
             devices: Vec::new(),
-            fault: xid_fault(13, None),
+            announcement: xid(13, devagent_catalog::Verdict::Notice),
         };
 
         assert_eq!(

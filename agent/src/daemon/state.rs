@@ -31,7 +31,7 @@ use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::leases::service::LeaseService;
 use crate::machine::host::Machine;
-use crate::machine::nvidia::dcgm::{CardFacts, FaultXids};
+use crate::machine::nvidia::dcgm::CardFacts;
 use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::privacy::Viewer;
 
@@ -61,7 +61,6 @@ pub(super) struct Agent {
     /// The folder from which the machine is read, unless that is in memory.
     pub root_folder: Option<PathBuf>,
     pub vendor_facts: Mutex<CardFacts>,
-    pub fault_xids: Mutex<FaultXids>,
     pub demand: Demand,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
@@ -97,7 +96,6 @@ impl Agent {
             privacy: Privacy::new(machine.root.clone()),
             root_folder: machine.root.folder().map(Path::to_owned),
             vendor_facts: Mutex::default(),
-            fault_xids: Mutex::default(),
             demand: Demand::default(),
             awaited: Mutex::default(),
             exports: Mutex::default(),

@@ -1,6 +1,9 @@
 //! Relates partitions to their card, under whose id their common faults and cordons are kept.
 
-use devagent_catalog::{Device, DeviceId};
+use std::collections::BTreeMap;
+
+use devagent_catalog::{Device, DeviceId, Health, HealthState};
+use itertools::Itertools;
 
 /// The id that a device's card has while it is whole.
 pub(super) fn card_of(device: &Device) -> DeviceId {
@@ -11,4 +14,26 @@ pub(super) fn card_of(device: &Device) -> DeviceId {
 /// partitions that the card is later divided into.
 pub(super) fn covers(id: &DeviceId, device: &Device) -> bool {
     device.id == *id || device.card_id().as_ref() == Some(id)
+}
+
+/// The devices of each card, under the card's id.
+pub(super) fn by_card<'a>(
+    devices: impl IntoIterator<Item = &'a Device>,
+) -> BTreeMap<DeviceId, Vec<&'a Device>> {
+    let mut cards: BTreeMap<DeviceId, Vec<&Device>> = BTreeMap::new();
+    for device in devices {
+        cards.entry(card_of(device)).or_default().push(device);
+    }
+    cards
+}
+
+/// The reading of a card's first device that is not incomplete, or else that of its first device.
+pub(super) fn reading_of_card(devices: &[&Device]) -> Health {
+    let device = devices
+        .iter()
+        .find_or_first(|device| device.health().state != HealthState::Incomplete);
+    match device {
+        Some(device) => device.reading(),
+        None => Health::missing(),
+    }
 }

@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, DeviceId, Health, Inventory};
+use devagent_catalog::{Cordon, Device, DeviceId, Inventory};
 use serde::{Deserialize, Serialize};
 
 use crate::health::card::{card_of, covers};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(super) struct Cordons(pub BTreeMap<DeviceId, Health>);
+pub(super) struct Cordons(pub BTreeMap<DeviceId, Cordon>);
 
 impl Cordons {
     /// The cordon of this device, or of its card.
-    pub fn of(&self, device: &Device) -> Option<&Health> {
+    pub fn of(&self, device: &Device) -> Option<&Cordon> {
         let (_, cordon) = self.0.iter().find(|(id, _)| covers(id, device))?;
         Some(cordon)
     }
 
-    pub fn add(&mut self, device: &Device, inventory: &Inventory, cordon: Health) {
+    pub fn add(&mut self, device: &Device, inventory: &Inventory, cordon: Cordon) {
         let siblings = siblings_of(device, inventory);
         if siblings.iter().any(|sibling| self.of(sibling).is_none()) {
             self.0.insert(device.id.clone(), cordon);

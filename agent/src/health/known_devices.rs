@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use devagent_catalog::{Device, DeviceId, Health, HealthState, Inventory, Kind, Vitals};
+use devagent_catalog::{Device, DeviceId, Health, Inventory, Kind, Vitals};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +115,10 @@ impl KnownDevices {
 
 fn is_same_device(earlier: &Device, device: &Device) -> bool {
     if earlier.id == device.id {
-        return true;
+        // The slot may have been given another card. A partition's UUID has several forms.
+        let has_other_uuid =
+            earlier.uuid.is_some() && device.uuid.is_some() && earlier.uuid != device.uuid;
+        return !has_other_uuid || device.partition.is_some();
     }
     // An id comes from the serial only while that can be read.
     let has_lost_or_found_serial = earlier.serial.is_some() != device.serial.is_some();
@@ -149,6 +152,7 @@ fn list_missing(inventory: &mut Inventory, missing: Vec<Device>) {
         }
         device.nodes.clear();
         device.sysfs = None;
+        device.set_health(Health::missing());
         inventory.devices.push(device);
     }
 }
@@ -169,10 +173,6 @@ fn as_missing(device: &Device) -> Device {
         nic.lost_link = None;
     }
 
-    record.set_health(Health::new(
-        HealthState::Missing,
-        "it was here, and is gone",
-        "it returns, or `devagent forget` acknowledges it",
-    ));
+    record.set_health(Health::missing());
     record
 }

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, DeviceId, Fabric, Health, Inventory, LostLink, Nic};
+use devagent_catalog::{
+    Device, DeviceId, Fabric, Fault, FaultCode, Health, Inventory, LostLink, Nic, Remedy,
+};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -85,10 +87,12 @@ impl KnownLinks {
         };
 
         nic.ports.clear();
-        device.set_health(Health::unhealthy(
+        device.set_health(Health::faulty(Fault::new(
+            FaultCode::LinkDown,
+            Remedy::Inspect,
             format!("its InfiniBand port {port} is down"),
             "that port is ACTIVE again, or `devagent forget` acknowledges it",
-        ));
+        )));
     }
 
     fn remember(&mut self, id: &DeviceId, nic: &Nic) {

@@ -1,11 +1,17 @@
 //! Health over time. A scan says how a device is now, and the tracker adds what only the device's
 //! past can tell.
 
+mod announced;
 mod card;
+mod cards;
+mod changes;
 mod cordons;
 mod known_devices;
 mod links;
+mod migration;
+mod past;
 mod record;
+pub mod round;
 pub mod saved;
 pub mod store;
 #[cfg(test)]

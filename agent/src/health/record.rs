@@ -1,28 +1,50 @@
-//! The faults of one card or partition, and what it takes to clear them.
+//! The faults that one card or partition has in this boot, and what it takes to clear them.
 
 use std::time::Duration;
 
-use devagent_catalog::{Counts, Health, HealthState, text};
+use devagent_catalog::{
+    Counts, Fault, FaultCode, Health, HealthState, Problem, ProblemCode, Remedy, text,
+};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
 
+pub(super) const CLEARS_WHEN_QUIET: &str = "no error follows";
 /// A fault within this time of a recovery doubles the wait for the next recovery.
 const RELAPSE_WINDOW: Duration = Duration::from_secs(600);
+/// How long a driver may take to recover by itself, before its device is taken to need a reset.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long an announced warning stays.
+const WARNING_TIME: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Record {
-    /// A fault that stands until the device has been well for long enough.
-    pub fault: Option<Health>,
-    /// A fault that stands until it is acknowledged.
-    pub latched: Option<Health>,
-    /// The counters that an operator has acknowledged.
-    #[serde(default, skip_serializing_if = "Counts::is_empty")]
-    acknowledged_counts: Counts,
-    /// The reason that went with those counters. The first release saved only this.
-    #[serde(rename = "acknowledged")]
+    /// What the last unhealthy reading showed. These stand until the device has been well for long
+    /// enough.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub polled: Vec<Fault>,
+    /// What drivers have announced. A latched one stands until it is acknowledged, and any other
+    /// ends as a polled one does.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub announced: Vec<Fault>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<AnnouncedWarning>,
+    /// The counters of each fault that an operator has acknowledged.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    acknowledged_counts: Vec<Counts>,
+    /// The first release saved the reason of such a fault instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
     acknowledged_reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct AnnouncedWarning {
+    code: ProblemCode,
+    message: String,
+    /// The uptime at which it ends.
+    until: Duration,
 }
 
 /// The uptimes that decide when a fault clears.
@@ -47,6 +69,20 @@ impl RecoveryTimer {
 }
 
 impl Record {
+    /// Whether time alone can change the record.
+    pub fn is_waiting(&self) -> bool {
+        !self.polled.is_empty()
+            || !self.warnings.is_empty()
+            || self
+                .announced
+                .iter()
+                .any(|fault| fault.remedy == Remedy::Wait)
+    }
+
+    pub fn has_latched(&self) -> bool {
+        self.announced.iter().any(|fault| fault.latched)
+    }
+
     /// Follows what a scan or a poll has found.
     pub fn update(
         &mut self,
@@ -55,56 +91,122 @@ impl Record {
         recovery: Duration,
         now: Moment,
     ) {
-        if reading.disproves(&Health::healthy()) {
-            self.acknowledged_reason = None;
-            self.acknowledged_counts.clear();
-        } else if self.is_acknowledged(reading) {
-            // This gives an acknowledgement of the first release its counters.
-            self.acknowledged_counts.clone_from(&reading.counts);
+        self.follow_acknowledgements(reading);
+        let reading = self.unacknowledged(reading);
+        self.advance(&reading, timer, recovery, now);
+        if reading.state != HealthState::Unhealthy {
+            return;
         }
 
-        let mut reading = self.unacknowledged(reading);
-        self.advance_recovery(&reading, timer, recovery, now);
-
-        if reading.state == HealthState::Unhealthy {
-            let since = self.fault.as_ref().and_then(|fault| fault.since);
-            reading.since = Some(since.unwrap_or(now.time));
-            self.fault = Some(reading);
+        let earlier = std::mem::replace(&mut self.polled, reading.faults);
+        for fault in &mut self.polled {
+            let same = earlier
+                .iter()
+                .find(|earlier| [&fault.code, &FaultCode::Uncoded].contains(&&earlier.code));
+            fault.since = match same {
+                Some(same) => same.since,
+                None => fault.since.or(Some(now.time)),
+            };
         }
     }
 
-    /// Drops the fault once readings have disproved it for long enough. A failed or blind probe
-    /// starts the wait again.
-    pub fn advance_recovery(
+    fn follow_acknowledgements(&mut self, reading: &Health) {
+        if reading.is_proven_well() {
+            self.acknowledged_reason = None;
+            self.acknowledged_counts.clear();
+        }
+
+        // This gives an acknowledgement of the first release its counters.
+        if self.acknowledged_reason.is_some()
+            && let Some(fault) = reading
+                .faults
+                .iter()
+                .find(|fault| self.is_acknowledged(fault))
+        {
+            self.acknowledged_counts.push(fault.counts.clone());
+            self.acknowledged_reason = None;
+        }
+    }
+
+    /// Lets time pass. The faults that are not latched end once readings have disproved them for
+    /// long enough. A failed or blind probe starts that wait again.
+    pub fn advance(
         &mut self,
         reading: &Health,
         timer: &mut RecoveryTimer,
         recovery: Duration,
         now: Moment,
     ) {
-        let is_disproved = self
-            .fault
-            .as_ref()
-            .is_some_and(|fault| reading.disproves(fault));
-        if !is_disproved {
+        self.warnings.retain(|warning| now.uptime < warning.until);
+        for fault in &mut self.announced {
+            give_up_if_overdue(fault, now);
+        }
+
+        let passing = self.announced.iter().filter(|fault| !fault.latched);
+        let passing = passing.chain(&self.polled).collect_vec();
+        if passing.is_empty() || !passing.iter().all(|fault| reading.disproves(fault)) {
             timer.restart();
             return;
         }
 
         let well_since = *timer.well_since.get_or_insert(now.uptime);
         if now.uptime.saturating_sub(well_since) >= timer.required_wait(recovery, now) {
-            self.fault = None;
+            self.polled.clear();
+            self.announced.retain(|fault| fault.latched);
             timer.well_since = None;
             timer.last_recovery = Some(now.uptime);
         }
     }
 
-    fn is_acknowledged(&self, reading: &Health) -> bool {
-        if !reading.latched {
+    /// Adds an announced fault. One that stands already keeps its time, and changes only for the
+    /// worse.
+    pub fn add_announced(&mut self, mut fault: Fault) {
+        let Some(same) = self
+            .announced
+            .iter_mut()
+            .find(|same| same.code == fault.code)
+        else {
+            self.announced.push(fault);
+            return;
+        };
+        if (fault.latched, fault.remedy) > (same.latched, same.remedy) {
+            fault.since = same.since;
+            *same = fault;
+        }
+    }
+
+    /// Makes an announced fault one that ends by itself.
+    pub fn note_recovered(&mut self, code: &FaultCode) {
+        if let Some(fault) = self.announced.iter_mut().find(|fault| fault.code == *code) {
+            fault.latched = false;
+            fault.remedy = Remedy::Wait;
+            CLEARS_WHEN_QUIET.clone_into(&mut fault.clears);
+        }
+    }
+
+    /// A warning that stands already is left as it is, so that a storm of errors writes nothing.
+    pub fn add_warning(&mut self, code: ProblemCode, message: String, now: Moment) {
+        if self.warnings.iter().all(|warning| warning.code != code) {
+            self.warnings.push(AnnouncedWarning {
+                code,
+                message,
+                until: now.uptime + WARNING_TIME,
+            });
+        }
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = Problem> {
+        self.warnings
+            .iter()
+            .map(|warning| Problem::warning(warning.code, &warning.message))
+    }
+
+    fn is_acknowledged(&self, fault: &Fault) -> bool {
+        if !fault.latched {
             return false;
         }
-        if !self.acknowledged_counts.is_empty() {
-            return self.acknowledged_counts == reading.counts;
+        if self.acknowledged_counts.contains(&fault.counts) {
+            return true;
         }
 
         // An acknowledgement of the first release is matched by the numbers in its reason, whatever
@@ -113,44 +215,61 @@ impl Record {
             return false;
         };
         let numbers = text::words(reason).filter_map(|word| word.parse::<u64>().ok());
-        let counts = reading.counts.values().copied();
+        let counts = fault.counts.values().copied();
         numbers.sorted().eq(counts.sorted())
     }
 
-    /// The reading, or a healthy one if an operator has acknowledged what the reading shows.
+    /// The reading without the faults that an operator has acknowledged.
     pub fn unacknowledged(&self, reading: &Health) -> Health {
-        if self.is_acknowledged(reading) {
-            Health::healthy()
-        } else {
-            reading.clone()
+        let mut faults = reading.faults.clone();
+        faults.retain(|fault| !self.is_acknowledged(fault));
+        if reading.state == HealthState::Unhealthy && faults.len() < reading.faults.len() {
+            return Health::of_faults(faults);
         }
+        reading.clone().with_faults(faults)
     }
 
-    /// The fault as it is to be shown beside this reading.
-    pub fn standing_fault(&self, reading: &Health, wait: Duration) -> Option<Health> {
-        let mut fault = self.fault.clone()?;
-        if reading.disproves(&fault) {
-            let wait = humantime::format_duration(wait);
-            fault.clears = Some(format!("it has stayed well for {wait}"));
-        } else if reading.is_usable() {
-            fault.clears =
-                Some("a probe finds it well, or `devagent forget` acknowledges it".to_owned());
+    /// The faults that end once the device is well, as they are to be shown beside this reading.
+    pub fn passing_faults(&self, reading: &Health, wait: Duration) -> Vec<Fault> {
+        let announced = self.announced.iter().filter(|fault| !fault.latched);
+        let mut faults = self.polled.iter().chain(announced).cloned().collect_vec();
+        for fault in &mut faults {
+            if reading.disproves(fault) {
+                let wait = humantime::format_duration(wait);
+                fault.clears = format!("it has stayed well for {wait}");
+            } else if reading.is_usable() {
+                "a probe finds it well, or `devagent forget` acknowledges it"
+                    .clone_into(&mut fault.clears);
+            }
         }
-        Some(fault)
+        faults
     }
 
-    /// Clears the faults, and accepts the latched one that the present reading shows.
+    /// Clears the faults and warnings, and accepts the latched faults that the reading shows.
     pub fn acknowledge(&mut self, reading: Option<&Health>) {
-        let remembered = self.fault.take();
-        self.latched = None;
+        let remembered = std::mem::take(&mut self.polled);
+        self.announced.clear();
+        self.warnings.clear();
 
         // While a probe is blind, the reading does not show the fault that the operator means.
-        let fault = match (reading, &remembered) {
-            (Some(reading), _) if reading.latched => reading,
-            (_, Some(remembered)) if remembered.latched => remembered,
-            _ => return,
-        };
-        self.acknowledged_counts.clone_from(&fault.counts);
-        self.acknowledged_reason.clone_from(&fault.reason);
+        let shown = reading.iter().flat_map(|reading| &reading.faults);
+        let latched = shown.chain(&remembered).filter(|fault| fault.latched);
+        let counts = latched
+            .unique_by(|fault| &fault.code)
+            .map(|fault| fault.counts.clone())
+            .collect_vec();
+        if !counts.is_empty() {
+            self.acknowledged_counts = counts;
+            self.acknowledged_reason = None;
+        }
+    }
+}
+
+/// A driver that never says that it has recovered has not.
+fn give_up_if_overdue(fault: &mut Fault, now: Moment) {
+    let Some(since) = fault.since else { return };
+    let waited = now.time.duration_since(since).unwrap_or_default();
+    if fault.latched && fault.remedy == Remedy::Wait && waited >= RECOVERY_TIMEOUT {
+        fault.remedy = Remedy::Reset;
     }
 }

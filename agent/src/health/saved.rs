@@ -1,22 +1,25 @@
 //! What the tracker knows that must outlive the agent.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, DeviceId, Health};
+use devagent_catalog::{Announcement, DeviceId, Remedy};
 use serde::{Deserialize, Serialize};
 
-use crate::health::card::card_of;
+use crate::health::cards::Cards;
+use crate::health::changes::Changes;
+pub use crate::health::changes::History;
 use crate::health::cordons::Cordons;
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
 use crate::health::record::Record;
-use crate::protocol::events::HealthChange;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedHealth {
     pub(super) boot: String,
     #[serde(rename = "roster")]
     pub(super) known: KnownDevices,
+    #[serde(default)]
+    pub(super) cards: Cards,
     #[serde(default, skip_serializing_if = "KnownLinks::is_empty")]
     pub(super) links: KnownLinks,
     pub(super) cordons: Cordons,
@@ -27,23 +30,58 @@ pub struct SavedHealth {
     /// The faults of this boot. A card's record is under the id that the card has while it is
     /// whole, so that the record outlives the card's partitions.
     pub(super) records: BTreeMap<DeviceId, Record>,
-    pub(super) history: History,
+    /// The announcements that have yet to take effect.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) pending: Vec<Announcement>,
+    #[serde(default)]
+    pub log_cursor: LogCursor,
+    #[serde(flatten)]
+    pub(super) changes: Changes,
+}
+
+/// How far the kernel's log has been read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogCursor {
+    /// No agent has read it, in any boot.
+    #[default]
+    Never,
+    /// The sequence number of the last record of this boot that has been handled.
+    At(Option<u64>),
 }
 
 impl SavedHealth {
-    /// The faults that stand for a device or its card, the latched ones first. A cordon does not
-    /// hide them.
-    pub fn faults_of(&self, device: &Device) -> Vec<&Health> {
-        let records = [
-            self.records.get(&card_of(device)),
-            self.records.get(&device.id),
-        ];
-        let records = records.into_iter().flatten();
-        let latched = records.clone().filter_map(|record| record.latched.as_ref());
-        let others = records.filter_map(|record| record.fault.as_ref());
-        latched.chain(others).collect()
+    /// Drops what belongs to the earlier boot.
+    pub(super) fn reboot(&mut self, boot: String) {
+        self.boot = boot;
+        let slots: Vec<DeviceId> = self.records.keys().cloned().collect();
+        for slot in slots {
+            self.end_record(&slot);
+        }
+        self.pending.clear();
+        self.known.reboot();
+        self.cards.reboot();
+        if self.log_cursor != LogCursor::Never {
+            self.log_cursor = LogCursor::At(None);
+        }
+    }
+
+    /// Removes a record. The announced faults that only a new card mends stay with the card.
+    pub(super) fn end_record(&mut self, id: &DeviceId) {
+        let Some(record) = self.records.remove(id) else {
+            return;
+        };
+        let mut slots = self.cards.in_slots.keys();
+        let slot = slots.find(|slot| id.is_part_of(slot)).unwrap_or(id).clone();
+
+        for fault in record.announced {
+            if fault.remedy != Remedy::Replace {
+                continue;
+            }
+            let lasting = &mut self.cards.past_mut(&slot).lasting;
+            if lasting.iter().all(|other| other.code != fault.code) {
+                lasting.push(fault);
+            }
+        }
     }
 }
-
-/// Each device's last changes of health, oldest first.
-pub type History = BTreeMap<DeviceId, VecDeque<HealthChange>>;

@@ -6,9 +6,10 @@ use std::time::SystemTime;
 use crate::base::failure::{Code, Result};
 use crate::base::files::{self, Durability};
 use crate::base::versioned::{self, Leftovers, RECOVERY, Unreadable};
+use crate::health::migration;
 use crate::health::saved::SavedHealth;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub struct Store {
     path: PathBuf,
@@ -181,6 +182,15 @@ fn read(path: &Path) -> Result<Option<Content>, Unreadable> {
     let Some(bytes) = files::read(path)? else {
         return Ok(None);
     };
+    if versioned::version_of(&bytes, VERSION)? == 1 {
+        let mut file = serde_json::from_slice(&bytes)?;
+        migration::from_version_1(&mut file);
+        return Ok(Some(Content {
+            health: serde_json::from_value(file)?,
+            leftovers: Leftovers::default(),
+        }));
+    }
+
     let (health, leftovers) = versioned::decode(&bytes, VERSION)?;
     Ok(Some(Content { health, leftovers }))
 }
@@ -198,6 +208,12 @@ fn stamp(path: &Path) -> Option<Stamp> {
 /// keeps out of service stays out.
 fn merge_copy(health: &mut SavedHealth, copy: SavedHealth) {
     health.cordons.merge(copy.cordons);
+    for (slot, card) in copy.cards.in_slots {
+        let own = health.cards.in_slots.entry(slot).or_default();
+        if own.past.is_clean() && !card.past.is_clean() {
+            *own = card;
+        }
+    }
     if copy.boot == health.boot {
         for (device, record) in copy.records {
             health.records.entry(device).or_insert(record);

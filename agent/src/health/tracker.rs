@@ -3,24 +3,27 @@
 //! I/O: it is handed the time, and its caller saves its state.
 
 use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{
-    Device, DeviceId, Fault, FaultCode, Health, HealthState, Inventory, Remedy, Selector,
+    Announcement, Cordon, Device, DeviceId, Fault, Health, HealthState, Inventory, Selector,
+    Verdict,
 };
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
-use crate::health::card::{card_of, covers};
+use crate::health::announced;
+use crate::health::card::{by_card, card_of, covers, reading_of_card};
+use crate::health::past::{Failure, is_failure};
 use crate::health::record::{Record, RecoveryTimer};
-use crate::health::saved::{History, SavedHealth};
-use crate::protocol::events::{Event, HealthChange};
-use crate::protocol::history::RecordKind;
+use crate::health::round::Round;
+use crate::health::saved::{History, LogCursor, SavedHealth};
+use crate::protocol::events::Event;
+use crate::protocol::history::{Actor, RecordKind};
 
 const NODE_CORDON_REASON: &str = "the Node's annotation devagent.io/cordon names it";
-/// How many changes of health are kept for each device.
-const HISTORY_LENGTH: usize = 20;
+/// Past this many pending announcements, notices are dropped.
+const MAX_PENDING: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub enum OperatorAction {
@@ -35,23 +38,11 @@ pub struct Tracker {
     timers: HashMap<DeviceId, RecoveryTimer>,
 }
 
-/// The time and the settings by which one scan is judged.
-#[derive(Clone, Copy)]
-pub struct Round {
-    pub now: Moment,
-    /// How long a device must stay well before it is offered again.
-    pub recovery: Duration,
-    /// A probe has yet to say which devices there are, so nothing is remembered or forgotten.
-    pub is_settling: bool,
-}
-
 impl Tracker {
     /// Drops what belongs to another boot.
     pub fn new(mut saved: SavedHealth, boot: String) -> Self {
         if saved.boot != boot {
-            saved.boot = boot;
-            saved.records.clear();
-            saved.known.reboot();
+            saved.reboot(boot);
         }
         Self {
             saved,
@@ -64,28 +55,54 @@ impl Tracker {
     }
 
     pub fn history(&self) -> History {
-        self.saved.history.clone()
+        self.saved.changes.history.clone()
     }
 
     /// Whether time alone can change what [`Self::observe`] gives.
     pub fn awaits_recovery(&self) -> bool {
-        self.saved
-            .records
-            .values()
-            .any(|record| record.fault.is_some())
+        !self.saved.pending.is_empty() || self.saved.records.values().any(Record::is_waiting)
+    }
+
+    /// Takes what a driver has announced, for the next [`Self::observe`].
+    pub fn announce(&mut self, announcement: Announcement) {
+        let pending = &mut self.saved.pending;
+        // Only the last of equal ones counts, since another between them may have undone the first.
+        pending.retain(|other| *other != announcement);
+        if pending.len() < MAX_PENDING || announcement.verdict != Verdict::Notice {
+            pending.push(announcement);
+        }
+    }
+
+    pub fn advance_log_cursor(&mut self, sequence: Option<u64>) {
+        self.saved.log_cursor = LogCursor::At(sequence);
     }
 
     /// Turns a scan into the inventory that is to be published.
     #[must_use]
-    pub fn observe(&mut self, inventory: &mut Inventory, round: Round) -> Vec<Event> {
+    pub fn observe(&mut self, inventory: &mut Inventory, round: Round<'_>) -> Vec<Event> {
         self.saved.known.complete(inventory, round.is_settling);
         self.saved.links.complete(inventory, round.is_settling);
+        self.follow_cards(inventory, round);
         if !round.is_settling {
             self.move_latched_faults_to_cards(inventory);
         }
 
+        let effects = announced::apply_pending(&mut self.saved, inventory, round);
+        for id in effects.disturbed {
+            self.timers.entry(id).or_default().restart();
+        }
         self.update_records(inventory, round);
-        let events = self.set_health(inventory, round);
+
+        let mut events = effects.notices;
+        let cordoned_by_node = self.cordoned_by_node(inventory);
+        for device in &mut inventory.devices {
+            self.judge(device, &cordoned_by_node, round);
+            let is_transient =
+                round.is_settling && device.health().state == HealthState::Incomplete;
+            if !is_transient {
+                events.extend(self.saved.changes.follow(device, round));
+            }
+        }
 
         if !round.is_settling {
             self.drop_unlisted(inventory);
@@ -93,7 +110,27 @@ impl Tracker {
         events
     }
 
-    /// Destroying a partition repairs nothing, so its latched fault becomes its card's.
+    /// A new card in an old slot starts clean, and an old card in a new slot does not.
+    fn follow_cards(&mut self, inventory: &Inventory, round: Round<'_>) {
+        let listed = by_card(&inventory.devices);
+        for swap in self.saved.cards.find_swaps(&listed) {
+            if swap.was_live {
+                let ids = self.saved.records.keys();
+                let ids = ids.filter(|id| **id == swap.slot || id.is_part_of(&swap.slot));
+                for id in ids.cloned().collect_vec() {
+                    self.saved.end_record(&id);
+                }
+            }
+            self.saved.cards.take_out(&swap.slot);
+        }
+
+        self.saved.cards.follow(&listed);
+        for past in self.saved.cards.pasts_mut() {
+            past.expire(round.config, round.now.time);
+        }
+    }
+
+    /// Destroying a partition repairs nothing, so its latched faults become its card's.
     fn move_latched_faults_to_cards(&mut self, inventory: &Inventory) {
         let records = &mut self.saved.records;
         let cards = inventory
@@ -106,64 +143,86 @@ impl Tracker {
             let destroyed = records.extract_if(.., |id, _| {
                 id.is_part_of(&card) && inventory.device(id).is_none()
             });
-            let last_latched = destroyed.filter_map(|(_, record)| record.latched).last();
-            if let Some(fault) = last_latched {
+            let faults = destroyed
+                .flat_map(|(_, record)| record.announced)
+                .collect_vec();
+            for fault in faults.into_iter().filter(|fault| fault.latched) {
                 records
-                    .entry(card)
+                    .entry(card.clone())
                     .or_default()
-                    .latched
-                    .get_or_insert(fault);
+                    .add_announced(fault);
             }
         }
     }
 
     /// What a scan finds wrong with a partition is wrong with its card. Only a fault that the
     /// driver announces can concern one partition alone.
-    fn update_records(&mut self, inventory: &Inventory, round: Round) {
-        let by_card = inventory
-            .devices
-            .iter()
-            .into_group_map_by(|device| card_of(device));
-        for (card, devices) in by_card {
-            let Some(reading) = reading_of_card(&devices) else {
-                continue;
-            };
+    fn update_records(&mut self, inventory: &Inventory, round: Round<'_>) {
+        let recovery = round.config.recovery.0;
+        for (card, devices) in by_card(&inventory.devices) {
+            let mut reading = reading_of_card(&devices);
+            // A fault that a reading shows both before and after a reboot is the same fault.
+            for fault in &mut reading.faults {
+                let mut ids = devices.iter().map(|device| &device.id);
+                let reported = ids.find_map(|id| self.saved.changes.since(id, &fault.code));
+                fault.since = reported.or(fault.since);
+            }
 
             let timer = self.timers.entry(card.clone()).or_default();
-            let record = self.saved.records.entry(card).or_default();
-            record.update(reading, timer, round.recovery, round.now);
+            let record = self.saved.records.entry(card.clone()).or_default();
+            record.update(&reading, timer, recovery, round.now);
 
-            for device in devices {
+            for device in &devices {
                 if device.partition.is_some()
                     && let Some(record) = self.saved.records.get_mut(&device.id)
                 {
                     let timer = self.timers.entry(device.id.clone()).or_default();
-                    record.advance_recovery(reading, timer, round.recovery, round.now);
+                    record.advance(&reading, timer, recovery, round.now);
                 }
+            }
+
+            if !round.is_settling {
+                self.count_failure(&card, &devices, round);
             }
         }
     }
 
-    /// Gives each device the health that is to be published, and returns the changes.
-    fn set_health(&mut self, inventory: &mut Inventory, round: Round) -> Vec<Event> {
-        let cordoned_by_node = self.cordoned_by_node(inventory);
-        let mut events = Vec::new();
-        for device in &mut inventory.devices {
-            let cordon = self.cordon_of(device, &cordoned_by_node);
-            let mut health = self.judge(device, cordon, round);
+    /// Counts a card's failure toward `health.repeats`, once however long it lasts and however many
+    /// faults it brings.
+    fn count_failure(&mut self, card: &DeviceId, devices: &[&Device], round: Round<'_>) {
+        let saved = &mut self.saved;
+        let ids = devices.iter().map(|device| &device.id).chain([card]);
+        let records = ids.filter_map(|id| saved.records.get(id)).collect_vec();
+        let announced = records.iter().flat_map(|record| &record.announced);
+        let announced = announced.map(|fault| (fault, true));
+        let polled = records.iter().flat_map(|record| &record.polled);
+        let mut faults = announced.chain(polled.map(|fault| (fault, false)));
 
-            let is_transient = round.is_settling && health.state == HealthState::Incomplete;
-            if !is_transient {
-                if let Some(event) = self.add_to_history(device, &health, round.now) {
-                    events.push(event);
-                }
-                if health.since.is_none() {
-                    health.since = self.in_state_since(&device.id, health.state);
-                }
+        let past = saved.cards.past_mut(card);
+        let Some((fault, is_announced)) = faults.find(|(fault, _)| is_failure(fault)) else {
+            let mut reading = reading_of_card(devices);
+            if let Some(record) = saved.records.get(card) {
+                reading = record.unacknowledged(&reading);
             }
-            device.set_health(health);
+            if reading.state == HealthState::Healthy {
+                past.note_well();
+            }
+            return;
+        };
+
+        let failure = Failure {
+            fault,
+            is_announced,
+            boot: &saved.boot,
+        };
+        if past.note_failing(&failure) {
+            past.count(
+                &failure,
+                &round.holders(devices),
+                round.config,
+                round.now.time,
+            );
         }
-        events
     }
 
     /// The devices that the Node's annotation names.
@@ -183,117 +242,122 @@ impl Tracker {
             .collect()
     }
 
-    /// An operator's cordon, or else the Node's.
-    fn cordon_of(&self, device: &Device, cordoned_by_node: &[DeviceId]) -> Option<Health> {
-        if let Some(cordon) = self.saved.cordons.of(device) {
-            return Some(cordon.clone());
-        }
-        if !cordoned_by_node.contains(&device.id) {
-            return None;
-        }
-        Some(Health::new(
-            HealthState::Cordoned,
-            NODE_CORDON_REASON,
-            "the annotation no longer names it",
-        ))
-    }
+    /// Gives a device the faults, the warnings and the cordon that are to be published.
+    fn judge(&self, device: &mut Device, cordoned_by_node: &[DeviceId], round: Round<'_>) {
+        device.set_health(self.health_of(device, round));
 
-    /// Chooses the health to publish. A cordon hides a latched fault, which hides any other fault,
-    /// which hides the present reading.
-    fn judge(&self, device: &Device, cordon: Option<Health>, round: Round) -> Health {
         let card = card_of(device);
-        let reading = match self.saved.records.get(&card) {
-            Some(record) => record.unacknowledged(device.health()),
-            None => device.health().clone(),
-        };
-        if reading.state == HealthState::Missing {
-            return reading;
-        }
-        if let Some(cordon) = cordon {
-            return cordon;
-        }
-
-        let ids = [&card, &device.id];
-        if let Some(fault) = ids.iter().find_map(|id| self.latched_fault(id)) {
-            return fault.clone();
-        }
-        if reading.state != HealthState::Incomplete
-            && let Some(fault) = ids
-                .iter()
-                .find_map(|id| self.standing_fault(id, &reading, round))
+        if !device.usable()
+            && device.serial.is_none()
+            && let Some(known) = self.saved.cards.in_slots.get(&card)
         {
-            return fault;
+            device.serial.clone_from(&known.identity.serial);
         }
-        reading
+
+        if let Some(cordon) = self.saved.cordons.of(device) {
+            device.set_cordon(cordon.clone(), "`devagent uncordon` is run");
+        } else if cordoned_by_node.contains(&device.id) {
+            let cordon = Cordon {
+                reason: NODE_CORDON_REASON.to_owned(),
+                by: None,
+                since: None,
+            };
+            device.set_cordon(cordon, "the annotation no longer names it");
+        }
+
+        if !device.usable() {
+            return;
+        }
+        for warning in self
+            .records_of(device)
+            .iter()
+            .flat_map(|(_, record)| record.warnings())
+        {
+            if device
+                .warnings
+                .iter()
+                .all(|other| other.code != warning.code)
+            {
+                device.warnings.push(warning);
+            }
+        }
     }
 
-    fn latched_fault(&self, id: &DeviceId) -> Option<&Health> {
-        self.saved.records.get(id)?.latched.as_ref()
-    }
-
-    fn standing_fault(&self, id: &DeviceId, reading: &Health, round: Round) -> Option<Health> {
-        let record = self.saved.records.get(id)?;
-        let wait = match self.timers.get(id) {
-            Some(timer) => timer.required_wait(round.recovery, round.now),
-            None => round.recovery,
+    /// The summary names what is likeliest to be the cause: a missing device, then a fault that is
+    /// latched, then a missing driver, and then any other fault.
+    fn health_of(&self, device: &Device, round: Round<'_>) -> Health {
+        let reading = match self.saved.records.get(&card_of(device)) {
+            Some(record) => record.unacknowledged(&device.reading()),
+            None => device.reading(),
         };
-        record.standing_fault(reading, wait)
-    }
 
-    /// Records a device's health if that has changed.
-    fn add_to_history(&mut self, device: &Device, health: &Health, now: Moment) -> Option<Event> {
-        let state = health.state;
-        let reason = if state == HealthState::Healthy {
-            None
+        let mut faults = self.latched_faults(device);
+        let has_latched = !faults.is_empty();
+        for (id, record) in self.records_of(device) {
+            let recovery = round.config.recovery.0;
+            let wait = match self.timers.get(&id) {
+                Some(timer) => timer.required_wait(recovery, round.now),
+                None => recovery,
+            };
+            faults.extend(record.passing_faults(&reading, wait));
+        }
+        faults.extend(reading.faults.iter().cloned());
+        let faults = faults
+            .into_iter()
+            .unique_by(|fault| fault.code.clone())
+            .collect_vec();
+
+        let keeps_summary = match reading.state {
+            HealthState::Missing => true,
+            HealthState::Incomplete => !has_latched,
+            _ => faults.is_empty(),
+        };
+        if keeps_summary {
+            reading.with_faults(faults)
         } else {
-            health.reason.clone()
-        };
-
-        let history = self.saved.history.entry(device.id.clone()).or_default();
-        let is_unchanged = match history.back() {
-            Some(last) => last.state == state && last.reason == reason,
-            None => state == HealthState::Healthy,
-        };
-        if is_unchanged {
-            return None;
+            Health::of_faults(faults)
         }
-
-        let was = history.back().map(|last| last.state);
-        let change = HealthChange {
-            time: now.time,
-            state,
-            reason,
-        };
-        history.push_back(change.clone());
-        while history.len() > HISTORY_LENGTH {
-            history.pop_front();
-        }
-        Some(Event::HealthChanged {
-            device: device.id.clone(),
-            name: device.name.clone(),
-            was,
-            change,
-        })
     }
 
-    /// When a device entered its present state.
-    fn in_state_since(&self, id: &DeviceId, state: HealthState) -> Option<SystemTime> {
-        let newest_first = self.saved.history.get(id)?.iter().rev();
-        let entry = newest_first
-            .take_while(|change| change.state == state)
-            .last()?;
-        Some(entry.time)
+    /// The records of a device's card and of the device itself, with their ids.
+    fn records_of(&self, device: &Device) -> Vec<(DeviceId, &Record)> {
+        let mut records = Vec::new();
+        for id in [card_of(device), device.id.clone()].into_iter().dedup() {
+            if let Some(record) = self.saved.records.get(&id) {
+                records.push((id, record));
+            }
+        }
+        records
+    }
+
+    /// The faults that no reading can end.
+    fn latched_faults(&self, device: &Device) -> Vec<Fault> {
+        let mut faults = match self.saved.cards.in_slots.get(&card_of(device)) {
+            Some(card) => card.past.lasting.clone(),
+            None => Vec::new(),
+        };
+        for (_, record) in self.records_of(device) {
+            faults.extend(
+                record
+                    .announced
+                    .iter()
+                    .filter(|fault| fault.latched)
+                    .cloned(),
+            );
+        }
+        faults
     }
 
     /// Drops what is kept of devices that are not listed. A latched fault stays, in case its card
     /// returns.
     fn drop_unlisted(&mut self, inventory: &Inventory) {
+        self.saved.changes.drop_unlisted(inventory);
         self.saved
-            .history
-            .retain(|id, _| inventory.device(id).is_some());
+            .cards
+            .drop_unlisted(|slot| is_listed(slot, inventory));
         self.saved.records.retain(|id, record| {
             let is_empty = *record == Record::default();
-            !is_empty && (is_listed(id, inventory) || record.latched.is_some())
+            !is_empty && (is_listed(id, inventory) || record.has_latched())
         });
         self.timers.retain(|id, _| is_listed(id, inventory));
     }
@@ -328,34 +392,12 @@ impl Tracker {
         events
     }
 
-    /// Takes a fault that a driver has announced. A mere notice changes nothing.
-    pub fn note_fault(&mut self, fault: &Fault, inventory: &Inventory, now: Moment) {
-        let Some(remedy) = fault.remedy else { return };
-        let FaultCode::Xid(xid) = fault.code;
-        for id in subjects_of(fault, inventory) {
-            let record = self.saved.records.entry(id.clone()).or_default();
-            match remedy {
-                Remedy::Reboot => {
-                    let mut health = Health::latched(&fault.reason, "the node reboots");
-                    health.xid = Some(xid);
-                    record.latched.get_or_insert(dated(health, now));
-                }
-                Remedy::Wait => {
-                    // A fault that a scan found must not give way to one that mere silence clears.
-                    let mut health = Health::unhealthy(&fault.reason, "no error follows");
-                    health.xid = Some(xid);
-                    record.fault.get_or_insert(dated(health, now));
-                    self.timers.entry(id).or_default().restart();
-                }
-            }
-        }
-    }
-
     /// Carries out an operator's action on a published device. `reading` is how the last scan found
     /// the device.
     pub fn apply(
         &mut self,
         action: OperatorAction,
+        actor: &Actor,
         device: &Device,
         inventory: &Inventory,
         reading: Option<&Health>,
@@ -363,12 +405,12 @@ impl Tracker {
     ) -> Result<()> {
         match action {
             OperatorAction::Cordon(reason) => {
-                let reason = reason.unwrap_or_else(|| "cordoned by an operator".to_owned());
-                let cordon =
-                    Health::new(HealthState::Cordoned, reason, "`devagent uncordon` is run");
-                self.saved
-                    .cordons
-                    .add(device, inventory, dated(cordon, now));
+                let cordon = Cordon {
+                    reason: reason.unwrap_or_else(|| "cordoned by an operator".to_owned()),
+                    by: Some(actor.name()),
+                    since: Some(now.time),
+                };
+                self.saved.cordons.add(device, inventory, cordon);
             }
             OperatorAction::Uncordon => self.saved.cordons.lift(device, inventory),
             OperatorAction::Forget => self.forget(device, inventory, reading)?,
@@ -384,7 +426,7 @@ impl Tracker {
     ) -> Result<()> {
         let has_retired_link = self.saved.links.retire(device, inventory);
         if !has_retired_link
-            && !self.has_latched_fault(device)
+            && self.latched_faults(device).is_empty()
             && let Some(reading) = reading
         {
             check_forgettable(device, reading)?;
@@ -398,6 +440,7 @@ impl Tracker {
             .entry(card_of(device))
             .or_default()
             .acknowledge(reading);
+        self.saved.cards.past_mut(&card_of(device)).forget();
 
         if device.health().state == HealthState::Missing {
             self.saved.known.forget(&device.id);
@@ -405,18 +448,6 @@ impl Tracker {
         }
         Ok(())
     }
-
-    fn has_latched_fault(&self, device: &Device) -> bool {
-        self.saved
-            .records
-            .iter()
-            .any(|(id, record)| covers(id, device) && record.latched.is_some())
-    }
-}
-
-fn dated(mut health: Health, now: Moment) -> Health {
-    health.since = Some(now.time);
-    health
 }
 
 /// Whether the inventory has the device of this id, or a partition of it.
@@ -424,17 +455,9 @@ fn is_listed(id: &DeviceId, inventory: &Inventory) -> bool {
     inventory.devices.iter().any(|device| covers(id, device))
 }
 
-/// The reading of a card's first device that is not incomplete, or else that of its first device.
-fn reading_of_card<'a>(devices: &[&'a Device]) -> Option<&'a Health> {
-    devices
-        .iter()
-        .map(|device| device.health())
-        .find_or_first(|reading| reading.state != HealthState::Incomplete)
-}
-
 /// A fault that the reading still shows cannot be forgotten, unless it is latched.
 fn check_forgettable(device: &Device, reading: &Health) -> Result<()> {
-    if reading.is_usable() || reading.latched {
+    if reading.is_usable() || reading.faults.iter().any(|fault| fault.latched) {
         return Ok(());
     }
     let (Some(reason), Some(clears)) = (&reading.reason, &reading.clears) else {
@@ -444,29 +467,4 @@ fn check_forgettable(device: &Device, reading: &Health) -> Result<()> {
         "{} still has its fault ({reason}), which clears when {clears}",
         device.name
     )))
-}
-
-/// The partitions that a fault names, or else its card.
-fn subjects_of(fault: &Fault, inventory: &Inventory) -> Vec<DeviceId> {
-    let on_card = inventory
-        .devices
-        .iter()
-        .filter(|device| device.pci == Some(fault.pci))
-        .collect_vec();
-
-    if let Some((numbering, number)) = fault.partition {
-        let partitions = on_card
-            .iter()
-            .filter(|device| device.number(numbering) == Some(number))
-            .map(|device| device.id.clone())
-            .collect_vec();
-        if !partitions.is_empty() {
-            return partitions;
-        }
-    }
-
-    match on_card.first() {
-        Some(device) => vec![card_of(device)],
-        None => Vec::new(),
-    }
 }

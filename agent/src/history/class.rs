@@ -36,13 +36,13 @@ impl Class {
     pub fn of_event(event: &Event) -> Option<Self> {
         match event {
             Event::LeaseBegan(_) | Event::LeaseEnded(..) => Some(Self::Holds),
-            Event::FaultReported { fault, .. } if fault.remedy.is_some() => Some(Self::Faults),
-            Event::HealthChanged { .. } => Some(Self::Faults),
-            Event::FaultReported { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
+            Event::FaultBegan { .. } | Event::Recovered(_) => Some(Self::Faults),
+            Event::Notice { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
                 Some(Self::Notices)
             }
             Event::OperatorActed { .. } => Some(Self::Acts),
             Event::DevicesChanged { .. }
+            | Event::HealthChanged { .. }
             | Event::LedgerChanged
             | Event::LedgerCaughtUp
             | Event::Sampled(_) => None,

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use devagent_catalog::{Device, DeviceId, Fault, HealthState, Holder, Inventory, Problem, text};
+use devagent_catalog::{
+    Announcement, Device, DeviceId, Fault, FaultCode, HealthState, Holder, HolderKind, Inventory,
+    Problem, text,
+};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -12,6 +16,7 @@ use crate::protocol::usage::Interval;
 
 /// Starts every description of a trespass, also in the stored history.
 pub const TRESPASS_PREFIX: &str = "trespass: ";
+const MAX_LOGGED_HOLDERS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -29,13 +34,19 @@ pub enum Event {
     Sampled(Interval),
     LeaseBegan(LeaseFacts),
     LeaseEnded(LeaseFacts, EndCause),
-    /// `was` is `None` for a device that has never been other than healthy.
+    /// A device that has no fault is in another state, or in the same for another reason.
     HealthChanged {
-        device: DeviceId,
         name: String,
-        was: Option<HealthState>,
         change: HealthChange,
     },
+    /// A device has a fault that it did not have. `holders` were using it.
+    FaultBegan {
+        device: NamedDevice,
+        fault: Fault,
+        holders: Vec<Holder>,
+    },
+    /// A device's last fault has ended.
+    Recovered(NamedDevice),
     /// The kind is `cordoned`, `uncordoned` or `forgotten`.
     OperatorActed {
         kind: RecordKind,
@@ -45,9 +56,9 @@ pub enum Event {
         by: Option<Actor>,
     },
     /// An error that a driver has announced, and that does not change the devices' health.
-    FaultReported {
+    Notice {
         devices: Vec<DeviceId>,
-        fault: Fault,
+        announcement: Announcement,
     },
     /// A device has a warning that it did not have.
     Degraded {
@@ -61,6 +72,72 @@ pub enum Event {
         name: String,
         process: Holder,
     },
+}
+
+/// What a device and its card were called at the time of an event.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamedDevice {
+    pub id: DeviceId,
+    pub name: String,
+    pub serial: Option<String>,
+    pub uuid: Option<String>,
+}
+
+impl NamedDevice {
+    pub fn of(device: &Device) -> Self {
+        Self {
+            id: device.id.clone(),
+            name: device.name.clone(),
+            serial: device.serial.clone(),
+            uuid: device.uuid.clone(),
+        }
+    }
+}
+
+/// A fault after the state that it stands for, as in `unhealthy: XID 79`.
+pub fn describe(fault: &Fault) -> String {
+    let state = match fault.code {
+        FaultCode::Missing => HealthState::Missing,
+        FaultCode::Incomplete => HealthState::Incomplete,
+        _ => HealthState::Unhealthy,
+    };
+    format!("{state}: {}", fault.reason)
+}
+
+/// The log's line for a new fault.
+fn fault_line(device: &NamedDevice, fault: &Fault, holders: &[Holder]) -> String {
+    let mut line = format!(
+        "{} is {} ({}; remedy: {})",
+        device.name,
+        describe(fault),
+        fault.code,
+        fault.remedy
+    );
+    if holders.is_empty() {
+        return line;
+    }
+
+    // A job's own processes are listed beside it, and may be many.
+    let holders = holders
+        .iter()
+        .sorted_by_key(|holder| holder.kind == HolderKind::Process);
+    let names = holders.take(MAX_LOGGED_HOLDERS).map(holder_name);
+    line.push_str(&format!(
+        "; it was in use by {}",
+        text::listed(names, "and")
+    ));
+    line
+}
+
+fn holder_name(holder: &Holder) -> String {
+    let mut name = format!("{} {}", holder.kind, holder.id);
+    if let Some(job) = &holder.job {
+        name.push_str(&format!(" in job {job}"));
+    }
+    if let Some(user) = user_of(holder) {
+        name.push_str(&format!(" of {user}"));
+    }
+    name
 }
 
 /// A device's new health. The tracker keeps each device's last ones.
@@ -130,7 +207,16 @@ impl Event {
             | Self::LedgerCaughtUp
             | Self::Sampled(_)
             | Self::LeaseBegan(_)
-            | Self::FaultReported { .. } => return,
+            | Self::Recovered(_)
+            | Self::Notice { .. } => return,
+            Self::FaultBegan {
+                device,
+                fault,
+                holders,
+            } => {
+                tracing::warn!("{}", text::printable(&fault_line(device, fault, holders)));
+                return;
+            }
             Self::LeaseEnded(
                 LeaseFacts {
                     holder, request, ..

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use devagent_catalog::{DeviceId, Holder, text};
+use devagent_catalog::{DeviceId, FaultCode, FaultSource, Holder, Remedy, text};
 use serde::{Deserialize, Serialize, Serializer};
 use strum::IntoEnumIterator;
 use utoipa::{IntoParams, ToSchema};
@@ -160,6 +160,19 @@ pub struct Record {
     /// Who cordoned, uncordoned or forgot the device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<Actor>,
+    /// The code of a fault, or of the error behind a notice.
+    #[schema(value_type = Option<String>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<FaultCode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<FaultSource>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
+    /// The serial of the card that has failed or recovered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
 }
 
 /// What a hold's accelerators did while it lasted. What they cannot tell is `null`.
@@ -177,6 +190,16 @@ pub struct Actor {
     pub user: Option<String>,
     /// Who had logged in, where that is someone else, as under `sudo`.
     pub login: Option<String>,
+}
+
+impl Actor {
+    /// The person: who had logged in, or else the user.
+    pub fn name(&self) -> String {
+        match self.login.as_ref().or(self.user.as_ref()) {
+            Some(name) => name.clone(),
+            None => format!("uid {}", self.uid),
+        }
+    }
 }
 
 /// A time as a record has it: in RFC 3339, with milliseconds.

@@ -13,7 +13,9 @@ use crate::kernel::hwmon::Hwmon;
 use crate::kernel::pci;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy, Vendor};
-use crate::model::health::{Counts, Health};
+use crate::model::fault::{Counts, Fault, Remedy};
+use crate::model::fault_code::FaultCode;
+use crate::model::health::Health;
 use crate::model::mount::Mount;
 use crate::model::pci::PciAddress;
 use crate::model::sample::{ProcessUse, Sample};
@@ -81,7 +83,9 @@ impl Rules for Tenstorrent {
             let reason =
                 format!("heat has shut the chip down {trips} times since it was powered on");
             let counts = Counts::from([(THERMAL_TRIPS.to_owned(), trips)]);
-            return Some(Health::counted(reason, "it is powered off and on", counts));
+            let clears = "it is powered off and on";
+            let fault = Fault::new(FaultCode::Overheated, Remedy::Inspect, reason, clears);
+            return Some(Health::faulty(fault.counted(counts)));
         }
         Some(check_heartbeat(&directory.join("tt_heartbeat")))
     }
@@ -244,12 +248,18 @@ fn check_heartbeat(heartbeat: &Entry<'_>) -> Health {
         return unreadable("its heartbeat", &text);
     };
     if count == NO_ANSWER {
-        return Health::unhealthy("the chip does not answer", CLEARS);
+        let reason = "the chip does not answer";
+        return Health::faulty(Fault::new(FaultCode::Lost, Remedy::Reset, reason, CLEARS));
     }
 
     match heartbeat.beat(count.into()) {
         Heartbeat::Moving | Heartbeat::Recorded => Health::healthy(),
-        Heartbeat::Stopped => Health::unhealthy("its firmware's heartbeat has stopped", CLEARS),
+        Heartbeat::Stopped => Health::faulty(Fault::new(
+            FaultCode::Firmware,
+            Remedy::Reset,
+            "its firmware's heartbeat has stopped",
+            CLEARS,
+        )),
         Heartbeat::Undecided => Health::unchecked(),
     }
 }

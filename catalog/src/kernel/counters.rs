@@ -1,6 +1,6 @@
 //! Folders in which each file is a counter.
 
-use crate::model::health::Counts;
+use crate::model::fault::Counts;
 use crate::root::Entry;
 
 /// Reads those of the named counters that the folder has.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::kernel::pci::function_directory;
 use crate::model::device::Device;
 use crate::model::family::{Kind, Vendor};
-use crate::model::health::Counts;
+use crate::model::fault::Counts;
 use crate::model::pci::PciAddress;
 use crate::model::vitals::PcieHop;
 use crate::root::{Entry, Root};

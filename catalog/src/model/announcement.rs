@@ -6,6 +6,7 @@ use crate::model::device::{Device, LinkKind, Numbering};
 use crate::model::family::Family;
 use crate::model::fault::{FaultSource, Remedy};
 use crate::model::fault_code::FaultCode;
+use crate::model::inventory::Inventory;
 use crate::model::pci::PciAddress;
 use crate::model::problem::ProblemCode;
 
@@ -55,7 +56,22 @@ pub enum Verdict {
 }
 
 impl Subject {
-    pub fn includes(&self, device: &Device) -> bool {
+    /// The devices that are meant.
+    pub fn devices<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Device> {
+        let all = &inventory.devices;
+        let devices: Vec<&Device> = all.iter().filter(|device| self.includes(device)).collect();
+        if *self != Self::SwitchedGpus || !devices.is_empty() {
+            return devices;
+        }
+
+        // Only NVML tells the links. A board with NVSwitches joins all its whole GPUs to them.
+        all.iter()
+            .filter(|device| device.family == Family::Nvidia && device.partition.is_none())
+            .filter(|device| !device.is_set_aside())
+            .collect()
+    }
+
+    fn includes(&self, device: &Device) -> bool {
         match *self {
             Self::Card(pci) => device.pci == Some(pci),
             Self::Partition(pci, numbering, number) => {

@@ -1,6 +1,8 @@
 //! The one rule for whether a device is faulty.
 
 use crate::model::device::Device;
+use crate::model::fault::{Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::form::DeviceForm;
 use crate::model::health::HealthState;
 
@@ -66,7 +68,9 @@ impl Device {
         let health = self.health();
         match health.state {
             HealthState::Cordoned => Condition::Cordoned,
-            HealthState::Unhealthy if self.is_nic() => Condition::LinkDown,
+            HealthState::Unhealthy if self.is_nic() && self.lacks_only_a_link() => {
+                Condition::LinkDown
+            }
             HealthState::Incomplete if self.is_set_aside() => Condition::SetAside,
             HealthState::Incomplete if self.is_nic() => Condition::UndrivenNic,
             HealthState::Incomplete if self.is_passed_through() => Condition::PassedThrough,
@@ -76,6 +80,33 @@ impl Device {
             }
             _ => Condition::Broken,
         }
+    }
+
+    /// An agent of a release that has no faults calls a NIC unhealthy for no other reason.
+    fn lacks_only_a_link(&self) -> bool {
+        self.faults().iter().all(|fault| {
+            matches!(
+                fault.code,
+                FaultCode::LinkDown | FaultCode::FabricAddress | FaultCode::Uncoded
+            )
+        })
+    }
+
+    /// Gives a device that lacks its driver or a file the fault for that, unless it is meant to.
+    pub(crate) fn add_fault_if_incomplete(&mut self) {
+        let health = self.health();
+        if health.state != HealthState::Incomplete
+            || !matches!(self.condition(), Condition::Broken | Condition::UndrivenNic)
+        {
+            return;
+        }
+
+        self.add_fault(Fault::new(
+            FaultCode::Incomplete,
+            Remedy::Inspect,
+            health.reason.clone().unwrap_or_default(),
+            health.clears.clone().unwrap_or_default(),
+        ));
     }
 
     pub fn is_faulty(&self, policy: FaultPolicy) -> bool {

@@ -1,5 +1,6 @@
 //! One accelerator, partition of an accelerator, or NIC.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -9,6 +10,7 @@ use utoipa::ToSchema;
 
 use crate::model::cpu_list::CpuList;
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
+use crate::model::fault::{Cordon, Fault};
 use crate::model::form::DeviceForm;
 use crate::model::health::{Health, HealthState};
 use crate::model::holder::{DeviceOccupancy, Holder};
@@ -128,6 +130,7 @@ pub struct Device {
     pub sysfs: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
+    /// The card's serial number, which its partitions share.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serial: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -172,6 +175,11 @@ pub struct Device {
     pub(crate) driver_warnings: Vec<Problem>,
     usable: bool,
     health: Health,
+    /// Those whose remedy takes the most come first. A cordon hides none.
+    #[serde(default)]
+    faults: Vec<Fault>,
+    #[serde(default)]
+    pub cordon: Option<Cordon>,
     /// A scan leaves this at its default, and the config sets it.
     #[serde(flatten)]
     #[schema(inline)]
@@ -280,6 +288,8 @@ impl Device {
             groups: Vec::new(),
             usable: true,
             health: Health::healthy(),
+            faults: Vec::new(),
+            cordon: None,
             policy: DevicePolicy::new(spec.role != DeviceRole::Nic),
             occupancy: DeviceOccupancy::default(),
             notes: Vec::new(),
@@ -326,9 +336,59 @@ impl Device {
         &self.health
     }
 
-    pub fn set_health(&mut self, health: Health) {
+    pub fn faults(&self) -> &[Fault] {
+        &self.faults
+    }
+
+    /// The XID of the earliest of its faults that has one.
+    pub fn fault_xid(&self) -> Option<u32> {
+        let with_xid = self
+            .faults
+            .iter()
+            .filter(|fault| fault.code.xid().is_some());
+        with_xid.min_by_key(|fault| fault.since)?.code.xid()
+    }
+
+    /// The health together with its faults, as [`Self::set_health`] takes it.
+    pub fn reading(&self) -> Health {
+        self.health.clone().with_faults(self.faults.clone())
+    }
+
+    /// Replaces the device's health and its faults.
+    pub fn set_health(&mut self, mut health: Health) {
+        self.faults = std::mem::take(&mut health.faults);
+        self.faults.sort_by_key(|fault| Reverse(fault.remedy));
         self.usable = health.is_usable();
         self.health = health;
+    }
+
+    /// Adds a fault to those that the device has, or replaces the one that has its code. A device
+    /// that is unusable already keeps its summary.
+    pub fn add_fault(&mut self, fault: Fault) {
+        let mut faults = self.faults.clone();
+        faults.retain(|other| other.code != fault.code);
+        let keeps_summary = match self.health.state {
+            HealthState::Healthy | HealthState::Unknown => false,
+            HealthState::Unhealthy => !faults.is_empty(),
+            _ => true,
+        };
+
+        faults.push(fault);
+        if keeps_summary {
+            self.set_health(self.health.clone().with_faults(faults));
+        } else {
+            self.set_health(Health::of_faults(faults));
+        }
+    }
+
+    /// Takes the device out of service. Its summary is then `cordoned`, unless it is missing.
+    pub fn set_cordon(&mut self, cordon: Cordon, clears: &str) {
+        if self.health.state != HealthState::Missing {
+            let mut health = Health::new(HealthState::Cordoned, &cordon.reason, clears);
+            health.since = cordon.since;
+            self.set_health(health.with_faults(self.faults.clone()));
+        }
+        self.cordon = Some(cordon);
     }
 
     /// Gives `health` its next step, and adds a note that stays in view when a cordon or an older

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 use utoipa::ToSchema;
 
-/// Error counters, by the driver's own names for them.
-pub type Counts = BTreeMap<String, u64>;
+use crate::model::fault::{Check, Counts, Fault, FaultSource, Remedy};
+use crate::model::fault_code::FaultCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -29,26 +29,7 @@ pub enum HealthState {
     Unrecognised,
 }
 
-/// The checks that can be blind while the others answer. Only the check that found a fault can
-/// clear it.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter, ToSchema,
-)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Check {
-    Memory,
-    Links,
-    #[default]
-    #[serde(other)]
-    General,
-}
-
-impl Check {
-    fn is_general(&self) -> bool {
-        *self == Self::General
-    }
-}
-
+/// The summary of a device's faults and cordon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Health {
     pub state: HealthState,
@@ -62,9 +43,6 @@ pub struct Health {
     /// What an operator should do, where the device's family knows something particular.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_step: Option<String>,
-    /// The XID that caused the fault, if one did.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub xid: Option<u32>,
     /// The fault records a past event, so an operator may acknowledge it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub latched: bool,
@@ -75,10 +53,9 @@ pub struct Health {
     /// The device is unusable only until a probe's first answer says what it is.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_first_answer: bool,
-    /// The check that found the fault, where that is one that can be blind by itself.
-    #[serde(default, skip_serializing_if = "Check::is_general")]
-    #[schema(inline)]
-    check: Check,
+    /// The faults that it sums up. [`crate::Device::set_health`] moves them to the device.
+    #[serde(skip)]
+    pub faults: Vec<Fault>,
     /// The checks that this reading could not make.
     #[serde(skip)]
     unchecked: Vec<Check>,
@@ -100,11 +77,10 @@ impl Health {
             since: None,
             clears: None,
             next_step: None,
-            xid: None,
             latched: false,
             counts: Counts::new(),
             awaits_first_answer: false,
-            check: Check::General,
+            faults: Vec::new(),
             unchecked: unchecked.into_iter().collect(),
             zeroes: None,
         }
@@ -144,15 +120,48 @@ impl Health {
         Self::new(HealthState::Unknown, reason, "the probe answers again")
     }
 
-    pub fn unhealthy(reason: impl Into<String>, clears: impl Into<String>) -> Self {
-        Self::new(HealthState::Unhealthy, reason, clears)
+    pub fn faulty(fault: Fault) -> Self {
+        Self::of_faults(vec![fault])
     }
 
-    pub fn latched(reason: impl Into<String>, clears: &str) -> Self {
-        let clears = format!("{clears}, or `devagent forget` acknowledges it");
+    /// The first fault gives the reason. With no fault, the device is healthy.
+    pub fn of_faults(faults: Vec<Fault>) -> Self {
+        let Some(first) = faults.first() else {
+            return Self::healthy();
+        };
         Self {
-            latched: true,
-            ..Self::unhealthy(reason, clears)
+            since: first.since,
+            latched: first.latched,
+            counts: first.counts.clone(),
+            ..Self::new(HealthState::Unhealthy, &first.reason, &first.clears)
+        }
+        .with_faults(faults)
+    }
+
+    pub fn with_faults(self, faults: Vec<Fault>) -> Self {
+        Self { faults, ..self }
+    }
+
+    /// Unhealthy, with a fault of which only these words are known.
+    pub fn unhealthy(reason: impl Into<String>, clears: impl Into<String>) -> Self {
+        Self::faulty(Fault::new(
+            FaultCode::Uncoded,
+            Remedy::Inspect,
+            reason,
+            clears,
+        ))
+    }
+
+    pub fn missing() -> Self {
+        let fault = Fault::new(
+            FaultCode::Missing,
+            Remedy::Inspect,
+            "it was here, and is gone",
+            "it returns, or `devagent forget` acknowledges it",
+        );
+        Self {
+            state: HealthState::Missing,
+            ..Self::faulty(fault.with_source(FaultSource::Agent))
         }
     }
 
@@ -160,21 +169,14 @@ impl Health {
         Self::new(HealthState::Incomplete, reason, clears)
     }
 
-    /// A latched fault that these counters show.
-    pub(crate) fn counted(reason: impl Into<String>, clears: &str, counts: Counts) -> Self {
-        Self {
-            counts,
-            ..Self::latched(reason, clears)
-        }
-    }
-
-    pub(crate) fn found_by(self, check: Check) -> Self {
-        Self { check, ..self }
+    /// Whether this reading has made its general checks, and found nothing.
+    pub fn is_proven_well(&self) -> bool {
+        self.state == HealthState::Healthy && !self.unchecked.contains(&Check::General)
     }
 
     /// Whether this reading shows that an earlier fault has gone. A reading that lacks the fault's
     /// check, or one of its counters, does not.
-    pub fn disproves(&self, fault: &Self) -> bool {
+    pub fn disproves(&self, fault: &Fault) -> bool {
         if self.state != HealthState::Healthy || self.unchecked.contains(&fault.check) {
             return false;
         }

@@ -3,6 +3,7 @@
 //! The comments on a type that derives `ToSchema`, and on its fields, are published in the API's
 //! OpenAPI document.
 
+pub(crate) mod announcement;
 pub(crate) mod condition;
 pub(crate) mod cpu_layout;
 pub(crate) mod cpu_list;
@@ -11,6 +12,7 @@ pub(crate) mod device;
 mod display;
 pub(crate) mod family;
 pub(crate) mod fault;
+pub(crate) mod fault_code;
 pub(crate) mod form;
 pub(crate) mod grade;
 pub(crate) mod health;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::health::Counts;
+use crate::model::fault::Counts;
 use crate::model::pci::PciAddress;
 
 /// A device's readings. One that the device does not have, or that has failed, is `None`.

@@ -5,7 +5,6 @@ use itertools::Itertools;
 use strum::IntoEnumIterator;
 
 use crate::daemon::metrics::scrape::{Labels, Scrape, device_labels, printable};
-use crate::machine::nvidia::dcgm::FaultXids;
 
 const HOLDER_KINDS: [HolderKind; 4] = [
     HolderKind::Lease,
@@ -62,10 +61,10 @@ fn add_health(scrape: &mut Scrape, devices: &[Device]) {
     }
 }
 
-pub(super) fn add_fault_xids(scrape: &mut Scrape, devices: &[Device], xids: &FaultXids) {
+pub(super) fn add_fault_xids(scrape: &mut Scrape, devices: &[Device]) {
     let metric = scrape.gauge("device_fault_xid", "The XID behind the device's fault");
     for device in devices {
-        if let Some(&xid) = xids.get(&device.id) {
+        if let Some(xid) = device.fault_xid() {
             metric.add(labels(device, []), f64::from(xid));
         }
     }

@@ -35,7 +35,7 @@ pub(super) fn render(
     let mut scrape = Scrape::default();
     add_build_info(&mut scrape, agent);
     devices::add(&mut scrape, &inventory);
-    devices::add_fault_xids(&mut scrape, &inventory.devices, &lock(&agent.fault_xids));
+    devices::add_fault_xids(&mut scrape, &inventory.devices);
     add_agent_counts(&mut scrape, agent, holdings);
     if config.metrics.dcgm_names {
         add_dcgm_names(&mut scrape, agent, &inventory, &last_readings.samples);
@@ -84,8 +84,7 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
 /// Adds the series that stand in for dcgm-exporter's. All are gauges, because the name of an
 /// OpenMetrics counter must end in `_total`.
 fn add_dcgm_names(scrape: &mut Scrape, agent: &Agent, inventory: &Inventory, samples: &Samples) {
-    let fault_xids = lock(&agent.fault_xids).clone();
-    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts), &fault_xids);
+    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts));
     for metric in metrics {
         let gauge = scrape.metric(MetricType::Gauge, metric.name, metric.help);
         for (labels, value) in metric.series {

@@ -1,29 +1,28 @@
 //! Joins the health tracker to the clock, its files and the agent's events.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
-use std::time::Duration;
 
-use devagent_catalog::{Device, DeviceId, Fault, FaultCode, Inventory};
+use devagent_catalog::{Announcement, Device, DeviceId, Inventory};
 
 use crate::base::failure::{Code, Result};
-use crate::base::sync::lock;
 use crate::base::time::Moment;
+use crate::config::keys::HealthConfig;
 use crate::daemon::input::OperatorRequest;
 use crate::daemon::peer;
 use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
-use crate::health::saved::{History, SavedHealth};
+use crate::health::round::Round;
+use crate::health::saved::{History, LogCursor, SavedHealth};
 use crate::health::store::Store;
-use crate::health::tracker::{OperatorAction, Round, Tracker};
-use crate::machine::nvidia::dcgm::FaultXids;
+use crate::health::tracker::{OperatorAction, Tracker};
 use crate::protocol::events::Event;
-use crate::protocol::history::RecordKind;
+use crate::protocol::history::{Actor, RecordKind};
 
 pub(super) struct HealthKeeper {
     agent: Arc<Agent>,
     tracker: Tracker,
     pub store: Store,
-    fault_xids: FaultXids,
 }
 
 impl HealthKeeper {
@@ -38,7 +37,6 @@ impl HealthKeeper {
             agent,
             tracker,
             store,
-            fault_xids: FaultXids::new(),
         }
     }
 
@@ -53,38 +51,29 @@ impl HealthKeeper {
     }
 
     /// Gives the devices of a reading their health over time, and saves that.
-    pub fn judge(&mut self, inventory: &mut Inventory, recovery: Duration, is_settling: bool) {
+    pub fn judge(&mut self, inventory: &mut Inventory, config: &HealthConfig, is_settling: bool) {
+        // Only a new fault needs the holders.
+        let agent = &self.agent;
+        let held = LazyCell::new(|| agent.holdings().devices(&agent.published().inventory));
+        let holders_of = |id: &DeviceId| match held.device(id) {
+            Some(device) => device.occupancy.holders.clone(),
+            None => Vec::new(),
+        };
+
         let round = Round {
             now: Moment::now(),
-            recovery,
+            config,
             is_settling,
+            holders_of: &holders_of,
         };
         let events = self.tracker.observe(inventory, round);
         self.agent.events.publish_all(events);
-        self.follow_xids(inventory);
 
         self.store.save_or_note(self.tracker.saved());
         let problem = self.store.problem().cloned();
         self.agent
             .problems
             .set(Topic::State, "check the state folder", problem);
-    }
-
-    /// A device keeps its XID for as long as it has a fault, even if a poll then names the fault
-    /// differently.
-    fn follow_xids(&mut self, inventory: &Inventory) {
-        let before = std::mem::take(&mut self.fault_xids);
-        for device in &inventory.devices {
-            let faults = self.tracker.saved().faults_of(device);
-            if faults.is_empty() {
-                continue;
-            }
-            let named = faults.into_iter().find_map(|fault| fault.xid);
-            if let Some(xid) = named.or(before.get(&device.id).copied()) {
-                self.fault_xids.insert(device.id.clone(), xid);
-            }
-        }
-        lock(&self.agent.fault_xids).clone_from(&self.fault_xids);
     }
 
     pub fn follow_node_cordons(&mut self, selectors: Vec<String>) {
@@ -94,23 +83,18 @@ impl HealthKeeper {
         self.agent.events.publish_all(events);
     }
 
-    pub fn note_fault(&mut self, fault: Fault) {
-        let inventory = self.agent.published().inventory;
-        self.tracker.note_fault(&fault, &inventory, Moment::now());
+    /// The announcement takes effect in the next [`Self::judge`].
+    pub fn announce(&mut self, announcement: Announcement) {
+        self.tracker.announce(announcement);
+    }
 
-        let FaultCode::Xid(xid) = fault.code;
-        for device in &inventory.devices {
-            if fault.remedy.is_some() && fault.concerns(device) {
-                self.fault_xids.entry(device.id.clone()).or_insert(xid);
-            }
-        }
+    pub fn log_cursor(&self) -> LogCursor {
+        self.tracker.saved().log_cursor
+    }
 
-        let devices = devices_with_unchanged_health(&fault, &inventory);
-        if !devices.is_empty() {
-            self.agent
-                .events
-                .publish(Event::FaultReported { devices, fault });
-        }
+    /// The cursor is saved in the next [`Self::judge`], in one write with the faults.
+    pub fn advance_log_cursor(&mut self, sequence: Option<u64>) {
+        self.tracker.advance_log_cursor(sequence);
     }
 
     /// Carries out an operator's action. Nothing changes unless it can be saved. `reading` has the
@@ -123,37 +107,29 @@ impl HealthKeeper {
         };
 
         let mut tracker = self.tracker.clone();
-        let polled_health = reading.device(id).map(Device::health);
+        let polled_health = reading.device(id).map(Device::reading);
+        let actor = peer::actor(request.operator);
         tracker.apply(
             request.action.clone(),
+            &actor,
             device,
             &inventory,
-            polled_health,
+            polled_health.as_ref(),
             Moment::now(),
         )?;
         self.store.save(tracker.saved())?;
 
         if tracker.saved() != self.tracker.saved() {
-            self.agent.events.publish(operator_event(request, device));
+            self.agent
+                .events
+                .publish(operator_event(request, actor, device));
         }
         self.tracker = tracker;
         Ok(())
     }
 }
 
-/// The devices for which a fault needs an event of its own. The others that it concerns get one
-/// when their health changes.
-fn devices_with_unchanged_health(fault: &Fault, inventory: &Inventory) -> Vec<DeviceId> {
-    let is_notice = fault.remedy.is_none();
-    inventory
-        .devices
-        .iter()
-        .filter(|device| fault.concerns(device) && (is_notice || !device.usable()))
-        .map(|device| device.id.clone())
-        .collect()
-}
-
-fn operator_event(request: OperatorRequest, device: &Device) -> Event {
+fn operator_event(request: OperatorRequest, actor: Actor, device: &Device) -> Event {
     let (kind, reason) = match request.action {
         OperatorAction::Cordon(reason) => (RecordKind::Cordoned, reason),
         OperatorAction::Uncordon => (RecordKind::Uncordoned, None),
@@ -164,6 +140,6 @@ fn operator_event(request: OperatorRequest, device: &Device) -> Event {
         device: request.device,
         name: device.name.clone(),
         reason,
-        by: Some(peer::actor(request.operator)),
+        by: Some(actor),
     }
 }

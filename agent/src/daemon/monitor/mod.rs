@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Fault, Inventory, Node};
+use devagent_catalog::{Announcement, Inventory, Node, Verdict};
 
 use self::health_keeper::HealthKeeper;
 use self::publisher::{Publication, Publisher};
@@ -181,24 +181,25 @@ impl Monitor {
                     self.schedule.request_scan(Instant::now());
                 }
             }
-            Message::Fault(fault) => self.handle_fault(fault),
+            Message::Announcement(announcement) => self.handle_announcement(announcement),
             Message::Warning(warning) => self.scanner.driver.warn_once(warning),
             // The probe's supervisor hands these to the sampler.
             Message::Samples(..) => {}
         }
     }
 
-    /// Handles an error that a driver has announced.
-    fn handle_fault(&mut self, mut fault: Fault) {
-        self.scanner.driver.classify(&mut fault, &self.config);
-        if fault.remedy.is_some() {
-            // The fault may be about a state of the device that has not been scanned yet.
-            self.do_what_is_due();
-            self.schedule.mark_stale();
+    /// The announcement takes effect when the next inventory is judged.
+    fn handle_announcement(&mut self, mut announcement: Announcement) {
+        self.scanner
+            .driver
+            .classify(&mut announcement, &self.config);
+        if matches!(announcement.verdict, Verdict::IfConfirmed(_)) {
+            self.schedule.request_poll(Instant::now());
         }
 
         *lock(&self.agent.vendor_facts) = self.scanner.vendor_facts();
-        self.health.note_fault(fault);
+        self.health.announce(announcement);
+        self.schedule.mark_stale();
     }
 
     fn apply(&mut self, request: OperatorRequest) -> Result<()> {
@@ -363,7 +364,7 @@ impl Monitor {
 
         let mut inventory = self.reading.clone();
         self.health
-            .judge(&mut inventory, self.config.health.recovery.0, is_settling);
+            .judge(&mut inventory, &self.config.health, is_settling);
         self.scanner
             .machine
             .configure(&mut inventory, &self.config, self.publisher.scheduler());

@@ -111,10 +111,11 @@ impl QueueState {
 mod tests {
     use std::collections::BTreeMap;
 
-    use devagent_catalog::{Holder, HolderKind, Remedy};
+    use devagent_catalog::{Holder, HolderKind};
 
     use super::*;
-    use crate::base::testing::xid_fault;
+    use crate::base::testing::inventory_of;
+    use crate::protocol::events::NamedDevice;
     use crate::protocol::history::EndCause;
     use crate::protocol::usage::Interval;
 
@@ -146,17 +147,14 @@ mod tests {
     }
 
     #[test]
-    fn a_queue_full_of_leases_still_takes_a_fault_and_the_end_of_a_recorded_lease() {
+    fn a_queue_full_of_leases_still_takes_a_recovery_and_the_end_of_a_recorded_lease() {
         let mut queue = full_of_leases();
-        let fault = xid_fault(79, Some(Remedy::Reboot));
+        let device = NamedDevice::of(&inventory_of("goya").devices[0]);
 
         assert!(!queue.admit(&began(BACKLOG)));
         assert!(!queue.admit(&ended(BACKLOG)));
         assert!(queue.admit(&ended(0)));
-        assert!(queue.admit(&input(Event::FaultReported {
-            devices: Vec::new(),
-            fault
-        })));
+        assert!(queue.admit(&input(Event::Recovered(device))));
         assert_eq!(queue.lost, 2);
     }
 

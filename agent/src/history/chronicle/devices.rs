@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{DeviceId, Fault, HealthState, Holder, HolderKind, Inventory};
+use devagent_catalog::{Announcement, DeviceId, Fault, Holder, HolderKind, Inventory};
 use serde_json::json;
 
 use crate::base::time::Moment;
 use crate::history::chronicle::hold;
 use crate::history::chronicle::saved::{DeviceNames, Saved};
-use crate::protocol::events::{self, HealthChange};
+use crate::protocol::events::{self, NamedDevice};
 use crate::protocol::history::{Record, RecordKind};
 
 /// A driver may announce one error thousands of times, so it is recorded once in this time.
@@ -48,55 +48,61 @@ impl DeviceEvents {
         }
     }
 
-    /// Returns `None` unless the change is a fault or a recovery from one. A cordon is neither.
-    pub fn record_health(
+    /// A record that also says which card it was.
+    pub fn record_card(
         &self,
         saved: &Saved,
-        device: DeviceId,
-        name: String,
-        was: Option<HealthState>,
-        change: HealthChange,
+        kind: RecordKind,
+        device: NamedDevice,
         now: SystemTime,
-    ) -> Option<Record> {
-        let state = change.state;
-        if is_fault(state) {
-            return Some(Record {
-                reason: change.reason.map(|reason| format!("{state}: {reason}")),
-                ..self.record_one(saved, RecordKind::Fault, device, name, now)
-            });
+    ) -> Record {
+        Record {
+            serial: device.serial,
+            uuid: device.uuid,
+            ..self.record_one(saved, kind, device.id, device.name, now)
         }
-        if state != HealthState::Cordoned && was.is_some_and(is_fault) {
-            return Some(self.record_one(saved, RecordKind::Recovered, device, name, now));
+    }
+
+    pub fn record_fault(
+        &self,
+        saved: &Saved,
+        device: NamedDevice,
+        fault: Fault,
+        now: SystemTime,
+    ) -> Record {
+        Record {
+            reason: Some(events::describe(&fault)),
+            code: Some(fault.code),
+            source: Some(fault.source),
+            remedy: Some(fault.remedy),
+            ..self.record_card(saved, RecordKind::Fault, device, now)
         }
-        None
     }
 
     /// Records an error that a driver has announced, unless the same one has just been recorded.
-    pub fn record_error(
+    pub fn record_notice(
         &mut self,
         saved: &Saved,
         devices: Vec<DeviceId>,
-        fault: Fault,
+        announcement: Announcement,
         now: Moment,
     ) -> Option<Record> {
         self.recent_errors
             .retain(|_, recorded| now.uptime < *recorded + REPEAT_INTERVAL);
         let key = ErrorKey {
             devices: devices.clone(),
-            reason: fault.reason.clone(),
+            reason: announcement.reason.clone(),
         };
         if self.recent_errors.contains_key(&key) {
             return None;
         }
         self.recent_errors.insert(key, now.uptime);
 
-        let kind = match fault.remedy {
-            Some(_) => RecordKind::Fault,
-            None => RecordKind::Notice,
-        };
         Some(Record {
-            reason: Some(fault.reason),
-            ..self.record(saved, kind, devices, now.time)
+            reason: Some(announcement.reason),
+            code: Some(announcement.code),
+            source: Some(announcement.source),
+            ..self.record(saved, RecordKind::Notice, devices, now.time)
         })
     }
 
@@ -204,13 +210,6 @@ pub(super) fn record_trespass(
         reason,
         ..saved.new_record(RecordKind::Trespass, vec![device], holders, now)
     })
-}
-
-fn is_fault(state: HealthState) -> bool {
-    !matches!(
-        state,
-        HealthState::Healthy | HealthState::Unknown | HealthState::Cordoned
-    )
 }
 
 /// The devices that are in `these` and not in `others`.

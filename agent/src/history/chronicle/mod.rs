@@ -70,7 +70,7 @@ impl Chronicle {
     pub fn on_event(&mut self, event: Event, now: Moment) -> Vec<Record> {
         let saved = &mut self.saved;
         let record = match event {
-            Event::LedgerChanged | Event::LedgerCaughtUp => None,
+            Event::LedgerChanged | Event::LedgerCaughtUp | Event::HealthChanged { .. } => None,
             Event::DevicesChanged {
                 inventory,
                 is_settling,
@@ -80,14 +80,15 @@ impl Chronicle {
             Event::LeaseEnded(lease, cause) => {
                 return self.leases.end(saved, lease, cause, now.time);
             }
-            Event::HealthChanged {
-                device,
-                name,
-                was,
-                change,
-            } => self
-                .devices
-                .record_health(saved, device, name, was, change, now.time),
+            Event::FaultBegan { device, fault, .. } => {
+                Some(self.devices.record_fault(saved, device, fault, now.time))
+            }
+            Event::Recovered(device) => {
+                Some(
+                    self.devices
+                        .record_card(saved, RecordKind::Recovered, device, now.time),
+                )
+            }
             Event::OperatorActed {
                 kind,
                 device,
@@ -99,9 +100,12 @@ impl Chronicle {
                 by,
                 ..self.devices.record_one(saved, kind, device, name, now.time)
             }),
-            Event::FaultReported { devices, fault } => {
-                self.devices.record_error(saved, devices, fault, now)
-            }
+            Event::Notice {
+                devices,
+                announcement,
+            } => self
+                .devices
+                .record_notice(saved, devices, announcement, now),
             Event::Degraded {
                 device,
                 name,

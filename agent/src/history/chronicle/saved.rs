@@ -99,6 +99,11 @@ impl Saved {
             cause: None,
             usage: None,
             by: None,
+            code: None,
+            source: None,
+            remedy: None,
+            serial: None,
+            uuid: None,
         }
     }
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use devagent_catalog::{Holder, HolderKind, Inventory, Remedy};
+use devagent_catalog::{Holder, HolderKind, Inventory, Verdict};
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::base::testing::{inventory_of, xid_fault};
+use crate::base::testing::{inventory_of, xid};
 use crate::base::time::Moment;
 use crate::history::chronicle::{Chronicle, Saved};
 use crate::protocol::events::{Event, LeaseFacts};
@@ -202,11 +202,11 @@ fn notes_do_not_swell_a_devices_record() {
         chronicle.on_event(Event::LeaseBegan(lease), Moment::at(1));
     }
 
-    let fault = Event::FaultReported {
+    let notice = Event::Notice {
         devices: lease("", 0).devices,
-        fault: xid_fault(79, Some(Remedy::Reboot)),
+        announcement: xid(31, Verdict::Notice),
     };
-    let record = chronicle.on_event(fault, Moment::at(2)).remove(0);
+    let record = chronicle.on_event(notice, Moment::at(2)).remove(0);
     assert!(!record.holders.is_empty());
     assert!(serde_json::to_vec(&record).unwrap().len() < 17 << 10);
 }
@@ -217,9 +217,9 @@ fn a_notice_names_the_holder_and_is_not_repeated_at_once() {
     let mut chronicle = started();
     chronicle.on_event(published(&inventory), Moment::at(0));
 
-    let event = Event::FaultReported {
+    let event = Event::Notice {
         devices: vec![inventory.devices[1].id.clone()],
-        fault: xid_fault(13, None),
+        announcement: xid(13, Verdict::Notice),
     };
     for (seconds, holders) in [(1, Some(1)), (2, None), (11, Some(1))] {
         let record = chronicle.on_event(event.clone(), Moment::at(seconds)).pop();

@@ -3,15 +3,10 @@
 use std::collections::BTreeMap;
 
 use devagent_catalog::nvidia::{DCGM_SERIES, dcgm_labels, dcgm_value};
-use devagent_catalog::{
-    Device, DeviceId, Holder, HolderKind, Inventory, PciAddress, Sample, Samples,
-};
+use devagent_catalog::{Device, Holder, HolderKind, Inventory, PciAddress, Sample, Samples};
 use itertools::Itertools;
 
 pub type Labels = Vec<(&'static str, String)>;
-
-/// The XID behind the fault of each device that one has broken.
-pub type FaultXids = BTreeMap<DeviceId, u32>;
 
 /// What those series need of each card beyond the inventory.
 #[derive(Clone, Default)]
@@ -35,12 +30,7 @@ struct SampledDevice<'a> {
     label_sets: Vec<Labels>,
 }
 
-pub fn metrics(
-    inventory: &Inventory,
-    samples: &Samples,
-    facts: &CardFacts,
-    fault_xids: &FaultXids,
-) -> Vec<Metric> {
+pub fn metrics(inventory: &Inventory, samples: &Samples, facts: &CardFacts) -> Vec<Metric> {
     let mut devices = Vec::new();
     for device in &inventory.devices {
         let Some(sample) = samples.get(&device.id) else {
@@ -50,7 +40,7 @@ pub fn metrics(
         devices.push(SampledDevice {
             device,
             sample,
-            xid: fault_xids.get(&device.id).or(last_xid).copied(),
+            xid: device.fault_xid().or(last_xid.copied()),
             label_sets: label_sets(inventory, device, facts),
         });
     }

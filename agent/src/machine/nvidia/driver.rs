@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
-use devagent_catalog::{Fault, FaultCode, Inventory, PciAddress, Problem, nvidia, text};
+use devagent_catalog::{Announcement, Inventory, PciAddress, Problem, nvidia, text};
 
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
@@ -189,12 +189,14 @@ impl DriverWatch {
         self.update(report)
     }
 
-    /// Notes the card's last XID, and gives the fault the remedy of the site's own class for it.
-    pub fn classify(&mut self, fault: &mut Fault, config: &Config) {
-        let FaultCode::Xid(xid) = fault.code;
-        self.last_xids.insert(fault.pci, xid);
+    /// Notes the card's last XID, and gives an XID the verdict of the site's own class for it.
+    pub fn classify(&mut self, announcement: &mut Announcement, config: &Config) {
+        let (Some(xid), Some(card)) = (announcement.code.xid(), announcement.subject.card()) else {
+            return;
+        };
+        self.last_xids.insert(card, xid);
         if let Some(class) = config.health.xid.get(&xid) {
-            fault.remedy = class.remedy();
+            announcement.verdict = class.verdict();
         }
     }
 

@@ -78,8 +78,8 @@ fn read_requests(sender: &SyncSender<SampleRequest>) {
 
 fn send_faults_until(deadline: Instant, nvml: &mut NvmlLibrary, print: Print) -> Result<()> {
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-        if let Some(fault) = nvml.next_event(left.max(Duration::from_millis(1))) {
-            send(print, &Message::Fault(fault))?;
+        if let Some(announcement) = nvml.next_event(left.max(Duration::from_millis(1))) {
+            send(print, &Message::Announcement(announcement))?;
         }
     }
     Ok(())

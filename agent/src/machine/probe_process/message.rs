@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use devagent_catalog::nvidia::NvmlReport;
-use devagent_catalog::{Effort, Fault, PciAddress, ProbedSample};
+use devagent_catalog::{Announcement, Effort, PciAddress, ProbedSample};
 use serde::{Deserialize, Serialize};
 
 /// One line of the child's output.
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub enum Message {
     Report(NvmlReport),
-    Fault(Fault),
+    Announcement(Announcement),
     /// A line for the parent's log. The child has none, since a stalled reader must not stop it.
     Warning(String),
     /// The answer to the request with this number.

@@ -6,7 +6,9 @@
 use crate::family::amd::bad_pages;
 use crate::family::rules::unreadable;
 use crate::model::device::Device;
-use crate::model::health::{Counts, Health};
+use crate::model::fault::{Counts, Fault, Remedy};
+use crate::model::fault_code::FaultCode;
+use crate::model::health::Health;
 use crate::model::problem::{Problem, ProblemCode};
 use crate::root::Entry;
 use crate::text;
@@ -161,7 +163,13 @@ impl Findings {
     fn into_health(self) -> Health {
         if !self.faults.is_empty() {
             let reason = format!("RAS: {}", self.faults.join(", "));
-            return Health::counted(reason, "the counters return to 0", self.counts);
+            let (code, remedy) = if self.counts.contains_key(BAD_PAGES) {
+                (FaultCode::BadPages, Remedy::Replace)
+            } else {
+                (FaultCode::Ecc, Remedy::Reset)
+            };
+            let fault = Fault::new(code, remedy, reason, "the counters return to 0");
+            return Health::faulty(fault.counted(self.counts));
         }
         match self.unknown {
             Some(unknown) => unknown,
@@ -235,8 +243,8 @@ mod tests {
             [("umc".to_owned(), 1), (BAD_PAGES.to_owned(), 2)].into()
         );
 
-        assert!(!check_files(card, &[(COUNTER, "ue: 0")]).disproves(&fault));
-        assert!(check_files(card, &[(PAGES, ""), (COUNTER, "ue: 0")]).disproves(&fault));
+        assert!(!check_files(card, &[(COUNTER, "ue: 0")]).disproves(&fault.faults[0]));
+        assert!(check_files(card, &[(PAGES, ""), (COUNTER, "ue: 0")]).disproves(&fault.faults[0]));
     }
 
     #[test]

@@ -12,6 +12,8 @@ use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Sca
 use crate::kernel::pci;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy, Vendor};
+use crate::model::fault::{Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::health::Health;
 use crate::model::mount::Mount;
 use crate::model::sample::Sample;
@@ -221,15 +223,18 @@ fn allows(inherited: &Inherited<'_>, variable: &str, number: Option<u32>) -> boo
 /// Returns `None` for a status that the driver would not write.
 fn parse_status(status: &str) -> Option<Health> {
     let status = status.to_ascii_lowercase();
-    match status.as_str() {
-        "operational" => Some(Health::healthy()),
-        "in reset after device release" => Some(Health::routine("resetting after a job")),
-        "in reset" | "in device creation" | "needs reset" | "disabled" | "malfunction" => {
-            let reason = format!("the driver reports: {status}");
-            Some(Health::unhealthy(reason, "its status is Operational again"))
-        }
-        _ => None,
-    }
+    let (code, remedy) = match status.as_str() {
+        "operational" => return Some(Health::healthy()),
+        "in reset after device release" => return Some(Health::routine("resetting after a job")),
+        "in reset" | "in device creation" => (FaultCode::Resetting, Remedy::Wait),
+        "needs reset" => (FaultCode::DriverStatus, Remedy::Reset),
+        "disabled" | "malfunction" => (FaultCode::DriverStatus, Remedy::Reboot),
+        _ => return None,
+    };
+
+    let reason = format!("the driver reports: {status}");
+    let clears = "its status is Operational again";
+    Some(Health::faulty(Fault::new(code, remedy, reason, clears)))
 }
 
 fn architecture(product: u16) -> Option<&'static str> {

@@ -3,7 +3,9 @@
 use std::io::{self, ErrorKind};
 
 use crate::family::rules::unreadable;
-use crate::model::health::{Counts, Health};
+use crate::model::fault::{Counts, Fault, Remedy};
+use crate::model::fault_code::FaultCode;
+use crate::model::health::Health;
 use crate::root::Entry;
 use crate::text;
 
@@ -19,23 +21,31 @@ const RESET_RUNNING: &str = "0";
 const RESET_SUCCEEDED: &str = "1";
 const RESET_FAILED: &str = "2";
 
+const UNREPAIRABLE_ERRORS: &str = "mem_ecc_uncorrected";
+
 /// Each ECC counter's file, and what a message calls one of its errors.
 const ECC_COUNTERS: [(&str, &str); 3] = [
-    ("mem_ecc_uncorrected", "uncorrected memory error"),
+    (UNREPAIRABLE_ERRORS, "uncorrected memory error"),
     ("mem_ecc_repairable_uncorrected", "repairable memory error"),
     ("sram_ecc_uncorrected", "uncorrected SRAM error"),
 ];
 
 pub(super) fn check(directory: &Entry<'_>) -> Health {
-    // A file that cannot be read makes the health unknown, unless a later file shows a fault.
+    // A file that cannot be read makes the health unknown, unless another file shows a fault.
     let mut unknown = None;
+    let mut faults = Vec::new();
 
     if let Some(components) = read_first(directory, &COMPONENT_FILES) {
         match components.as_deref() {
             Ok("") => {}
             Ok(list) if is_component_list(list) => {
                 let reason = format!("the driver reports unhealthy: {list}");
-                return Health::unhealthy(reason, "the driver reports none");
+                faults.push(Fault::new(
+                    FaultCode::DriverStatus,
+                    Remedy::Reset,
+                    reason,
+                    "the driver reports none",
+                ));
             }
             _ => unknown = Some(unreadable("unhealthy_components", &components)),
         }
@@ -47,7 +57,12 @@ pub(super) fn check(directory: &Entry<'_>) -> Health {
             Ok(RESET_RUNNING) => is_resetting = true,
             Ok(RESET_SUCCEEDED) => {}
             Ok(RESET_FAILED) => {
-                return Health::unhealthy("its last reset failed", "a reset succeeds");
+                faults.push(Fault::new(
+                    FaultCode::ResetFailed,
+                    Remedy::Reboot,
+                    "its last reset failed",
+                    "a reset succeeds",
+                ));
             }
             _ => unknown = Some(unreadable("its reset state", &state)),
         }
@@ -56,9 +71,18 @@ pub(super) fn check(directory: &Entry<'_>) -> Health {
     let ecc = EccCounters::read(directory);
     if !ecc.descriptions.is_empty() {
         let reason = format!("ECC: {}", ecc.descriptions.join(", "));
-        return Health::counted(reason, "the counters return to 0", ecc.counts);
+        let fault = Fault::new(
+            FaultCode::Ecc,
+            ecc_remedy(&ecc.counts),
+            reason,
+            "the counters return to 0",
+        );
+        faults.push(fault.counted(ecc.counts));
     }
 
+    if !faults.is_empty() {
+        return Health::of_faults(faults);
+    }
     if let Some(unknown) = ecc.unknown.or(unknown) {
         return unknown;
     }
@@ -66,6 +90,15 @@ pub(super) fn check(directory: &Entry<'_>) -> Health {
         return Health::routine("resetting");
     }
     Health::healthy_with_zeroes(ecc.zeroes)
+}
+
+/// AWS has the instance replaced after an uncorrected error in memory that it cannot repair.
+fn ecc_remedy(counts: &Counts) -> Remedy {
+    if counts.contains_key(UNREPAIRABLE_ERRORS) {
+        Remedy::Replace
+    } else {
+        Remedy::Reboot
+    }
 }
 
 fn is_component_list(text: &str) -> bool {

@@ -4,7 +4,9 @@ use crate::family::nvidia::card::is_driven;
 use crate::family::nvidia::report::{FabricFault, NvmlGpu, NvmlReport, NvmlStatus, RecoveryAction};
 use crate::family::nvidia::signs::Ecc;
 use crate::model::device::{Device, Numbering};
-use crate::model::health::{Check, Counts, Health};
+use crate::model::fault::{Check, Counts, Fault, FaultSource, Remedy};
+use crate::model::fault_code::FaultCode;
+use crate::model::health::Health;
 use crate::model::problem::Problem;
 use crate::root::Root;
 use crate::text;
@@ -68,89 +70,113 @@ fn health_of(root: &Root, card: &mut Device, evidence: &Evidence<'_>) -> Health 
         return card.advise_on(Health::incomplete(reason, "the two match"), FINISH_UPDATE);
     }
 
-    if let Some(fault) = evidence.gpu.and_then(first_fault) {
-        return fault;
+    let faults = evidence.gpu.map(faults_of).unwrap_or_default();
+    if !faults.is_empty() {
+        return Health::of_faults(faults);
     }
     health_without_fault(root, card, evidence)
 }
 
-/// The faults that an operator can acknowledge come last, so that an acknowledgement hides no
-/// other.
-fn first_fault(gpu: &NvmlGpu) -> Option<Health> {
-    if gpu.lost {
-        return Some(Health::unhealthy(
-            "NVML reports that the GPU is lost",
-            "NVML reaches it again",
-        ));
+/// The faults that an operator can acknowledge come last, so that the summary names the others.
+fn faults_of(gpu: &NvmlGpu) -> Vec<Fault> {
+    if let Some(fault) = reach_fault(gpu) {
+        return vec![fault];
     }
-    if let Some(error) = &gpu.unreachable {
-        let reason = format!("NVML cannot open it: {error}");
-        return Some(Health::unhealthy(reason, "NVML reaches it again"));
-    }
-    if gpu.remap_failed {
-        return Some(memory_fault(
-            "a row remapping has failed",
-            "the GPU is replaced",
-        ));
-    }
-    if gpu.remap_pending {
-        return Some(memory_fault("a row remapping is pending", CLEARS_ON_RESET));
-    }
-    if let Some(fault) = repair_fault(&gpu.ecc) {
-        return Some(fault);
-    }
-    if let Some(fault) = gpu.recovery_action.and_then(recovery_fault) {
-        return Some(fault);
-    }
-    if let Some(fault) = &gpu.fabric_fault {
-        return Some(fabric_fault(fault));
-    }
-    if gpu.prohibited {
-        return Some(Health::unhealthy(
-            "its compute mode is Prohibited",
-            "`nvidia-smi -c` sets another mode",
-        ));
-    }
-    if gpu.retirement_pending {
-        return Some(memory_fault(
-            "a page retirement after an ECC error is pending",
-            CLEARS_ON_RESET,
-        ));
-    }
-    latched_fault(gpu)
+
+    let faults = [
+        remap_fault(gpu),
+        repair_fault(&gpu.ecc),
+        gpu.recovery_action.and_then(recovery_fault),
+        gpu.fabric_fault.as_ref().map(fabric_fault),
+        gpu.prohibited.then(compute_mode_fault),
+        gpu.retirement_pending.then(retirement_fault),
+        latched_fault(gpu),
+    ];
+    faults.into_iter().flatten().collect()
 }
 
-fn memory_fault(reason: &str, clears: &str) -> Health {
-    Health::unhealthy(reason, clears).found_by(Check::Memory)
+fn nvml_fault(code: FaultCode, remedy: Remedy, reason: impl Into<String>, clears: &str) -> Fault {
+    Fault::new(code, remedy, reason, clears).with_source(FaultSource::Nvml)
 }
 
-/// The fault for memory or a processor that the card cannot repair, or repairs at its next reset.
-fn repair_fault(ecc: &Ecc) -> Option<Health> {
-    let (reason, clears) = if ecc.is_unrepairable {
-        (
-            "it has memory that cannot be repaired",
-            "the GPU is replaced",
-        )
-    } else if ecc.channel_repair_pending {
-        ("the repair of a memory channel is pending", CLEARS_ON_RESET)
-    } else if ecc.tpc_repair_pending {
-        ("the repair of a TPC is pending", CLEARS_ON_RESET)
+/// A fault that a reset mends.
+fn reset_fault(code: FaultCode, reason: impl Into<String>) -> Fault {
+    nvml_fault(code, Remedy::Reset, reason, CLEARS_ON_RESET)
+}
+
+/// A fault that nothing mends.
+fn final_fault(code: FaultCode, reason: &str) -> Fault {
+    nvml_fault(code, Remedy::Replace, reason, "the GPU is replaced")
+}
+
+fn reach_fault(gpu: &NvmlGpu) -> Option<Fault> {
+    let reason = if gpu.lost {
+        "NVML reports that the GPU is lost".to_owned()
+    } else {
+        format!("NVML cannot open it: {}", gpu.unreachable.as_ref()?)
+    };
+    Some(nvml_fault(
+        FaultCode::Lost,
+        Remedy::Reboot,
+        reason,
+        "NVML reaches it again",
+    ))
+}
+
+fn remap_fault(gpu: &NvmlGpu) -> Option<Fault> {
+    let fault = if gpu.remap_failed {
+        final_fault(FaultCode::RemapFailed, "a row remapping has failed")
+    } else if gpu.remap_pending {
+        reset_fault(FaultCode::RemapPending, "a row remapping is pending")
     } else {
         return None;
     };
-    Some(Health::unhealthy(reason, clears))
+    Some(fault.found_by(Check::Memory))
+}
+
+fn retirement_fault() -> Fault {
+    let reason = "a page retirement after an ECC error is pending";
+    reset_fault(FaultCode::RetirementPending, reason).found_by(Check::Memory)
+}
+
+fn compute_mode_fault() -> Fault {
+    nvml_fault(
+        FaultCode::ComputeMode,
+        Remedy::Inspect,
+        "its compute mode is Prohibited",
+        "`nvidia-smi -c` sets another mode",
+    )
+}
+
+/// The fault for memory or a processor that the card cannot repair, or repairs at its next reset.
+fn repair_fault(ecc: &Ecc) -> Option<Fault> {
+    if ecc.is_unrepairable {
+        let reason = "it has memory that cannot be repaired";
+        return Some(final_fault(FaultCode::Unrepairable, reason));
+    }
+
+    let reason = if ecc.channel_repair_pending {
+        "the repair of a memory channel is pending"
+    } else if ecc.tpc_repair_pending {
+        "the repair of a TPC is pending"
+    } else {
+        return None;
+    };
+    Some(reset_fault(FaultCode::RepairPending, reason))
 }
 
 /// The fault for a recovery action that stops every job.
-fn recovery_fault(action: RecoveryAction) -> Option<Health> {
+fn recovery_fault(action: RecoveryAction) -> Option<Fault> {
     match action {
-        RecoveryAction::Reboot => Some(Health::unhealthy(
+        RecoveryAction::Reboot => Some(nvml_fault(
+            FaultCode::RecoveryAction,
+            Remedy::Reboot,
             "the driver's recovery action is a reboot",
             "the node reboots",
         )),
-        RecoveryAction::Reset | RecoveryAction::DrainAndReset => Some(Health::unhealthy(
+        RecoveryAction::Reset | RecoveryAction::DrainAndReset => Some(reset_fault(
+            FaultCode::RecoveryAction,
             "the driver's recovery action is a reset",
-            CLEARS_ON_RESET,
         )),
         RecoveryAction::DrainPeerTraffic | RecoveryAction::RecoverImexDomain => None,
     }
@@ -171,13 +197,19 @@ fn recovery_note(gpu: &NvmlGpu) -> Option<Problem> {
     }
 }
 
-fn fabric_fault(fault: &FabricFault) -> Health {
+fn fabric_fault(fault: &FabricFault) -> Fault {
     let reason = match fault {
         FabricFault::Unfinished => "its NVLink fabric registration has not finished".to_owned(),
         FabricFault::Failed(error) => format!("its NVLink fabric registration has failed: {error}"),
         FabricFault::Unhealthy => "its NVLink fabric is unhealthy".to_owned(),
     };
-    Health::unhealthy(
+    let remedy = match fault {
+        FabricFault::Unfinished => Remedy::Wait,
+        FabricFault::Failed(_) | FabricFault::Unhealthy => Remedy::Inspect,
+    };
+    nvml_fault(
+        FaultCode::Fabric,
+        remedy,
         reason,
         "Fabric Manager has registered it with a healthy fabric",
     )
@@ -185,7 +217,7 @@ fn fabric_fault(fault: &FabricFault) -> Health {
 
 /// ECC errors and lost links make one fault, so that a new error of either kind latches again after
 /// the other kind was acknowledged.
-fn latched_fault(gpu: &NvmlGpu) -> Option<Health> {
+fn latched_fault(gpu: &NvmlGpu) -> Option<Fault> {
     let count = gpu.uncorrected_errors.max(gpu.ecc.sram_errors);
     let errors = usize::try_from(count).unwrap_or(usize::MAX);
     let links_lost = gpu.links_lost.unwrap_or(0);
@@ -210,15 +242,23 @@ fn latched_fault(gpu: &NvmlGpu) -> Option<Health> {
         ("links_lost".to_owned(), links_lost as u64),
     ]);
 
-    let health = if links_lost == 0 {
-        Health::counted(memory_reason, CLEARS_ON_RESET, counts).found_by(check)
+    let fault = if links_lost == 0 {
+        reset_fault(FaultCode::Ecc, memory_reason).found_by(check)
     } else if errors == 0 {
-        Health::counted(links_reason, "they are up again", counts).found_by(Check::Links)
+        nvml_fault(
+            FaultCode::PeerLinks,
+            Remedy::Reset,
+            links_reason,
+            "they are up again",
+        )
+        .found_by(Check::Links)
     } else {
-        let reason = format!("{memory_reason}, and {links_reason}");
-        Health::counted(reason, CLEARS_ON_RESET, counts)
+        reset_fault(
+            FaultCode::Ecc,
+            format!("{memory_reason}, and {links_reason}"),
+        )
     };
-    Some(health)
+    Some(fault.counted(counts))
 }
 
 /// The health of a card whose last answer shows no fault. That means only as much as NVML has
@@ -233,17 +273,21 @@ fn health_without_fault(root: &Root, card: &mut Device, evidence: &Evidence<'_>)
             Some(gpu) if gpu.denied => note_denial(card),
             Some(gpu) => health_as_far_as_checked(gpu),
             None if is_denied(root, card, report) => note_denial(card),
-            None => Health::unhealthy(
+            None => Health::faulty(nvml_fault(
+                FaultCode::Lost,
+                Remedy::Inspect,
                 "the driver has it, but NVML does not count it",
                 "NVML reaches it",
-            ),
+            )),
         },
         NvmlStatus::Pending | NvmlStatus::Off => Health::unchecked(),
         NvmlStatus::Mismatch => {
-            let health = Health::unhealthy(
+            let health = Health::faulty(nvml_fault(
+                FaultCode::DriverMismatch,
+                Remedy::Reboot,
                 "NVML's version does not match the loaded driver",
                 "the two match",
-            );
+            ));
             card.advise_on(health, FINISH_UPDATE)
         }
         NvmlStatus::Failed(error) => {

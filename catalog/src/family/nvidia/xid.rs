@@ -3,8 +3,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::announcement::{Announcement, Subject, Verdict};
 use crate::model::device::Numbering;
-use crate::model::fault::{Fault, FaultCode, Remedy};
+use crate::model::fault::{FaultSource, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::pci::PciAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,29 +26,32 @@ struct Classification {
     meaning: Option<&'static str>,
 }
 
-/// The fault that an XID stands for. `gpu_instance` is set where only one MIG instance is affected.
-pub(super) fn fault(xid: u32, pci: PciAddress, gpu_instance: Option<u32>) -> Fault {
+/// What an XID stands for. `gpu_instance` is set where only one MIG instance is affected.
+pub(super) fn announcement(xid: u32, pci: PciAddress, gpu_instance: Option<u32>) -> Announcement {
     let Classification { class, meaning } = classify(xid);
     let reason = match meaning {
         Some(meaning) => format!("XID {xid}: {meaning}"),
         None => format!("XID {xid}"),
     };
 
-    Fault {
+    Announcement {
+        subject: match gpu_instance {
+            Some(instance) => Subject::Partition(pci, Numbering::GpuInstance, instance),
+            None => Subject::Card(pci),
+        },
         code: FaultCode::Xid(xid),
-        pci,
-        partition: gpu_instance.map(|instance| (Numbering::GpuInstance, instance)),
+        source: FaultSource::Nvml,
         reason,
-        remedy: class.remedy(),
+        verdict: class.verdict(),
     }
 }
 
 impl XidClass {
-    pub fn remedy(self) -> Option<Remedy> {
+    pub fn verdict(self) -> Verdict {
         match self {
-            Self::Ignore => None,
-            Self::Transient => Some(Remedy::Wait),
-            Self::Latched => Some(Remedy::Reboot),
+            Self::Ignore => Verdict::Notice,
+            Self::Transient => Verdict::Fault(Remedy::Wait),
+            Self::Latched => Verdict::Fault(Remedy::Reboot),
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::family::rules::{Rules, Sampling, Scan, unreadable};
 use crate::kernel::pci;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Tenancy, Vendor};
+use crate::model::fault::{Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, LostLink, Nic, NicForm, Port};
 use crate::model::pci::PciId;
@@ -87,12 +89,19 @@ impl Rules for Slingshot {
         };
 
         let health = if port.active == Some(false) {
-            Health::unhealthy(format!("{name} is down"), "its link is up again")
+            Health::faulty(Fault::new(
+                FaultCode::LinkDown,
+                Remedy::Inspect,
+                format!("{name} is down"),
+                "its link is up again",
+            ))
         } else if is_without_fabric_address(&netdev) {
-            Health::unhealthy(
+            Health::faulty(Fault::new(
+                FaultCode::FabricAddress,
+                Remedy::Inspect,
                 format!("{name} has no fabric address"),
                 "its algorithmic MAC address is set",
-            )
+            ))
         } else {
             Health::healthy()
         };

@@ -2,6 +2,8 @@
 
 use crate::family::rules::unreadable;
 use crate::model::device::Device;
+use crate::model::fault::{Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, Nic, Port};
 use crate::root::Entry;
@@ -84,7 +86,12 @@ pub(super) fn check(nic_directory: &Entry<'_>, nic: &mut Nic) -> Health {
     if reasons_down.is_empty() {
         return Health::unknown("it lists no ports");
     }
-    Health::unhealthy(reasons_down.join("; "), "a port is ACTIVE again")
+    Health::faulty(Fault::new(
+        FaultCode::LinkDown,
+        Remedy::Inspect,
+        reasons_down.join("; "),
+        "a port is ACTIVE again",
+    ))
 }
 
 /// Each read is a firmware query, so the rate is read only when the link has changed.

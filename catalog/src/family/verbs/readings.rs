@@ -8,7 +8,7 @@ use crate::family::rules::complete_sum;
 use crate::family::verbs::ports;
 use crate::kernel::counters;
 use crate::model::device::Device;
-use crate::model::health::Counts;
+use crate::model::fault::Counts;
 use crate::model::nic::{Fabric, Nic};
 use crate::model::sample::Sample;
 use crate::root::Entry;

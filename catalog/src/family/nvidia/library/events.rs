@@ -10,7 +10,7 @@ use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
 
 use crate::family::nvidia::library::call::OpenGpu;
 use crate::family::nvidia::xid;
-use crate::model::fault::Fault;
+use crate::model::announcement::Announcement;
 use crate::model::pci::PciAddress;
 
 /// The instance id of an event that concerns the whole GPU.
@@ -81,14 +81,14 @@ impl Events {
 
     /// Waits up to `timeout` for an error of a watched GPU. Where NVML cannot wait, this sleeps
     /// instead, so that the caller's loop does not spin.
-    pub fn next(&mut self, timeout: Duration) -> Option<Fault> {
+    pub fn next(&mut self, timeout: Duration) -> Option<Announcement> {
         let Some(set) = &self.set else {
             std::thread::sleep(timeout);
             return None;
         };
 
         match wait(self.nvml, set, timeout) {
-            Ok(event) => self.fault_of(&event),
+            Ok(event) => self.announcement_of(&event),
             Err(NvmlError::Timeout) => None,
             Err(error) => {
                 let warning = format!("XIDs may be missed: cannot wait for NVML's events: {error}");
@@ -99,7 +99,7 @@ impl Events {
         }
     }
 
-    fn fault_of(&self, event: &nvmlEventData_t) -> Option<Fault> {
+    fn announcement_of(&self, event: &nvmlEventData_t) -> Option<Announcement> {
         let gpu = self.watched.iter().find(|gpu| gpu.handle == event.device)?;
 
         match EventTypes::from_bits_truncate(event.eventType) {
@@ -109,9 +109,11 @@ impl Events {
                     NO_INSTANCE => None,
                     id => Some(id),
                 };
-                Some(xid::fault(xid, gpu.pci, gpu_instance))
+                Some(xid::announcement(xid, gpu.pci, gpu_instance))
             }
-            EventTypes::DOUBLE_BIT_ECC_ERROR => Some(xid::fault(XID_DOUBLE_BIT_ECC, gpu.pci, None)),
+            EventTypes::DOUBLE_BIT_ECC_ERROR => {
+                Some(xid::announcement(XID_DOUBLE_BIT_ECC, gpu.pci, None))
+            }
             _ => None,
         }
     }

@@ -29,7 +29,7 @@ use self::links::LinkCache;
 use self::load::LoadWatch;
 use self::sampler::NvmlSampler;
 use crate::family::nvidia::report::{NvmlGpu, NvmlReport, NvmlStatus, Query};
-use crate::model::fault::Fault;
+use crate::model::announcement::Announcement;
 use crate::model::pci::PciAddress;
 
 /// The compute capabilities of the GPUs that are part of a CPU: those of the Jetsons, and GB10's.
@@ -164,7 +164,7 @@ impl NvmlLibrary {
     }
 
     /// Waits up to `timeout` for an error of a watched GPU.
-    pub fn next_event(&mut self, timeout: Duration) -> Option<Fault> {
+    pub fn next_event(&mut self, timeout: Duration) -> Option<Announcement> {
         self.events.next(timeout)
     }
 

@@ -1,28 +1,33 @@
 //! The tracker's rules, with a made-up clock.
 
-use std::time::Duration;
+mod faults;
 
 use devagent_catalog::{
-    Device, Fabric, Fault, FaultCode, Health, HealthState, Inventory, LostLink, Remedy,
+    Counts, Device, Fabric, Fault, FaultCode, Health, HealthState, Holder, HolderKind, Inventory,
+    LostLink, Remedy, Verdict,
 };
 use itertools::Itertools;
 use proptest::prelude::*;
 use serde_json::json;
 
 use crate::base::failure::{Code, Result};
-use crate::base::testing::{inventory_of, seeded};
+use crate::base::testing::{inventory_of, seeded, xid};
 use crate::base::time::Moment;
+use crate::config::keys::HealthConfig;
+use crate::health::round::Round;
 use crate::health::saved::SavedHealth;
-use crate::health::tracker::{OperatorAction, Round, Tracker};
-use crate::protocol::events::{Event, HealthChange};
-
-const RECOVERY: Duration = Duration::from_secs(10);
+use crate::health::tracker::{OperatorAction, Tracker};
+use crate::protocol::events::Event;
+use crate::protocol::history::Actor;
 
 struct Bench {
     tracker: Tracker,
     /// What a scan would find.
     scan: Inventory,
     published: Inventory,
+    config: HealthConfig,
+    /// Who uses every device.
+    holders: Vec<Holder>,
 }
 
 fn broken() -> Health {
@@ -34,9 +39,8 @@ fn blind() -> Health {
 }
 
 fn errors(reason: &str, count: u64) -> Health {
-    let mut health = Health::latched(reason, "they are 0");
-    health.counts.insert("ecc".to_owned(), count);
-    health
+    let fault = Fault::new(FaultCode::Ecc, Remedy::Reset, reason, "they are 0");
+    Health::faulty(fault.counted(Counts::from([("ecc".to_owned(), count)])))
 }
 
 impl Bench {
@@ -46,6 +50,8 @@ impl Bench {
             tracker: Tracker::new(SavedHealth::default(), "boot".to_owned()),
             published: scan.clone(),
             scan,
+            config: HealthConfig::default(),
+            holders: Vec::new(),
         }
     }
 
@@ -53,8 +59,9 @@ impl Bench {
         self.published = self.scan.clone();
         let round = Round {
             now: Moment::at(seconds),
-            recovery: RECOVERY,
+            config: &self.config,
             is_settling: false,
+            holders_of: &|_| self.holders.clone(),
         };
         self.tracker.observe(&mut self.published, round)
     }
@@ -68,9 +75,20 @@ impl Bench {
 
     fn apply(&mut self, action: OperatorAction, index: usize) -> Result<()> {
         let device = &self.published.devices[index];
-        let reading = self.scan.device(&device.id).map(Device::health);
-        self.tracker
-            .apply(action, device, &self.published, reading, Moment::at(0))
+        let reading = self.scan.device(&device.id).map(Device::reading);
+        let root = Actor {
+            uid: 0,
+            user: Some("root".to_owned()),
+            login: None,
+        };
+        self.tracker.apply(
+            action,
+            &root,
+            device,
+            &self.published,
+            reading.as_ref(),
+            Moment::at(0),
+        )
     }
 
     /// Starts anew from the saved state, after `edit` has changed that state's JSON.
@@ -109,22 +127,16 @@ fn each_change_is_one_event() {
     let mut bench = Bench::new("goya");
     assert_eq!(bench.observe(0), []);
 
-    let device = bench.scan.devices.remove(0).id;
-    let reason = Some("it was here, and is gone".to_owned());
-    let change = HealthChange {
-        time: Moment::at(5).time,
-        state: HealthState::Missing,
-        reason,
+    bench.scan.devices.remove(0);
+    let events = bench.observe(5);
+    let [Event::FaultBegan { device, fault, .. }] = events.as_slice() else {
+        panic!("{events:?}");
     };
     assert_eq!(
-        bench.observe(5),
-        [Event::HealthChanged {
-            device,
-            name: "hl0".to_owned(),
-            was: None,
-            change
-        }]
+        (device.name.as_str(), &fault.code),
+        ("hl0", &FaultCode::Missing)
     );
+    assert_eq!(fault.since, Some(Moment::at(5).time));
     assert_eq!(bench.observe(9), []);
     assert_eq!(
         bench.published.devices[0].health().since,
@@ -146,7 +158,12 @@ fn an_acknowledgement_follows_the_counters_and_not_the_words() {
     );
 
     // As the first release saved it.
-    bench.restart("boot", |text| text.replace("acknowledged_counts", "other"));
+    bench.restart("boot", |text| {
+        text.replace(
+            r#""acknowledged_counts""#,
+            r#""acknowledged_reason":"3 errors","other""#,
+        )
+    });
     assert_eq!(
         bench.read(2, errors("three faults", 3)),
         HealthState::Healthy
@@ -166,21 +183,17 @@ fn a_fault_that_still_stands_cannot_be_forgotten() {
 
 #[test]
 fn a_reboot_ends_latched_faults_and_keeps_cordons() {
-    let mut bench = Bench::new("goya");
-    let fault = Fault {
-        code: FaultCode::Xid(62),
-        pci: bench.scan.devices[0].pci.unwrap(),
-        partition: None,
-        reason: "halted".to_owned(),
-        remedy: Some(Remedy::Reboot),
-    };
-    bench.tracker.note_fault(&fault, &bench.scan, Moment::at(0));
+    let mut bench = Bench::new("h100");
+    bench
+        .tracker
+        .announce(xid(62, Verdict::Fault(Remedy::Reset)));
+    bench.observe(0);
     bench.apply(OperatorAction::Cordon(None), 1).unwrap();
 
     bench.restart("boot", |text| text);
-    assert_eq!(bench.unusable(), "hl0 hl1");
+    assert_eq!(bench.unusable(), "gpu0 gpu1");
     bench.restart("next", |text| text);
-    assert_eq!(bench.unusable(), "hl1");
+    assert_eq!(bench.unusable(), "gpu1");
 }
 
 #[test]

@@ -39,6 +39,7 @@ pub use model::grade::Grade;
 pub use model::health::{Health, HealthState};
 pub use model::held::Held;
 pub use model::holder::{DeviceOccupancy, Holder, HolderKind};
+pub use model::identity::CardIdentity;
 pub use model::inventory::{Inventory, Node, UnmetExpectation};
 pub use model::mount::{Extras, Mount};
 pub use model::nic::{Fabric, LostLink, Nic, NicForm, Port};

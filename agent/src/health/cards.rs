@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, DeviceId, HealthState};
+use devagent_catalog::{CardIdentity, Device, DeviceId, HealthState};
 use serde::{Deserialize, Serialize};
 
 use crate::health::card::reading_of_card;
@@ -22,20 +22,11 @@ pub(super) struct Cards {
 #[serde(default)]
 pub(super) struct Card {
     #[serde(flatten)]
-    pub identity: Identity,
+    pub identity: CardIdentity,
     /// Whether the card has told its identity in this boot.
     pub is_of_this_boot: bool,
     #[serde(flatten)]
     pub past: Past,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Identity {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub serial: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub uuid: Option<String>,
 }
 
 /// A slot that has another card than before.
@@ -45,52 +36,10 @@ pub(super) struct Swap {
     pub was_live: bool,
 }
 
-impl Identity {
-    /// What a card says of itself. A failing card may say anything, and a partition's UUID is not
-    /// its card's.
-    fn of(devices: &[&Device]) -> Self {
-        let state = reading_of_card(devices).state;
-        let (Some(device), false) = (
-            devices.first(),
-            matches!(state, HealthState::Unhealthy | HealthState::Missing),
-        ) else {
-            return Self::default();
-        };
-
-        Self {
-            serial: device.serial.clone(),
-            uuid: match device.partition {
-                Some(_) => None,
-                None => device.uuid.clone(),
-            },
-        }
-    }
-
-    /// `None` if the two have nothing by which to compare them. The GPUs of one board may share a
-    /// serial.
-    fn is_same(&self, other: &Self) -> Option<bool> {
-        let mut is_same = None;
-        for pair in [(&self.serial, &other.serial), (&self.uuid, &other.uuid)] {
-            match pair {
-                (Some(own), Some(others)) if own != others => return Some(false),
-                (Some(_), Some(_)) => is_same = Some(true),
-                _ => {}
-            }
-        }
-        is_same
-    }
-}
-
 impl Card {
-    fn learn(&mut self, identity: Identity) {
-        if identity == Identity::default() {
-            return;
-        }
-        self.is_of_this_boot = true;
-        self.identity = Identity {
-            serial: identity.serial.or(self.identity.serial.take()),
-            uuid: identity.uuid.or(self.identity.uuid.take()),
-        };
+    fn learn(&mut self, identity: CardIdentity) {
+        self.is_of_this_boot |= identity.is_known();
+        self.identity = identity.or(std::mem::take(&mut self.identity));
     }
 }
 
@@ -110,7 +59,7 @@ impl Cards {
         let mut swaps = Vec::new();
         for (slot, devices) in listed {
             if let Some(card) = self.in_slots.get(slot)
-                && card.identity.is_same(&Identity::of(devices)) == Some(false)
+                && card.identity.is_same(&identity_of(devices)) == Some(false)
             {
                 swaps.push(Swap {
                     slot: slot.clone(),
@@ -123,7 +72,7 @@ impl Cards {
 
     pub fn take_out(&mut self, slot: &DeviceId) {
         if let Some(card) = self.in_slots.remove(slot)
-            && card.identity != Identity::default()
+            && card.identity.is_known()
         {
             self.removed.push(card);
         }
@@ -132,7 +81,7 @@ impl Cards {
     /// Records what the listed cards say of themselves, and gives one that has moved its past.
     pub fn follow(&mut self, listed: &BTreeMap<DeviceId, Vec<&Device>>) {
         for (slot, devices) in listed {
-            let identity = Identity::of(devices);
+            let identity = identity_of(devices);
             let is_known = self
                 .in_slots
                 .get(slot)
@@ -150,7 +99,7 @@ impl Cards {
     /// Takes a card from among the removed ones, or from a slot that is now empty.
     fn take_from_elsewhere(
         &mut self,
-        identity: &Identity,
+        identity: &CardIdentity,
         listed: &BTreeMap<DeviceId, Vec<&Device>>,
     ) -> Option<Card> {
         let is_wanted = |card: &Card| card.identity.is_same(identity) == Some(true);
@@ -182,6 +131,15 @@ impl Cards {
     pub fn pasts_mut(&mut self) -> impl Iterator<Item = &mut Past> {
         let cards = self.in_slots.values_mut().chain(&mut self.removed);
         cards.map(|card| &mut card.past)
+    }
+}
+
+/// What a card says of itself. A failing card may say anything.
+fn identity_of(devices: &[&Device]) -> CardIdentity {
+    let state = reading_of_card(devices).state;
+    match devices.first() {
+        Some(device) if !matches!(state, HealthState::Unhealthy | HealthState::Missing) => device.card_identity(),
+        _ => CardIdentity::default(),
     }
 }
 

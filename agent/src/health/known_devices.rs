@@ -115,10 +115,8 @@ impl KnownDevices {
 
 fn is_same_device(earlier: &Device, device: &Device) -> bool {
     if earlier.id == device.id {
-        // The slot may have been given another card. A partition's UUID has several forms.
-        let has_other_uuid =
-            earlier.uuid.is_some() && device.uuid.is_some() && earlier.uuid != device.uuid;
-        return !has_other_uuid || device.partition.is_some();
+        // The slot may have been given another card.
+return earlier.card_identity().is_same(&device.card_identity()) != Some(false);
     }
     // An id comes from the serial only while that can be read.
     let has_lost_or_found_serial = earlier.serial.is_some() != device.serial.is_some();

@@ -130,6 +130,9 @@ pub struct Device {
     pub sysfs: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
+    /// The UUID that NVIDIA's kernel driver gives the card, which its partitions share.
+    #[serde(skip)]
+    pub(crate) procfs_uuid: Option<String>,
     /// The card's serial number, which its partitions share.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serial: Option<String>,
@@ -268,6 +271,7 @@ impl Device {
             driver_version: None,
             sysfs: None,
             uuid: None,
+            procfs_uuid: None,
             serial: None,
             module_id: None,
             units: None,

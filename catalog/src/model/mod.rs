@@ -18,6 +18,7 @@ pub(crate) mod grade;
 pub(crate) mod health;
 pub(crate) mod held;
 pub(crate) mod holder;
+pub(crate) mod identity;
 pub(crate) mod inventory;
 mod label_facts;
 pub(crate) mod mount;

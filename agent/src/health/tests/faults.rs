@@ -166,11 +166,16 @@ fn repeats_can_be_turned_off() {
 #[test]
 fn a_past_goes_with_the_card_and_not_with_the_slot() {
     let mut bench = repeat_offender();
-    let bad = bench.scan.devices[0].uuid.replace("GPU-new".to_owned());
+    let bad = bench.scan.devices[0].clone();
+    bench.scan.devices[0].uuid = Some("GPU-new".to_owned());
     assert_eq!(bench.unusable(), "");
 
     bench.restart("later", |text| text);
-    bench.scan.devices[5].uuid = bad;
+    let slot = &bench.scan.devices[5];
+    let (id, pci) = (slot.id.clone(), slot.pci);
+    bench.scan.devices[5] = bad;
+    bench.scan.devices[5].id = id;
+    bench.scan.devices[5].pci = pci;
     assert_eq!(bench.unusable(), "gpu5");
 }
 

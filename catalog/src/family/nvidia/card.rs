@@ -134,6 +134,7 @@ fn merge_information(card: &mut Device, information: &str) {
     card.uuid = known_field(information, "GPU UUID")
         .filter(|uuid| is_uuid(uuid))
         .map(str::to_owned);
+    card.procfs_uuid.clone_from(&card.uuid);
 
     if let Some(minor) = known_field(information, "Device Minor")
         && let Ok(minor) = minor.parse()

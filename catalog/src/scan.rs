@@ -1,6 +1,8 @@
 //! Turns a root into an inventory, and polls its devices afterwards. What is particular to a driver
 //! is in [`crate::family`].
 
+pub(crate) mod recorded_faults;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use itertools::Itertools;
@@ -93,6 +95,7 @@ pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
     root.guarded(move |root| {
         let mut inventory = inventory.clone();
         check_health(root, &mut inventory.devices);
+        recorded_faults::restore(&mut inventory.devices);
         degradation::judge(&mut inventory.devices);
 
         if inventory
@@ -203,6 +206,12 @@ impl Findings {
         for device in &mut devices {
             read_model_and_vitals(&scan, device);
         }
+        let families = part
+            .families()
+            .iter()
+            .map(|rules| rules.spec().family)
+            .collect_vec();
+        recorded_faults::replay(&scan.recording, &families, &mut devices);
 
         Self {
             driver_files: driver_files(root, &devices),

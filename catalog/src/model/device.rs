@@ -176,6 +176,9 @@ pub struct Device {
     /// `warnings`.
     #[serde(skip)]
     pub(crate) driver_warnings: Vec<Problem>,
+    /// The faults that a snapshot has recorded. Each poll adds them to what the files show.
+    #[serde(skip)]
+    pub(crate) recorded_faults: Vec<Fault>,
     usable: bool,
     health: Health,
     /// Those whose remedy takes the most come first. A cordon hides none.
@@ -290,6 +293,7 @@ impl Device {
             driver_warnings: Vec::new(),
             processes: Vec::new(),
             groups: Vec::new(),
+            recorded_faults: Vec::new(),
             usable: true,
             health: Health::healthy(),
             faults: Vec::new(),

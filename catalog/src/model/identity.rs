@@ -73,7 +73,8 @@ mod tests {
     #[test]
     fn partitions_have_their_cards_identity_and_no_other_cards() {
         let inventory = scan(&demo::tree("a100-mig").unwrap().into(), None);
-        let [whole, first, second] = [0, 3, 4].map(|index| inventory.devices[index].card_identity());
+        let [whole, first, second] =
+            [0, 3, 4].map(|index| inventory.devices[index].card_identity());
 
         assert_eq!(first.is_same(&second), Some(true));
         assert_eq!(first.is_same(&whole), Some(false));

@@ -11,11 +11,12 @@ use crate::model::inventory::Inventory;
 use crate::root::Root;
 use crate::root::shape::PROBES_FILE;
 use crate::root::tree::{Item, Tree};
-use crate::scan::scan_with_answers;
+use crate::scan::{recorded_faults, scan_with_answers};
 
-/// Scans the machine and keeps all that was read, with the answers of libraries and ioctls. `also`
-/// names further host paths whose presence matters to the caller.
-pub fn capture(root: &Root, report: Option<&NvmlReport>, also: &[&str]) -> Tree {
+/// Scans the machine and keeps all that was read, with the answers of libraries and ioctls. `known`
+/// has the faults that no scan shows. `also` names further host paths whose presence matters to the
+/// caller.
+pub fn capture(root: &Root, report: Option<&NvmlReport>, known: &Inventory, also: &[&str]) -> Tree {
     let ((inventory, mut answers), mut tree) = root.with_read_log(|root| {
         // These reads are made only so that the log has them.
         for path in also {
@@ -28,6 +29,7 @@ pub fn capture(root: &Root, report: Option<&NvmlReport>, also: &[&str]) -> Tree 
 
     shorten_pci_database(&mut tree, root, &inventory);
     answers.extend(nvml_answers(report));
+    recorded_faults::record(&mut answers, known);
     tree.insert(PROBES_FILE, Item::File(answers.into_json()));
     tree
 }

@@ -9,6 +9,7 @@ use crate::base::failure::{Result, cannot};
 use crate::base::files::{self, Durability};
 use crate::cli::values::open_machine;
 use crate::cli::{terminal, words};
+use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::config::gres_conf;
 use crate::machine::scanner::{Purpose, scan_once};
@@ -28,8 +29,10 @@ impl Snapshot {
         let config = global.config_file().load()?;
         let (inventory, probe_report) = scan_once(&machine, &config, Purpose::Inspect)?;
 
+        let (_, known) = Backend::for_reading(global, Purpose::List, drop)?;
+
         let gres_paths = [&gres_conf::USUAL_PATHS[..], &gres_conf::RARE_PATHS].concat();
-        let mut tree = snapshot::capture(&machine.root, probe_report.as_ref(), &gres_paths);
+        let mut tree = snapshot::capture(&machine.root, probe_report.as_ref(), &known, &gres_paths);
         if self.anonymise {
             anonymise(&mut tree, &inventory);
         }

@@ -15,6 +15,7 @@ mod discovery;
 mod exports;
 mod fairness;
 mod families;
+mod faults;
 mod fleet;
 mod flux;
 mod formats;

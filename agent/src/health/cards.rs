@@ -138,7 +138,9 @@ impl Cards {
 fn identity_of(devices: &[&Device]) -> CardIdentity {
     let state = reading_of_card(devices).state;
     match devices.first() {
-        Some(device) if !matches!(state, HealthState::Unhealthy | HealthState::Missing) => device.card_identity(),
+        Some(device) if !matches!(state, HealthState::Unhealthy | HealthState::Missing) => {
+            device.card_identity()
+        }
         _ => CardIdentity::default(),
     }
 }

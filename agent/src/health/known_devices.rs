@@ -116,7 +116,7 @@ impl KnownDevices {
 fn is_same_device(earlier: &Device, device: &Device) -> bool {
     if earlier.id == device.id {
         // The slot may have been given another card.
-return earlier.card_identity().is_same(&device.card_identity()) != Some(false);
+        return earlier.card_identity().is_same(&device.card_identity()) != Some(false);
     }
     // An id comes from the serial only while that can be read.
     let has_lost_or_found_serial = earlier.serial.is_some() != device.serial.is_some();

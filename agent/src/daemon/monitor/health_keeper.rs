@@ -1,9 +1,10 @@
 //! Joins the health tracker to the clock, its files and the agent's events.
 
 use std::cell::LazyCell;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use devagent_catalog::{Announcement, Device, DeviceId, Inventory};
+use devagent_catalog::{Announcement, Device, DeviceId, Holder, Inventory};
 
 use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
@@ -18,6 +19,9 @@ use crate::health::store::Store;
 use crate::health::tracker::{OperatorAction, Tracker};
 use crate::protocol::events::Event;
 use crate::protocol::history::{Actor, RecordKind};
+
+/// How long a new fault waits for the lease thread to say who holds the device.
+const HOLDERS_TIMEOUT: Duration = Duration::from_millis(25);
 
 pub(super) struct HealthKeeper {
     agent: Arc<Agent>,
@@ -53,12 +57,8 @@ impl HealthKeeper {
     /// Gives the devices of a reading their health over time, and saves that.
     pub fn judge(&mut self, inventory: &mut Inventory, config: &HealthConfig, is_settling: bool) {
         // Only a new fault needs the holders.
-        let agent = &self.agent;
-        let held = LazyCell::new(|| agent.holdings().devices(&agent.published().inventory));
-        let holders_of = |id: &DeviceId| match held.device(id) {
-            Some(device) => device.occupancy.holders.clone(),
-            None => Vec::new(),
-        };
+        let held = LazyCell::new(|| held_devices(&self.agent));
+        let holders_of = |id: &DeviceId| first_holders(&held, id);
 
         let round = Round {
             now: Moment::now(),
@@ -127,6 +127,37 @@ impl HealthKeeper {
         self.tracker = tracker;
         Ok(())
     }
+}
+
+/// The devices with their holders: as they are now, and as they were a moment ago, before a fault
+/// may have killed one.
+fn held_devices(agent: &Agent) -> Vec<Inventory> {
+    let earlier = agent.holdings();
+    let (reply, answer) = mpsc::channel();
+    agent.send_lease_job(move |service, _| {
+        // The monitor may have stopped waiting.
+        let _ = reply.send(service.holdings());
+    });
+
+    let published = agent.published().inventory;
+    let mut held = Vec::new();
+    if let Ok(present) = answer.recv_timeout(HOLDERS_TIMEOUT) {
+        held.push(present.devices(&published));
+    }
+    held.push(earlier.devices(&published));
+    held
+}
+
+/// A device's holders in the first of these inventories in which it has any.
+fn first_holders(inventories: &[Inventory], id: &DeviceId) -> Vec<Holder> {
+    for inventory in inventories {
+        if let Some(device) = inventory.device(id)
+            && !device.occupancy.holders.is_empty()
+        {
+            return device.occupancy.holders.clone();
+        }
+    }
+    Vec::new()
 }
 
 fn operator_event(request: OperatorRequest, actor: Actor, device: &Device) -> Event {

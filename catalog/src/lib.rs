@@ -24,8 +24,10 @@ mod visibility;
 
 pub use expect::{Expectation, Versions};
 pub use family::environment::{Environment, Preferences, Site, Visibility};
+pub use family::log_reader::LogReader;
 pub use family::nvidia;
 pub use family::registry::{node_folders, udev_subsystems, vendor_labels};
+pub use kernel::log::record::{LogRecord, LogSplitter};
 pub use model::announcement::{Announcement, Subject, Verdict};
 pub use model::condition::{Condition, FaultPolicy};
 pub use model::cpu_layout::CpuLayout;

@@ -56,6 +56,8 @@ pub struct HealthConfig {
     /// How long a device must stay well before it is offered again.
     pub recovery: Period,
     pub xid: XidClasses,
+    /// Whether the agent follows the kernel's log.
+    pub kernel_log: bool,
     /// How many faults that need a reset or a reboot keep a card out. With 0, none do.
     pub repeats: u16,
     #[serde(deserialize_with = "deserialize_repeat_window")]
@@ -98,6 +100,7 @@ impl Default for HealthConfig {
             rescan: Period::from_secs(60),
             recovery: Period::from_secs(10),
             xid: XidClasses::new(),
+            kernel_log: true,
             repeats: 3,
             repeat_window: 7 * DAY,
         }

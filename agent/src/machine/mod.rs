@@ -2,6 +2,7 @@
 
 mod configure;
 pub mod host;
+pub mod kernel_log;
 pub mod nvidia;
 pub mod probe_process;
 pub mod scanner;

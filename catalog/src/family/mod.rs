@@ -8,6 +8,7 @@ mod amd;
 pub(crate) mod environment;
 pub(crate) mod habana;
 mod intel;
+pub(crate) mod log_reader;
 pub(crate) mod neuron;
 pub mod nvidia;
 pub(crate) mod registry;

@@ -196,7 +196,7 @@ impl DriverWatch {
         };
         self.last_xids.insert(card, xid);
         if let Some(class) = config.health.xid.get(&xid) {
-            announcement.verdict = class.verdict();
+            announcement.verdict = class.apply(announcement.verdict);
         }
     }
 

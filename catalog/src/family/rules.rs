@@ -4,9 +4,12 @@ use std::io;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::nvidia::report::NvmlReport;
+use crate::kernel::log::counts::PrintedCounts;
+use crate::kernel::log::line::Line;
 use crate::kernel::open_files::OpenFiles;
 use crate::kernel::pci;
 use crate::kernel::recording::Recording;
+use crate::model::announcement::Announcement;
 use crate::model::device::Device;
 use crate::model::family::{FamilySpec, Grouping, Tenancy};
 use crate::model::health::Health;
@@ -92,6 +95,21 @@ pub(crate) trait Rules: Sync {
     /// Whether the device has changed so much since the scan that it must be discovered again.
     fn has_changed(&self, _directory: &Entry<'_>, _device: &Device) -> bool {
         false
+    }
+
+    /// What a line of the kernel's log announces, if one of this family's drivers has written it.
+    fn read_log(&self, _line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
+        Vec::new()
+    }
+
+    /// Whether a driver is loaded that lets users print any text to the log as the kernel's.
+    fn lets_users_log(&self, _root: &Root) -> bool {
+        false
+    }
+
+    /// What the family's runtime announces in that way. It must be no fault by itself.
+    fn read_users_log(&self, _text: &str) -> Option<Announcement> {
+        None
     }
 
     /// Fills in the `processes` of this family's devices from the driver's files.

@@ -6,6 +6,7 @@ pub(crate) mod drm;
 pub(crate) mod hwmon;
 pub(crate) mod ioctl;
 pub(crate) mod link;
+pub(crate) mod log;
 pub(crate) mod node;
 mod numa;
 pub(crate) mod open_files;

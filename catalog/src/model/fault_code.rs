@@ -41,6 +41,8 @@ pub enum FaultCode {
     DriverMismatch,
     InitFailed,
     PcieFatal,
+    /// A correctable or non-fatal error. It is only ever a notice or a warning.
+    PcieError,
     PcieLinkDown,
     Ecc,
     BadPages,
@@ -62,6 +64,10 @@ pub enum FaultCode {
     NvswitchLost,
     LinkDown,
     FabricAddress,
+    /// It is only ever a warning.
+    Cable,
+    /// A program's own error. It is only ever a notice.
+    ApplicationError,
     /// A fault that was saved by a release that had no codes.
     Uncoded,
     /// One that only a newer release knows.

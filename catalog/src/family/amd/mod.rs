@@ -5,6 +5,7 @@ mod bad_pages;
 mod discovery;
 mod kfd;
 mod labels;
+mod log;
 mod metrics;
 mod ras;
 mod readings;
@@ -13,6 +14,9 @@ mod variables;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, Sampling, Scan, process_holder};
+use crate::kernel::log::counts::PrintedCounts;
+use crate::kernel::log::line::Line;
+use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::health::Health;
@@ -95,6 +99,10 @@ impl Rules for Amd {
 
     fn vendor_labels(&self, labelling: &Labelling<'_>) -> Labels {
         labels::node_labels(labelling)
+    }
+
+    fn read_log(&self, line: &Line<'_>, counts: &mut PrintedCounts) -> Vec<Announcement> {
+        log::read(line, counts)
     }
 
     fn resource_name(&self, _device: &Device) -> String {

@@ -3,13 +3,17 @@
 mod card;
 pub(crate) mod ioctl;
 mod labels;
+mod log;
 mod readings;
 
 use itertools::Itertools;
 
 use crate::family::environment::{Environment, Inherited, Site, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan, unreadable};
+use crate::kernel::log::counts::PrintedCounts;
+use crate::kernel::log::line::Line;
 use crate::kernel::pci;
+use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy, Vendor};
 use crate::model::fault::{Fault, Remedy};
@@ -119,6 +123,10 @@ impl Rules for Habana {
 
     fn vendor_labels(&self, labelling: &Labelling<'_>) -> Labels {
         labels::of(labelling)
+    }
+
+    fn read_log(&self, line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
+        log::read(line)
     }
 
     fn resource_name(&self, device: &Device) -> String {

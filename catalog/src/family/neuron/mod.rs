@@ -5,6 +5,7 @@
 mod chips;
 mod health;
 pub(crate) mod ioctl;
+mod log;
 mod readings;
 mod variables;
 
@@ -15,6 +16,7 @@ use self::variables::{LOGICAL_CORES, can_pair_cores};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Rules, SampleSource, Sampling, Scan};
 use crate::kernel::pci::{self, Function};
+use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Link, LinkKind, Numbering, Peer};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy, Vendor};
 use crate::model::health::Health;
@@ -87,6 +89,14 @@ impl Rules for Neuron {
 
     fn sample_source(&self) -> SampleSource {
         SampleSource::OpenFiles
+    }
+
+    fn lets_users_log(&self, root: &Root) -> bool {
+        root.sys("class/neuron_device").exists()
+    }
+
+    fn read_users_log(&self, text: &str) -> Option<Announcement> {
+        log::read(text)
     }
 
     fn resource_name(&self, _device: &Device) -> String {

@@ -8,6 +8,7 @@ mod labels;
 mod libraries;
 mod library;
 mod loader;
+mod log;
 mod mig;
 mod mounts;
 mod nodes;
@@ -31,9 +32,12 @@ pub use self::mounts::nvml_path;
 pub use self::nodes::{modprobe_calls, modprobe_path, unannounced_nodes};
 pub use self::report::{NvmlReport, NvmlStatus};
 pub use self::sleep::SleepWatch;
-pub use self::xid::XidClass;
+pub use self::xid::{XidClass, is_judged_by_log};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan};
+use crate::kernel::log::counts::PrintedCounts;
+use crate::kernel::log::line::Line;
+use crate::model::announcement::Announcement;
 use crate::model::device::Device;
 use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::mount::Mount;
@@ -100,6 +104,10 @@ impl Rules for Nvidia {
 
     fn vendor_labels(&self, labelling: &Labelling<'_>) -> Labels {
         labels::node_labels(labelling)
+    }
+
+    fn read_log(&self, line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
+        Vec::from_iter(log::read(line))
     }
 
     fn resource_name(&self, device: &Device) -> String {

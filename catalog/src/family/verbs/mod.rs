@@ -5,6 +5,7 @@
 
 mod driven;
 mod hca_list;
+mod log;
 mod ports;
 mod products;
 mod readings;
@@ -18,6 +19,9 @@ use itertools::Itertools;
 use self::spec::SPEC;
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Rules, Sampling, Scan};
+use crate::kernel::log::counts::PrintedCounts;
+use crate::kernel::log::line::Line;
+use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{FamilySpec, Tenancy};
 use crate::model::health::Health;
@@ -106,6 +110,10 @@ impl Rules for Verbs {
             .iter()
             .map(|device| readings::sample(directory, device))
             .collect()
+    }
+
+    fn read_log(&self, line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
+        log::read(line)
     }
 
     fn resource_name(&self, device: &Device) -> String {

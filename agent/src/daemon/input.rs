@@ -15,7 +15,7 @@ use crate::occupancy::slurm_report::SlurmReport;
 pub(super) type Reply<T = ()> = oneshot::Sender<Result<T>>;
 
 pub(super) enum Input {
-    /// The rescan trigger has had an event.
+    /// The rescan trigger has had an event, or the kernel's log has news.
     Wake,
     Reload,
     Probe(Message),

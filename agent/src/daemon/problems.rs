@@ -23,6 +23,7 @@ pub(super) enum Topic {
     /// One export, known by the number of its thread.
     Export(u64),
     Events,
+    KernelLog,
     Links,
     Metrics,
     Summary,

@@ -3,7 +3,9 @@
 
 mod debouncer;
 mod health_keeper;
+mod log_watch;
 mod publisher;
+mod repeats;
 mod rescan_trigger;
 mod schedule;
 
@@ -12,9 +14,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use devagent_catalog::{Announcement, Inventory, Node, Verdict};
+use devagent_catalog::{Announcement, Inventory, Node, Verdict, nvidia};
 
 use self::health_keeper::HealthKeeper;
+use self::log_watch::LogWatch;
 use self::publisher::{Publication, Publisher};
 use self::rescan_trigger::RescanTrigger;
 use self::schedule::{Round, Schedule};
@@ -30,6 +33,7 @@ use crate::daemon::slurm_thread;
 use crate::daemon::state::Agent;
 use crate::health::store::Store;
 use crate::machine::host::Machine;
+use crate::machine::kernel_log::Age;
 use crate::machine::probe_process::message::Message;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::machine::scanner::Scanner;
@@ -44,6 +48,7 @@ pub(super) struct Monitor {
     config: Config,
     scanner: Scanner,
     trigger: RescanTrigger,
+    log: LogWatch,
     schedule: Schedule,
     /// The last scan, with the last poll's health.
     reading: Inventory,
@@ -82,6 +87,7 @@ impl Monitor {
         let health = HealthKeeper::new(agent.clone(), store, saved, boot);
 
         let trigger = RescanTrigger::new(&machine.root, config_file.path(), sender.clone());
+        let log = LogWatch::new(agent.clone(), machine.root.clone(), sender.clone());
         let scanner = Scanner::new(
             machine,
             &config,
@@ -98,6 +104,7 @@ impl Monitor {
             config,
             scanner,
             trigger,
+            log,
             schedule: Schedule::new(Instant::now()),
             reading: Inventory::new(Node::default(), Vec::new()),
             health,
@@ -181,7 +188,12 @@ impl Monitor {
                     self.schedule.request_scan(Instant::now());
                 }
             }
-            Message::Announcement(announcement) => self.handle_announcement(announcement),
+            Message::Announcement(mut announcement) => {
+                if self.log.is_watched() && nvidia::is_judged_by_log(&announcement) {
+                    announcement.verdict = Verdict::Notice;
+                }
+                self.handle_announcement(announcement, Age::Live);
+            }
             Message::Warning(warning) => self.scanner.driver.warn_once(warning),
             // The probe's supervisor hands these to the sampler.
             Message::Samples(..) => {}
@@ -189,11 +201,13 @@ impl Monitor {
     }
 
     /// The announcement takes effect when the next inventory is judged.
-    fn handle_announcement(&mut self, mut announcement: Announcement) {
+    fn handle_announcement(&mut self, mut announcement: Announcement, age: Age) {
         self.scanner
             .driver
             .classify(&mut announcement, &self.config);
-        if matches!(announcement.verdict, Verdict::IfConfirmed(_)) {
+        announcement.verdict = age.weigh(announcement.verdict);
+        // The lines of a backlog are older than the last round.
+        if age == Age::Live && matches!(announcement.verdict, Verdict::IfConfirmed(_)) {
             self.schedule.request_poll(Instant::now());
         }
 
@@ -236,9 +250,10 @@ impl Monitor {
     }
 
     fn do_what_is_due(&mut self) {
-        let round = self.schedule.due_round(Instant::now(), self.trigger.due());
-        if let Some(round) = round {
-            self.run_round(round);
+        let mut round = self.run_due_round();
+        if self.schedule.has_reading() && self.handle_log() {
+            // A line may need a fresh reading to confirm it.
+            round = self.run_due_round().or(round);
         }
 
         let is_settling = self.scanner.is_settling(&self.reading);
@@ -256,6 +271,27 @@ impl Monitor {
         if (must_publish || round.is_some()) && !is_settling {
             self.publisher.exports.write();
         }
+    }
+
+    /// Takes what is new in the kernel's log. Returns whether that announces anything.
+    fn handle_log(&mut self) -> bool {
+        let cursor = self.health.log_cursor();
+        self.log.adjust(self.config.health.kernel_log, cursor);
+        let logged = self.log.take(&self.reading, &mut self.health);
+
+        let has_any = !logged.is_empty();
+        for entry in logged {
+            self.handle_announcement(entry.announcement, entry.age);
+        }
+        has_any
+    }
+
+    fn run_due_round(&mut self) -> Option<Round> {
+        let round = self
+            .schedule
+            .due_round(Instant::now(), self.trigger.due())?;
+        self.run_round(round);
+        Some(round)
     }
 
     fn run_round(&mut self, round: Round) {
@@ -286,7 +322,10 @@ impl Monitor {
         }
 
         self.let_cards_sleep();
-        if self.health.has_pending_work() || self.publisher.holders.needs_save() {
+        if self.health.has_pending_work()
+            || self.publisher.holders.needs_save()
+            || self.log.has_unsaved_cursor
+        {
             self.schedule.mark_stale();
         }
     }
@@ -365,6 +404,7 @@ impl Monitor {
         let mut inventory = self.reading.clone();
         self.health
             .judge(&mut inventory, &self.config.health, is_settling);
+        self.log.has_unsaved_cursor = false;
         self.scanner
             .machine
             .configure(&mut inventory, &self.config, self.publisher.scheduler());

@@ -101,6 +101,10 @@ impl Schedule {
         }
     }
 
+    pub fn has_reading(&self) -> bool {
+        self.has_reading
+    }
+
     pub fn mark_stale(&mut self) {
         self.is_stale = true;
     }

@@ -17,20 +17,20 @@ const IDLE: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(10);
 
 /// A client that follows the agent's events.
-struct Subscriber {
+pub struct Subscriber {
     http: Http,
     events: BufReader<UnixStream>,
 }
 
 impl Subscriber {
-    fn connect(node: &Node) -> Self {
+    pub fn connect(node: &Node) -> Self {
         let http = node.http();
         let events = BufReader::new(http.send("GET", "/v1/events", "").unwrap());
         Self { http, events }
     }
 
     /// Fetches the devices after each event, until the one at `index` has this value of `usable`.
-    fn wait_for_usable(&mut self, index: usize, usable: bool) {
+    pub fn wait_for_usable(&mut self, index: usize, usable: bool) {
         for line in (&mut self.events).lines() {
             if !line.unwrap().starts_with("data:") {
                 continue;

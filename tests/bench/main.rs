@@ -3,6 +3,7 @@
 mod agent;
 mod commands;
 mod fleet;
+mod kernel_log;
 mod ledger;
 mod machines;
 mod placement;
@@ -19,7 +20,7 @@ use crate::machines::Machines;
 type Part = fn(&Machines);
 
 /// Each part of the benchmark, with the name that selects it.
-const PARTS: [(&str, Part); 12] = [
+const PARTS: [(&str, Part); 13] = [
     ("scan", commands::scan),
     ("placement", placement::measure),
     ("launch", commands::launch),
@@ -27,6 +28,7 @@ const PARTS: [(&str, Part); 12] = [
     ("waiters", ledger::waiters),
     ("slurm", slurm::hooks),
     ("changes", agent::changes),
+    ("kernel-log", kernel_log::measure),
     ("sampling", watching::sampling),
     ("top", watching::top),
     ("history", watching::history),

@@ -29,6 +29,7 @@ mod hotplug;
 mod hpc_containers;
 mod htcondor;
 mod jobserver;
+mod kernel_log;
 mod kubernetes_claims;
 mod kubernetes_dra;
 mod kubernetes_drop_in;

@@ -32,8 +32,9 @@ condition:
   # As in devagent.io/fault:NoSchedule.
   taint: ""
 
-# NVML and the Neuron and Gaudi ioctls open device files, and nvidia-modprobe makes them. Only a privileged container
-# may. Without this, the agent works from sysfs and procfs with no capability at all.
+# NVML, the Neuron and Gaudi ioctls and the kernel's log need device files, and nvidia-modprobe makes some. Only a
+# privileged container may open them. Without this, the agent works from sysfs and procfs with no capability at all, and
+# reports the unread log as a problem unless extraConfig sets health.kernel_log = false.
 privileged: true
 
 # The kubelet's --root-dir.

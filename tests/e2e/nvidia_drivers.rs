@@ -48,10 +48,11 @@ fn each_sign_of_trouble_is_a_fault_or_a_warning_on_that_gpu_alone(driver: u32) {
     for (since, switches, expected) in [
         (
             470,
-            "ecc0=2 corrected0=900 replays0=1 licence0=1 generation0=1 fabric0=3 mask0=170",
+            "ecc0=2 rows0=1 corrected0=900 replays0=1 licence0=1 generation0=1 fabric0=3 mask0=170",
             "",
         ),
         (470, "ecc1=3 sram1=2", sram),
+        (470, "whole= ecc2=3", "gpu2 memory"),
         (470, "corrected1=2000000000", "gpu1 memory"),
         (470, "replays1=50", "gpu1 errors"),
         (470, "licence1=0", "gpu1 unlicensed"),

@@ -14,6 +14,7 @@
  *   failing                 the row-remap call fails
  *   recoveryN, fabricN      hold GPU N's recovery action, and the state of its fabric registration
  *   eccN, downN             hold GPU N's uncorrected errors, and how many of its links are down
+ *   rowsN                   holds how many rows GPU N has remapped after uncorrected errors
  *   whole                   MIG mode is off
  *   processN                holds the pids of processes on GPU N. On the last GPU, they are on GPU instance 2
  *   busyN, throttleN        hold GPU N's utilisation in percent, and the bits of its throttle reasons
@@ -179,7 +180,8 @@ int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory *memory) {
 
 int nvmlDeviceGetRemappedRows(Device *device, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
     note_question(device->gpu);
-    *corrected = *uncorrected = *failed = 0;
+    *corrected = *failed = 0;
+    *uncorrected = held("rows", device->gpu);
     *pending = has("remap", device->gpu);
     return has("unsupported", -1) ? UNSUPPORTED : has("failing", -1) ? UNKNOWN : reach(device);
 }

@@ -11,7 +11,7 @@ pub(crate) struct Ecc {
     pub storm: u64,
     /// The uncorrected SRAM errors since the last reset, on a card that remaps rows.
     pub sram_errors: u64,
-    /// There were uncorrected errors since the last reset, and the driver does not say where.
+    /// There were uncorrected errors since the last reset, which no remapped row explains.
     pub has_unplaced_errors: bool,
     pub is_over_sram_threshold: bool,
     /// The driver tells only root of the SRAM threshold, and has refused this process.

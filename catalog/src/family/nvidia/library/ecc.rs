@@ -69,10 +69,14 @@ fn place_uncorrected_errors(
         ecc.sram_errors = rounded(count);
         return Ok(());
     }
-    ecc.has_unplaced_errors = match uncorrected_in(device, MemoryLocation::Device)? {
-        Some(in_dram) => in_dram < total,
-        None => rows.is_none_or(|rows| rows.uncorrected == 0),
+    let in_dram = uncorrected_in(device, MemoryLocation::Device)?;
+    let has_some_elsewhere = in_dram.is_some_and(|count| count < total);
+    let lacks_repair = match rows {
+        Some(rows) => rows.uncorrected == 0,
+        // A hidden row may have repaired an error that is known to be in DRAM.
+        None => in_dram.is_none(),
     };
+    ecc.has_unplaced_errors = has_some_elsewhere || lacks_repair;
     Ok(())
 }
 

@@ -66,6 +66,25 @@ fn deferred_errors_are_counted_and_warn_of_each_partition_of_their_card() {
     }
 }
 
+#[test]
+fn a_counter_of_all_ones_is_unknown() {
+    let node = Node::new("mi300x");
+    node.ok(&format!("rm {CARD}/ras/*"));
+    for all_ones in [u64::from(u32::MAX), u64::MAX] {
+        for key in ["ue", "ce", "de"] {
+            let counts = "ue: 0\nce: 0\nde: 0\n"
+                .replace(&format!("{key}: 0"), &format!("{key}: {all_ones}"));
+            node.write(&format!("{CARD}/ras/aca_umc"), &counts);
+
+            let gpu = node.device("gpu0");
+            assert_eq!(gpu["health"]["state"], "unknown", "{counts}");
+            assert_eq!(gpu["usable"], true);
+            assert_eq!(gpu["warnings"], json!([]));
+            assert!(!usage(&node)["errors"].to_string().contains("ecc_"));
+        }
+    }
+}
+
 /// A table of revision 1.7, with 1000 J and this count of the time at the power limit.
 fn write_metrics(node: &Node, time_at_power_limit: u32) {
     let mut table = vec![0; 2208];

@@ -20,6 +20,7 @@ const CORRECTED_MILLIONS_LIMIT: u64 = 10;
 
 /// One block's counter file, which has the lines `ue: 0` and `ce: 0`, and on newer drivers `de: 0`.
 /// During a reset, it has a sentence instead.
+#[derive(Default)]
 pub(super) struct BlockErrors {
     pub uncorrected: Option<u64>,
     pub corrected: Option<u64>,
@@ -28,12 +29,26 @@ pub(super) struct BlockErrors {
     pub deferred: Option<u64>,
 }
 
+/// What a register gives when the chip does not answer, at either of its widths.
+const ALL_ONES: [u64; 2] = [u32::MAX as u64, u64::MAX];
+
 impl BlockErrors {
+    /// One query gives all of a block's counts, so one count of all ones leaves them all unknown.
     pub fn parse(contents: &str) -> Self {
+        let counts = ["ue", "ce", "de"].map(|key| parse_count(contents, key));
+        if counts
+            .iter()
+            .flatten()
+            .any(|count| ALL_ONES.contains(count))
+        {
+            return Self::default();
+        }
+
+        let [uncorrected, corrected, deferred] = counts;
         Self {
-            uncorrected: parse_count(contents, "ue"),
-            corrected: parse_count(contents, "ce"),
-            deferred: parse_count(contents, "de"),
+            uncorrected,
+            corrected,
+            deferred,
         }
     }
 }

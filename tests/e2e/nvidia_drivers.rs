@@ -9,6 +9,7 @@ for_each_nvidia_driver!(
     each_sign_of_trouble_is_a_fault_or_a_warning_on_that_gpu_alone,
     every_version_of_the_lists_gives_every_holder,
     a_gpu_whose_memory_has_leaked_is_granted_last,
+    an_mps_client_is_a_job_even_if_its_server_is_not_listed,
 );
 
 fn machine(driver: u32) -> Node {
@@ -103,6 +104,24 @@ fn a_gpu_whose_memory_has_leaked_is_granted_last(driver: u32) {
     // A card that works has a process that this one cannot see.
     node.ok("echo 90 >nvml/busy0");
     assert_eq!(troubles(&node), "");
+}
+
+fn an_mps_client_is_a_job_even_if_its_server_is_not_listed(driver: u32) {
+    let node = machine(driver);
+    let client = node.spawn("exec sleep 600");
+    node.write("nvml/mps0", client.pid().to_string());
+    node.write("nvml/used0", "10240");
+
+    let gpu = node.device("gpu0");
+    assert_eq!(column(&gpu["holders"], "id"), [client.pid().to_string()]);
+    assert_eq!(gpu["vitals"]["leaked_memory_bytes"], 8_u64 << 30);
+    assert_eq!(troubles(&node), "");
+    node.fails("devagent run gpu0 -- true", 125, &["held by process"]);
+    assert_eq!(first_choice(&node, "gpu0 --shared"), "gpu0");
+
+    // Newer drivers have a client in both lists.
+    node.write("nvml/process0", client.pid().to_string());
+    assert_eq!(node.device("gpu0"), gpu);
 }
 
 #[test]

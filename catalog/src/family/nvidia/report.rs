@@ -91,7 +91,6 @@ pub(crate) struct NvmlGpu {
     pub prohibited: bool,
     /// The GPU's compute mode admits one process at a time.
     pub exclusive_process: bool,
-    /// This is read only in that mode.
     pub has_mps_clients: bool,
     pub hosts_vgpus: bool,
     /// The GPU is a virtual machine's, needs a licence and has none.
@@ -234,7 +233,6 @@ impl NvmlGpu {
             Query::ComputeMode => {
                 self.prohibited = earlier.prohibited;
                 self.exclusive_process = earlier.exclusive_process;
-                self.has_mps_clients = earlier.has_mps_clients;
             }
             Query::Links => {
                 self.links_up = earlier.links_up;
@@ -252,7 +250,10 @@ impl NvmlGpu {
                 self.power_brake = earlier.power_brake;
                 self.hardware_slowdown = earlier.hardware_slowdown;
             }
-            Query::Processes => self.processes.clone_from(&earlier.processes),
+            Query::Processes => {
+                self.processes.clone_from(&earlier.processes);
+                self.has_mps_clients = earlier.has_mps_clients;
+            }
             Query::Load => self.leaks.clone_from(&earlier.leaks),
         }
     }

@@ -74,21 +74,21 @@ impl LoadWatch {
             return Ok(Vec::new());
         }
 
-        let compute = versioned::processes(device, ProcessKind::Compute)?;
-        let mut all = compute.clone();
-        all.extend(other_processes(device, ProcessKind::Graphics)?);
-        if !compute.is_empty() {
-            all.extend(other_processes(device, ProcessKind::Mps)?);
+        let mut jobs = versioned::processes(device, ProcessKind::Compute)?;
+        if gpu.has_mps_clients {
+            jobs.extend(other_processes(device, ProcessKind::Mps)?);
         }
+        let mut all = jobs.clone();
+        all.extend(other_processes(device, ProcessKind::Graphics)?);
         let is_idle = percent == Some(0)
-            && compute.is_empty()
+            && jobs.is_empty()
             && self
                 .last_job
                 .is_none_or(|time| time.elapsed() > TIME_TO_FREE);
 
         let mut leaks = Vec::new();
         for (gpu_instance, used) in in_use {
-            let has_job = compute.iter().any(|job| is_on(job, gpu_instance));
+            let has_job = jobs.iter().any(|job| is_on(job, gpu_instance));
             let earlier = self.leaks.get(&gpu_instance).copied();
             let own = all.iter().filter(|process| is_on(process, gpu_instance));
             let Some(bytes) = leak(unaccounted(used, own), earlier, has_job) else {

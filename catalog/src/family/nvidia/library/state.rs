@@ -94,11 +94,6 @@ fn read_modes(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let compute_mode = value_or_record(gpu, Query::ComputeMode, device.compute_mode());
     gpu.prohibited = compute_mode == Some(ComputeMode::Prohibited);
     gpu.exclusive_process = compute_mode == Some(ComputeMode::ExclusiveProcess);
-    if gpu.exclusive_process {
-        let clients = versioned::processes(device, ProcessKind::Mps);
-        let clients = value_or_record(gpu, Query::ComputeMode, clients);
-        gpu.has_mps_clients = clients.is_some_and(|clients| !clients.is_empty());
-    }
 
     let virtualisation = value_or_record(gpu, Query::Virtualisation, device.virtualization_mode());
     gpu.hosts_vgpus = virtualisation == Some(GpuVirtualizationMode::HostVgpu);
@@ -138,11 +133,15 @@ fn read_slowdowns(device: &Device<'_>, gpu: &mut NvmlGpu) {
 }
 
 /// Graphics processes are left out: a display server has a context on every GPU, and would make all
-/// of them busy.
+/// of them busy. MPS clients count, whether or not their server is listed.
 fn read_processes(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let processes = versioned::processes(device, ProcessKind::Compute);
     let processes = required_or_record(gpu, Query::Processes, processes);
-    for process in processes.unwrap_or_default() {
+    let clients = versioned::processes(device, ProcessKind::Mps);
+    let clients = value_or_record(gpu, Query::Processes, clients).unwrap_or_default();
+    gpu.has_mps_clients = !clients.is_empty();
+
+    for process in processes.unwrap_or_default().into_iter().chain(clients) {
         gpu.processes.push(GpuProcess {
             pid: process.pid,
             gpu_instance: process.gpu_instance,

@@ -424,7 +424,7 @@ impl Device {
     }
 
     /// Whether so much of its memory has leaked that many jobs would not fit.
-    pub(crate) fn has_large_leak(&self) -> bool {
+    pub fn has_large_leak(&self) -> bool {
         match (self.vitals.leaked_memory_bytes, self.memory_bytes) {
             (Some(leaked), Some(total)) => leaked >= total / 8,
             _ => false,

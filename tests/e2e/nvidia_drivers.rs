@@ -101,6 +101,10 @@ fn a_gpu_whose_memory_has_leaked_is_granted_last(driver: u32) {
         &["32.0 GiB of leaked memory"],
     );
 
+    let warnings = |request| node.ok(&format!("devagent run {request} -- true 2>&1"));
+    assert_has(&warnings("gpu0"), &["32.0 of the 40.0 GiB of gpu0"]);
+    assert_eq!(warnings("gpu0 --memory 8G") + &warnings("gpu1"), "");
+
     // A card that works has a process that this one cannot see.
     node.ok("echo 90 >nvml/busy0");
     assert_eq!(troubles(&node), "");

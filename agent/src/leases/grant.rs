@@ -54,6 +54,10 @@ pub(super) fn build(
     if numbers_may_shift(&subject, &shown, request) {
         warnings.push(SHIFTING_NUMBERS.to_owned());
     }
+    // A request with a size is granted only where that size fits beside the leak.
+    if request.memory_bytes.is_none() {
+        warnings.extend(devices.iter().copied().filter_map(leak_warning));
+    }
 
     let mut grant = Grant {
         lease: if request.dry_run {
@@ -90,6 +94,20 @@ pub(super) fn build(
         grant.output = Some(render(&grant, &subject, &published.settings, format)?);
     }
     Ok(grant)
+}
+
+fn leak_warning(device: &Device) -> Option<String> {
+    if !device.has_large_leak() {
+        return None;
+    }
+    let gibibytes = |bytes: u64| bytes as f64 / f64::from(1 << 30);
+    Some(format!(
+        "{:.1} of the {:.1} GiB of {} are in use by no listed process, so the job may run out of \
+         memory",
+        gibibytes(device.vitals.leaked_memory_bytes?),
+        gibibytes(device.memory_bytes?),
+        device.name
+    ))
 }
 
 /// The devices' own files, and then those that they share.

@@ -25,7 +25,7 @@ pub struct InstalledGres {
 /// The types that one gres.conf gives this node.
 struct FileTypes {
     path: PathBuf,
-    types: Vec<String>,
+    types: Vec<Option<String>>,
 }
 
 impl InstalledGres {
@@ -42,8 +42,9 @@ impl InstalledGres {
         }
     }
 
-    /// Gives an export the earlier types if the installed file has those, and then returns that
-    /// file's path. A gres.conf that the export is to replace at `target` counts before any other.
+    /// Gives an export the earlier types unless the installed file has the new ones, and then
+    /// returns that file's path. A gres.conf that the export is to replace at `target` counts
+    /// before any other.
     pub fn keep_types(
         &self,
         output: &mut Output,
@@ -80,8 +81,8 @@ impl InstalledGres {
 }
 
 impl FileTypes {
-    /// `None` if there is no type.
-    fn new(path: PathBuf, types: Vec<String>) -> Option<Self> {
+    /// `None` if the file has no line for the node.
+    fn new(path: PathBuf, types: Vec<Option<String>>) -> Option<Self> {
         if types.is_empty() {
             return None;
         }

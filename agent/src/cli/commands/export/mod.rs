@@ -143,8 +143,8 @@ impl Export {
         if let Some(path) = installed.keep_types(output, format, target, self.node_name.as_deref())
         {
             terminal::note(format_args!(
-                "the types are those of {}, and a new file would get others; to change them, \
-                 drain the node and add --force",
+                "the types stay as they were beside {}, and a new file would get others; to \
+                 change them, drain the node and add --force",
                 path.display()
             ));
         }

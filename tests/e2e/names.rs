@@ -149,6 +149,30 @@ fn a_vgpu_keeps_its_type_in_the_file_that_is_replaced() {
 }
 
 #[test]
+fn a_vgpus_node_line_moves_beside_no_installed_file_and_keeps_its_feature() {
+    let node = Node::new("h100");
+    node.ok("sed -i 's/NVIDIA H100 80GB HBM3/NVIDIA L4-2Q/g' root/probes.json");
+    let new = node.ok("devagent export slurm-node");
+    assert_has(
+        &new,
+        &["Feature=nvidia,l4_2q,l4,sm_90,", "Gres=gpu:l4_2q:8"],
+    );
+
+    for gres_conf in [
+        "Name=gpu File=/dev/nvidia[0-7]",
+        "AutoDetect=nvml",
+        "Name=gpu Type=L4 File=/dev/nvidia[0-7]",
+    ] {
+        node.write("root/etc/slurm/gres.conf", gres_conf);
+        assert_has(
+            &node.ok("devagent export slurm-node"),
+            &["Feature=nvidia,l4,sm_90,", "Gres=gpu:l4:8"],
+        );
+        assert_eq!(node.ok("devagent export slurm-node --force"), new);
+    }
+}
+
+#[test]
 fn a_card_has_one_size_in_every_view() {
     let node = Node::new("h100");
     let mut probes: Value = serde_json::from_str(&node.read("root/probes.json")).unwrap();

@@ -50,9 +50,9 @@ fn replaced(types: &[String], new_types: &[String]) -> Vec<String> {
 }
 
 impl GresConf {
-    /// The types on the lines that apply to a node, or on all lines. A line has one even where
-    /// `AutoDetect` finds its files.
-    pub fn types(&self, node: Option<&str>) -> Vec<String> {
+    /// The types on the lines that apply to a node, or on all lines. `None` stands for the lines
+    /// that have none, such as that of `AutoDetect`.
+    pub fn types(&self, node: Option<&str>) -> Vec<Option<String>> {
         let of_devices = self
             .devices
             .iter()
@@ -65,23 +65,27 @@ impl GresConf {
         of_devices
             .chain(of_other_lines)
             .filter(|(nodes, _)| node.is_none_or(|node| applies_to(*nodes, node)))
-            .filter_map(|(_, gres_type)| gres_type)
+            .map(|(_, gres_type)| gres_type.map(str::to_owned))
             .unique()
-            .map(str::to_owned)
             .collect()
     }
 }
 
 impl Output {
-    /// Changes to the earlier types if those are what a gres.conf with the `installed` types has.
-    /// Returns whether it did.
-    pub fn keep_types(&mut self, installed: &[String]) -> bool {
+    /// Changes to the earlier types, unless a gres.conf with the `installed` types has no line for
+    /// the node, or has a new type. Whatever else a site has written there, its slurm.conf may have
+    /// the earlier types. Returns whether the output has changed.
+    pub fn keep_types(&mut self, installed: &[Option<String>]) -> bool {
         let Some(earlier) = self.earlier_types.take() else {
             return false;
         };
-        let has_earlier = installed.iter().any(|own| earlier.types.contains(own));
-        let has_new = installed.iter().any(|own| earlier.new_types.contains(own));
-        if has_new || !has_earlier {
+        let is_new = |own: &String| {
+            earlier
+                .new_types
+                .iter()
+                .any(|new| new.eq_ignore_ascii_case(own))
+        };
+        if installed.is_empty() || installed.iter().flatten().any(is_new) {
             return false;
         }
 
@@ -117,6 +121,10 @@ mod tests {
         for earlier in [
             "Name=gpu Type=a16 File=/dev/a\nName=gpu Type=h100 File=/dev/b",
             "AutoDetect=nvml\nName=gpu Type=a16",
+            "AutoDetect=nvml",
+            "Name=gpu File=/dev/a",
+            "Name=gpu Type=A16 File=/dev/a",
+            "Name=gpu Type=virtual File=/dev/a",
             "NodeName=n1 Name=gpu Type=a16 File=/dev/a\n\
              NodeName=n2 Name=gpu Type=a16_2q File=/dev/a",
         ] {
@@ -129,7 +137,8 @@ mod tests {
         for new in [
             "",
             "Name=gpu Type=a16_2q File=/dev/a\nName=gpu Type=h100 File=/dev/b",
-            "Name=gpu Type=h100 File=/dev/b",
+            "# Name=gpu Type=a16 File=/dev/a",
+            "AutoDetect=nvml\nName=gpu Type=A16_2Q",
             "NodeName=n2 Name=gpu Type=a16 File=/dev/a",
         ] {
             assert_eq!(gres_beside(new), "Gres=gpu:a16_2q:1,gpu:h100:1", "{new}");

@@ -19,6 +19,8 @@ pub(super) struct Entry<'a> {
     pub device: &'a Device,
     pub name: String,
     pub gres_type: String,
+    /// The type under [`Naming::Chip`].
+    pub chip_type: String,
 }
 
 impl Entry<'_> {
@@ -48,6 +50,7 @@ pub(super) fn list<'a>(
             continue;
         }
 
+        let chip_type = gres_type(context, device, Naming::Chip)?;
         let gres_type = gres_type(context, device, naming)?;
         let name = match configured_name(context, device) {
             Some(name) => name,
@@ -57,6 +60,7 @@ pub(super) fn list<'a>(
             device,
             name: name.to_owned(),
             gres_type,
+            chip_type,
         });
     }
 

@@ -113,6 +113,7 @@ fn accelerator_features(entry: &Entry<'_>) -> Vec<String> {
         words.push(vendor.to_string());
     }
     words.push(entry.gres_type.clone());
+    words.push(entry.chip_type.clone());
     if let Some(architecture) = &device.architecture {
         words.push(architecture.clone());
     }

@@ -6,10 +6,11 @@
  *
  * Files in the folder that NVML_STAND_IN names steer it:
  *   hang, crash, mismatch   how nvmlInit, and the next count of the GPUs, end
- *   unsupported             the memory and row-remap calls are refused
+ *   unsupported             the serial, memory and row-remap calls are refused
  *   switched                the links lead to a switch, in place of pairing the GPUs
  *   lostN, remapN           GPU N is lost, or has a remapping pending
  *   errorN                  holds the error with which GPU N cannot be opened
+ *   serialN, uuidN          hold GPU N's serial and UUID, which a process asks for only once
  *   short                   the last GPU is not counted
  *   failing                 the row-remap call fails
  *   recoveryN, fabricN      hold GPU N's recovery action, and the state of its fabric registration
@@ -160,8 +161,17 @@ int nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
 
 int nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) {
     int is_card = device->instance == WHOLE;
+    const char *chosen = is_card ? content("uuid", device->gpu) : NULL;
+    if (chosen) return snprintf(uuid, size, "%s", chosen), OK;
     snprintf(uuid, size, "%s-%08d-aaaa-bbbb-cccc-dddddddddddd", is_card ? "GPU" : "MIG", is_card ? device->gpu : device->instance);
     return OK;
+}
+
+int nvmlDeviceGetSerial(Device *device, char *serial, unsigned size) {
+    const char *chosen = content("serial", device->gpu);
+    if (chosen) snprintf(serial, size, "%s", chosen);
+    else snprintf(serial, size, "165000000000%d", device->gpu);
+    return has("unsupported", -1) ? UNSUPPORTED : reach(device);
 }
 
 static int measure(Device *device, Memory *memory) {

@@ -3,17 +3,22 @@
 use std::collections::HashMap;
 
 use itertools::Itertools;
+use serde_json::Value;
 
 use crate::family::registry::FAMILIES;
+use crate::family::serial;
 use crate::model::cpu_list::CpuList;
 use crate::model::device::{Device, DeviceId};
 use crate::model::health::HealthState;
 use crate::model::inventory::Inventory;
+use crate::root::shape::PROBES_FILE;
 use crate::root::tree::{Item, Tree};
 use crate::scan::scan;
 
 const HOST_ALIAS: &str = "node";
 const UUID_LENGTH: usize = 36;
+/// The files that hold a serial and nothing else.
+const SERIAL_FILES: [&str; 3] = ["serial_number", "unique_id", "node_guid"];
 
 /// Replaces the host name, serials and UUIDs. Equal values stay equal, so the structure of the
 /// machine is kept.
@@ -57,6 +62,12 @@ impl Aliases {
             .entry(identifier.to_ascii_lowercase())
             .or_insert(next)
     }
+
+    /// `None` for a placeholder, which has to stay one.
+    fn serial_for(&mut self, text: &str) -> Option<String> {
+        let number = self.number_for(&serial::parse(text)?);
+        Some(format!("{number:016x}"))
+    }
 }
 
 fn replace_identifiers(tree: &mut Tree) {
@@ -84,6 +95,15 @@ fn anonymise_file(file_name: &str, text: &str, aliases: &mut Aliases) -> String 
     if file_name == "hostname" {
         return format!("{HOST_ALIAS}\n");
     }
+    if SERIAL_FILES.contains(&file_name) {
+        return aliases.serial_for(text).unwrap_or_default() + "\n";
+    }
+    if PROBES_FILE.trim_start_matches('/') == file_name
+        && let Ok(mut answers) = serde_json::from_str(text)
+    {
+        replace_serials(&mut answers, aliases);
+        return format!("{answers:#}\n");
+    }
     for rules in FAMILIES {
         let replaced = rules.anonymise(file_name, text, &mut |identifier| {
             aliases.number_for(identifier)
@@ -93,6 +113,26 @@ fn anonymise_file(file_name: &str, text: &str, aliases: &mut Aliases) -> String 
         }
     }
     text.to_owned()
+}
+
+/// Replaces the value of each key `serial`, at any depth.
+fn replace_serials(answer: &mut Value, aliases: &mut Aliases) {
+    match answer {
+        Value::Array(items) => {
+            for item in items {
+                replace_serials(item, aliases);
+            }
+        }
+        Value::Object(fields) => {
+            for (key, value) in fields {
+                match value.as_str() {
+                    Some(text) if key == "serial" => *value = aliases.serial_for(text).into(),
+                    _ => replace_serials(value, aliases),
+                }
+            }
+        }
+        _ => {}
+    }
 }
 
 fn replace_uuids(text: &mut String, aliases: &mut Aliases) {

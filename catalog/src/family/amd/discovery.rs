@@ -2,12 +2,15 @@
 
 mod names;
 
+use std::io::ErrorKind;
+
 use itertools::Itertools;
 
 use self::names::Names;
 use crate::family::amd::kfd::{Agent, Topology};
 use crate::family::amd::labels;
 use crate::family::rules::Scan;
+use crate::family::serial;
 use crate::kernel::{drm, pci};
 use crate::model::device::{Device, DeviceId, Link, LinkKind, Numbering, Partition, Peer};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
@@ -195,6 +198,7 @@ fn describe(scan: &Scan<'_>, topology: &Topology<'_>, function: &pci::Function<'
 
     let directory = &function.directory;
     card.model = directory.join("product_name").text();
+    card.serial = read_serial(directory);
     card.sysfs = Some(directory.path().to_owned());
     card.shared_nodes.push(scan.root.dev("kfd").into_path());
 
@@ -223,6 +227,21 @@ fn describe(scan: &Scan<'_>, topology: &Topology<'_>, function: &pci::Function<'
         .iter()
         .map(|agent| describe_partition(scan.root, &card, agent, &modes))
         .collect()
+}
+
+/// Only server cards have a board's serial, and the chip's id stands in on the others. The driver
+/// has both in memory, so neither read wakes the card.
+fn read_serial(directory: &Entry<'_>) -> Option<String> {
+    let of_board = match directory.join("serial_number").read() {
+        Ok(text) => serial::parse(&text),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        // With the chip's id for this one scan, the card would pass for another.
+        Err(error) => {
+            tracing::debug!("cannot read the serial of {}: {error}", directory.path());
+            return None;
+        }
+    };
+    of_board.or_else(|| serial::parse(&directory.join("unique_id").text()?))
 }
 
 /// Fills in what is known of a card that KFD's topology does not show.

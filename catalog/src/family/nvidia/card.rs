@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use crate::family::nvidia::report::{NvmlGpu, Query};
 use crate::family::nvidia::{labels, warnings};
 use crate::family::rules::Scan;
+use crate::family::serial;
 use crate::kernel::{node, pci};
 use crate::model::device::{Device, LinkKind, Numbering};
 use crate::model::family::{DeviceRole, Family, FamilySpec, Kind, Vendor};
@@ -170,6 +171,7 @@ pub(super) fn merge_answer(root: &Root, card: &mut Device, nvml_index: u32, gpu:
     {
         card.uuid = Some(uuid.clone());
     }
+    card.serial = gpu.serial.as_deref().and_then(serial::parse);
     if let Some(name) = &gpu.name
         && !name.is_empty()
     {

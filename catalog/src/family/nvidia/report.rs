@@ -54,6 +54,8 @@ pub(crate) struct NvmlGpu {
     /// This process may not open the GPU, which is no fault of the GPU.
     pub denied: bool,
     pub uuid: Option<String>,
+    /// The board's, so that the GPUs of one board have the same.
+    pub serial: Option<String>,
     pub name: Option<String>,
     pub minor: Option<u32>,
     pub memory_bytes: Option<u64>,
@@ -112,6 +114,7 @@ pub(crate) struct NvmlGpu {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Query {
     Identity,
+    Serial,
     #[strum(to_string = "MIG layout")]
     Mig,
     #[strum(to_string = "memory errors")]
@@ -180,6 +183,7 @@ impl Query {
         !matches!(
             self,
             Self::Identity
+                | Self::Serial
                 | Self::LinkErrors
                 | Self::Peers
                 | Self::Virtualisation
@@ -216,6 +220,9 @@ impl NvmlGpu {
                 self.shares_host_memory |= earlier.shares_host_memory;
                 self.compute_capability = self.compute_capability.or(earlier.compute_capability);
             }
+            Query::Serial if self.uuid == earlier.uuid => self.serial.clone_from(&earlier.serial),
+            // The earlier answer was another card's.
+            Query::Serial => {}
             Query::Mig => self.mig.clone_from(&earlier.mig),
             Query::Memory => {
                 self.remap_pending |= earlier.remap_pending;

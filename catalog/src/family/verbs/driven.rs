@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use crate::family::rules::Scan;
+use crate::family::serial;
 use crate::family::verbs::ports::{fabric_of, has_had_link};
 use crate::family::verbs::products::{self, AMAZON};
 use crate::family::verbs::spec::SPEC;
@@ -151,6 +152,14 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>, function: Option<Function<'_>>) 
     let fabric = read_fabric(&device, entry, port_entries.first());
 
     device.model = model(&device, entry, form, fabric);
+    // The maker's serial is in `vpd`, which is slow to read and is root's alone. The GUID of a
+    // virtual NIC or of an EFA does not belong to a card.
+    if form == NicForm::Physical
+        && fabric != Some(Fabric::Efa)
+        && let Some(guid) = entry.join("node_guid").text()
+    {
+        device.serial = serial::parse(&guid);
+    }
     if fabric == Some(Fabric::OmniPath)
         && let Some(unit) = omni_path_unit(entry.name())
     {

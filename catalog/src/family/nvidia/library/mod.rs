@@ -193,6 +193,7 @@ fn read_identity(open: &OpenGpu) -> NvmlGpu {
     };
 
     gpu.uuid = value_or_record(&mut gpu, Query::Identity, device.uuid());
+    gpu.serial = value_or_record(&mut gpu, Query::Serial, device.serial());
     gpu.name = value_or_record(&mut gpu, Query::Identity, device.name());
     gpu.minor = value_or_record(&mut gpu, Query::Identity, device.minor_number());
 

@@ -55,6 +55,7 @@ mod prometheus;
 mod queue;
 mod readings;
 mod sampling;
+mod serials;
 mod shared_machine;
 mod skew;
 mod slurm;

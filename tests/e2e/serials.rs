@@ -21,7 +21,9 @@ fn assert_snapshot_can_hide_serials(node: &Node) {
              env -u DEVAGENT_NVML_LIBRARY devagent --root s.tgz ls --json"
         ));
         let devices = listing["devices"].as_array().unwrap().iter();
-        devices.map(|device| device["serial"].clone()).collect::<Vec<_>>()
+        devices
+            .map(|device| device["serial"].clone())
+            .collect::<Vec<_>>()
     };
     let serials = of_each_device(node, "serial");
     assert_eq!(replayed(""), serials);
@@ -46,8 +48,10 @@ fn an_nvidia_card_gives_its_serial_to_its_instances_and_keeps_it_when_lost(drive
     node.configure(FAST);
     let ids = of_each_device(&node, "id");
 
-    node.ok("echo 1320000000042 >nvml/serial0; echo 0000000000000 >nvml/serial1; \
-             echo GPU-12345678-aaaa-bbbb-cccc-dddddddddddd >nvml/uuid0");
+    node.ok(
+        "echo 1320000000042 >nvml/serial0; echo 0000000000000 >nvml/serial1; \
+             echo GPU-12345678-aaaa-bbbb-cccc-dddddddddddd >nvml/uuid0",
+    );
     let mut serials = vec![json!("1320000000042"), Value::Null, json!("1650000000002")];
     serials.extend(vec![json!("1650000000003"); 4]);
     assert_eq!(of_each_device(&node, "serial"), serials);
@@ -90,8 +94,10 @@ fn an_amd_card_has_its_boards_serial_or_else_its_chips_id() {
 fn a_nic_goes_by_its_guid() {
     let node = Node::new("h100");
     let ids = of_each_device(&node, "id");
-    node.ok("cd root/sys/class/infiniband; echo 0002:c903:00a1:b2c3 >mlx5_0/node_guid; \
-             echo 0000:0000:0000:0000 >mlx5_1/node_guid");
+    node.ok(
+        "cd root/sys/class/infiniband; echo 0002:c903:00a1:b2c3 >mlx5_0/node_guid; \
+             echo 0000:0000:0000:0000 >mlx5_1/node_guid",
+    );
 
     assert_eq!(node.device("mlx5_0")["serial"], "0002:c903:00a1:b2c3");
     assert_eq!(node.device("mlx5_1")["serial"], Value::Null);

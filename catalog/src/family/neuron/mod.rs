@@ -63,18 +63,6 @@ impl Rules for Neuron {
         Some(health::check(directory))
     }
 
-    fn anonymise(
-        &self,
-        file_name: &str,
-        text: &str,
-        alias: &mut dyn FnMut(&str) -> usize,
-    ) -> Option<String> {
-        if file_name != "serial_number" || text.trim().is_empty() {
-            return None;
-        }
-        Some(format!("{:016x}\n", alias(text)))
-    }
-
     fn sample(
         &self,
         sampling: &Sampling<'_>,

@@ -134,6 +134,7 @@ pub(crate) enum Query {
     Virtualisation,
     Throttling,
     Processes,
+    MpsClients,
     Load,
 }
 
@@ -189,6 +190,7 @@ impl Query {
                 | Self::Virtualisation
                 | Self::Throttling
                 | Self::Processes
+                | Self::MpsClients
                 | Self::Load
         )
     }
@@ -261,6 +263,16 @@ impl NvmlGpu {
                 self.processes.clone_from(&earlier.processes);
                 self.has_mps_clients = earlier.has_mps_clients;
             }
+            // The last clients stay, and hide no process that has started since.
+            Query::MpsClients if earlier.has_mps_clients => {
+                self.has_mps_clients = true;
+                for process in &earlier.processes {
+                    if !self.processes.contains(process) {
+                        self.processes.push(process.clone());
+                    }
+                }
+            }
+            Query::MpsClients => {}
             Query::Load => self.leaks.clone_from(&earlier.leaks),
         }
     }
@@ -410,6 +422,27 @@ mod tests {
         assert!(kept.remap_failed);
         assert!(!kept.prohibited);
         assert!(!after([faulty, failed, NvmlGpu::default()]).remap_failed);
+    }
+
+    #[test]
+    fn a_failed_list_of_mps_clients_frees_none_and_hides_no_new_process() {
+        let process = |pid| GpuProcess {
+            pid,
+            ..GpuProcess::default()
+        };
+        let with_client = NvmlGpu {
+            has_mps_clients: true,
+            processes: vec![process(7)],
+            ..NvmlGpu::default()
+        };
+        let failed = NvmlGpu {
+            failed: [(Query::MpsClients, "error".to_owned())].into(),
+            processes: vec![process(8)],
+            ..NvmlGpu::default()
+        };
+
+        let kept = after([with_client, failed.clone(), failed]);
+        assert_eq!(kept.processes, [process(8), process(7)]);
     }
 
     #[test]

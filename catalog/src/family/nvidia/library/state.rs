@@ -138,7 +138,7 @@ fn read_processes(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let processes = versioned::processes(device, ProcessKind::Compute);
     let processes = required_or_record(gpu, Query::Processes, processes);
     let clients = versioned::processes(device, ProcessKind::Mps);
-    let clients = value_or_record(gpu, Query::Processes, clients).unwrap_or_default();
+    let clients = value_or_record(gpu, Query::MpsClients, clients).unwrap_or_default();
     gpu.has_mps_clients = !clients.is_empty();
 
     for process in processes.unwrap_or_default().into_iter().chain(clients) {

@@ -120,7 +120,10 @@ fn is_same_device(earlier: &Device, device: &Device) -> bool {
     }
     // An id comes from the serial only while that can be read.
     let has_lost_or_found_serial = earlier.serial.is_some() != device.serial.is_some();
-    has_lost_or_found_serial && !device.nodes.is_empty() && earlier.nodes == device.nodes
+    has_lost_or_found_serial
+        && !device.nodes.is_empty()
+        && earlier.nodes == device.nodes
+        && is_in_same_place(earlier, device)
 }
 
 /// The device that is listed in the place of an earlier one. A card that was replaced or divided

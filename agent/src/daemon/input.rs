@@ -1,8 +1,9 @@
 //! The messages that the monitor thread receives.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use devagent_catalog::DeviceId;
+use devagent_catalog::{DeviceId, PciAddress};
 use devagent_exporters::kubernetes::PodReport;
 use tokio::sync::oneshot;
 
@@ -19,6 +20,8 @@ pub(super) enum Input {
     Wake,
     Reload,
     Probe(Message),
+    /// A request may be granted these cards, which are left alone to sleep.
+    Rouse(BTreeSet<PciAddress>),
     Pods(PodReport),
     Slurm(SlurmReport),
     /// Whether the site's own rules hide users from each other.

@@ -31,6 +31,7 @@ mod peer;
 mod privacy;
 mod problems;
 mod recorder;
+mod rousing;
 mod sample_thread;
 mod slurm_thread;
 mod socket;

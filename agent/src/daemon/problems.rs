@@ -1,6 +1,6 @@
 //! What keeps the agent from part of its work. `doctor`, `/v1/status` and the metrics show these.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use devagent_catalog::{Problem, text};
@@ -9,7 +9,8 @@ use devagent_exporters::kubernetes::Part;
 use crate::base::sync::lock;
 
 /// The parts of the agent that can be in trouble, each by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum Topic {
     Config,
     State,
@@ -19,6 +20,7 @@ pub(super) enum Topic {
     History,
     Scan,
     Readings,
+    XidEvents,
     Socket,
     /// One export, known by the number of its thread.
     Export(u64),
@@ -62,6 +64,11 @@ impl Problems {
 
     pub fn clear(&self, topic: Topic) {
         lock(&self.0).remove(&topic);
+    }
+
+    /// The names of the topics that have a problem.
+    pub fn topics(&self) -> BTreeSet<&'static str> {
+        lock(&self.0).keys().map(<&str>::from).collect()
     }
 
     pub fn all(&self) -> Vec<Problem> {

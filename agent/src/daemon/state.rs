@@ -32,6 +32,7 @@ use crate::leases::published::PublishedInventory;
 use crate::leases::service::LeaseService;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
+use crate::machine::nvidia::rest::RestingCards;
 use crate::protocol::events::{Event, HealthChange};
 use crate::protocol::privacy::Viewer;
 
@@ -61,6 +62,7 @@ pub(super) struct Agent {
     /// The folder from which the machine is read, unless that is in memory.
     pub root_folder: Option<PathBuf>,
     pub vendor_facts: Mutex<CardFacts>,
+    pub resting_cards: watch::Sender<RestingCards>,
     pub demand: Demand,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
@@ -96,6 +98,7 @@ impl Agent {
             privacy: Privacy::new(machine.root.clone()),
             root_folder: machine.root.folder().map(Path::to_owned),
             vendor_facts: Mutex::default(),
+            resting_cards: watch::Sender::default(),
             demand: Demand::default(),
             awaited: Mutex::default(),
             exports: Mutex::default(),

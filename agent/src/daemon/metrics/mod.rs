@@ -75,6 +75,11 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
         .gauge("problems", help)
         .add_unlabelled(agent.problems.all().len() as f64);
 
+    let topics = scrape.gauge("problem_info", "The parts of the agent that have a problem");
+    for topic in agent.problems.topics() {
+        topics.add(vec![("topic", topic.to_owned())], 1.0);
+    }
+
     let scans = agent.scans.load(Ordering::Relaxed);
     scrape
         .counter("scans", "Full scans of the machine")

@@ -148,6 +148,10 @@ impl Monitor {
                 self.schedule.request_scan(Instant::now());
             }
             Input::Probe(message) => self.handle_probe_message(message),
+            Input::Rouse(cards) => {
+                self.scanner.rouse(&cards);
+                self.let_cards_sleep();
+            }
             Input::Pods(pods) => {
                 self.publisher.set_pods(pods);
                 self.schedule.mark_stale();
@@ -194,7 +198,7 @@ impl Monitor {
                 }
                 self.handle_announcement(announcement, Age::Live);
             }
-            Message::Warning(warning) => self.scanner.driver.warn_once(warning),
+            Message::Gaps(gaps) => self.scanner.driver.take_gaps(gaps),
             // The probe's supervisor hands these to the sampler.
             Message::Samples(..) => {}
         }
@@ -271,6 +275,14 @@ impl Monitor {
         if (must_publish || round.is_some()) && !is_settling {
             self.publisher.exports.write();
         }
+
+        // Requests wait for this, so it comes after the inventory that has the roused cards' state.
+        self.agent
+            .resting_cards
+            .send_replace(self.scanner.resting_cards());
+        self.agent
+            .problems
+            .replace(Topic::XidEvents, self.scanner.driver.xid_problems());
     }
 
     /// Takes what is new in the kernel's log. Returns whether that announces anything.
@@ -334,8 +346,10 @@ impl Monitor {
         let holdings = self.agent.holdings();
         let published = self.agent.published().inventory;
         let mut held = holdings.leased_devices();
+        // A waiter may be granted a card at any moment.
+        let has_waiters = holdings.counts().is_some_and(|(_, waiters)| waiters > 0);
         for device in &published.devices {
-            if !device.occupancy.holders.is_empty() {
+            if has_waiters || !device.occupancy.holders.is_empty() {
                 held.insert(&device.id);
             }
         }

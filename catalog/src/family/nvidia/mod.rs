@@ -27,6 +27,7 @@ pub use self::card::{OLDEST_DRIVER, has_unsupported_driver, is_present};
 pub use self::dcgm::{DCGM_SERIES, dcgm_labels, dcgm_value, is_first_of_its_gpu_instance};
 pub use self::health::has_unopened_card;
 pub use self::library::NvmlLibrary;
+pub use self::library::events::NvmlEvents;
 pub use self::library::sampler::NvmlSampler;
 pub use self::mounts::nvml_path;
 pub use self::nodes::{modprobe_calls, modprobe_path, unannounced_nodes};

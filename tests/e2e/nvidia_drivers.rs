@@ -223,7 +223,7 @@ fn is_polled(node: &Node, index: u32) -> bool {
 }
 
 #[test]
-fn an_idle_gpu_that_can_sleep_is_left_alone_until_it_wakes_or_is_leased() {
+fn an_idle_gpu_that_can_sleep_is_left_alone_until_it_wakes_or_is_wanted() {
     let mut node = machine(580);
     node.configure(&format!("{FAST}[telemetry]\ninterval = '1h'\n"));
     for card in [GPU0, GPU1] {
@@ -249,6 +249,66 @@ fn an_idle_gpu_that_can_sleep_is_left_alone_until_it_wakes_or_is_leased() {
     assert_eq!(node.device("gpu0")["vitals"]["vbios_version"], vbios);
     assert!(!is_polled(&node, 0));
 
-    node.alloc("gpu0 --ttl 1h");
-    node.wait_until("gpu0", "unhealthy");
+    // Neither a dry run nor a request for another card wakes it.
+    node.ok("rm -f nvml/asked0; devagent alloc --dry-run gpu0; devagent run gpu2 -- true");
+    wait_for_reports(&node);
+    assert!(!node.path("nvml/asked0").exists());
+
+    node.fails("devagent alloc gpu0", 4, &["remapping is pending"]);
+    wait_for(false, || is_polled(&node, 0));
+}
+
+/// Starts an agent, and waits until it leaves gpu0 alone, which is awake and may sleep.
+fn serve_with_resting_gpu(config: &str) -> (Node, Background) {
+    let mut node = machine(580);
+    node.configure(&format!("{config}[telemetry]\ninterval = '1h'\n"));
+    node.write(&format!("{GPU0}/power/control"), "auto\n");
+    node.write(&format!("{GPU0}/power/runtime_status"), "active\n");
+    let agent = node.serve();
+    node.wait_until("gpu0", "healthy");
+    wait_for(false, || is_polled(&node, 0));
+    (node, agent)
+}
+
+#[test]
+fn a_resting_gpu_is_looked_at_before_it_is_granted() {
+    let stranger = std::process::id().to_string();
+    for (switch, request, why) in [
+        ("process0", "gpu0", "held by process"),
+        ("process0", "gpu0 --dry-run", "held by process"),
+        ("remap0", "gpu:7", "remapping is pending"),
+    ] {
+        let (node, _agent) = serve_with_resting_gpu(FAST);
+        node.write(&format!("nvml/{switch}"), &stranger);
+        node.fails(&format!("devagent alloc {request}"), 4, &[why]);
+    }
+}
+
+#[test]
+fn a_request_waits_for_no_poll_of_a_resting_gpu() {
+    let (node, _agent) = serve_with_resting_gpu("[health]\npoll = '2500ms'\n");
+    node.ok("touch nvml/remap0");
+    node.fails("devagent alloc gpu0", 4, &["remapping is pending"]);
+}
+
+#[test]
+fn a_library_that_hangs_delays_the_grant_of_a_resting_gpu_only_so_long() {
+    let (node, _agent) = serve_with_resting_gpu(&format!("{FAST}[nvidia]\nnvml_timeout = '1h'\n"));
+    node.ok("touch nvml/hang");
+    assert_has(
+        &node.ok("devagent run gpu0 -- true 2>&1"),
+        &["NVML has not answered within 2s", "gpu0"],
+    );
+}
+
+#[test]
+fn no_gpu_rests_while_a_request_waits() {
+    let (node, _agent) = serve_with_resting_gpu(FAST);
+    node.alloc("gpu1 --ttl 1h");
+    let waiter = node.spawn("exec devagent alloc --wait gpu1");
+    node.write(&format!("{GPU0}/power/runtime_status"), "suspended\n");
+    wait_for(true, || is_polled(&node, 0));
+
+    drop(waiter);
+    wait_for(false, || is_polled(&node, 0));
 }

@@ -15,7 +15,8 @@ for_each_nvidia_driver!(
     neither_a_failed_call_nor_a_restart_without_nvml_clears_a_fault,
     a_cards_fault_outlives_its_mig_layout,
     a_link_that_goes_down_is_a_fault,
-    the_log_names_a_gpu_whose_xids_cannot_be_watched,
+    xids_that_cannot_be_watched_are_a_problem_until_they_can,
+    a_gpu_that_has_no_events_is_left_to_the_kernel_log,
     xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one,
     a_process_without_a_lease_is_a_holder,
     the_agent_lets_go_of_the_driver_on_request_and_when_it_dies,
@@ -264,15 +265,50 @@ fn a_link_that_goes_down_is_a_fault(driver: u32) {
     node.wait_until("gpu0", "healthy");
 }
 
-fn the_log_names_a_gpu_whose_xids_cannot_be_watched(driver: u32) {
+fn xids_that_cannot_be_watched_are_a_problem_until_they_can(driver: u32) {
+    for (switch, message) in [
+        ("no_set", "cannot create an event set"),
+        ("deaf0", "the XIDs of GPU 0000:1a:00.0 are not watched"),
+        ("no_wait", "cannot wait for events"),
+    ] {
+        let mut node = machine(driver, FAST);
+        node.write(&format!("nvml/{switch}"), "");
+        let agent = node.serve();
+        agent.wait_to_say(message);
+        assert_has(&node.run("devagent doctor").stdout, &[message]);
+        assert_has(
+            node.http().get("/metrics").as_str().unwrap(),
+            &["devagent_problem_info{topic=\"xid_events\"} 1"],
+        );
+
+        node.ok(&format!("rm nvml/{switch}"));
+        wait_for(false, || {
+            node.http()
+                .get("/metrics")
+                .to_string()
+                .contains("xid_events")
+        });
+        xid(&node, "0 79 -1");
+        node.wait_until("gpu0", "unhealthy");
+    }
+}
+
+fn a_gpu_that_has_no_events_is_left_to_the_kernel_log(driver: u32) {
     let mut node = machine(driver, FAST);
-    node.write("nvml/deaf0", "");
-    let agent = node.serve();
-    let address = node.device("gpu0")["pci"].clone();
-    agent.wait_to_say(&format!(
-        "the XIDs of GPU {} are not watched",
-        address.as_str().unwrap()
-    ));
+    node.write("nvml/eventless1", "");
+    let _agent = node.serve();
+    node.wait_until("gpu1", "healthy");
+    assert_has(
+        &node.run("devagent doctor").stdout,
+        &["gpu1: NVML has no XID events for it", "kernel log"],
+    );
+    assert!(
+        !node
+            .http()
+            .get("/metrics")
+            .to_string()
+            .contains("xid_events")
+    );
 }
 
 fn xids_are_judged_by_class_and_only_a_reboot_or_an_operator_clears_a_latched_one(driver: u32) {

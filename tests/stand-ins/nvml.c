@@ -22,7 +22,8 @@
  *   mute, stall             the readings are refused, or never come
  *   gpm                     the GPUs have GPM, by which each GPU instance is busy for 10 times its id in percent
  *   xid                     holds "GPU XID INSTANCE"; delivered once. XID 0 is a double-bit ECC event
- *   deafN                   GPU N cannot be registered for events
+ *   deafN, eventlessN       GPU N cannot be registered for events, or has none
+ *   no_set, no_wait         an event set cannot be created, or not be waited on
  *   open                    holds a device node, on which nvmlInit must get as far as an ioctl
  *   usedN                   holds the MiB in use on GPU N, or on each of its instances
  *   integrated              the GPUs have compute capability 12.1, and no memory of their own
@@ -308,15 +309,16 @@ int nvmlDeviceGetAttributes_v2(Device *device, Attributes *attributes) {
     return *attributes = (Attributes){{0}, device->slices, device->slices, device->mib}, OK;
 }
 
-int nvmlEventSetCreate(void **set) { return *set = cards, OK; }
+int nvmlEventSetCreate(void **set) { return *set = cards, has("no_set", -1) ? UNKNOWN : OK; }
 int nvmlEventSetFree(void *set) { return OK; }
-int nvmlDeviceGetSupportedEventTypes(Device *device, u64 *types) { return *types = 0x2 | 0x8, OK; }
+int nvmlDeviceGetSupportedEventTypes(Device *device, u64 *types) { return *types = has("eventless", device->gpu) ? 0 : 0x2 | 0x8, OK; }
 int nvmlDeviceRegisterEvents(Device *device, u64 types, void *set) { return has("deaf", device->gpu) ? LOST : OK; }
 
 /* It sleeps until the folder changes, since the real call costs nothing while it waits. */
 int nvmlEventSetWait_v2(void *set, Event *event, unsigned timeout) {
     static struct pollfd folder = {-1, POLLIN, 0};
     char changes[4096];
+    if (has("no_wait", -1)) return UNKNOWN;
     if (folder.fd < 0) inotify_add_watch(folder.fd = inotify_init1(IN_NONBLOCK), path("", -1), IN_CLOSE_WRITE | IN_MOVED_TO);
     for (unsigned waited = 0; waited < timeout; waited += poll(&folder, 1, 100) ? 1 : 100) {
         while (read(folder.fd, changes, sizeof changes) > 0) {}

@@ -1,19 +1,19 @@
 //! Scans the machine, once or over time, together with the work that drivers need beyond reading
 //! their files.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use devagent_catalog::nvidia::NvmlReport;
-use devagent_catalog::{DeviceId, Inventory, Problem};
+use devagent_catalog::{DeviceId, Inventory, PciAddress, Problem};
 
 use crate::base::failure::{Code, Result};
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::driver::{self, DriverWatch};
-use crate::machine::nvidia::rest::RestKeeper;
+use crate::machine::nvidia::rest::{RestKeeper, RestingCards};
 use crate::machine::probe_process::message::Deliver;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 
@@ -138,6 +138,21 @@ impl Scanner {
             self.rest
                 .adjust(root, last, held, config.health.poll.0, channel, report);
         }
+    }
+
+    /// Has the next [`Self::let_cards_sleep`] end the rest of these cards.
+    pub fn rouse(&mut self, cards: &BTreeSet<PciAddress>) {
+        self.rest.watch.rouse(cards);
+    }
+
+    /// The cards that the vendor's library was not asked about for its last report.
+    pub fn resting_cards(&self) -> RestingCards {
+        let cards = self
+            .driver
+            .gaps()
+            .into_iter()
+            .flat_map(|gaps| &gaps.resting);
+        cards.map(|&pci| (pci, self.rest.rest_of(pci))).collect()
     }
 
     /// Keeps the links in `/dev/char` that udev does not make for some drivers.

@@ -10,9 +10,9 @@ use crate::base::failure::{Code, Failure, Result};
 use crate::base::time::Moment;
 use crate::caller::job;
 use crate::daemon::api::extract::{Client, CountedBody, Segment, State};
-use crate::daemon::peer;
 use crate::daemon::state::Agent;
 use crate::daemon::waiting_room::{self, Reply, WaitingRoom};
+use crate::daemon::{peer, rousing};
 use crate::leases::credentials::Credentials;
 use crate::leases::service::{Granted, LeaseService};
 use crate::protocol::leases::{Grant, HandOver, LeaseList, LeaseRequest, RenewRequest, TakenOver};
@@ -152,6 +152,7 @@ pub(super) async fn take(
         return Err(excess.refusal());
     }
 
+    let unanswered = rousing::rouse_for(&agent, &request).await;
     let turn = client.account.turn().await?;
     let format = request.format;
     let ticket = if wait.is_zero() {
@@ -182,6 +183,7 @@ pub(super) async fn take(
         ..
     } = pending.answer_by(deadline).await?;
 
+    rousing::warn_of(&agent, &unanswered, &mut grant);
     if let Err(error) = viewer.hide_in_grant(&mut grant, format) {
         if let Some(lease) = new_lease {
             agent.send_lease_job(move |service, _| service.withdraw(&lease));

@@ -1,19 +1,19 @@
 //! Decides when NVML is asked and when the driver's device files are made, and keeps NVML's last
 //! report.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
-use devagent_catalog::{Announcement, Inventory, PciAddress, Problem, nvidia, text};
+use devagent_catalog::{Announcement, Inventory, PciAddress, Problem, nvidia};
 
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::device_files;
-use crate::machine::probe_process::message::Deliver;
+use crate::machine::probe_process::message::{Deliver, Gaps};
 use crate::machine::probe_process::parent::{self, Follower, FollowerSettings};
 use crate::machine::probe_process::sample_channel::SampleChannel;
 
@@ -84,7 +84,7 @@ pub struct DriverWatch {
     pub sample_channel: Arc<SampleChannel>,
     /// The last XID of each card.
     last_xids: BTreeMap<PciAddress, u32>,
-    logged_warnings: BTreeSet<String>,
+    gaps: Gaps,
     last_modprobe: Option<ModprobeAttempt>,
 }
 
@@ -104,17 +104,32 @@ impl DriverWatch {
             deliver,
             sample_channel: Arc::default(),
             last_xids: BTreeMap::new(),
-            logged_warnings: BTreeSet::new(),
+            gaps: Gaps::default(),
             last_modprobe: None,
         }
     }
 
-    /// The child repeats a warning in every round, and so does each child that replaces it.
-    pub fn warn_once(&mut self, warning: String) {
-        if !self.logged_warnings.contains(&warning) {
-            tracing::warn!("{}", text::printable(&warning));
-            self.logged_warnings.insert(warning);
+    pub fn take_gaps(&mut self, gaps: Gaps) {
+        self.gaps = gaps;
+    }
+
+    /// `None` while no child answers. The devices' health then says that NVML is not asked.
+    pub fn gaps(&self) -> Option<&Gaps> {
+        let has_answer = self.report.as_ref()?.status == NvmlStatus::Answered;
+        if has_answer && self.follower.is_some() {
+            Some(&self.gaps)
+        } else {
+            None
         }
+    }
+
+    pub fn xid_problems(&self) -> Vec<Problem> {
+        let next_step = "only the kernel log tells of them meanwhile; the agent keeps trying, and \
+                         `devagent nvml release` and then `resume` start NVML afresh";
+        let failures = self.gaps().into_iter().flat_map(|gaps| &gaps.xid_failures);
+        failures
+            .map(|failure| Problem::of_agent(failure, next_step))
+            .collect()
     }
 
     /// Starts or stops the child as the config, a pause and the devices require. Returns whether

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use devagent_catalog::PciAddress;
-use devagent_catalog::nvidia::{NvmlLibrary, NvmlReport};
+use devagent_catalog::nvidia::{NvmlEvents, NvmlLibrary, NvmlReport};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::base::failure::Result;
 use crate::base::sync::lock;
-use crate::machine::probe_process::message::{Message, RestRequest, SampleRequest, to_line};
+use crate::machine::probe_process::message::{Gaps, Message, RestRequest, SampleRequest, to_line};
 
 /// Prints text on the standard output.
 type Print = fn(&str) -> Result<()>;
@@ -25,8 +25,9 @@ static RESTING: Mutex<BTreeSet<PciAddress>> = Mutex::new(BTreeSet::new());
 /// sends samples on request.
 pub fn run(library: Option<&Path>, interval: Option<Duration>, print: Print) -> Result<()> {
     let (sender, requests) = mpsc::sync_channel(1);
+    let (rouse, rousings) = mpsc::sync_channel(1);
     thread::spawn(move || {
-        read_requests(&sender);
+        read_requests(&sender, &rouse);
         // A plain exit would run the library's own exit handlers, which can hang as well.
         kill_process(getpid(), Signal::KILL)
     });
@@ -49,36 +50,79 @@ pub fn run(library: Option<&Path>, interval: Option<Duration>, print: Print) -> 
         Ok(())
     });
 
-    loop {
-        nvml.leave_alone(lock(&RESTING).clone());
-        nvml.watch();
-        send(print, &Message::Report(nvml.report()))?;
-        for warning in nvml.take_warnings() {
-            send(print, &Message::Warning(warning))?;
+    let mut events = nvml.events();
+    let reporter = Arc::new(Mutex::new(Reporter {
+        nvml,
+        print,
+        gaps: Gaps::default(),
+        sent_gaps: None,
+    }));
+
+    // A wait for events cannot be cut short, so the reports that are due at once have a thread.
+    let shared = reporter.clone();
+    thread::spawn(move || -> Result<()> {
+        for () in rousings {
+            lock(&shared).report(None)?;
         }
-        send_faults_until(Instant::now() + interval, &mut nvml, print)?;
+        Ok(())
+    });
+
+    loop {
+        lock(&reporter).report(Some(&mut events))?;
+        send_announcements_until(Instant::now() + interval, &mut events, print)?;
     }
 }
 
-/// Passes the parent's requests on, and returns once the parent has gone.
-fn read_requests(sender: &SyncSender<SampleRequest>) {
+struct Reporter {
+    nvml: NvmlLibrary,
+    print: Print,
+    gaps: Gaps,
+    sent_gaps: Option<Gaps>,
+}
+
+impl Reporter {
+    /// With `events`, this first subscribes to the GPUs that are not watched yet.
+    fn report(&mut self, events: Option<&mut NvmlEvents>) -> Result<()> {
+        self.gaps.resting.clone_from(&lock(&RESTING));
+        self.nvml.leave_alone(self.gaps.resting.clone());
+        if let Some(events) = events {
+            self.nvml.watch(events);
+            self.gaps.xid_failures = events.failures();
+        }
+
+        send(self.print, &Message::Report(self.nvml.report()))?;
+        if self.sent_gaps.as_ref() != Some(&self.gaps) {
+            send(self.print, &Message::Gaps(self.gaps.clone()))?;
+            self.sent_gaps = Some(self.gaps.clone());
+        }
+        Ok(())
+    }
+}
+
+/// Passes the parent's requests on, and returns once the parent has gone. A request is dropped
+/// while another of its kind is still waiting for its turn.
+fn read_requests(samples: &SyncSender<SampleRequest>, rouse: &SyncSender<()>) {
     for line in io::stdin().lines() {
         // An error, like the end of the input, means that the parent has gone.
         let Ok(line) = line else { return };
         if let Ok(RestRequest { resting }) = serde_json::from_str(&line) {
-            *lock(&RESTING) = resting;
-            continue;
-        }
-        if let Ok(request) = serde_json::from_str(&line) {
-            // The request is dropped while another is still waiting for its turn.
-            let _ = sender.try_send(request);
+            let earlier = std::mem::replace(&mut *lock(&RESTING), resting.clone());
+            if !earlier.is_subset(&resting) {
+                let _ = rouse.try_send(());
+            }
+        } else if let Ok(request) = serde_json::from_str(&line) {
+            let _ = samples.try_send(request);
         }
     }
 }
 
-fn send_faults_until(deadline: Instant, nvml: &mut NvmlLibrary, print: Print) -> Result<()> {
+fn send_announcements_until(
+    deadline: Instant,
+    events: &mut NvmlEvents,
+    print: Print,
+) -> Result<()> {
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-        if let Some(announcement) = nvml.next_event(left.max(Duration::from_millis(1))) {
+        if let Some(announcement) = events.wait(left.max(Duration::from_millis(1))) {
             send(print, &Message::Announcement(announcement))?;
         }
     }

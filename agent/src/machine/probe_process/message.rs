@@ -13,10 +13,19 @@ use serde::{Deserialize, Serialize};
 pub enum Message {
     Report(NvmlReport),
     Announcement(Announcement),
-    /// A line for the parent's log. The child has none, since a stalled reader must not stop it.
-    Warning(String),
+    /// It follows a child's first report, and then each report for which it has changed.
+    Gaps(Gaps),
     /// The answer to the request with this number.
     Samples(u64, Vec<ProbedSample>),
+}
+
+/// What the child does not keep track of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gaps {
+    /// The cards for which the last report has only repeated an earlier answer.
+    pub resting: BTreeSet<PciAddress>,
+    /// Why XIDs are not watched.
+    pub xid_failures: Vec<String>,
 }
 
 /// One line of the child's input.
@@ -26,7 +35,8 @@ pub struct SampleRequest {
     pub cards: Vec<(PciAddress, Effort)>,
 }
 
-/// A line of the child's input, with the cards that its reports are to leave alone.
+/// A line of the child's input, with the cards that its reports are to leave alone. The end of
+/// a card's rest causes a report at once.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RestRequest {
     pub resting: BTreeSet<PciAddress>,

@@ -66,6 +66,8 @@ pub(crate) struct NvmlGpu {
     /// The newest CUDA version that the driver can run, as in `12.8`.
     pub cuda_version: Option<String>,
     pub is_mig_capable: bool,
+    /// Only an agent finds this out.
+    pub lacks_xid_events: bool,
     /// The GPU's NVLink domain, and its partition of that domain.
     pub clique: Option<String>,
     pub links: Vec<Link>,

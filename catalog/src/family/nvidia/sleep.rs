@@ -42,6 +42,8 @@ enum Power {
 #[derive(Debug)]
 struct Card {
     asked_until: Instant,
+    /// Until then a request wants the card, which is therefore asked even if it sleeps.
+    roused_until: Instant,
     was_asleep: bool,
 }
 
@@ -80,6 +82,7 @@ impl SleepWatch {
 
             let mut card = earlier.remove(&pci).unwrap_or(Card {
                 asked_until: now,
+                roused_until: now,
                 was_asleep: false,
             });
             if !card.is_asked(power, is_held, now, look) {
@@ -88,6 +91,22 @@ impl SleepWatch {
             self.cards.insert(pci, card);
         }
         resting
+    }
+
+    /// Ends the rest of these cards for a while, because a request may be granted them.
+    pub fn rouse(&mut self, cards: &BTreeSet<PciAddress>) {
+        let until = Instant::now() + MIN_LOOK;
+        for pci in cards {
+            if let Some(card) = self.cards.get_mut(pci) {
+                card.roused_until = until;
+                card.asked_until = card.asked_until.max(until);
+            }
+        }
+    }
+
+    /// Whether the card slept when its power was last read.
+    pub fn is_asleep(&self, pci: PciAddress) -> bool {
+        self.cards.get(&pci).is_some_and(|card| card.was_asleep)
     }
 
     /// Keeps in the report what procfs says of each card that can sleep. The driver wakes a card to
@@ -113,7 +132,7 @@ impl Card {
     fn is_asked(&mut self, power: Power, is_held: bool, now: Instant, look: Duration) -> bool {
         let was_asleep = std::mem::replace(&mut self.was_asleep, power == Power::Asleep);
         if power == Power::Asleep && !is_held {
-            return false;
+            return now < self.roused_until;
         }
         if is_held || was_asleep || now >= self.asked_until + REST {
             self.asked_until = now + look;
@@ -154,6 +173,7 @@ mod tests {
         let start = Instant::now();
         let mut card = Card {
             asked_until: start,
+            roused_until: start,
             was_asleep: false,
         };
         steps.map(|(second, power, is_held)| {
@@ -166,6 +186,27 @@ mod tests {
     fn an_idle_card_has_time_to_fall_asleep_and_is_looked_at_if_it_does_not() {
         let steps = [0, 19, 20, 24, 25, 44, 45].map(|second| (second, Power::Awake, false));
         assert_eq!(asked(steps), [false, false, true, true, false, false, true]);
+    }
+
+    #[test]
+    fn a_roused_card_is_asked_for_a_while_and_then_rests_again() {
+        let pci: PciAddress = "01:00.0".parse().unwrap();
+        for power in [Power::Awake, Power::Asleep] {
+            let start = Instant::now();
+            let mut watch = SleepWatch::default();
+            let card = Card {
+                asked_until: start,
+                roused_until: start,
+                was_asleep: false,
+            };
+            watch.cards.insert(pci, card);
+
+            watch.rouse(&[pci].into());
+            let later = Instant::now() + MIN_LOOK;
+            let card = watch.cards.get_mut(&pci).unwrap();
+            assert!(card.is_asked(power, false, start, MIN_LOOK));
+            assert!(!card.is_asked(power, false, later, MIN_LOOK));
+        }
     }
 
     #[test]

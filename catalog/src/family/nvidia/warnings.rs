@@ -25,6 +25,13 @@ pub(super) fn add_to_card(card: &mut Device, gpu: &NvmlGpu) {
         });
     }
 
+    if gpu.lacks_xid_events {
+        card.notes.push(Problem::note(
+            "NVML has no XID events for it, so its XIDs are heard only from the kernel log",
+            "nothing is lost as long as the agent can read /dev/kmsg",
+        ));
+    }
+
     for query in [Query::Identity, Query::Processes] {
         if let Some(error) = gpu.failed.get(&query)
             && !gpu.lost

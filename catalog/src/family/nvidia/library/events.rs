@@ -1,6 +1,6 @@
 //! The errors that the driver announces as events.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -17,13 +17,20 @@ use crate::model::pci::PciAddress;
 const NO_INSTANCE: u32 = u32::MAX;
 const XID_DOUBLE_BIT_ECC: u32 = 48;
 
+/// The subscription to the GPUs' errors. It is apart from the library, so that a report can be made
+/// while another thread waits here.
 #[derive(Debug)]
-pub(super) struct Events {
+pub struct NvmlEvents {
     nvml: &'static Nvml,
-    set: Option<EventSet<'static>>,
+    /// The set, or why it could not be made.
+    set: Result<EventSet<'static>, NvmlError>,
     watched: Vec<WatchedGpu>,
-    /// Why XIDs may be missed, since these were last taken. A step that fails is tried again.
-    pub warnings: BTreeSet<String>,
+    /// The GPUs for which NVML has no XID events.
+    pub(super) unsupported: BTreeSet<PciAddress>,
+    /// The GPUs whose last registration has failed.
+    refused: BTreeMap<PciAddress, NvmlError>,
+    /// Why the last wait has failed.
+    wait_error: Option<NvmlError>,
 }
 
 #[derive(Debug)]
@@ -33,30 +40,25 @@ struct WatchedGpu {
     pci: PciAddress,
 }
 
-impl Events {
-    pub fn new(nvml: &'static Nvml) -> Self {
+impl NvmlEvents {
+    pub(super) fn new(nvml: &'static Nvml) -> Self {
         Self {
             nvml,
-            set: None,
+            set: nvml.create_event_set(),
             watched: Vec::new(),
-            warnings: BTreeSet::new(),
+            unsupported: BTreeSet::new(),
+            refused: BTreeMap::new(),
+            wait_error: None,
         }
     }
 
     /// Subscribes to the errors of each GPU that is not watched yet, but for those with the
-    /// `resting` indices.
-    pub fn watch(&mut self, resting: &[u32]) {
-        if self.set.is_none() {
-            match self.nvml.create_event_set() {
-                Ok(set) => self.set = Some(set),
-                Err(error) => {
-                    let warning =
-                        format!("XIDs are not watched: cannot create NVML's event set: {error}");
-                    self.warnings.insert(warning);
-                }
-            }
+    /// `resting` indices. A step that has failed is tried again.
+    pub(super) fn watch(&mut self, resting: &[u32]) {
+        if self.set.is_err() {
+            self.set = self.nvml.create_event_set();
         }
-        let Some(set) = &self.set else { return };
+        let Ok(set) = &self.set else { return };
 
         // The report tells of a failure to count the GPUs, or to open one of them.
         let count = self.nvml.device_count().unwrap_or(0);
@@ -64,39 +66,60 @@ impl Events {
             let Ok(OpenGpu { device, pci }) = OpenGpu::open(self.nvml, index) else {
                 continue;
             };
-            if self.watched.iter().any(|watched| watched.pci == pci) {
+            if self.watched.iter().any(|gpu| gpu.pci == pci) || self.unsupported.contains(&pci) {
                 continue;
             }
+
+            self.refused.remove(&pci);
             match register(&device, set) {
                 Ok(handle) => self.watched.push(WatchedGpu { handle, pci }),
-                // Some models have no events.
-                Err(NvmlError::NotSupported) => {}
+                Err(NvmlError::NotSupported) => {
+                    self.unsupported.insert(pci);
+                }
                 Err(error) => {
-                    let warning = format!("the XIDs of GPU {pci} are not watched: {error}");
-                    self.warnings.insert(warning);
+                    self.refused.insert(pci, error);
                 }
             }
         }
     }
 
+    /// Says for each step that fails at present which XIDs it costs.
+    pub fn failures(&self) -> Vec<String> {
+        let mut failures = Vec::new();
+        if let Err(error) = &self.set {
+            failures.push(format!(
+                "XIDs are not watched through NVML, which cannot create an event set: {error}"
+            ));
+        }
+        for (pci, error) in &self.refused {
+            failures.push(format!(
+                "the XIDs of GPU {pci} are not watched through NVML, which cannot register it: \
+                 {error}"
+            ));
+        }
+        if let Some(error) = &self.wait_error {
+            failures.push(format!(
+                "XIDs are not watched through NVML, which cannot wait for events: {error}"
+            ));
+        }
+        failures
+    }
+
     /// Waits up to `timeout` for an error of a watched GPU. Where NVML cannot wait, this sleeps
     /// instead, so that the caller's loop does not spin.
-    pub fn next(&mut self, timeout: Duration) -> Option<Announcement> {
-        let Some(set) = &self.set else {
-            std::thread::sleep(timeout);
-            return None;
-        };
-
-        match wait(self.nvml, set, timeout) {
-            Ok(event) => self.announcement_of(&event),
-            Err(NvmlError::Timeout) => None,
-            Err(error) => {
-                let warning = format!("XIDs may be missed: cannot wait for NVML's events: {error}");
-                self.warnings.insert(warning);
-                std::thread::sleep(timeout);
-                None
+    pub fn wait(&mut self, timeout: Duration) -> Option<Announcement> {
+        self.wait_error = None;
+        if let Ok(set) = &self.set
+            && !self.watched.is_empty()
+        {
+            match wait(self.nvml, set, timeout) {
+                Ok(event) => return self.announcement_of(&event),
+                Err(NvmlError::Timeout) => return None,
+                Err(error) => self.wait_error = Some(error),
             }
         }
+        std::thread::sleep(timeout);
+        None
     }
 
     fn announcement_of(&self, event: &nvmlEventData_t) -> Option<Announcement> {
@@ -126,6 +149,9 @@ fn register(device: &Device<'_>, set: &EventSet<'_>) -> Result<nvmlDevice_t, Nvm
     let mut types = EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR;
     if let Ok(supported) = device.supported_event_types() {
         types &= supported;
+    }
+    if !types.contains(EventTypes::CRITICAL_XID_ERROR) {
+        return Err(NvmlError::NotSupported);
     }
     let types = types.bits();
 

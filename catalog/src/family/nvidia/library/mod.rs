@@ -3,7 +3,7 @@
 
 mod call;
 mod ecc;
-mod events;
+pub(super) mod events;
 mod fabric;
 mod gpm;
 mod link_errors;
@@ -17,19 +17,17 @@ mod versioned;
 use std::collections::{BTreeSet, HashMap};
 use std::error::Error;
 use std::path::Path;
-use std::time::Duration;
 
 use itertools::Itertools;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
 use self::call::{OpenGpu, required_or_record, value_or_record};
-use self::events::Events;
+use self::events::NvmlEvents;
 use self::links::LinkCache;
 use self::load::LoadWatch;
 use self::sampler::NvmlSampler;
 use crate::family::nvidia::report::{NvmlGpu, NvmlReport, NvmlStatus, Query};
-use crate::model::announcement::Announcement;
 use crate::model::pci::PciAddress;
 
 /// The compute capabilities of the GPUs that are part of a CPU: those of the Jetsons, and GB10's.
@@ -40,7 +38,8 @@ const NEWEST_KNOWN_CAPABILITY: (u32, u32) = (12, 1);
 #[derive(Debug)]
 pub struct NvmlLibrary {
     nvml: &'static Nvml,
-    events: Events,
+    /// The GPUs for which NVML has no XID events, once a subscription has shown that.
+    without_events: BTreeSet<PciAddress>,
     /// The facts that never change, for each GPU that has given all of them.
     identities: HashMap<PciAddress, NvmlGpu>,
     links: LinkCache,
@@ -64,7 +63,7 @@ impl NvmlLibrary {
 
         Ok(Self {
             nvml,
-            events: Events::new(nvml),
+            without_events: BTreeSet::new(),
             identities: HashMap::new(),
             links: LinkCache::default(),
             loads: HashMap::new(),
@@ -122,6 +121,7 @@ impl NvmlLibrary {
         }
 
         let mut gpu = self.identity(open);
+        gpu.lacks_xid_events = self.without_events.contains(&open.pci);
         mig::read(&open.device, &mut gpu);
         state::read(&open.device, &mut gpu);
         ecc::read(&open.device, &mut gpu);
@@ -152,25 +152,21 @@ impl NvmlLibrary {
         move || NvmlSampler::new(nvml)
     }
 
+    /// A subscription to no GPU's errors yet.
+    pub fn events(&self) -> NvmlEvents {
+        NvmlEvents::new(self.nvml)
+    }
+
     /// Subscribes to the errors of each GPU that is not watched yet.
-    pub fn watch(&mut self) {
+    pub fn watch(&mut self, events: &mut NvmlEvents) {
         let mut resting = Vec::new();
         for (&index, open) in &self.opened {
             if self.resting.contains(&open.pci) {
                 resting.push(index);
             }
         }
-        self.events.watch(&resting);
-    }
-
-    /// Waits up to `timeout` for an error of a watched GPU.
-    pub fn next_event(&mut self, timeout: Duration) -> Option<Announcement> {
-        self.events.next(timeout)
-    }
-
-    /// Why errors may have gone unwatched since the last call.
-    pub fn take_warnings(&mut self) -> BTreeSet<String> {
-        std::mem::take(&mut self.events.warnings)
+        events.watch(&resting);
+        self.without_events.clone_from(&events.unsupported);
     }
 }
 

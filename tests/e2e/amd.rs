@@ -69,7 +69,7 @@ fn deferred_errors_are_counted_and_warn_of_each_partition_of_their_card() {
 #[test]
 fn a_counter_of_all_ones_is_unknown() {
     let node = Node::new("mi300x");
-    node.ok(&format!("rm {CARD}/ras/*"));
+    node.ok(&format!("rm -rf {CARD}/ras"));
     for all_ones in [u64::from(u32::MAX), u64::MAX] {
         for key in ["ue", "ce", "de"] {
             let counts = "ue: 0\nce: 0\nde: 0\n"

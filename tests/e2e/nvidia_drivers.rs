@@ -276,7 +276,7 @@ fn a_resting_gpu_is_looked_at_before_it_is_granted() {
     for (switch, request, why) in [
         ("process0", "gpu0", "held by process"),
         ("process0", "gpu0 --dry-run", "held by process"),
-        ("remap0", "gpu:7", "remapping is pending"),
+        ("remap0", "gpu:3", "remapping is pending"),
     ] {
         let (node, _agent) = serve_with_resting_gpu(FAST);
         node.write(&format!("nvml/{switch}"), &stranger);

@@ -14,6 +14,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::base::failure::{Code, Failure};
 use crate::config::extras::{HostPath, MountRule};
+use crate::config::hooks::{Hook, deserialize_hooks};
 use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
@@ -39,6 +40,8 @@ pub struct Config {
     #[serde(deserialize_with = "deserialize_expectations")]
     pub expect: Vec<Expectation>,
     pub export: Vec<ExportRule>,
+    #[serde(deserialize_with = "deserialize_hooks")]
+    pub hooks: Vec<Hook>,
     pub launchers: Vec<Launcher>,
 }
 

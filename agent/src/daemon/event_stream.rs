@@ -1,5 +1,6 @@
-//! The one way by which an event goes out. The log and the history get the event itself. The API's
-//! clients and the kubelet's side are woken, and then read the present state.
+//! The one way by which an event goes out. The log and the history get the event itself, and the
+//! hooks its record. The API's clients and the kubelet's side are woken, and then read the present
+//! state.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use devagent_catalog::{DeviceId, Inventory, Node};
+use devagent_catalog::{DeviceId, Inventory, Node, Problem};
 use devagent_exporters::kubernetes::Mode;
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
@@ -19,6 +19,7 @@ use crate::config::keys::Config;
 use crate::daemon::demand::Demand;
 use crate::daemon::event_stream::EventStream;
 use crate::daemon::export_threads::ExportProgress;
+use crate::daemon::hooks::Hooks;
 use crate::daemon::input::{Input, Reply};
 use crate::daemon::limits::Limits;
 use crate::daemon::privacy::Privacy;
@@ -53,6 +54,7 @@ pub(super) struct Agent {
     monitor: mpsc::Sender<Input>,
     lease_thread: mpsc::Sender<LeaseJob>,
     pub events: EventStream,
+    pub hooks: Hooks,
 
     config: Mutex<Arc<Config>>,
     published: Mutex<PublishedInventory>,
@@ -91,6 +93,7 @@ impl Agent {
             monitor,
             lease_thread,
             events: EventStream::new(recorder),
+            hooks: Hooks::default(),
             config: Mutex::default(),
             published: Mutex::new(PublishedInventory::new(no_devices, Arc::default())),
             health_history: Mutex::default(),
@@ -115,6 +118,12 @@ impl Agent {
     pub fn set_config(&self, config: &Config) {
         *lock(&self.config) = Arc::new(config.clone());
         self.events.recorder.set_bound(config.history.max_mib);
+        self.hooks.configure(&config.hooks);
+    }
+
+    /// All that keeps the agent from part of its work.
+    pub fn all_problems(&self) -> Vec<Problem> {
+        [self.problems.all(), self.hooks.problems()].concat()
     }
 
     /// What a client may see. `peer` is `None` for a client on the network.
@@ -130,6 +139,7 @@ impl Agent {
 
     pub fn publish(&self, published: PublishedInventory, history: History, is_settling: bool) {
         let inventory = published.inventory.clone();
+        self.hooks.set_node_name(inventory.node.hostname.clone());
         *lock(&self.health_history) = history;
         *lock(&self.published) = published;
         self.events.publish(Event::DevicesChanged {
@@ -175,10 +185,11 @@ impl Agent {
         has_lease_events && is_written
     }
 
-    /// Flushes the history and saves its open holds, before the agent stops.
+    /// Flushes the history, saves its open holds and ends the hooks, before the agent stops.
     pub async fn close_history(&self) {
         self.collect_lease_events().await;
         self.events.recorder.final_flush().await;
+        self.hooks.stop().await;
     }
 
     /// Has the lease thread end the leases that are over, and send its events to the recorder.

@@ -37,6 +37,7 @@ pub(super) fn render(
     devices::add(&mut scrape, &inventory);
     devices::add_fault_xids(&mut scrape, &inventory.devices);
     add_agent_counts(&mut scrape, agent, holdings);
+    add_hook_events(&mut scrape, agent);
     if config.metrics.dcgm_names {
         add_dcgm_names(&mut scrape, agent, &inventory, &last_readings.samples);
     }
@@ -73,7 +74,7 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
     let help = "What keeps the agent from part of its work; `devagent doctor` names them";
     scrape
         .gauge("problems", help)
-        .add_unlabelled(agent.problems.all().len() as f64);
+        .add_unlabelled(agent.all_problems().len() as f64);
 
     let topics = scrape.gauge("problem_info", "The parts of the agent that have a problem");
     for topic in agent.problems.topics() {
@@ -84,6 +85,24 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
     scrape
         .counter("scans", "Full scans of the machine")
         .add_unlabelled(scans as f64);
+}
+
+fn add_hook_events(scrape: &mut Scrape, agent: &Agent) {
+    let events = scrape.counter("hook_events", "What has become of each hook's events");
+    for (index, (hook, totals)) in agent.hooks.totals().into_iter().enumerate() {
+        for (outcome, count) in [
+            ("succeeded", totals.succeeded),
+            ("failed", totals.failed),
+            ("dropped", totals.dropped),
+        ] {
+            let labels = vec![
+                ("hook", (index + 1).to_string()),
+                ("program", hook.run.program.display().to_string()),
+                ("outcome", outcome.to_owned()),
+            ];
+            events.add(labels, count as f64);
+        }
+    }
 }
 
 /// Adds the series that stand in for dcgm-exporter's. All are gauges, because the name of an

@@ -1,7 +1,8 @@
 //! The thread that writes the history. No grant waits for it, so a slow, full or damaged disk stops
-//! none.
+//! none. It also hands each record to the hooks, before it writes it.
 
 mod queue;
+mod replays;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -14,10 +15,12 @@ use devagent_catalog::text;
 use tokio::sync::oneshot;
 
 use self::queue::{BACKLOG, Input, QueueState};
+use self::replays::Replays;
 use self::writer::Writer;
 use crate::base::failure::Result;
 use crate::base::sync::lock;
 use crate::base::time::Moment;
+use crate::daemon::hooks::Hooks;
 use crate::daemon::problems::{Problems, Topic};
 use crate::history::query::Reader;
 use crate::history::{backlog, log};
@@ -129,10 +132,17 @@ impl RecorderHandle {
 }
 
 impl Recorder {
-    pub fn run(mut self, problems: &Problems) {
+    /// `is_restart` says whether another agent has run since the boot.
+    pub fn run(mut self, problems: &Problems, hooks: &Hooks, is_restart: bool) {
         let mut writer = Writer::open(&self.folder, self.boot.clone());
+        // These are the ends of the last boot's jobs and pods.
+        for record in &writer.unwritten {
+            hooks.deliver(record);
+        }
+
+        let mut replays = Replays::new(is_restart);
         loop {
-            let flushes = self.receive_batch(&mut writer);
+            let flushes = self.receive_batch(&mut writer, hooks, &mut replays);
             let has_records = !writer.unwritten.is_empty();
 
             let result = writer.write();
@@ -151,7 +161,12 @@ impl Recorder {
 
     /// Waits for inputs and hands them to the writer. Returns the flushes to answer after the next
     /// write.
-    fn receive_batch(&self, writer: &mut Writer) -> Vec<oneshot::Sender<()>> {
+    fn receive_batch(
+        &self,
+        writer: &mut Writer,
+        hooks: &Hooks,
+        replays: &mut Replays,
+    ) -> Vec<oneshot::Sender<()>> {
         let first = if writer.unwritten.is_empty() {
             self.inputs.recv().ok()
         } else {
@@ -166,7 +181,15 @@ impl Recorder {
             lock(&self.queue).remove(&input);
             writer.follow_clock(now);
             match input {
-                Input::Event(event) => writer.record(*event, now),
+                Input::Event(event) => {
+                    let replayed = replays.observe(&event);
+                    for record in writer.record(*event, now) {
+                        if Some(record.kind) != replayed {
+                            hooks.deliver(record);
+                        }
+                    }
+                }
+                // The last agent has told the hooks of these leases, whatever its history lacks.
                 Input::Leases(leases) => writer.align_leases(leases, now),
                 Input::Bound(bytes) => writer.bound = Some(bytes),
                 Input::Flush(done) => flushes.push(done),

@@ -99,7 +99,8 @@ impl Writer {
         }
     }
 
-    pub fn record(&mut self, mut event: Event, now: Moment) {
+    /// Returns the event's records.
+    pub fn record(&mut self, mut event: Event, now: Moment) -> &[Record] {
         if let Event::LeaseBegan(lease) | Event::LeaseEnded(lease, _) = &mut event {
             add_user_name(lease);
         }
@@ -110,7 +111,10 @@ impl Writer {
         if is_inventory && (!records.is_empty() || !self.holds_file.content.knows_devices()) {
             self.must_save_holds = true;
         }
+
+        let first = self.unwritten.len();
         self.unwritten.extend(records);
+        &self.unwritten[first..]
     }
 
     /// Makes the open leases those of the ledger.

@@ -108,6 +108,7 @@ fn check_config(config: &Config, backend: &Backend, inventory: &Inventory) -> Ve
             findings.push(finding);
         }
     }
+    findings.extend(set_up::check_hooks(config, backend));
     findings.extend(expect::check(config, inventory));
     findings
 }

@@ -1,5 +1,9 @@
 //! Findings about the agent, the config and the exported files.
 
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
 use devagent_catalog::{Inventory, Tenancy};
 
 use crate::cli::commands::doctor::finding::{Finding, Level};
@@ -52,6 +56,37 @@ pub(super) fn check_enforcement(config: &Config, backend: &Backend) -> Option<Fi
         "leases are not enforced: leases.enforce is on, but no agent is running",
         "run `systemctl enable --now devagent`",
     ))
+}
+
+/// Finds the hooks that are bound to fail, before an event shows that.
+pub(super) fn check_hooks(config: &Config, backend: &Backend) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if !config.hooks.is_empty() && !matches!(backend, Backend::Agent(_)) {
+        findings.push(Level::Warning.finding(
+            "the config has hooks, but no agent is running them",
+            "run `systemctl enable --now devagent`",
+        ));
+    }
+
+    for (index, hook) in config.hooks.iter().enumerate() {
+        if let Some(defect) = defect_of_program(&hook.run.program) {
+            findings.push(Level::Warning.finding(
+                format!("the program of {} {defect}", hook.name(index)),
+                "install it as an executable file, or mend the entry's `run`",
+            ));
+        }
+    }
+    findings
+}
+
+/// The agent may run what this user may not, so a lack of permission is no defect.
+fn defect_of_program(program: &Path) -> Option<String> {
+    match program.metadata() {
+        Ok(file) if file.is_file() && file.permissions().mode() & 0o111 != 0 => None,
+        Ok(_) => Some("is not executable".to_owned()),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
+        Err(error) => Some(format!("cannot be found: {error}")),
+    }
 }
 
 pub(super) fn check_device_rule(rule: &DeviceRule, inventory: &Inventory) -> Vec<Finding> {

@@ -4,6 +4,7 @@ pub mod extras;
 pub mod file;
 pub mod global;
 pub mod gres_conf;
+pub mod hooks;
 pub mod keys;
 pub mod launcher;
 pub mod leases;

@@ -4,6 +4,7 @@
 //! - `lease_thread.rs` keeps the ledger and serves the queue;
 //! - `export_threads.rs` writes the exported files;
 //! - `sample_thread.rs` takes the readings, and `recorder/` writes the history;
+//! - `hooks/` runs the site's hooks;
 //! - `slurm_thread.rs` finds Slurm's jobs, and `summary_thread.rs` keeps the node's summary there;
 //! - `socket.rs` makes the socket again if it is deleted.
 //!
@@ -18,6 +19,7 @@ mod conversation;
 mod demand;
 mod event_stream;
 mod export_threads;
+mod hooks;
 mod input;
 mod kubelet;
 pub mod last_config;
@@ -227,12 +229,13 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     service.enforcer = Some(lease_thread::enforcer(guard, agent.problems.clone()));
     let leases = LeaseThread::new(agent.clone(), service);
 
+    let is_restart = monitor.is_restart;
     let sample_channel = monitor.sample_channel();
     let root = machine.root.folder().map(Path::to_owned);
     spawn("monitor", move || monitor.run(&inputs))?;
     spawn("leases", move || leases.run(&jobs))?;
     spawn_with("history", &agent, move |agent| {
-        recorder.run(&agent.problems)
+        recorder.run(&agent.problems, &agent.hooks, is_restart)
     })?;
     spawn_with("samples", &agent, move |agent| {
         sample_thread::run(agent, sample_source, &sample_channel);

@@ -60,7 +60,7 @@ pub(super) async fn status(agent: State) -> Json<Status> {
     Json(Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         demo: agent.demo.clone(),
-        problems: agent.problems.all(),
+        problems: agent.all_problems(),
         features: Feature::iter()
             .map(|feature| feature.as_ref().to_owned())
             .collect(),

@@ -58,6 +58,8 @@ pub(super) struct Monitor {
     answers: Vec<(Reply, Result<()>)>,
     /// No other agent has run since the boot.
     pub is_first_of_boot: bool,
+    /// Another agent is known to have run since the boot.
+    pub is_restart: bool,
 }
 
 impl Monitor {
@@ -74,12 +76,13 @@ impl Monitor {
         let (store, saved) = Store::open(state_dir)?;
         let boot = machine.boot();
         let is_first_of_boot = Store::is_of_earlier_boot(&saved, &boot);
+        let is_restart = Store::is_of_this_boot(&saved, &boot);
 
         let start = Start {
             boot: boot.clone(),
             machine: machine.key_for_users(),
             is_first_of_boot,
-            is_restart: Store::is_of_this_boot(&saved, &boot),
+            is_restart,
             serves_kubernetes: agent.kubernetes.is_some(),
             config: &config,
         };
@@ -110,6 +113,7 @@ impl Monitor {
             health,
             answers: Vec::new(),
             is_first_of_boot,
+            is_restart,
         };
         monitor.do_what_is_due();
         Ok(monitor)

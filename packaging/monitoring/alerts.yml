@@ -9,6 +9,14 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is {{ $labels.state }}"
+      # This says what to do, and a cordon does not end it. A port with no cable and a card with no driver may be meant so.
+      - alert: DevagentDeviceNeedsRemedy
+        expr: devagent_device_fault_info{remedy!="wait",code!~"link-down|fabric-address|incomplete"}
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has the fault {{ $labels.code }}; remedy: {{ $labels.remedy }}"
       - alert: DevagentNicWentDown
         expr: devagent_device_usable{kind="rdma"} == 0 and max_over_time(devagent_device_usable[1d]) == 1 unless on (instance, id) devagent_device_health{state="cordoned"} == 1
         for: 2m

@@ -2,7 +2,10 @@
 
 use std::time::SystemTime;
 
-use devagent_catalog::{Device, DeviceForm, Holder, HolderKind, Nic, NicForm, text};
+use devagent_catalog::{
+    Device, DeviceForm, Fault, FaultCode, HealthState, Holder, HolderKind, Nic, NicForm, Problem,
+    ProblemCode, Remedy, text,
+};
 use itertools::Itertools;
 
 use crate::cli::terminal;
@@ -78,6 +81,93 @@ pub fn driver(device: &Device) -> Option<String> {
         Some(version) => Some(format!("{driver} {version}")),
         None => Some(driver.clone()),
     }
+}
+
+/// `(xid-79; remedy: reboot)`, which follows a fault's state and reason.
+pub fn code_and_remedy(code: &FaultCode, remedy: Remedy) -> String {
+    match code {
+        // The state is the same word.
+        FaultCode::Missing | FaultCode::Incomplete => format!("(remedy: {remedy})"),
+        _ => format!("({code}; remedy: {remedy})"),
+    }
+}
+
+/// `unhealthy: port 1 is DOWN (link-down; remedy: inspect)`
+pub fn fault(fault: &Fault) -> String {
+    let label = code_and_remedy(&fault.code, fault.remedy);
+    format!("{} {label}", events::describe(fault))
+}
+
+/// Whether a device's faults or its cordon already say what its summary says.
+pub fn is_summary_redundant(device: &Device) -> bool {
+    let state = device.health().state;
+    if state == HealthState::Cordoned {
+        return device.cordon.is_some();
+    }
+    device
+        .faults()
+        .iter()
+        .any(|fault| HealthState::of_fault(&fault.code) == state)
+}
+
+/// All that there is to say of a device's health. Each entry is a state and its reason.
+pub fn health(device: &Device) -> Vec<String> {
+    let mut entries = Vec::new();
+    let summary = device.health();
+    if let Some(reason) = &summary.reason
+        && !is_summary_redundant(device)
+    {
+        entries.push(format!("{}: {reason}", summary.state));
+    }
+    if let Some(cordon) = &device.cordon {
+        entries.push(format!("{}: {}", HealthState::Cordoned, cordon.reason));
+    }
+    entries.extend(device.faults().iter().map(fault));
+    entries
+}
+
+/// Whether this is the note in which a device's family says what to do about this fault.
+fn is_advice_on(note: &Problem, fault: &Fault) -> bool {
+    note.code == ProblemCode::Health && note.message == fault.reason
+}
+
+/// Whether [`advice`] already gives this note of the device.
+pub fn is_advice_on_a_fault(note: &Problem, device: &Device) -> bool {
+    device
+        .faults()
+        .iter()
+        .any(|fault| is_advice_on(note, fault))
+}
+
+/// The most specific way to apply a fault's remedy.
+pub fn advice(device: &Device, fault: &Fault) -> String {
+    if let Some(note) = device.notes.iter().find(|note| is_advice_on(note, fault)) {
+        return note.next_step.clone();
+    }
+    match fault.code {
+        FaultCode::Incomplete => advice_if_incomplete(device),
+        FaultCode::LinkDown => "check the cable, the switch and the subnet manager".to_owned(),
+        FaultCode::Repeats => format!(
+            "{}, since resets and reboots have not helped (`devagent history --type fault` has \
+             the evidence)",
+            fault.remedy.next_step()
+        ),
+        _ => fault.remedy.next_step().to_owned(),
+    }
+}
+
+pub fn advice_if_incomplete(device: &Device) -> String {
+    if let Some(advice) = device.repair_advice() {
+        return advice;
+    }
+    let advice = if device.is_passed_through() {
+        "nothing, if a virtual machine is to have it"
+    } else if device.missing_nodes.is_empty() {
+        "install and load the driver, and read `dmesg` if it does not bind"
+    } else {
+        "load the driver's modules and check its udev rules"
+    };
+    advice.to_owned()
 }
 
 /// `node1 (p5.48xlarge)`, or as much of that as is known.

@@ -5,7 +5,8 @@ use itertools::Itertools;
 use crate::fleet::comparison::{Comparison, Fault, FaultState, Group, NodeWarning};
 use crate::fleet::design::{Design, designs};
 use crate::fleet::differences::differences;
-use crate::fleet::report::Report;
+use crate::fleet::report::{DeviceReport, Report};
+use crate::model::health::HealthState;
 use crate::text;
 
 pub fn compare(reports: &[Report]) -> Comparison {
@@ -66,20 +67,35 @@ fn summary(design: &Design<'_>) -> String {
 fn faults(report: &Report) -> Vec<Fault> {
     let mut faults = Vec::new();
     for device in report.devices.iter().filter(|device| device.is_faulty()) {
-        faults.push(Fault {
-            node: report.name().to_owned(),
-            device: device.name.clone(),
-            state: FaultState::Health(device.state),
-            reason: device.reason.clone(),
-        });
+        faults.extend(faults_of_device(report.name(), device));
     }
     for unmet in &report.unmet {
+        let reason = Some(unmet.message.clone());
+        faults.push(Fault::new(
+            report.name(),
+            &unmet.selector,
+            FaultState::Unmet,
+            reason,
+        ));
+    }
+    faults
+}
+
+/// Each of the device's faults, and then its state if none of those explains it, as with a cordon.
+fn faults_of_device(node: &str, device: &DeviceReport) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for fault in &device.faults {
+        let state = FaultState::Health(HealthState::of_fault(&fault.code));
         faults.push(Fault {
-            node: report.name().to_owned(),
-            device: unmet.selector.clone(),
-            state: FaultState::Unmet,
-            reason: Some(unmet.message.clone()),
+            code: Some(fault.code.clone()),
+            remedy: Some(fault.remedy),
+            ..Fault::new(node, &device.name, state, fault.reason.clone())
         });
+    }
+
+    let state = FaultState::Health(device.state);
+    if faults.iter().all(|fault| fault.state != state) {
+        faults.push(Fault::new(node, &device.name, state, device.reason.clone()));
     }
     faults
 }

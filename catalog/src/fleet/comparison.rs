@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::model::fault::Remedy;
+use crate::model::fault_code::FaultCode;
 use crate::model::health::HealthState;
 use crate::model::problem::ProblemCode;
 
@@ -36,6 +38,7 @@ pub struct Difference {
     pub detail: Option<String>,
 }
 
+/// One fault or cordon of a device, or an expectation that is not met.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Fault {
     pub node: String,
@@ -43,6 +46,9 @@ pub struct Fault {
     pub device: String,
     pub state: FaultState,
     pub reason: Option<String>,
+    /// Only a device's fault has a code and a remedy, and not if an older release has reported it.
+    pub code: Option<FaultCode>,
+    pub remedy: Option<Remedy>,
 }
 
 /// In JSON and in text, this is `unmet` or the name of the health state.
@@ -61,6 +67,19 @@ pub struct NodeWarning {
     pub device: String,
     pub code: ProblemCode,
     pub message: String,
+}
+
+impl Fault {
+    pub(super) fn new(node: &str, device: &str, state: FaultState, reason: Option<String>) -> Self {
+        Self {
+            node: node.to_owned(),
+            device: device.to_owned(),
+            state,
+            reason,
+            code: None,
+            remedy: None,
+        }
+    }
 }
 
 impl Difference {

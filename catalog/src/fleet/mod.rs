@@ -15,4 +15,4 @@ mod tests;
 pub use self::compare::compare;
 pub use self::comparison::{Comparison, Difference, Fault, FaultState, Group, NodeWarning};
 pub use self::facts::{Fact, Facts};
-pub use self::report::{DeviceReport, Machine, Report};
+pub use self::report::{DeviceReport, FaultReport, Machine, Report};

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::fleet::facts::{self, Facts};
 use crate::model::condition::FaultPolicy;
 use crate::model::device::Device;
+use crate::model::fault::{Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::health::HealthState;
 use crate::model::inventory::{Inventory, UnmetExpectation};
 use crate::model::problem::{Problem, ProblemsAs, WarningJson};
@@ -49,6 +51,9 @@ pub struct DeviceReport {
     pub state: HealthState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The worst comes first. A cordon hides none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<FaultReport>,
     #[serde(default)]
     pub facts: Facts,
     #[serde(
@@ -57,6 +62,25 @@ pub struct DeviceReport {
         with = "ProblemsAs::<WarningJson>"
     )]
     pub warnings: Vec<Problem>,
+}
+
+/// A fault without its time, so that nodes which have the same fault have equal reports.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FaultReport {
+    pub code: FaultCode,
+    pub remedy: Remedy,
+    /// A node's summary may have had no room for it.
+    pub reason: Option<String>,
+}
+
+impl FaultReport {
+    fn of(fault: &Fault) -> Self {
+        Self {
+            code: fault.code.clone(),
+            remedy: fault.remedy,
+            reason: Some(fault.reason.clone()),
+        }
+    }
 }
 
 impl<D> Report<D> {
@@ -139,6 +163,7 @@ impl DeviceReport {
             repeats_card: false,
             state: HealthState::Healthy,
             reason: None,
+            faults: Vec::new(),
             facts: Facts::new(),
             warnings: Vec::new(),
         }
@@ -165,6 +190,7 @@ impl DeviceReport {
             let health = device.health();
             report.state = health.state;
             report.reason = health.reason.clone();
+            report.faults = device.faults().iter().map(FaultReport::of).collect();
         }
         if device.sysfs.is_some() {
             report.facts = facts::of_device(device, &partitions);

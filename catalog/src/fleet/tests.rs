@@ -4,6 +4,8 @@ use itertools::Itertools;
 use serde_json::json;
 
 use crate::fleet::{Difference, FaultState, Report, compare};
+use crate::model::fault::{Cordon, Fault, Remedy};
+use crate::model::fault_code::FaultCode;
 use crate::model::health::HealthState;
 use crate::model::inventory::Inventory;
 use crate::tests::inventory_of;
@@ -147,6 +149,34 @@ fn the_odd_device_is_named_among_those_that_differ_by_design() {
     assert_eq!(
         compared(2, change).differences,
         ["n0 gpu3 pcie_link x4 x16"]
+    );
+}
+
+#[test]
+fn each_fault_under_a_cordon_is_listed_beside_the_cordon() {
+    let mut node = inventory_of("h100");
+    let gpu = &mut node.devices[3];
+    gpu.add_fault(Fault::new(FaultCode::Ecc, Remedy::Reset, "errors", ""));
+    gpu.add_fault(Fault::new(FaultCode::Xid(79), Remedy::Reboot, "lost", ""));
+    let cordon = Cordon {
+        reason: "fan".to_owned(),
+        by: None,
+        since: None,
+    };
+    gpu.set_cordon(cordon, "");
+
+    let faults = compare(&[Report::of(&node)]).faults;
+    let rows = faults
+        .iter()
+        .map(|fault| json!([fault.state, fault.reason, fault.code, fault.remedy]))
+        .collect_vec();
+    assert_eq!(
+        rows,
+        [
+            json!(["unhealthy", "lost", "xid-79", "reboot"]),
+            json!(["unhealthy", "errors", "ecc", "reset"]),
+            json!(["cordoned", "fan", null, null]),
+        ]
     );
 }
 

@@ -5,7 +5,7 @@ use devagent_catalog::{Device, Inventory, SelectError, Selector};
 use hyper::Method;
 
 use crate::base::failure::{Code, Result};
-use crate::cli::terminal;
+use crate::cli::{terminal, words};
 use crate::client::backend;
 use crate::config::global::Global;
 use crate::protocol::devices::{CordonRequest, DeviceReport};
@@ -115,11 +115,9 @@ impl Action {
 
 /// `gpu3 is cordoned: overheating; job 4711 still holds it`
 fn describe_state(device: &Device) -> String {
-    let health = device.health();
-    let mut line = format!("{} is {}", device.name, health.state);
-    if let Some(reason) = &health.reason {
-        line += &format!(": {reason}");
-    }
+    let state = words::non_empty(words::health(device).join("; also "))
+        .unwrap_or_else(|| device.health().state.to_string());
+    let mut line = format!("{} is {state}", device.name);
     if !device.usable() {
         for holder in &device.occupancy.holders {
             line += &format!("; {} {} still holds it", holder.kind, holder.id);

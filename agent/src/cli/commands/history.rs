@@ -267,7 +267,10 @@ fn details(event: &Record) -> Vec<String> {
         }
         _ => {
             if let Some(reason) = &event.reason {
-                details.push(reason.clone());
+                details.push(with_code(reason, event));
+            }
+            if let Some(serial) = &event.serial {
+                details.push(format!("serial {serial}"));
             }
             if let Some(actor) = &event.by {
                 details.push(describe_actor(actor));
@@ -278,6 +281,15 @@ fn details(event: &Record) -> Vec<String> {
         }
     }
     details
+}
+
+/// The reason of a fault or a notice, with what the record has of its code and its remedy.
+fn with_code(reason: &str, event: &Record) -> String {
+    match (&event.code, event.remedy) {
+        (Some(code), Some(remedy)) => format!("{reason} {}", words::code_and_remedy(code, remedy)),
+        (Some(code), None) => format!("{reason} ({code})"),
+        (None, _) => reason.to_owned(),
+    }
 }
 
 /// `by root`, or `by alice as root` for someone who has used `sudo`.

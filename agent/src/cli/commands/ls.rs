@@ -2,7 +2,7 @@
 
 use clap::Args;
 use devagent_catalog::text::by_remark;
-use devagent_catalog::{Device, Grade, HolderKind, Inventory, Owner, Selector};
+use devagent_catalog::{Device, Grade, HealthState, HolderKind, Inventory, Owner, Selector};
 use itertools::Itertools;
 use serde_json::Value;
 
@@ -105,6 +105,9 @@ fn wide_columns(devices: &[Device]) -> Vec<Column> {
 
 fn health_cell(device: &Device) -> Cell {
     let state = device.health().state;
+    if state == HealthState::Cordoned && !device.faults().is_empty() {
+        return Cell::styled(format!("{state}+fault"), terminal::BAD);
+    }
     Cell::styled(state, terminal::health_style(state))
 }
 
@@ -219,11 +222,7 @@ fn state_counts(devices: &[Device]) -> String {
 
 /// What is worth saying of a device, beyond its row in the table.
 fn remarks(device: &Device) -> Vec<String> {
-    let mut remarks = Vec::new();
-    let health = device.health();
-    if let Some(reason) = &health.reason {
-        remarks.push(format!("{}: {reason}", health.state));
-    }
+    let mut remarks = words::health(device);
     if let Some(reason) = &device.occupancy.withheld {
         remarks.push(reason.clone());
     }

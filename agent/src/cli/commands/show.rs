@@ -3,7 +3,9 @@
 use std::time::SystemTime;
 
 use clap::Args;
-use devagent_catalog::{Device, HealthState, Holder, Inventory, Link, PcieHop, Port, text};
+use devagent_catalog::{
+    Cordon, Device, Fault, HealthState, Holder, Inventory, Link, PcieHop, Port, text,
+};
 use itertools::Itertools;
 
 use crate::base::failure::Result;
@@ -42,7 +44,8 @@ impl Show {
 fn describe(report: &DeviceReport, inventory: &Inventory) -> String {
     let device = &report.device;
     let mut rows = summary_rows(device);
-    rows.extend(state_rows(device));
+    rows.extend(health_rows(device));
+    rows.extend(owner_rows(device));
     rows.extend(hardware_rows(device, inventory));
     rows.extend(file_rows(device));
     rows.extend(connection_rows(device, inventory));
@@ -57,10 +60,12 @@ fn describe(report: &DeviceReport, inventory: &Inventory) -> String {
         rows.push(row("warnings", &warning.message));
     }
     for note in &device.notes {
-        rows.push(row(
-            "notes",
-            format!("{}; {}", note.message, note.next_step),
-        ));
+        if !words::is_advice_on_a_fault(note, device) {
+            rows.push(row(
+                "notes",
+                format!("{}; {}", note.message, note.next_step),
+            ));
+        }
     }
     for change in &report.history {
         rows.push(row("history", describe_change(change)));
@@ -100,9 +105,54 @@ fn summary_rows(device: &Device) -> Vec<Row> {
     rows
 }
 
-/// The device's health, and who may hand it out.
-fn state_rows(device: &Device) -> Vec<Row> {
+/// The summary, and then the cordon and each fault in full.
+fn health_rows(device: &Device) -> Vec<Row> {
     let health = device.health();
+    let mut rows = vec![row(
+        "health",
+        describe_health(health.state, health.reason.as_deref()),
+    )];
+    if !words::is_summary_redundant(device) {
+        rows.push(optional_row("since", health.since.map(time_and_age)));
+        rows.push(optional_row("clears when", health.clears.as_ref()));
+    }
+
+    if let Some(cordon) = &device.cordon {
+        rows.extend(cordon_rows(device, cordon));
+    }
+    for fault in device.faults() {
+        rows.extend(fault_rows(device, fault));
+    }
+    rows
+}
+
+fn cordon_rows(device: &Device, cordon: &Cordon) -> Vec<Row> {
+    let mut rows = vec![
+        row("cordon", &cordon.reason),
+        optional_row("  by", cordon.by.as_ref()),
+        optional_row("  since", cordon.since.map(time_and_age)),
+    ];
+    let health = device.health();
+    if health.state == HealthState::Cordoned {
+        rows.push(optional_row("  clears when", health.clears.as_ref()));
+    }
+    rows
+}
+
+fn fault_rows(device: &Device, fault: &Fault) -> Vec<Row> {
+    let advice = words::advice(device, fault);
+    vec![
+        row("fault", &fault.code),
+        row("  reason", &fault.reason),
+        row("  source", fault.source),
+        optional_row("  since", fault.since.map(time_and_age)),
+        row("  remedy", format!("{}: {advice}", fault.remedy)),
+        row("  clears when", &fault.clears),
+    ]
+}
+
+/// Who may hand the device out.
+fn owner_rows(device: &Device) -> Vec<Row> {
     let policy = &device.policy;
     let owner = if policy.dedicated {
         policy.owner.to_string()
@@ -114,12 +164,6 @@ fn state_rows(device: &Device) -> Vec<Row> {
         .map(|owner| format!("{owner}, once it is free"));
 
     vec![
-        row(
-            "health",
-            describe_health(health.state, health.reason.as_deref()),
-        ),
-        optional_row("since", health.since.map(time_and_age)),
-        optional_row("clears when", health.clears.as_ref()),
         row("owner", owner),
         optional_row("next owner", next_owner),
         optional_row("withheld", device.occupancy.withheld.as_ref()),

@@ -17,6 +17,7 @@ pub(super) fn add(scrape: &mut Scrape, inventory: &Inventory) {
     let devices = &inventory.devices;
     add_info(scrape, devices);
     add_health(scrape, devices);
+    add_faults(scrape, devices);
     add_warnings(scrape, devices);
     scrape
         .gauge(
@@ -70,6 +71,24 @@ pub(super) fn add_fault_xids(scrape: &mut Scrape, devices: &[Device]) {
     }
 }
 
+fn add_faults(scrape: &mut Scrape, devices: &[Device]) {
+    let info = scrape.gauge(
+        "device_fault_info",
+        "Each fault of a device, with its remedy",
+    );
+    for device in devices {
+        // Prometheus refuses a scrape that has a series twice.
+        let faults = device.faults().iter();
+        for fault in faults.unique_by(|fault| (&fault.code, fault.remedy)) {
+            let facts = [
+                ("code", fault.code.to_string()),
+                ("remedy", fault.remedy.to_string()),
+            ];
+            info.add(labels(device, facts), 1.0);
+        }
+    }
+}
+
 fn add_warnings(scrape: &mut Scrape, devices: &[Device]) {
     let counts = scrape.gauge("device_warnings", "How many warnings the device has");
     for device in devices {
@@ -78,7 +97,7 @@ fn add_warnings(scrape: &mut Scrape, devices: &[Device]) {
 
     let info = scrape.gauge("device_warning_info", "Each warning of a degraded device");
     for device in devices {
-        for warning in &device.warnings {
+        for warning in device.warnings.iter().unique_by(|warning| warning.code) {
             info.add(labels(device, [("code", warning.code.to_string())]), 1.0);
         }
     }

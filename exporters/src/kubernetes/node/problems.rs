@@ -198,10 +198,34 @@ fn describe_health(device: &Device) -> String {
 
 #[cfg(test)]
 mod tests {
-    use devagent_catalog::{Health, Holder};
+    use devagent_catalog::{Cordon, Fault, FaultCode, Health, Holder, Remedy};
 
     use super::*;
     use crate::testing::inventory_of;
+
+    #[test]
+    fn a_fault_under_a_cordon_sets_no_condition() {
+        let mut inventory = inventory_of("h100");
+        let gpu = &mut inventory.devices[0];
+        gpu.policy.owner = Owner::Kubernetes;
+        gpu.add_fault(Fault::new(FaultCode::Xid(79), Remedy::Reboot, "lost", ""));
+        assert!(detect(&inventory, &HashSet::new(), &[])[0].sets_condition());
+
+        let cordon = Cordon {
+            reason: "ticket 7".to_owned(),
+            by: None,
+            since: None,
+        };
+        inventory.devices[0].set_cordon(cordon, "");
+
+        assert_eq!(inventory.devices[0].faults().len(), 1);
+        let problems = detect(&inventory, &HashSet::new(), &[]);
+        assert!(!problems.is_empty());
+        assert!(
+            !problems.iter().any(NodeProblem::sets_condition),
+            "{problems:?}"
+        );
+    }
 
     #[test]
     fn a_fault_sets_the_condition_and_a_cordon_or_an_unused_port_does_not() {

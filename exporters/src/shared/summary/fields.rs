@@ -5,6 +5,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 /// The most bytes that a summary has.
 pub const LIMIT: usize = 512;
 pub(super) const VERSION: &str = "1";
+/// How many of a device's faults a summary has, starting with the worst.
+pub(super) const MAX_FAULTS: usize = 4;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b' ')

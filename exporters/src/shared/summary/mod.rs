@@ -6,11 +6,12 @@
 //!
 //! - `s,KIND,DESIGN,COUNT,LABEL,FACT=VALUE…` for a sort of device, with the facts that most such
 //!   devices have;
-//! - `d,SORT,NAME/NAME…,STATE,REASON,CODE/CODE…,FACT=VALUE…` for the devices that deviate from
-//!   their sort, or have warnings;
+//! - `d,SORT,NAME/NAME…,STATE,REASON,CODE/CODE…,FAULT…,FACT=VALUE…` for the devices that deviate
+//!   from their sort, or have warnings. A fault is `CODE/REMEDY/REASON`, or `CODE/REMEDY` if its
+//!   reason is the device's;
 //! - `u,SELECTOR,MESSAGE` for an unmet expectation.
 //!
-//! A reader skips the sections that it does not know.
+//! A reader skips the sections that it does not know, and the fields that are no fault or fact.
 
 mod fields;
 mod read;

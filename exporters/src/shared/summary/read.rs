@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use devagent_catalog::fleet::{DeviceReport, Facts, Machine, Report};
-use devagent_catalog::{HealthState, Problem, ProblemCode, UnmetExpectation};
+use devagent_catalog::fleet::{DeviceReport, Facts, FaultReport, Machine, Report};
+use devagent_catalog::{HealthState, Problem, ProblemCode, Remedy, UnmetExpectation};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
-use crate::shared::summary::fields::{LIMIT, VERSION, long_fact_name, unescape};
+use crate::shared::summary::fields::{LIMIT, MAX_FAULTS, VERSION, long_fact_name, unescape};
 
 /// More devices than any node has.
 pub(super) const MAX_DEVICES: usize = 1024;
@@ -98,7 +98,7 @@ fn parse_deviation(
     fields: &[&str],
     sorts: &mut [Sort],
 ) -> Result<Vec<Arc<DeviceReport>>, SummaryError> {
-    let [sort_index, names, state, reason, codes, facts @ ..] = fields else {
+    let [sort_index, names, state, reason, codes, rest @ ..] = fields else {
         return Err(SummaryError::Damaged);
     };
     let sort_index: usize = sort_index.parse().map_err(|_| SummaryError::Damaged)?;
@@ -109,7 +109,12 @@ fn parse_deviation(
         template.state = parse_state(state);
     }
     template.reason = optional_text(reason);
-    template.facts.extend(parse_facts(facts));
+    template.faults = rest
+        .iter()
+        .filter_map(|field| parse_fault(field, reason))
+        .take(MAX_FAULTS)
+        .collect();
+    template.facts.extend(parse_facts(rest));
     template.warnings = codes.split_terminator('/').map(parse_warning).collect();
 
     let mut devices = Vec::new();
@@ -140,6 +145,18 @@ fn parse_facts(fields: &[&str]) -> Facts {
         .filter_map(|field| field.split_once('='))
         .map(|(name, value)| (long_fact_name(name).to_owned(), unescape(value)))
         .collect()
+}
+
+/// `None` for a field that is no fault.
+fn parse_fault(field: &str, device_reason: &str) -> Option<FaultReport> {
+    let mut parts = field.split('/');
+    let code = parts.next()?;
+    let remedy = parts.next()?;
+    Some(FaultReport {
+        code: unescape(code).into(),
+        remedy: serde_json::from_value(remedy.into()).unwrap_or(Remedy::Unrecognised),
+        reason: optional_text(parts.next().unwrap_or(device_reason)),
+    })
 }
 
 fn parse_state(field: &str) -> HealthState {

@@ -1,5 +1,5 @@
-use devagent_catalog::Health;
 use devagent_catalog::fleet::{Report, compare};
+use devagent_catalog::{Cordon, Device, Fault, FaultCode, Health, Remedy};
 use itertools::Itertools;
 use proptest::prelude::*;
 
@@ -24,6 +24,58 @@ fn summaries_compare_as_reports_do() {
     assert_eq!(brief.differences[0].device, whole.differences[0].device);
     assert_eq!(brief.differences.len(), whole.differences.len());
     assert_eq!(brief.faults[0].reason, whole.faults[0].reason);
+}
+
+fn break_and_cordon(device: &mut Device, xids: &[u32]) {
+    for &xid in xids {
+        let reason = format!("XID {xid}: a/b = c, of which the driver has a great deal to say");
+        device.add_fault(Fault::new(FaultCode::Xid(xid), Remedy::Reset, reason, ""));
+    }
+    cordon(device, "fan");
+}
+
+fn cordon(device: &mut Device, reason: &str) {
+    let cordon = Cordon {
+        reason: reason.to_owned(),
+        by: None,
+        since: None,
+    };
+    device.set_cordon(cordon, "");
+}
+
+#[test]
+fn several_faults_under_a_cordon_are_read_back() {
+    let mut inventory = inventory_of("h100");
+    break_and_cordon(&mut inventory.devices[3], &[48, 119]);
+    inventory.devices[9].set_health(Health::unhealthy("down", ""));
+    let mut report = Report::of(&inventory);
+    report.node = None;
+
+    let decoded = decode(&encode(&report)).unwrap();
+    let faults = compare(&[decoded]).faults;
+    assert_eq!(faults.len(), 4);
+    assert_eq!(faults, compare(&[report]).faults);
+}
+
+#[test]
+fn where_room_is_short_faults_keep_their_codes_and_plain_cordons_give_way() {
+    let mut inventory = inventory_of("h100");
+    for (index, device) in inventory.devices.iter_mut().enumerate() {
+        match index {
+            6 => break_and_cordon(device, &[48, 119]),
+            7 => break_and_cordon(device, &[62, 120]),
+            _ => cordon(device, &format!("{index} is the number of its ticket")),
+        }
+    }
+
+    let text = encode(&Report::of(&inventory));
+    let faults = compare(&[decode(&text).unwrap()]).faults;
+    let xids = faults.iter().filter_map(|fault| fault.code.as_ref()?.xid());
+    assert!(
+        text.len() <= LIMIT && text.contains("more+differs"),
+        "{text}"
+    );
+    assert_eq!(xids.collect_vec(), [48, 119, 62, 120], "{text}");
 }
 
 #[test]

@@ -2,20 +2,26 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use devagent_catalog::fleet::{DeviceReport, Facts, Machine, Report};
+use devagent_catalog::HealthState;
+use devagent_catalog::fleet::{DeviceReport, Facts, FaultReport, Machine, Report};
 use itertools::Itertools;
 
-use crate::shared::summary::fields::{LIMIT, VERSION, escape, escape_name, short_fact_name};
+use crate::shared::summary::fields::{
+    LIMIT, MAX_FAULTS, VERSION, escape, escape_name, short_fact_name,
+};
 
 /// The lengths to which free texts are cut, in the order in which they are tried.
-const TEXT_LIMITS: [usize; 4] = [120, 60, 30, 12];
+const TEXT_LIMITS: [usize; 4] = [120, 60, 30, SHORTEST_TEXT];
+const SHORTEST_TEXT: usize = 12;
 /// Stands in the place of an expectation's selector, in the remark that some sections did not fit.
 const TRUNCATED: &str = "summary";
 
-/// A `d` section. In the derived order, those of faulty devices come first.
+/// A `d` section. In the derived order, those of faulty devices come first, and then those of
+/// devices that are only cordoned.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct DeviationSection {
     is_healthy: bool,
+    is_only_cordoned: bool,
     text: String,
 }
 
@@ -133,13 +139,15 @@ fn deviation_sections(
             .join("/");
         sections.push(DeviationSection {
             is_healthy: !devices[0].is_faulty(),
+            is_only_cordoned: devices[0].state == HealthState::Cordoned
+                && devices[0].faults.is_empty(),
             text: format!("d,{sort_index},{names},{deviation}"),
         });
     }
     sections
 }
 
-/// `STATE,REASON,CODE/CODE…,FACT=VALUE…`, or `None` if there is nothing to say of the device.
+/// `STATE,REASON,CODE/CODE…,FAULT…,FACT=VALUE…`, or `None` if there is nothing to say of the device.
 fn deviation_fields(device: &DeviceReport, usual: &Facts, text_limit: usize) -> Option<String> {
     let state = if device.is_faulty() {
         device.state.to_string()
@@ -150,6 +158,9 @@ fn deviation_fields(device: &DeviceReport, usual: &Facts, text_limit: usize) -> 
     let codes = device.warnings.iter().map(|warning| warning.code).join("/");
 
     let mut fields = vec![state, reason, codes];
+    for fault in device.faults.iter().take(MAX_FAULTS) {
+        fields.push(fault_field(fault, device, text_limit));
+    }
     for (name, value) in &device.facts {
         if usual.get(name) != Some(value) {
             fields.push(fact_field(name, value));
@@ -160,6 +171,20 @@ fn deviation_fields(device: &DeviceReport, usual: &Facts, text_limit: usize) -> 
         return None;
     }
     Some(fields.join(","))
+}
+
+fn fault_field(fault: &FaultReport, device: &DeviceReport, text_limit: usize) -> String {
+    let field = format!("{}/{}", escape(&fault.code.to_string(), 32), fault.remedy);
+    if fault.reason == device.reason {
+        return field;
+    }
+
+    // A code says more than the first few letters of a reason.
+    let reason = match &fault.reason {
+        Some(reason) if text_limit > SHORTEST_TEXT => escape(reason, text_limit),
+        _ => String::new(),
+    };
+    format!("{field}/{reason}")
 }
 
 fn fact_field(name: &str, value: &str) -> String {

@@ -10,26 +10,25 @@ use itertools::Itertools;
 use rustix::process::{Resource, getrlimit};
 
 use crate::cli::commands::doctor::finding::{Finding, Level};
+use crate::cli::words;
 use crate::config::global::Global;
 use crate::protocol::events::trespass;
 
 /// Below this, collective libraries fail to register their buffers.
 const ENOUGH_MEMLOCK: u64 = 1 << 30;
+const CORDON_ADVICE: &str = "finish the work on it";
 
 pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> Vec<Finding> {
     if device.condition() == Condition::SetAside {
         return Vec::new();
     }
 
-    let mut findings = Vec::new();
-    if let Some(finding) = check_health(device) {
-        findings.push(finding);
-    }
+    let mut findings = check_health(device);
     for note in &device.notes {
         // The finding about the device's health already gives the health's next step.
         let repeats_health =
             note.code == ProblemCode::Health && device.health().next_step.is_some();
-        if !repeats_health {
+        if !repeats_health && !words::is_advice_on_a_fault(note, device) {
             findings.push(Level::Warning.of(note.clone()));
         }
     }
@@ -47,23 +46,44 @@ pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> 
     findings
 }
 
-fn check_health(device: &Device) -> Option<Finding> {
-    let health = device.health();
-    if health.state == HealthState::Healthy {
-        return None;
-    }
-    let (Some(reason), Some(clears)) = (&health.reason, &health.clears) else {
-        return None;
-    };
-
-    let message = format!("{}: {reason}", health.state);
-    let next_step = format!("{}; it clears when {clears}", advice(device));
+/// A finding for each fault, for the cordon, and for a poor state that is neither.
+fn check_health(device: &Device) -> Vec<Finding> {
     let level = if is_serious(device) {
         Level::Error
     } else {
         Level::Warning
     };
-    Some(level.of(Problem::new(ProblemCode::Health, message, next_step)))
+
+    let mut findings = Vec::new();
+    for fault in device.faults() {
+        let next_step = with_end(&words::advice(device, fault), &fault.clears);
+        let problem = Problem::new(ProblemCode::Health, words::fault(fault), next_step);
+        findings.push(level.of_fault(problem, fault));
+    }
+
+    // The summary of a cordoned device says how its cordon is lifted.
+    let health = device.health();
+    let is_cordoned = health.state == HealthState::Cordoned;
+    if health.state != HealthState::Healthy
+        && (is_cordoned || !words::is_summary_redundant(device))
+        && let (Some(reason), Some(clears)) = (&health.reason, &health.clears)
+    {
+        let message = format!("{}: {reason}", health.state);
+        let next_step = with_end(&advice(device), clears);
+        findings.push(level.of(Problem::new(ProblemCode::Health, message, next_step)));
+    }
+    if !is_cordoned && let Some(cordon) = &device.cordon {
+        let message = format!("{}: {}", HealthState::Cordoned, cordon.reason);
+        findings.push(Level::Warning.of(Problem::new(ProblemCode::Health, message, CORDON_ADVICE)));
+    }
+    findings
+}
+
+fn with_end(advice: &str, clears: &str) -> String {
+    if clears.is_empty() {
+        return advice.to_owned();
+    }
+    format!("{advice}; it clears when {clears}")
 }
 
 /// Whether the device's poor health is an error, as opposed to a warning.
@@ -84,32 +104,16 @@ fn is_serious(device: &Device) -> bool {
     }
 }
 
-/// The most specific advice that there is for the device's poor health.
+/// The most specific advice that there is for a state that no fault explains.
 fn advice(device: &Device) -> String {
-    if let Some(next_step) = &device.health().next_step {
+    let health = device.health();
+    if let Some(next_step) = &health.next_step {
         return next_step.clone();
     }
-    device
-        .repair_advice()
-        .unwrap_or_else(|| general_advice(device).to_owned())
-}
-
-fn general_advice(device: &Device) -> &'static str {
-    if device.is_passed_through() {
-        return "nothing, if a virtual machine is to have it";
-    }
-    match device.health().state {
-        HealthState::Incomplete if !device.missing_nodes.is_empty() => {
-            "load the driver's modules and check its udev rules"
-        }
-        HealthState::Incomplete => {
-            "install and load the driver, and read `dmesg` if it does not bind"
-        }
-        HealthState::Unhealthy if device.is_nic() => {
-            "check the cable, the switch and the subnet manager"
-        }
-        HealthState::Cordoned => "finish the work on it",
-        _ => "read `dmesg` and `devagent show`",
+    match health.state {
+        HealthState::Incomplete => words::advice_if_incomplete(device),
+        HealthState::Cordoned => CORDON_ADVICE.to_owned(),
+        _ => "read `dmesg` and `devagent show`".to_owned(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! One thing that `doctor` has found, and how it is printed.
 
-use devagent_catalog::{Problem, ProblemCode, text};
+use devagent_catalog::{Fault, Problem, ProblemCode, text};
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
@@ -26,6 +26,8 @@ pub(super) struct Finding {
     pub(super) level: Level,
     pub(super) devices: Vec<String>,
     pub(super) problem: Problem,
+    /// The fault that the problem describes, if it is one.
+    pub(super) fault: Option<Fault>,
 }
 
 impl Level {
@@ -34,6 +36,14 @@ impl Level {
             level: self,
             devices: Vec::new(),
             problem,
+            fault: None,
+        }
+    }
+
+    pub(super) fn of_fault(self, problem: Problem, fault: &Fault) -> Finding {
+        Finding {
+            fault: Some(fault.clone()),
+            ..self.of(problem)
         }
     }
 
@@ -49,11 +59,16 @@ impl Level {
 
 impl Serialize for Finding {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut object = serializer.serialize_struct("Finding", 4)?;
+        let length = if self.fault.is_some() { 6 } else { 4 };
+        let mut object = serializer.serialize_struct("Finding", length)?;
         object.serialize_field("level", &self.level)?;
         object.serialize_field("devices", &self.devices)?;
         object.serialize_field("problem", &self.problem.message)?;
         object.serialize_field("next_step", &self.problem.next_step)?;
+        if let Some(fault) = &self.fault {
+            object.serialize_field("code", &fault.code)?;
+            object.serialize_field("remedy", &fault.remedy)?;
+        }
         object.end()
     }
 }

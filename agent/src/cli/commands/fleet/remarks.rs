@@ -8,6 +8,7 @@ use itertools::Itertools;
 use serde::{Serialize, Serializer};
 
 use crate::cli::commands::fleet::overview::Overview;
+use crate::cli::words;
 
 /// The ways in which a node can need a look, starting with the most serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display)]
@@ -187,10 +188,13 @@ impl<'a> DeviceRemark<'a> {
             FaultState::Health(HealthState::Cordoned) => Trouble::Cordoned,
             FaultState::Health(_) | FaultState::Unmet => Trouble::Faulty,
         };
-        let text = match &fault.reason {
+        let mut text = match &fault.reason {
             Some(reason) => format!("{}: {reason}", fault.state),
             None => fault.state.to_string(),
         };
+        if let (Some(code), Some(remedy)) = (&fault.code, fault.remedy) {
+            text += &format!(" {}", words::code_and_remedy(code, remedy));
+        }
 
         Self {
             node: &fault.node,

@@ -99,8 +99,18 @@ pub(super) fn remarks(device: &DeviceUsage) -> Vec<String> {
     if is_unusable(device) {
         remarks.push(device.state.to_string());
     }
+    if let Some(worst) = device.faults.first() {
+        let codes = device.faults.iter().map(|fault| &fault.code).join("+");
+        remarks.push(format!("{codes}: {}", worst.remedy));
+    }
     if has_trespass(device) {
         remarks.push("trespass".to_owned());
+    }
+    if !device.warnings.is_empty() {
+        remarks.push(format!(
+            "degraded: {}",
+            device.warnings.iter().unique().join("+")
+        ));
     }
     if let Some(reasons) = &device.throttled
         && !reasons.is_empty()

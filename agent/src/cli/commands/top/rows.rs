@@ -265,7 +265,7 @@ fn holders_and_remarks(device: &DeviceUsage) -> Line<'static> {
     let colour = if is_fault { Color::Red } else { Color::Yellow };
     let mut remarks = Vec::new();
     for remark in cells::remarks(device) {
-        remarks.push(format!("[{remark}] ").fg(colour));
+        remarks.push(format!("[{}] ", text::printable(&remark)).fg(colour));
     }
     let Some(holders) = cells::holders(device) else {
         return Line::from(remarks);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use devagent_catalog::{
-    Announcement, Device, DeviceId, Fault, FaultCode, HealthState, Holder, HolderKind, Inventory,
-    Problem, text,
+    Announcement, Device, DeviceId, Fault, HealthState, Holder, HolderKind, Inventory, Problem,
+    text,
 };
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -96,12 +96,7 @@ impl NamedDevice {
 
 /// A fault after the state that it stands for, as in `unhealthy: XID 79`.
 pub fn describe(fault: &Fault) -> String {
-    let state = match fault.code {
-        FaultCode::Missing => HealthState::Missing,
-        FaultCode::Incomplete => HealthState::Incomplete,
-        _ => HealthState::Unhealthy,
-    };
-    format!("{state}: {}", fault.reason)
+    format!("{}: {}", HealthState::of_fault(&fault.code), fault.reason)
 }
 
 /// The log's line for a new fault.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use devagent_catalog::{Counts, DeviceId, HealthState, Holder, Kind, Throttle};
+use devagent_catalog::{Counts, DeviceId, Fault, HealthState, Holder, Kind, ProblemCode, Throttle};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -38,6 +38,11 @@ pub struct DeviceUsage {
     pub kind: Kind,
     pub model: Option<String>,
     pub state: HealthState,
+    /// The worst comes first.
+    #[serde(default)]
+    pub faults: Vec<Fault>,
+    #[serde(default)]
+    pub warnings: Vec<ProblemCode>,
     /// From 0 to 1.
     pub busy: Option<f64>,
     /// The last rounds' `busy`, or for a NIC the share of its rate in use. Oldest first.

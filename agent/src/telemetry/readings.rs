@@ -136,6 +136,8 @@ impl Readings {
 
         DeviceUsage {
             state: device.health().state,
+            faults: device.faults().to_vec(),
+            warnings: device.warnings.iter().map(|warning| warning.code).collect(),
             busy: sample.busy,
             recent_busy: activity.recent_loads.into(),
             memory_used_bytes: sample.memory_used_bytes,

@@ -193,6 +193,15 @@ impl Health {
 }
 
 impl HealthState {
+    /// The state of a device that has only a fault with this code.
+    pub fn of_fault(code: &FaultCode) -> Self {
+        match code {
+            FaultCode::Missing => Self::Missing,
+            FaultCode::Incomplete => Self::Incomplete,
+            _ => Self::Unhealthy,
+        }
+    }
+
     pub fn is_usable(self) -> bool {
         matches!(self, Self::Healthy | Self::Unknown)
     }

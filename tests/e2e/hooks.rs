@@ -181,6 +181,8 @@ fn a_hook_that_fails_in_any_way_is_named_until_it_succeeds_and_holds_up_no_other
 
     node.ok("devagent cordon gpu0");
     wait_for(4, || node.http().metric("devagent_problems"));
+    let topic = r#"devagent_problem_info{topic="hooks"}"#;
+    assert_eq!(node.http().metric(topic), 1);
     let findings = node.fails("devagent doctor", 1, &[]).stdout;
     assert_has(
         &findings,

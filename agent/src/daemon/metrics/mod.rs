@@ -80,6 +80,9 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
     for topic in agent.problems.topics() {
         topics.add(vec![("topic", topic.to_owned())], 1.0);
     }
+    if !agent.hooks.problems().is_empty() {
+        topics.add(vec![("topic", "hooks".to_owned())], 1.0);
+    }
 
     let scans = agent.scans.load(Ordering::Relaxed);
     scrape

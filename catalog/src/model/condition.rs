@@ -68,6 +68,7 @@ impl Device {
         let health = self.health();
         match health.state {
             HealthState::Cordoned => Condition::Cordoned,
+            HealthState::Missing if self.cordon.is_some() => Condition::Cordoned,
             HealthState::Unhealthy if self.is_nic() && self.lacks_only_a_link() => {
                 Condition::LinkDown
             }
@@ -166,6 +167,18 @@ mod tests {
         let mut function = gpu(Health::healthy());
         function.set_aside(DeviceForm::VirtualFunction, "it is for a guest");
         assert_eq!(verdicts(&function), [true, false, false]);
+    }
+
+    #[test]
+    fn a_card_that_is_pulled_under_a_cordon_calls_for_no_repair() {
+        let mut card = gpu(Health::missing());
+        let cordon = crate::Cordon {
+            reason: "fan".to_owned(),
+            by: None,
+            since: None,
+        };
+        card.set_cordon(cordon, "");
+        assert_eq!(verdicts(&card), [true, true, false]);
     }
 
     #[test]

@@ -54,8 +54,14 @@ impl HealthKeeper {
         self.tracker.history()
     }
 
-    /// Gives the devices of a reading their health over time, and saves that.
-    pub fn judge(&mut self, inventory: &mut Inventory, config: &HealthConfig, is_settling: bool) {
+    /// Gives the devices of a reading their health over time, and saves that. Returns the
+    /// changes.
+    pub fn judge(
+        &mut self,
+        inventory: &mut Inventory,
+        config: &HealthConfig,
+        is_settling: bool,
+    ) -> Vec<Event> {
         // Only a new fault needs the holders.
         let held = LazyCell::new(|| held_devices(&self.agent));
         let holders_of = |id: &DeviceId| first_holders(&held, id);
@@ -67,13 +73,13 @@ impl HealthKeeper {
             holders_of: &holders_of,
         };
         let events = self.tracker.observe(inventory, round);
-        self.agent.events.publish_all(events);
 
         self.store.save_or_note(self.tracker.saved());
         let problem = self.store.problem().cloned();
         self.agent
             .problems
             .set(Topic::State, "check the state folder", problem);
+        events
     }
 
     pub fn follow_node_cordons(&mut self, selectors: Vec<String>) {

@@ -420,7 +420,8 @@ impl Monitor {
         }
 
         let mut inventory = self.reading.clone();
-        self.health
+        let events = self
+            .health
             .judge(&mut inventory, &self.config.health, is_settling);
         self.log.has_unsaved_cursor = false;
         self.scanner
@@ -439,6 +440,9 @@ impl Monitor {
             };
             self.publisher.publish(publication, &self.config);
         }
+
+        // Whoever hears of a fault, from the log or in a hook, finds the device withdrawn.
+        self.agent.events.publish_all(events);
         self.schedule.published();
     }
 }

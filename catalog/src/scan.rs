@@ -1,23 +1,25 @@
 //! Turns a root into an inventory, and polls its devices afterwards. What is particular to a driver
 //! is in [`crate::family`].
 
+mod pcie;
 pub(crate) mod recorded_faults;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use itertools::Itertools;
 
+use self::pcie::IdleCards;
+pub use self::pcie::poll_links;
 use crate::family::nvidia::report::NvmlReport;
+use crate::family::nvidia::switches;
 use crate::family::registry::{FAMILIES, specs};
 use crate::family::rules::{Rules, Scan};
-use crate::kernel::link::LinkReader;
 use crate::kernel::node;
-use crate::kernel::pci::{Bus, Function, function_directory};
-use crate::kernel::power::may_sleep;
+use crate::kernel::pci::{Bus, Function};
 use crate::kernel::recording::{Answers, Recording};
 use crate::model::degradation;
 use crate::model::device::Device;
-use crate::model::family::{DeviceRole, Family, Kind};
+use crate::model::family::{DeviceRole, Family};
 use crate::model::health::{Health, HealthState};
 use crate::model::inventory::{Inventory, Node};
 use crate::model::mount::Mount;
@@ -72,7 +74,12 @@ pub(crate) fn scan_with_answers(
     name_gpus(&mut devices);
     keep_distinct(&mut devices);
     if !node.is_virtual && !devices.is_empty() {
-        devices = root.guarded(move |root| with_links(root, devices.clone()));
+        devices = root.guarded(move |root| {
+            let mut devices = devices.clone();
+            pcie::read_links(root, &mut devices);
+            pcie::read_errors(root, &mut devices);
+            devices
+        });
     }
 
     let mut inventory = Inventory::new(node, devices);
@@ -80,6 +87,7 @@ pub(crate) fn scan_with_answers(
     for device in &mut inventory.devices {
         device.add_fault_if_incomplete();
     }
+    pcie::add_faults(&mut inventory.devices);
     degradation::judge(&mut inventory.devices);
     for device in &inventory.devices {
         log_found(device);
@@ -87,14 +95,15 @@ pub(crate) fn scan_with_answers(
     (inventory, answers)
 }
 
-/// Reads the health files of a scan's devices again. `None` means that a device has gone or a
-/// missing file has come, which takes a new scan. A device file that goes is for the caller to
-/// notice, in [`crate::node_folders`].
+/// Reads the health files of a scan's devices again. `None` means that a device has gone, a
+/// missing file has come or a fault of the bus has ended, which takes a new scan. A device file that
+/// goes is for the caller to notice, in [`crate::node_folders`].
 pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
     let inventory = inventory.clone();
     root.guarded(move |root| {
         let mut inventory = inventory.clone();
         check_health(root, &mut inventory.devices);
+        pcie::poll(root, &mut inventory)?;
         recorded_faults::restore(&mut inventory.devices);
         degradation::judge(&mut inventory.devices);
 
@@ -125,36 +134,6 @@ fn needs_rescan(root: &Root, device: &Device) -> bool {
             .as_ref()
             .is_some_and(|directory| !root.exists(directory)),
     }
-}
-
-/// Reads the PCIe links of a scan's devices again. That goes to the hardware, so it is kept apart
-/// from a poll.
-pub fn poll_links(root: &Root, inventory: Inventory) -> Inventory {
-    if inventory.node.is_virtual {
-        return inventory;
-    }
-    root.guarded(move |root| {
-        let mut inventory = inventory.clone();
-        let mut reader = LinkReader::new(root);
-        for device in &mut inventory.devices {
-            // Each read would keep such a card awake for longer.
-            if !device.drives_screens && !may_fall_asleep(root, device) {
-                reader.read(device);
-            }
-        }
-        degradation::judge(&mut inventory.devices);
-        inventory
-    })
-}
-
-/// Whether the device is a GPU that has no known user, and that the kernel suspends when it is
-/// idle.
-fn may_fall_asleep(root: &Root, device: &Device) -> bool {
-    device.kind == Kind::Gpu
-        && device.processes.is_empty()
-        && device
-            .pci
-            .is_some_and(|address| may_sleep(&function_directory(root, address)))
 }
 
 /// The families that one thread of a scan reads.
@@ -203,6 +182,10 @@ impl Findings {
         let notes = notes_on_unlisted(&scan, part, &devices);
         check_device_files(root, &mut devices);
         check_health(root, &mut devices);
+        if part == Part::Accelerators {
+            switches::remember(&scan.pci);
+        }
+        pcie::read_presence(root, &mut devices, IdleCards::Read);
         for device in &mut devices {
             read_model_and_vitals(&scan, device);
         }
@@ -449,14 +432,6 @@ fn claim_device_files(device: &mut Device, owners: &mut HashMap<String, String>)
     for file in &device.nodes {
         owners.insert(file.clone(), device.name.clone());
     }
-}
-
-fn with_links(root: &Root, mut devices: Vec<Device>) -> Vec<Device> {
-    let mut reader = LinkReader::new(root);
-    for device in &mut devices {
-        reader.read(device);
-    }
-    devices
 }
 
 fn log_found(device: &Device) {

@@ -3,7 +3,7 @@
 use devagent_tests::*;
 
 /// Makes `$1` the folder of a device's PCI function. Each `/..` behind it is one bridge further up.
-const AT: &str = "at() { realpath root/sys/bus/pci/devices/0000:$1:00.0; }";
+pub const AT: &str = "at() { realpath root/sys/bus/pci/devices/0000:$1:00.0; }";
 pub const NARROW_GPU3: &str = "echo 4 >root/sys/bus/pci/devices/0000:5c:00.0/current_link_width";
 
 fn warnings(node: &Node) -> String {
@@ -38,8 +38,24 @@ fn each_degradation_is_a_warning_and_its_look_alike_is_none() {
             "mlx5_2 errors",
         ),
         (
-            "printf 'DLP 1\\nTOTAL_ERR_FATAL 1\\n' >$(at 18)/aer_dev_fatal",
+            "printf 'TLP 1\\nTOTAL_ERR_NONFATAL 1\\n' >$(at 18)/aer_dev_nonfatal",
             "gpu0 errors",
+        ),
+        (
+            "echo TOTAL_ERR_NONFATAL 1 >$(at 5c)/../aer_dev_nonfatal",
+            "gpu3 errors",
+        ),
+        (
+            "echo TOTAL_ERR_COR 1000 >$(at 5c)/../../aer_dev_correctable",
+            "gpu3 errors, mlx5_3 errors",
+        ),
+        (
+            "echo TOTAL_ERR_COR 9 >$(at 5c)/../../aer_dev_correctable",
+            "",
+        ),
+        (
+            "echo 1 >$(at 5c)/../../../aer_rootport_total_err_fatal",
+            "gpu3 errors, mlx5_3 errors",
         ),
         (
             "echo 2.5 GT/s PCIe | tee $(at 5c)/{.,..}/current_link_speed",

@@ -1,11 +1,10 @@
-//! How the PCIe links between a device and the root have trained, and their errors.
+//! How the PCIe links between a device and the root have trained.
 
 use std::collections::HashMap;
 
-use crate::kernel::pci::function_directory;
+use crate::kernel::pci::{function_directory, path_to_root};
 use crate::model::device::Device;
 use crate::model::family::{Kind, Vendor};
-use crate::model::fault::Counts;
 use crate::model::pci::PciAddress;
 use crate::model::vitals::PcieHop;
 use crate::root::{Entry, Root};
@@ -47,8 +46,7 @@ fn read_speed(file: &Entry<'_>) -> Option<f64> {
 pub(crate) struct LinkReader<'r> {
     root: &'r Root,
     ends: HashMap<PciAddress, Option<LinkEnd>>,
-    /// `None` for a function that sleeps.
-    errors: HashMap<PciAddress, Option<Counts>>,
+    asleep: HashMap<PciAddress, bool>,
 }
 
 impl<'r> LinkReader<'r> {
@@ -56,11 +54,11 @@ impl<'r> LinkReader<'r> {
         Self {
             root,
             ends: HashMap::new(),
-            errors: HashMap::new(),
+            asleep: HashMap::new(),
         }
     }
 
-    /// Fills in the device's links and their error counters, unless that would wake it.
+    /// Fills in the device's links, unless that would wake it.
     pub fn read(&mut self, device: &mut Device) {
         let Some(address) = device.pci else {
             return;
@@ -70,14 +68,9 @@ impl<'r> LinkReader<'r> {
         }
 
         device.vitals.pcie.clear();
-        let Some(errors) = self.errors_if_awake(address) else {
+        if self.is_asleep(address) {
             return;
-        };
-        device
-            .vitals
-            .errors
-            .retain(|name, _| !name.starts_with("aer_"));
-        device.vitals.errors.extend(errors);
+        }
 
         // On the way up, a link's two ends follow each other: the device and its port, then a
         // switch and its port. Only the device's own link counts if it has no known upper end.
@@ -92,15 +85,11 @@ impl<'r> LinkReader<'r> {
         }
     }
 
-    fn errors_if_awake(&mut self, address: PciAddress) -> Option<Counts> {
-        let errors = self.errors.entry(address).or_insert_with(|| {
-            let directory = function_directory(self.root, address);
-            if is_asleep(&directory) {
-                return None;
-            }
-            Some(read_errors(&directory))
-        });
-        errors.clone()
+    fn is_asleep(&mut self, address: PciAddress) -> bool {
+        *self
+            .asleep
+            .entry(address)
+            .or_insert_with(|| is_asleep(&function_directory(self.root, address)))
     }
 
     fn end(&mut self, address: PciAddress) -> Option<LinkEnd> {
@@ -168,20 +157,6 @@ impl<'r> LinkReader<'r> {
     }
 }
 
-/// The function at `address`, and then the bridges above it.
-fn path_to_root(address: PciAddress, pci_path: Option<&str>) -> Vec<PciAddress> {
-    let mut path = vec![address];
-    if let Some(pci_path) = pci_path {
-        for part in pci_path.rsplit('/').skip(1) {
-            let Ok(bridge) = part.parse() else {
-                break;
-            };
-            path.push(bridge);
-        }
-    }
-    path
-}
-
 /// Intel's chips claim one lane inside the card, and an idle Radeon gives up lanes too.
 fn has_misleading_width(gpu: &Device, end: &LinkEnd) -> bool {
     let is_radeon = gpu.drives_screens && gpu.vendor == Some(Vendor::Amd);
@@ -210,33 +185,4 @@ fn join_ends(from: PciAddress, ends: &[LinkEnd]) -> Option<PcieHop> {
 
 fn slowest_known(speeds: impl Iterator<Item = f64>) -> Option<f64> {
     speeds.filter(|&speed| speed > 0.0).reduce(f64::min)
-}
-
-/// The function's AER counters that are not 0.
-fn read_errors(function: &Entry<'_>) -> Counts {
-    let mut errors = Counts::new();
-    for severity in ["fatal", "nonfatal", "correctable"] {
-        let file = function.join(format_args!("aer_dev_{severity}"));
-        if let Some(count) = read_hardware_errors(&file)
-            && count > 0
-        {
-            errors.insert(format!("aer_{severity}"), count);
-        }
-    }
-    errors
-}
-
-/// An AER file has a line for each kind of error, and one for their total. Unsupported requests are
-/// left out, since software causes them.
-fn read_hardware_errors(file: &Entry<'_>) -> Option<u64> {
-    let text = file.text()?;
-    let total = aer_count(&text, "TOTAL_ERR")?;
-    let unsupported = aer_count(&text, "UnsupReq").unwrap_or(0);
-    Some(total.saturating_sub(unsupported))
-}
-
-/// The number at the end of the first line that starts with `prefix`.
-fn aer_count(text: &str, prefix: &str) -> Option<u64> {
-    let line = text.lines().find(|line| line.starts_with(prefix))?;
-    line.rsplit(' ').next()?.parse().ok()
 }

@@ -6,17 +6,19 @@
 use itertools::Itertools;
 
 use crate::model::device::{Device, LinkKind};
+use crate::model::health::HealthState;
 use crate::model::nic::{Fabric, NicForm};
 use crate::model::pci::PciAddress;
 use crate::model::problem::{Problem, ProblemCode};
-use crate::model::vitals::PcieHop;
+use crate::model::vitals::{AER_CORRECTABLE, AER_FATAL, AER_FATAL_BELOW, AER_NONFATAL, PcieHop};
 
 /// The count from which each counter is worth a warning. Healthy links gather a few errors over the
 /// months.
-const ERROR_LIMITS: [(&str, u64); 7] = [
-    ("aer_fatal", 1),
-    ("aer_nonfatal", 1),
-    ("aer_correctable", 1000),
+const ERROR_LIMITS: [(&str, u64); 8] = [
+    (AER_FATAL, 1),
+    (AER_FATAL_BELOW, 1),
+    (AER_NONFATAL, 1),
+    (AER_CORRECTABLE, 1000),
     ("symbol_error", 100),
     ("port_rcv_errors", 100),
     ("link_error_recovery", 10),
@@ -29,22 +31,32 @@ pub(crate) fn judge(devices: &mut [Device]) {
     // A card counts once, however many partitions it has. One with no address goes by its id.
     let cards_by_model = devices
         .iter()
-        .filter(|device| device.usable())
+        .filter(|device| can_serve(device))
         .unique_by(|device| device.pci.ok_or(&device.id))
         .into_group_map_by(|card| (card.pci_id, card.family));
 
     let mut all_warnings = Vec::with_capacity(devices.len());
     for device in devices.iter() {
         let warnings = match cards_by_model.get(&(device.pci_id, device.family)) {
-            Some(peers) if device.usable() => warnings_of(device, peers, devices),
+            Some(peers) if can_serve(device) => warnings_of(device, peers, devices),
             _ => Vec::new(),
         };
         all_warnings.push(warnings);
     }
 
     for (device, warnings) in devices.iter_mut().zip(all_warnings) {
-        device.warnings = warnings;
+        (device.warnings, device.vitals.hidden_warnings) = if device.usable() {
+            (warnings, Vec::new())
+        } else {
+            (Vec::new(), warnings)
+        };
     }
+}
+
+/// Whether the device is usable, or will be once its faults are acknowledged.
+fn can_serve(device: &Device) -> bool {
+    let is_unhealthy = device.health().state == HealthState::Unhealthy;
+    device.usable() || (is_unhealthy && device.faults().iter().all(|fault| fault.latched))
 }
 
 fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Problem> {
@@ -62,6 +74,9 @@ fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Proble
         warnings.push(Problem::warning(ProblemCode::PeerLinks, message));
     }
     if let Some(message) = check_error_counters(device, peers) {
+        warnings.push(Problem::warning(ProblemCode::Errors, message));
+    }
+    for message in check_bridge_errors(device) {
         warnings.push(Problem::warning(ProblemCode::Errors, message));
     }
     if let Some(cause) = &device.vitals.slowdown {
@@ -311,6 +326,26 @@ fn check_error_counters(device: &Device, peers: &[&Device]) -> Option<String> {
         return None;
     }
     Some(format!("its link has counted errors: {}", high.join(", ")))
+}
+
+/// Describes each bridge above the device whose counters have reached their limits.
+fn check_bridge_errors(device: &Device) -> Vec<String> {
+    let mut messages = Vec::new();
+    for (bridge, errors) in &device.vitals.bridge_errors {
+        let mut high = Vec::new();
+        for (name, limit) in ERROR_LIMITS {
+            if let Some(count) = errors.get(name).filter(|&&count| count >= limit) {
+                high.push(format!("{name} {count}"));
+            }
+        }
+        if !high.is_empty() {
+            let high = high.join(", ");
+            messages.push(format!(
+                "the bridge {bridge} above it has counted errors: {high}"
+            ));
+        }
+    }
+    messages
 }
 
 fn error_count(device: &Device, name: &str) -> u64 {

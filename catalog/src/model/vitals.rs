@@ -1,10 +1,19 @@
 //! The facts in which devices of one model can differ: their links, firmware and errors.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::fault::Counts;
+use crate::model::fault::{Counts, Fault};
 use crate::model::pci::PciAddress;
+use crate::model::problem::Problem;
+
+pub(crate) const AER_FATAL: &str = "aer_fatal";
+pub(crate) const AER_NONFATAL: &str = "aer_nonfatal";
+pub(crate) const AER_CORRECTABLE: &str = "aer_correctable";
+/// A root port's count of the fatal errors that any of several cards below it may have had.
+pub(crate) const AER_FATAL_BELOW: &str = "aer_fatal_below";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -27,6 +36,10 @@ pub struct Vitals {
     #[serde(skip_serializing_if = "Counts::is_empty")]
     #[schema(value_type = HashMap<String, u64>)]
     pub errors: Counts,
+    /// The counters of PCIe errors that are not 0, for each bridge above it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = HashMap<String, HashMap<String, u64>>)]
+    pub bridge_errors: BTreeMap<PciAddress, Counts>,
     /// What makes the hardware slow the chip down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slowdown: Option<String>,
@@ -44,6 +57,12 @@ pub struct Vitals {
     pub has_root_only_facts: bool,
     #[serde(skip)]
     pub(crate) busy_speed: Option<BusySpeed>,
+    /// The faults that the PCI bus shows. They become part of the device's.
+    #[serde(skip)]
+    pub(crate) bus_faults: Vec<Fault>,
+    /// The warnings that the device has once its latched faults are acknowledged.
+    #[serde(skip)]
+    pub hidden_warnings: Vec<Problem>,
 }
 
 /// The speed of a GPU's own link when the GPU was last busy.
@@ -69,7 +88,12 @@ pub struct PcieHop {
 
 impl Vitals {
     pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+        let nothing_to_show = Self {
+            bus_faults: self.bus_faults.clone(),
+            hidden_warnings: self.hidden_warnings.clone(),
+            ..Self::default()
+        };
+        *self == nothing_to_show
     }
 
     /// The narrowest width on the way to the root.

@@ -1,8 +1,9 @@
 //! Counters that move for as long as a device's firmware lives, followed from one read to the next.
 
 mod growth;
+mod memory;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -34,6 +35,9 @@ pub(super) struct Pulses {
     heartbeats: Mutex<HashMap<String, Pulse>>,
     /// The last count of each counter whose growth is asked for.
     last_counts: Mutex<HashMap<String, u64>>,
+    /// Each file that has once shown no outage, with the start of its present one.
+    outages: Mutex<HashMap<String, Option<Instant>>>,
+    remembered: Mutex<BTreeSet<String>>,
 }
 
 impl Pulses {

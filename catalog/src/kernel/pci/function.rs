@@ -40,6 +40,20 @@ pub(crate) fn function_directory(root: &Root, address: PciAddress) -> Entry<'_> 
     root.sys(format_args!("bus/pci/devices/{address}"))
 }
 
+/// The function at `address`, and then the bridges above it.
+pub(crate) fn path_to_root(address: PciAddress, pci_path: Option<&str>) -> Vec<PciAddress> {
+    let mut path = vec![address];
+    if let Some(pci_path) = pci_path {
+        for part in pci_path.rsplit('/').skip(1) {
+            let Ok(bridge) = part.parse() else {
+                break;
+            };
+            path.push(bridge);
+        }
+    }
+    path
+}
+
 impl<'r> Function<'r> {
     pub(super) fn new(root: &'r Root, address: PciAddress) -> Self {
         Self {

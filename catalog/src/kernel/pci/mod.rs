@@ -1,11 +1,14 @@
 //! The PCI bus: `/sys/bus/pci` (`Documentation/ABI/testing/sysfs-bus-pci`).
 
+pub(crate) mod aer;
 mod function;
+pub(crate) mod presence;
+pub(crate) mod recovery;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-pub(crate) use self::function::{Function, INFINIBAND_BUS, function_directory};
+pub(crate) use self::function::{Function, INFINIBAND_BUS, function_directory, path_to_root};
 use crate::kernel::numa;
 use crate::kernel::pci_names::PciNames;
 use crate::model::cpu_list::CpuList;
@@ -121,6 +124,15 @@ impl<'r> Bus<'r> {
             .iter()
             .map(|&address| self.function(address))
             .filter(Function::is_processing_accelerator)
+            .collect()
+    }
+
+    /// The functions of this class that are neither a PCIe port nor a NIC, in address order.
+    pub fn of_class(&self, class: u32) -> Vec<Function<'r>> {
+        self.candidates()
+            .iter()
+            .map(|&address| self.function(address))
+            .filter(|function| function.class() == Some(class))
             .collect()
     }
 

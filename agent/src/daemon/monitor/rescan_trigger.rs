@@ -1,5 +1,5 @@
 //! Says when to rescan. udev and inotify only announce that something has changed; the scan finds
-//! out what.
+//! out what. Only the uevents of a PCIe error tell something that no scan can, and are passed on.
 
 use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 use std::{io, thread};
 
-use devagent_catalog::Root;
+use devagent_catalog::{RecoveryStep, RecoveryWatch, Root};
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -96,7 +96,7 @@ impl RescanTrigger {
 
         let mut udev_error = None;
         if root.is_live()
-            && let Err(error) = start_udev_thread(handle.clone())
+            && let Err(error) = start_udev_thread(root.clone(), handle.clone())
         {
             udev_error = Some(format!("cannot listen to udev: {error}"));
         }
@@ -174,15 +174,16 @@ fn new_watcher(handle: TriggerHandle, paths: WatchedPaths) -> notify::Result<Rec
 }
 
 /// Returns once the thread is listening.
-fn start_udev_thread(handle: TriggerHandle) -> io::Result<()> {
+fn start_udev_thread(root: Root, handle: TriggerHandle) -> io::Result<()> {
     let (started, outcome) = mpsc::channel();
     // A udev socket cannot move between threads, so the thread opens its own.
     thread::Builder::new()
         .name("udev".to_owned())
         .spawn(move || match open_udev_sockets() {
             Ok(sockets) => {
+                let recovery = RecoveryWatch::new(root);
                 if started.send(Ok(())).is_ok() {
-                    follow_udev(&sockets, &handle);
+                    follow_udev(&sockets, recovery, &handle);
                 }
             }
             Err(error) => {
@@ -194,7 +195,7 @@ fn start_udev_thread(handle: TriggerHandle) -> io::Result<()> {
 }
 
 /// Listens to the kernel, which needs no udevd, and to udevd, whose events come after its rules
-/// have run.
+/// have run. The kernel's socket is the first.
 fn open_udev_sockets() -> io::Result<Vec<MonitorSocket>> {
     let mut sockets = vec![listen_to_subsystems(MonitorBuilder::new_kernel()?)?];
     match MonitorBuilder::new().and_then(listen_to_subsystems) {
@@ -211,7 +212,7 @@ fn listen_to_subsystems(mut builder: MonitorBuilder) -> io::Result<MonitorSocket
     builder.listen()
 }
 
-fn follow_udev(sockets: &[MonitorSocket], handle: &TriggerHandle) {
+fn follow_udev(sockets: &[MonitorSocket], mut recovery: RecoveryWatch, handle: &TriggerHandle) {
     let mut polled: Vec<PollFd<'_>> = sockets
         .iter()
         .map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN))
@@ -228,14 +229,36 @@ fn follow_udev(sockets: &[MonitorSocket], handle: &TriggerHandle) {
         let has_overflowed = polled
             .iter()
             .any(|socket| socket.revents().contains(PollFlags::ERR));
-        let relevant_events = sockets
-            .iter()
-            .flat_map(MonitorSocket::iter)
-            .filter(|event| !is_virtual_network_device(event))
-            .count();
-        if relevant_events > 0 || has_overflowed {
+        let mut has_relevant_event = false;
+        for (position, socket) in sockets.iter().enumerate() {
+            for event in socket.iter() {
+                // udevd only repeats what the kernel has said.
+                if position == 0 {
+                    report_pcie_error(&event, &mut recovery, handle);
+                }
+                has_relevant_event |= !is_virtual_network_device(&event);
+            }
+        }
+        if has_relevant_event || has_overflowed {
             handle.fire();
         }
+    }
+}
+
+fn report_pcie_error(event: &udev::Event, recovery: &mut RecoveryWatch, handle: &TriggerHandle) {
+    let Some(step) = event.property_value("ERROR_EVENT") else {
+        return;
+    };
+    let devpath = event.devpath().to_string_lossy();
+    let Ok(step) = step.to_string_lossy().parse::<RecoveryStep>() else {
+        tracing::debug!("{devpath:?} has had the unknown error event {step:?}");
+        return;
+    };
+
+    tracing::debug!(?step, "the kernel tells of a PCIe error at {devpath:?}");
+    if let Some(announcement) = recovery.judge(&devpath, step, Instant::now()) {
+        // This fails only while the agent is stopping.
+        let _ = handle.monitor.send(Input::PcieRecovery(announcement));
     }
 }
 

@@ -28,6 +28,7 @@ pub use family::log_reader::LogReader;
 pub use family::nvidia;
 pub use family::registry::{node_folders, udev_subsystems, vendor_labels};
 pub use kernel::log::record::{LogRecord, LogSplitter};
+pub use kernel::pci::recovery::{RecoveryStep, RecoveryWatch};
 pub use model::announcement::{Announcement, Subject, Verdict};
 pub use model::condition::{Condition, FaultPolicy};
 pub use model::cpu_layout::CpuLayout;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use devagent_catalog::{DeviceId, PciAddress};
+use devagent_catalog::{Announcement, DeviceId, PciAddress};
 use devagent_exporters::kubernetes::PodReport;
 use tokio::sync::oneshot;
 
@@ -22,6 +22,8 @@ pub(super) enum Input {
     Probe(Message),
     /// A request may be granted these cards, which are left alone to sleep.
     Rouse(BTreeSet<PciAddress>),
+    /// What a uevent says of the recovery from a PCIe error.
+    PcieRecovery(Announcement),
     Pods(PodReport),
     Slurm(SlurmReport),
     /// Whether the site's own rules hide users from each other.

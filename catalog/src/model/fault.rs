@@ -95,6 +95,9 @@ pub enum Remedy {
 pub(crate) enum Check {
     Memory,
     Links,
+    /// The PCI bus. It is asked whether or not a driver answers, so it is left out of all lists.
+    #[strum(disabled)]
+    Bus,
     #[default]
     #[serde(other)]
     General,

@@ -4,6 +4,7 @@
 //! OpenAPI document.
 
 pub(crate) mod announcement;
+pub(crate) mod bus_faults;
 pub(crate) mod condition;
 pub(crate) mod cpu_layout;
 pub(crate) mod cpu_list;

@@ -156,6 +156,10 @@ impl Monitor {
                 self.scanner.rouse(&cards);
                 self.let_cards_sleep();
             }
+            Input::PcieRecovery(announcement) => {
+                self.schedule.request_poll(Instant::now());
+                self.handle_announcement(announcement, Age::Live);
+            }
             Input::Pods(pods) => {
                 self.publisher.set_pods(pods);
                 self.schedule.mark_stale();

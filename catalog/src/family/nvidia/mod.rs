@@ -16,6 +16,7 @@ mod readings;
 pub(crate) mod report;
 mod signs;
 mod sleep;
+pub(crate) mod switches;
 mod variables;
 mod warnings;
 mod xid;

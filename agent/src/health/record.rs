@@ -92,6 +92,11 @@ impl Record {
         now: Moment,
     ) {
         self.follow_acknowledgements(reading);
+        let mut announced = self.announced.iter();
+        if announced.any(|fault| fault.code == FaultCode::PcieFatal && !fault.latched) {
+            // The kernel has recovered the device, and its counters keep the error until a reboot.
+            self.accept_pcie_errors(reading);
+        }
         let reading = self.unacknowledged(reading);
         self.advance(&reading, timer, recovery, now);
         if reading.state != HealthState::Unhealthy {
@@ -107,6 +112,17 @@ impl Record {
                 Some(same) => same.since,
                 None => fault.since.or(Some(now.time)),
             };
+        }
+    }
+
+    /// Acknowledges the fatal PCIe errors that this reading has counted, and no other fault.
+    fn accept_pcie_errors(&mut self, reading: &Health) {
+        self.polled
+            .retain(|fault| fault.code != FaultCode::PcieFatal);
+        for fault in &reading.faults {
+            if fault.code == FaultCode::PcieFatal && !self.is_acknowledged(fault) {
+                self.acknowledged_counts.push(fault.counts.clone());
+            }
         }
     }
 

@@ -268,6 +268,7 @@ impl Tracker {
         if !device.usable() {
             return;
         }
+        device.warnings.append(&mut device.vitals.hidden_warnings);
         for warning in self
             .records_of(device)
             .iter()

@@ -1,6 +1,7 @@
 //! The tracker's rules, with a made-up clock.
 
 mod faults;
+mod pcie;
 
 use devagent_catalog::{
     Counts, Device, Fabric, Fault, FaultCode, Health, HealthState, Holder, HolderKind, Inventory,

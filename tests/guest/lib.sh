@@ -4,7 +4,7 @@ set -euo pipefail
 
 # expect PATTERN COMMAND...: waits until the command prints a line that matches.
 expect() {
-    local deadline=$((SECONDS + 120)) output
+    local deadline=$((SECONDS + ${EXPECT_TIMEOUT:-120})) output
     until output=$("${@:2}" 2>&1 || true) && grep -Eq -- "$1" <<<"$output"; do
         if ((SECONDS > deadline)); then
             printf 'no "%s" from %s:\n%s\n' "$1" "${*:2}" "$output"

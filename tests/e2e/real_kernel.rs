@@ -1,0 +1,22 @@
+//! Xids, PCIe errors, lost cards and a reboot, on a real kernel with stand-in GPUs.
+
+use devagent_tests::*;
+
+#[test]
+#[ignore = "needs a rig"]
+fn each_fault_that_a_real_kernel_tells_of_is_judged_rightly() {
+    if !can_run("vm") {
+        return;
+    }
+    let node = Node::empty();
+    node.ok("mkdir vm; strip -o vm/devagent $BINARY
+         cp $CHECKOUT/tests/guest/lib.sh $CHECKOUT/packaging/systemd/devagent.service vm/
+         cp $CHECKOUT/tests/guest/faults.sh vm/run.sh");
+
+    let log = node.ok(&format!(
+        "RIG_OWNER={} VM_TIMEOUT=850 $CHECKOUT/tests/rigs/vm run-gpus vm",
+        std::process::id()
+    ));
+    assert!(!log.contains("FAILED"), "{log}");
+    assert_has(&log, &["passed a_well_node", "ran to the end"]);
+}

@@ -15,12 +15,12 @@ pub mod installed;
 mod jobs;
 pub mod node;
 pub mod private_data;
-pub mod prolog;
 mod quiet_memo;
 mod report;
 pub mod share;
 mod slurmd;
 pub mod step;
+pub mod task_prolog;
 #[cfg(test)]
 mod testing;
 pub mod tools;

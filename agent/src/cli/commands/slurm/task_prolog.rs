@@ -10,14 +10,14 @@ use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
 use crate::slurm::node::SlurmNode;
-use crate::slurm::prolog::{self, Task};
 use crate::slurm::share::SlurmCaller;
+use crate::slurm::task_prolog::{self, Task};
 
 /// Slurm ends a task whose prolog fails, so this only ever warns.
 pub(super) fn task_prolog(global: &Global, variables: &Variables) {
     let output = match output(global, variables) {
         Ok(output) => output,
-        Err(failure) => prolog::warning(
+        Err(failure) => task_prolog::warning(
             variables,
             &format!("the devices' variables are not set: {failure}"),
         ),
@@ -34,14 +34,14 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
         Err(_) => None,
     };
 
-    let caller = SlurmCaller::new(root, variables, prolog::TIMEOUT, || {
+    let caller = SlurmCaller::new(root, variables, task_prolog::TIMEOUT, || {
         SlurmNode::find(root, own_gres_conf, None, variables)
     });
     // `srun --no-allocate` has no job.
     let Some(mut caller) = caller else {
         return Ok(String::new());
     };
-    if prolog::has_nothing_to_do(&caller) {
+    if task_prolog::has_nothing_to_do(&caller) {
         return Ok(String::new());
     }
 

@@ -29,6 +29,7 @@ pub(super) enum Topic {
     Links,
     Metrics,
     Summary,
+    Drain,
     Kubernetes(Part),
 }
 

@@ -81,7 +81,9 @@ impl Tracker {
     #[must_use]
     pub fn observe(&mut self, inventory: &mut Inventory, round: Round<'_>) -> Vec<Event> {
         self.saved.known.complete(inventory, round.is_settling);
-        self.saved.links.complete(inventory, round.is_settling);
+        self.saved
+            .links
+            .complete(inventory, round.now.time, round.is_settling);
         self.follow_cards(inventory, round);
         if !round.is_settling {
             self.move_latched_faults_to_cards(inventory);
@@ -414,18 +416,13 @@ impl Tracker {
                 self.saved.cordons.add(device, inventory, cordon);
             }
             OperatorAction::Uncordon => self.saved.cordons.lift(device, inventory),
-            OperatorAction::Forget => self.forget(device, inventory, reading)?,
+            OperatorAction::Forget => self.forget(device, reading)?,
         }
         Ok(())
     }
 
-    fn forget(
-        &mut self,
-        device: &Device,
-        inventory: &Inventory,
-        reading: Option<&Health>,
-    ) -> Result<()> {
-        let has_retired_link = self.saved.links.retire(device, inventory);
+    fn forget(&mut self, device: &Device, reading: Option<&Health>) -> Result<()> {
+        let has_retired_link = self.saved.links.retire(device);
         if !has_retired_link
             && self.latched_faults(device).is_empty()
             && let Some(reading) = reading

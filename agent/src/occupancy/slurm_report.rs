@@ -21,6 +21,16 @@ pub struct SlurmReport {
     /// The agent has drained the node, and has yet to undo that.
     pub has_drained: bool,
     pub jobs: Vec<JobHold>,
+    pub told: Vec<ToldFault>,
+}
+
+/// A running job has been told that one of its devices has a fault.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ToldFault {
+    pub job: u64,
+    pub device: DeviceId,
+    /// It was told that its work on the device is lost.
+    pub is_fatal: bool,
 }
 
 /// A Slurm job, and the devices that it holds.

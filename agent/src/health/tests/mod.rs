@@ -213,7 +213,11 @@ fn a_link_is_remembered_after_a_reboot_unless_it_was_never_up() {
             .unwrap()
             .lost_link
     });
-    assert_eq!(lost, [Some(LostLink::new(Some(400.0))), None, None]);
+    let link = LostLink {
+        rate_gbps: Some(400.0),
+        since: Some(Moment::at(1).time),
+    };
+    assert_eq!(lost, [Some(link), None, None]);
 }
 
 #[test]

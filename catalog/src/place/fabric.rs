@@ -4,10 +4,11 @@
 use itertools::Itertools;
 
 use crate::model::degradation;
-use crate::model::device::Device;
+use crate::model::device::{Device, DeviceId};
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, Nic, Port};
 use crate::model::nic_rank::{NicRanking, SLOWER_BY, is_ethernet};
+use crate::model::owner::Owner;
 use crate::model::problem::ProblemCode;
 use crate::text;
 
@@ -49,18 +50,31 @@ pub(super) fn usual_fabric(
         return None;
     }
 
-    // A port is judged slow by comparison with others, and those may be the ones that have failed.
-    // So the failed ports are restored first, and then all are judged again.
-    let mut restored = restore(installed, has_failed);
-    degradation::judge(&mut restored);
-    let restored = restore(&restored, has_slowed);
-
+    let restored = without_faults(installed);
     let usable = restored
         .iter()
         .filter(|nic| nic.usable() && candidates.iter().any(|candidate| candidate.id == nic.id))
         .collect_vec();
     let ranking = NicRanking::among(usable.iter().copied());
+    fabric_of(best_pool(&usable, &ranking, &restored, count)?[0])
+}
 
+/// The devices as they were before any NIC failed or slowed.
+fn without_faults(installed: &[Device]) -> Vec<Device> {
+    // A port is judged slow by comparison with others, and those may be the ones that have failed.
+    // So the failed ports are restored first, and then all are judged again.
+    let mut restored = restore(installed, has_failed);
+    degradation::judge(&mut restored);
+    restore(&restored, has_slowed)
+}
+
+/// The `usable` NICs of the best fabric that has `count` of them.
+fn best_pool<'a>(
+    usable: &[&'a Device],
+    ranking: &NicRanking,
+    installed: &[Device],
+    count: usize,
+) -> Option<Vec<&'a Device>> {
     let mut pools = Vec::new();
     for fabric in usable.iter().map(|nic| fabric_of(nic)).unique() {
         let pool = usable
@@ -72,10 +86,29 @@ pub(super) fn usual_fabric(
             pools.push(pool);
         }
     }
-    let best = pools
+    pools
+        .into_iter()
+        .min_by_key(|pool| ranking.fabric(pool, installed, count))
+}
+
+/// The NICs that `rdma:N` would grant first if those that once worked were still healthy: the best
+/// of the best fabric.
+pub fn usual_nics(installed: &[Device]) -> Vec<DeviceId> {
+    let restored = without_faults(installed);
+    let usable = restored
         .iter()
-        .min_by_key(|pool| ranking.fabric(pool, &restored, count))?;
-    fabric_of(best[0])
+        .filter(|device| device.is_nic() && device.usable() && device.policy.owner != Owner::None)
+        .collect_vec();
+    let ranking = NicRanking::among(usable.iter().copied());
+    let Some(pool) = best_pool(&usable, &ranking, &restored, 1) else {
+        return Vec::new();
+    };
+
+    let best = ranking.worst_needed(&pool, 1);
+    pool.iter()
+        .filter(|nic| Some(ranking.handicap(nic)) == best)
+        .map(|nic| nic.id.clone())
+        .collect()
 }
 
 /// A copy of the devices in which each NIC that has this fault is as it was before the fault.

@@ -2,6 +2,7 @@
 //! is down then looks as if it never had a cable.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use devagent_catalog::{
     Device, DeviceId, Fabric, Fault, FaultCode, Health, Inventory, LostLink, Nic, Remedy,
@@ -18,6 +19,13 @@ struct KnownLink {
     fabric: Fabric,
     port: Option<u32>,
     rate_gbps: Option<f64>,
+    /// When the link was found down. This is by the wall clock, so that it outlasts a reboot.
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        with = "humantime_serde"
+    )]
+    down_since: Option<SystemTime>,
     /// An operator has said that the link is down for good. That holds until it is up again.
     #[serde(default)]
     is_retired: bool,
@@ -33,6 +41,7 @@ impl KnownLink {
             fabric: nic.fabric?,
             port: port.map(|port| port.number),
             rate_gbps: nic.rate_gbps(),
+            down_since: None,
             is_retired: false,
         })
     }
@@ -60,7 +69,7 @@ impl KnownLinks {
     }
 
     /// Remembers the links that are up, and marks the NICs that have lost theirs.
-    pub fn complete(&mut self, inventory: &mut Inventory, is_settling: bool) {
+    pub fn complete(&mut self, inventory: &mut Inventory, now: SystemTime, is_settling: bool) {
         for device in &mut inventory.devices {
             if !device.is_physical() {
                 continue;
@@ -68,7 +77,7 @@ impl KnownLinks {
             self.report_hidden_port(device);
             if let Some(nic) = &mut device.nic {
                 self.remember(&device.id, nic);
-                self.mark_if_lost(&device.id, nic);
+                self.mark_if_lost(&device.id, nic, now);
             }
         }
 
@@ -104,11 +113,19 @@ impl KnownLinks {
         }
     }
 
-    fn mark_if_lost(&self, id: &DeviceId, nic: &mut Nic) {
-        let Some(link) = self.0.get(id) else { return };
+    fn mark_if_lost(&mut self, id: &DeviceId, nic: &mut Nic, now: SystemTime) {
+        let Some(link) = self.0.get_mut(id) else {
+            return;
+        };
         if link.is_retired || nic.has_active_port() {
             nic.lost_link = None;
             return;
+        }
+
+        // A port whose state cannot be read is not known to be down. The clock may have been set
+        // back since the link went.
+        if nic.ports.iter().all(|port| port.active == Some(false)) {
+            link.down_since = Some(link.down_since.map_or(now, |since| since.min(now)));
         }
 
         // Without its driver, a card's fabric is only a guess.
@@ -116,31 +133,79 @@ impl KnownLinks {
             nic.fabric = Some(link.fabric);
         }
         if nic.fabric == Some(link.fabric) {
-            nic.lost_link = Some(LostLink::new(link.rate_gbps));
+            nic.lost_link = Some(LostLink {
+                rate_gbps: link.rate_gbps,
+                since: link.down_since,
+            });
         }
     }
 
-    /// Lets jobs take another fabric in place of this NIC's. Returns `false` if the NIC has lost no
-    /// link, or if there is no other fabric.
-    pub fn retire(&mut self, device: &Device, inventory: &Inventory) -> bool {
+    /// Accepts a NIC as uncabled until it has a link again: it drains no node, and jobs may take
+    /// another fabric in its place. Returns `false` if the NIC has lost no link.
+    pub fn retire(&mut self, device: &Device) -> bool {
         let (Some(nic), Some(link)) = (&device.nic, self.0.get_mut(&device.id)) else {
             return false;
         };
-        if nic.lost_link.is_none() {
-            return false;
+        if nic.lost_link.is_some() {
+            link.is_retired = true;
         }
+        link.is_retired
+    }
+}
 
-        let mut all_nics = inventory
-            .devices
-            .iter()
-            .filter_map(|other| other.nic.as_ref());
-        let has_other_fabric =
-            nic.ports.is_empty() || all_nics.any(|other| other.fabric != nic.fabric);
-        if !has_other_fabric {
-            return false;
-        }
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
 
-        link.is_retired = true;
-        true
+    use super::*;
+    use crate::base::testing::inventory_of;
+
+    const NIC: usize = 8;
+
+    fn at(seconds: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    /// The first NIC as it is published after a scan in which its port has this state.
+    fn observe(links: &mut KnownLinks, active: Option<bool>, seconds: u64) -> Device {
+        let mut inventory = inventory_of("h100");
+        inventory.devices[NIC].nic.as_mut().unwrap().ports[0].active = active;
+        links.complete(&mut inventory, at(seconds), false);
+        inventory.devices.remove(NIC)
+    }
+
+    fn down_since(links: &mut KnownLinks, seconds: u64) -> Option<SystemTime> {
+        observe(links, Some(false), seconds).nic?.lost_link?.since
+    }
+
+    #[test]
+    fn a_link_is_down_from_when_it_is_found_so_until_it_is_up() {
+        let mut links = KnownLinks::default();
+        assert_eq!(down_since(&mut links, 0), None);
+        observe(&mut links, Some(true), 10);
+        observe(&mut links, None, 20);
+        assert_eq!(down_since(&mut links, 30), Some(at(30)));
+
+        let saved = serde_json::to_string(&links).unwrap();
+        links = serde_json::from_str(&saved).unwrap();
+        assert_eq!(down_since(&mut links, 500), Some(at(30)));
+        assert_eq!(down_since(&mut links, 5), Some(at(5)));
+
+        observe(&mut links, Some(true), 510);
+        assert_eq!(down_since(&mut links, 520), Some(at(520)));
+    }
+
+    #[test]
+    fn a_retired_link_counts_again_once_it_has_been_up() {
+        let mut links = KnownLinks::default();
+        let up = observe(&mut links, Some(true), 0);
+        assert!(!links.retire(&up));
+
+        let down = observe(&mut links, Some(false), 10);
+        assert!(links.retire(&down));
+        assert_eq!(down_since(&mut links, 20), None);
+
+        observe(&mut links, Some(true), 30);
+        assert_eq!(down_since(&mut links, 40), Some(at(40)));
     }
 }

@@ -1,5 +1,7 @@
 //! What only a NIC has.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -54,6 +56,10 @@ pub struct Nic {
 pub struct LostLink {
     /// Known only to an agent that saw the link up.
     pub rate_gbps: Option<f64>,
+    /// When an agent first found the link down. That may have been before a reboot.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    #[serde(default, with = "humantime_serde")]
+    pub since: Option<SystemTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -66,7 +72,10 @@ pub struct Port {
 
 impl LostLink {
     pub fn new(rate_gbps: Option<f64>) -> Self {
-        Self { rate_gbps }
+        Self {
+            rate_gbps,
+            since: None,
+        }
     }
 }
 

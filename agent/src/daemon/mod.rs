@@ -5,7 +5,8 @@
 //! - `export_threads.rs` writes the exported files;
 //! - `sample_thread.rs` takes the readings, and `recorder/` writes the history;
 //! - `hooks/` runs the site's hooks;
-//! - `slurm_thread.rs` finds Slurm's jobs, and `summary_thread.rs` keeps the node's summary there;
+//! - `slurm_thread.rs` finds Slurm's jobs, drains the node and tells a fault's victims;
+//! - `summary_thread.rs` keeps the node's summary in Slurm;
 //! - `socket.rs` makes the socket again if it is deleted.
 //!
 //! A single-threaded runtime answers the API and the kubelet from what those have published.
@@ -59,7 +60,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use self::input::Input;
 use self::lease_thread::LeaseThread;
 use self::monitor::Monitor;
-use self::slurm_thread::SlurmThread;
+use self::slurm_thread::{RequestQueues, SlurmThread};
 use self::socket::SocketKeeper;
 use self::state::Agent;
 use crate::base::failure::{Code, Failure, Result, cannot};
@@ -74,6 +75,7 @@ use crate::leases::exits::ExitWatch;
 use crate::leases::service::LeaseService;
 use crate::leases::store::{self, Store};
 use crate::machine::host::Machine;
+use crate::slurm::controller::Request;
 use crate::telemetry::source::SampleSource;
 
 pub struct ServeSettings {
@@ -175,6 +177,19 @@ fn spawn_with(
     spawn(name, move || work(&agent))
 }
 
+/// Starts a thread that sends requests to Slurm's controller.
+fn spawn_slurm_queue(
+    name: &str,
+    answers: &mpsc::Sender<slurm_thread::Message>,
+) -> Result<mpsc::Sender<Request>> {
+    let (sender, requests) = mpsc::channel();
+    let answers = answers.clone();
+    spawn(name, move || {
+        slurm_thread::ask_controller(&requests, &answers)
+    })?;
+    Ok(sender)
+}
+
 fn cannot_serve(error: io::Error) -> Failure {
     Code::Failed.because(format!("cannot serve: {error}"))
 }
@@ -192,7 +207,6 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     let (input_sender, inputs) = mpsc::channel();
     let (job_sender, jobs) = mpsc::channel();
     let (slurm_sender, slurm_messages) = mpsc::channel();
-    let (question_sender, questions) = mpsc::channel();
     let (history, recorder) = recorder::channel(&state_dir, machine.boot());
 
     let sample_source = SampleSource::new(machine.root.clone(), demo.is_some());
@@ -216,7 +230,12 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
 
     // Slurm's jobs must be known before any device is handed out.
     let last_report = agent.published().sightings.slurm.clone();
-    let mut slurm = SlurmThread::new(&machine.root, &last_report, question_sender);
+    let queues = RequestQueues {
+        questions: spawn_slurm_queue("slurm-questions", &slurm_sender)?,
+        states: spawn_slurm_queue("slurm-drain", &slurm_sender)?,
+        victims: spawn_slurm_queue("slurm-victims", &slurm_sender)?,
+    };
+    let mut slurm = SlurmThread::new(&machine.root, &last_report, queues);
     monitor.handle_batch(slurm.look(&agent));
 
     let mut store = Store::new(&state_dir, LedgerCopy::of_agent(&state_dir), machine.boot());
@@ -242,9 +261,6 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     })?;
     spawn_with("summary", &agent, move |agent| {
         summary_thread::run(agent, root)
-    })?;
-    spawn("controller", move || {
-        slurm_thread::ask_controller(&questions, &slurm_sender)
     })?;
     spawn_with("slurm", &agent, move |agent| {
         slurm.run(agent, &slurm_messages)

@@ -1,5 +1,5 @@
 //! The thread that follows Slurm on this node, and tells the monitor who holds what. It never waits
-//! for the controller: a second thread sends its requests. [`SlurmTracker`] makes the decisions.
+//! for the controller: other threads send its requests. [`SlurmTracker`] makes the decisions.
 
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use devagent_catalog::{Inventory, Root};
 
 use crate::daemon::input::Input;
+use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
 use crate::leases::published::PublishedInventory;
 use crate::occupancy::slurm_report::SlurmReport;
@@ -19,19 +20,39 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const SITE_RULES_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) enum Message {
-    /// An owner has changed, or the ledger has followed such a change.
+    /// An inventory has been published, or the ledger has followed a change of owner.
     Wake,
     Answer(Answer),
 }
 
 pub(super) struct SlurmThread {
     tracker: SlurmTracker,
-    requests: Sender<Request>,
+    queues: RequestQueues,
     site_rules: SiteRules,
     site_rules_read_at: Option<Instant>,
 }
 
-/// The second thread.
+/// Each kind of request has a thread of its own, so that neither a drain nor a message to a job
+/// waits for another answer.
+pub(super) struct RequestQueues {
+    pub questions: Sender<Request>,
+    pub states: Sender<Request>,
+    pub victims: Sender<Request>,
+}
+
+impl RequestQueues {
+    fn send(&self, request: Request) {
+        let queue = match request {
+            Request::Job(..) => &self.questions,
+            Request::State(..) => &self.states,
+            Request::Victim(..) => &self.victims,
+        };
+        // The threads that receive these end only with the agent.
+        let _ = queue.send(request);
+    }
+}
+
+/// The thread of one queue.
 pub(super) fn ask_controller(requests: &Receiver<Request>, answers: &Sender<Message>) {
     for request in requests {
         if answers.send(Message::Answer(request.send())).is_err() {
@@ -42,10 +63,10 @@ pub(super) fn ask_controller(requests: &Receiver<Request>, answers: &Sender<Mess
 
 impl SlurmThread {
     /// `last` is what an earlier agent knew.
-    pub fn new(root: &Root, last: &SlurmReport, requests: Sender<Request>) -> Self {
+    pub fn new(root: &Root, last: &SlurmReport, queues: RequestQueues) -> Self {
         Self {
             tracker: SlurmTracker::new(host::real(), root.clone(), last),
-            requests,
+            queues,
             site_rules: SiteRules::new(root.clone()),
             site_rules_read_at: None,
         }
@@ -98,9 +119,12 @@ impl SlurmThread {
             with_leases: &|| with_leases(agent, &published),
         });
         for request in update.requests {
-            // The thread that receives these ends only with the agent.
-            let _ = self.requests.send(request);
+            self.queues.send(request);
         }
+        let next_step = "check the controller; the agent keeps trying";
+        agent
+            .problems
+            .set(Topic::Drain, next_step, self.tracker.problem());
         if let Some(report) = update.report {
             inputs.push(Input::Slurm(report));
         }

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use devagent_catalog::text;
 
-use crate::base::failure::Result;
+use crate::base::failure::{Failure, Result};
 use crate::slurm::drain::{self, Action, NodeState};
 use crate::slurm::node::SlurmNode;
+use crate::slurm::quiet_memo::QuietMemo;
 use crate::slurm::report::{self, JobReport};
+use crate::slurm::victims::request::{VictimAnswer, VictimRequest};
 
 const JOB_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -18,11 +20,14 @@ pub enum Request {
     Job(Arc<SlurmNode>, u64),
     /// Drain or resume the node, unless it is in that state.
     State(Arc<SlurmNode>, WantedState),
+    /// Tell or requeue this job, whose device has a fault.
+    Victim(Arc<SlurmNode>, u64, VictimRequest),
 }
 
 pub enum Answer {
     Job(u64, Result<JobReport>),
-    State(WantedState, Result<ReachedState>),
+    State(WantedState, Result<ReachedState, UnreachedState>),
+    Victim(u64, Result<VictimAnswer>),
 }
 
 /// The state that the node is to be in.
@@ -32,6 +37,8 @@ pub struct WantedState {
     pub generation: u64,
     /// `None` for a node in service.
     pub drain_reason: Option<String>,
+    /// Another owner waits for the drain, and so must know the jobs that are still on the node.
+    pub lists_jobs: bool,
 }
 
 pub struct ReachedState {
@@ -39,6 +46,12 @@ pub struct ReachedState {
     pub has_own_drain: bool,
     /// The jobs that are still on a drained node.
     pub jobs: Vec<u64>,
+}
+
+pub struct UnreachedState {
+    pub failure: Failure,
+    /// A drain of devagent's may be in force all the same.
+    pub may_have_own_drain: bool,
 }
 
 impl Request {
@@ -50,22 +63,39 @@ impl Request {
                 let reached = set_state(&node, &wanted);
                 Answer::State(wanted, reached)
             }
+            Self::Victim(node, id, request) => Answer::Victim(id, request.send(&node, id)),
         }
     }
 }
 
-fn set_state(node: &SlurmNode, wanted: &WantedState) -> Result<ReachedState> {
-    let action = NodeState::ask(node)?.action(wanted.drain_reason.clone());
-    action.apply(node)?;
+fn set_state(node: &SlurmNode, wanted: &WantedState) -> Result<ReachedState, UnreachedState> {
+    let state = NodeState::ask(node).map_err(|failure| UnreachedState {
+        failure,
+        may_have_own_drain: false,
+    })?;
+
+    let action = state.action(wanted.drain_reason.clone());
+    carry_out(node, &action, wanted).map_err(|failure| UnreachedState {
+        failure,
+        may_have_own_drain: action.leaves_own_drain(),
+    })
+}
+
+fn carry_out(node: &SlurmNode, action: &Action, wanted: &WantedState) -> Result<ReachedState> {
+    let applied = action.apply(node);
+    if action.leaves_own_drain() {
+        QuietMemo::discard(node);
+    }
+    applied?;
 
     let name = text::printable(&node.name);
-    match &action {
+    match action {
         Action::Drain(reason) => tracing::warn!("drained the Slurm node {name}: {reason}"),
         Action::Resume => tracing::info!("resumed the Slurm node {name}"),
         _ => {}
     }
 
-    let jobs = if wanted.drain_reason.is_some() {
+    let jobs = if wanted.lists_jobs {
         drain::jobs_on(node)?
     } else {
         Vec::new()

@@ -8,6 +8,7 @@ use crate::base::process::Variables;
 use crate::config::keys::Pattern;
 use crate::protocol::agent::{Requirement, SlurmPolicy};
 use crate::slurm::gres::{self, Gres};
+use crate::slurm::lost_links;
 use crate::slurm::node::SlurmNode;
 
 /// Whether a driver's library has yet to answer, so that the inventory is not complete.
@@ -26,8 +27,10 @@ pub fn all(
     variables: &Variables,
 ) -> Vec<String> {
     let gres = node.gres(inventory, variables);
-    let mut faults = faulty_devices(inventory, &gres, policy);
-    faults.extend(lost_gres(inventory, node, &gres));
+    let mut faults = faulty_devices(inventory, node, &gres, policy);
+    for gres in lost(inventory, node, &gres) {
+        faults.push(describe_lost(gres, inventory));
+    }
     faults.extend(
         inventory
             .node
@@ -71,15 +74,21 @@ pub(super) fn is_held_outside_slurm(device: &Device, occupancy: &Occupancy) -> b
 }
 
 /// What is wrong with the devices that the node's jobs need.
-fn faulty_devices(inventory: &Inventory, gres: &[Gres<'_>], policy: &SlurmPolicy) -> Vec<String> {
+fn faulty_devices(
+    inventory: &Inventory,
+    node: &SlurmNode,
+    gres: &[Gres<'_>],
+    policy: &SlurmPolicy,
+) -> Vec<String> {
+    let lost_links = lost_links::overdue(inventory, node);
     let mut remarks = Vec::new();
     for device in &inventory.devices {
         if !device.is_faulty(FaultPolicy::MUST_BE_USABLE) {
             continue;
         }
-        if gres::lists(gres, device)
-            || (is_required(device, inventory, policy) && !device.is_set_aside())
-        {
+        let is_required = required_by_rule(device, inventory, policy)
+            .unwrap_or_else(|| lost_links.contains(&device.id));
+        if gres::lists(gres, device) || (is_required && !device.is_set_aside()) {
             let health = device.health();
             let reason = health.reason.as_deref().unwrap_or_default();
             remarks.push((format!("{}: {reason}", health.state), device.name.as_str()));
@@ -88,17 +97,17 @@ fn faulty_devices(inventory: &Inventory, gres: &[Gres<'_>], policy: &SlurmPolicy
     fold(remarks)
 }
 
-/// The last rule that matches the device decides.
-fn is_required(device: &Device, inventory: &Inventory, policy: &SlurmPolicy) -> bool {
+/// The last rule that matches the device decides. `None` if no rule does.
+fn required_by_rule(device: &Device, inventory: &Inventory, policy: &SlurmPolicy) -> Option<bool> {
     for rule in policy.requirements.iter().rev() {
         if matching(rule, inventory)
             .iter()
             .any(|other| other.id == device.id)
         {
-            return rule.required;
+            return Some(rule.required);
         }
     }
-    false
+    None
 }
 
 fn matching<'a>(rule: &Requirement, inventory: &'a Inventory) -> Vec<&'a Device> {
@@ -107,8 +116,12 @@ fn matching<'a>(rule: &Requirement, inventory: &'a Inventory) -> Vec<&'a Device>
 
 /// A gres may be anything, such as a scratch disk. So one that has no device is lost only if its
 /// name is one for devices, or if its files are gone.
-fn lost_gres(inventory: &Inventory, node: &SlurmNode, all: &[Gres<'_>]) -> Vec<String> {
-    let mut faults = Vec::new();
+pub(super) fn lost<'a, 'd>(
+    inventory: &Inventory,
+    node: &SlurmNode,
+    all: &'a [Gres<'d>],
+) -> Vec<&'a Gres<'d>> {
+    let mut lost = Vec::new();
     for gres in all.iter().filter(|gres| gres.device.is_none()) {
         if is_name_for_devices(&gres.name, all, inventory)
             || !gres
@@ -116,14 +129,15 @@ fn lost_gres(inventory: &Inventory, node: &SlurmNode, all: &[Gres<'_>]) -> Vec<S
                 .iter()
                 .all(|file| node.host().has_device_file(file))
         {
-            faults.push(format!(
-                "no device has {}{}",
-                gres.files.join(","),
-                missing_devices(inventory)
-            ));
+            lost.push(gres);
         }
     }
-    faults
+    lost
+}
+
+pub(super) fn describe_lost(gres: &Gres<'_>, inventory: &Inventory) -> String {
+    let files = gres.files.join(",");
+    format!("no device has {files}{}", missing_devices(inventory))
 }
 
 fn is_name_for_devices(name: &str, all: &[Gres<'_>], inventory: &Inventory) -> bool {
@@ -197,9 +211,12 @@ fn fold(remarks: Vec<(String, &str)>) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use devagent_catalog::{Doubt, Health, Holder, HolderKind, UnmetExpectation};
+    use devagent_catalog::{
+        Doubt, Fabric, FaultCode, Health, Holder, HolderKind, LostLink, Remedy, UnmetExpectation,
+    };
 
     use super::*;
+    use crate::slurm::host::Host;
     use crate::slurm::testing::Bench;
 
     const NONE: [&str; 0] = [];
@@ -247,6 +264,55 @@ mod tests {
             ["mlx5_0 unhealthy: fans"]
         );
         assert_eq!(faults(&bench, &[("rdma", true), ("mlx5_0", false)]), NONE);
+    }
+
+    /// Takes a link down that was up until now.
+    fn lose_link(bench: &mut Bench, name: &str) {
+        let since = Some(bench.host.now().time);
+        bench.break_device(name, FaultCode::LinkDown, Remedy::Inspect);
+        let nic = bench.device(name).nic.as_mut().unwrap();
+        nic.lost_link = Some(LostLink {
+            rate_gbps: nic.rate_gbps(),
+            since,
+        });
+        nic.ports[0].active = Some(false);
+    }
+
+    #[test]
+    fn a_link_that_stays_down_counts_unless_a_rule_says_otherwise() {
+        let mut bench = Bench::gpus();
+        lose_link(&mut bench, "mlx5_0");
+        bench.host.wait(29);
+        assert_eq!(faults(&bench, &[]), NONE);
+
+        bench.host.wait(16);
+        assert_eq!(faults(&bench, &[]), ["mlx5_0 unhealthy: it broke"]);
+        assert_eq!(faults(&bench, &[("rdma", false)]), NONE);
+
+        for name in [
+            "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_4", "mlx5_5", "mlx5_6", "mlx5_7",
+        ] {
+            lose_link(&mut bench, name);
+        }
+        bench.host.wait(45);
+        assert_eq!(faults(&bench, &[]), ["mlx5_0-7 unhealthy: it broke"]);
+    }
+
+    #[test]
+    fn a_link_that_no_job_is_granted_does_not_count() {
+        let mut bench = Bench::gpus();
+        bench.device("mlx5_0").policy.owner = Owner::None;
+        bench.device("mlx5_1").nic.as_mut().unwrap().fabric = Some(Fabric::Roce);
+        // A slow port of the same model as the others would be a degraded one of them.
+        bench.device("mlx5_2").pci_id = None;
+        bench.device("mlx5_2").nic.as_mut().unwrap().ports[0].rate_gbps = Some(100.0);
+        for name in ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"] {
+            lose_link(&mut bench, name);
+        }
+        bench.device("mlx5_3").nic.as_mut().unwrap().lost_link = None;
+
+        bench.host.wait(600);
+        assert_eq!(faults(&bench, &[]), NONE);
     }
 
     #[test]

@@ -244,3 +244,20 @@ pub(super) fn devices_by_runtime<'a>(
             .collect(),
     )
 }
+
+/// The devices that a job with these indices uses. Without a cgroup, those are the GPUs that its
+/// runtime takes the indices for. `named` are all the gres of one name.
+pub(super) fn devices_at<'a>(
+    inventory: &Inventory,
+    node: &SlurmNode,
+    named: &[&Gres<'a>],
+    indices: &[usize],
+) -> Vec<&'a Device> {
+    if named.iter().all(|gres| gres.has_index_variable)
+        && !node.constrains_devices()
+        && let Some(devices) = devices_by_runtime(inventory, named, indices)
+    {
+        return devices;
+    }
+    devices_by_file(named, indices)
+}

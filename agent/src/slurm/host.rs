@@ -2,11 +2,11 @@
 //!
 //! Slurm's config files are not part of this. A test writes those into a temporary folder.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+use std::{fs, thread};
 
 use devagent_catalog::Barrier;
 
@@ -20,6 +20,7 @@ pub type Pids<'a> = Box<dyn Iterator<Item = u32> + 'a>;
 /// What is asked about processes means the same as in [`process`].
 pub trait Host: Send + Sync {
     fn now(&self) -> Moment;
+    fn sleep(&self, time: Duration);
 
     fn own_pid(&self) -> u32;
     /// `None` if the processes cannot be listed.
@@ -62,6 +63,10 @@ pub struct RealHost;
 impl Host for RealHost {
     fn now(&self) -> Moment {
         Moment::now()
+    }
+
+    fn sleep(&self, time: Duration) {
+        thread::sleep(time);
     }
 
     fn own_pid(&self) -> u32 {

@@ -76,4 +76,14 @@ impl<'a> QuietMemo<'a> {
     pub fn forget(&self) -> Result<()> {
         files::remove(&self.path)
     }
+
+    /// Has the next health check ask, after a drain that it has not made itself. The agent undoes
+    /// such a drain in any case, so a failure here does little harm.
+    pub fn discard(node: &'a SlurmNode) {
+        if let Some(memo) = Self::new(node)
+            && let Err(failure) = memo.forget()
+        {
+            tracing::debug!("the health check may still take the node for well: {failure}");
+        }
+    }
 }

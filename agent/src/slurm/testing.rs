@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use std::{fs, iter, mem};
 
-use devagent_catalog::{Device, DeviceId, Inventory, Owner, Root};
+use devagent_catalog::{
+    Cordon, Device, DeviceId, Fault, FaultCode, Health, Inventory, Owner, Remedy, Root,
+};
 use itertools::Itertools;
 use serde_json::json;
 use tempfile::TempDir;
@@ -33,6 +35,9 @@ pub const ASK_JOB: &str = "scontrol -d --json show job 12";
 pub const ASK_STATE: &str =
     "sinfo --noheader --all --Node --nodes n1 --Format StateComplete:200,Reason:1000";
 pub const ASK_JOBS: &str = "squeue --noheader --all --nodelist n1 --format %A";
+pub const ASK_STATUS: &str = "squeue --noheader --states all --jobs 12 --Format JobID:20,State:30,\
+    BatchFlag:9,Requeue:9,RestartCnt:9,HetJobID:20,ArrayJobID:20,ArrayTaskID:20";
+pub const REQUEUE: &str = "scontrol requeue 12";
 pub const UPDATE: &str = "scontrol update nodename=n1";
 pub const UNDRAIN: &str = "scontrol update nodename=n1 state=undrain";
 pub const NO_COMMANDS: [&str; 0] = [];
@@ -187,6 +192,10 @@ impl Host for MadeUpHost {
             time: SystemTime::UNIX_EPOCH + uptime,
             uptime,
         }
+    }
+
+    fn sleep(&self, time: Duration) {
+        self.facts().uptime += time;
     }
 
     fn own_pid(&self) -> u32 {
@@ -393,6 +402,28 @@ impl Bench {
             .iter_mut()
             .find(|device| device.name == name)
             .unwrap()
+    }
+
+    /// Gives a device a fault whose reason is `it broke`.
+    pub fn break_device(&mut self, name: &str, code: FaultCode, remedy: Remedy) {
+        let fault = Fault::new(code, remedy, "it broke", "it is mended");
+        self.device(name).set_health(Health::faulty(fault));
+    }
+
+    pub fn cordon(&mut self, name: &str) {
+        let cordon = Cordon {
+            reason: "fans".to_owned(),
+            by: None,
+            since: None,
+        };
+        self.device(name).set_cordon(cordon, "it is lifted");
+    }
+
+    /// Sets what the controller says of the job 12: its state, whether it is a batch job, whether
+    /// it may be requeued, and its restarts. That is like `RUNNING 1 1 0`.
+    pub fn set_job(&self, status: &str) {
+        self.host
+            .answer(ASK_STATUS, format!("12 {status} N/A 12 N/A"));
     }
 
     /// `gpu0 gpu1`

@@ -29,6 +29,8 @@ pub struct Tools {
     prefixes: Vec<PathBuf>,
     /// The slurm.conf that its programs would not find by themselves.
     pub(super) slurm_conf: Option<PathBuf>,
+    /// The uptime by which all of its programs must have ended.
+    deadline: Option<Duration>,
 }
 
 impl Default for Tools {
@@ -37,6 +39,7 @@ impl Default for Tools {
             host: host::real(),
             prefixes: Vec::new(),
             slurm_conf: None,
+            deadline: None,
         }
     }
 }
@@ -74,7 +77,13 @@ impl Tools {
             host,
             prefixes,
             slurm_conf,
+            deadline: None,
         }
+    }
+
+    /// Gives all further programs this much time together.
+    pub fn limit_time(&mut self, time: Duration) {
+        self.deadline = Some(self.host.now().uptime + time);
     }
 
     pub(super) fn host(&self) -> &dyn Host {
@@ -119,6 +128,14 @@ impl Tools {
             let message = format!("{program} is neither on the PATH nor in {USUAL_FOLDERS}");
             return Err(Code::Failed.because(message));
         };
+
+        let timeout = match self.deadline {
+            Some(deadline) => timeout.min(deadline.saturating_sub(self.host.now().uptime)),
+            None => timeout,
+        };
+        if timeout.is_zero() {
+            return Err(Code::Failed.because(format!("there is no time left to run {program}")));
+        }
 
         let output = self
             .host

@@ -21,6 +21,8 @@ pub struct SlurmSettings {
     pub partitions_apart: bool,
     /// Keeps the fleet summary in the node's `Extra`.
     pub summary: bool,
+    /// Requeues a batch job whose device fails, once at most.
+    pub requeue_on_fault: bool,
     /// The gres.conf that slurmd reads, where it is in none of the usual places.
     pub gres_conf: Option<PathBuf>,
 }
@@ -33,6 +35,7 @@ impl Default for SlurmSettings {
             prefer_groups: true,
             partitions_apart: false,
             summary: false,
+            requeue_on_fault: false,
             gres_conf: None,
         }
     }

@@ -151,6 +151,8 @@ impl Publisher {
         let warnings = Event::new_warnings(&before.inventory, &published.inventory);
 
         self.agent.publish(published.clone(), history, is_settling);
+        // A fault is to drain the node at once. This fails only while the agent is stopping.
+        let _ = self.slurm_thread.send(slurm_thread::Message::Wake);
         *lock(&self.agent.vendor_facts) = vendor_facts;
         self.agent.events.publish_all(warnings);
 
@@ -168,13 +170,13 @@ impl Publisher {
         *lock(&self.agent.exports) = progress;
 
         if published.generation() != before.generation() {
-            self.wake_slurm_thread();
+            self.wake_slurm_thread_after_ledger();
         }
     }
 
     /// Slurm's thread needs the leases too, so the lease thread wakes it after following the new
     /// owners.
-    fn wake_slurm_thread(&self) {
+    fn wake_slurm_thread_after_ledger(&self) {
         let slurm_thread = self.slurm_thread.clone();
         self.agent.send_lease_job(move |_, _| {
             // This fails only while the agent is stopping.

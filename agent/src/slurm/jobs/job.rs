@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{Device, DeviceId, Holder, HolderKind, Inventory};
+use devagent_catalog::{DeviceId, Holder, HolderKind, Inventory};
 use itertools::Itertools;
 
 use crate::base::process::{Process, Variables};
@@ -10,7 +10,7 @@ use crate::base::time::Moment;
 use crate::base::users;
 use crate::occupancy::slurm_report::JobHold;
 use crate::slurm::faults;
-use crate::slurm::gres::{self, GPU, Gres, SLURM_JOB_GPUS, SLURM_STEP_GPUS};
+use crate::slurm::gres::{self, GPU, SLURM_JOB_GPUS, SLURM_STEP_GPUS};
 use crate::slurm::node::SlurmNode;
 use crate::slurm::report::{self, Indices, JobReport};
 use crate::slurm::step::StepKind;
@@ -163,7 +163,7 @@ impl Job {
         for name in self.indices.iter().map(|(name, _)| name).unique() {
             let named = all.iter().filter(|gres| gres.name == *name).collect_vec();
             let indices = report::indices_named(&self.indices, name);
-            devices.extend(devices_at(inventory, node, &named, &indices));
+            devices.extend(gres::devices_at(inventory, node, &named, &indices));
         }
 
         if devices.len() == self.indices.len() {
@@ -175,21 +175,4 @@ impl Job {
             }
         }
     }
-}
-
-/// The devices that a job with these indices uses. Without a cgroup, those are the GPUs that its
-/// runtime takes the indices for. `named` are all the gres of one name.
-fn devices_at<'a>(
-    inventory: &Inventory,
-    node: &SlurmNode,
-    named: &[&Gres<'a>],
-    indices: &[usize],
-) -> Vec<&'a Device> {
-    if named.iter().all(|gres| gres.has_index_variable)
-        && !node.constrains_devices()
-        && let Some(devices) = gres::devices_by_runtime(inventory, named, indices)
-    {
-        return devices;
-    }
-    gres::devices_by_file(named, indices)
 }

@@ -2,6 +2,7 @@
 //!
 //! Slurm obeys the lines of a prolog that start with `export`, `unset` or `print`.
 
+mod last_check;
 mod partitions;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use crate::base::failure::Failure;
 use crate::base::process::Variables;
 use crate::config::launcher::FIRST_RESERVED_STEP;
 use crate::slurm::faults;
+use crate::slurm::harm::{self, FaultyDevice};
 use crate::slurm::node::SLURMD_NODENAME;
 use crate::slurm::share::{SET_BY_PROLOG, SlurmCaller, set_by_prolog};
 
@@ -64,6 +66,22 @@ fn is_first_task(variables: &Variables) -> bool {
 }
 
 impl<'a> Task<'a> {
+    /// What the prolog prints in place of its output, if the task must not start. This may requeue
+    /// the job.
+    pub fn refusal(&self) -> Option<String> {
+        let message = match last_check::why_stop(self.caller, &self.devices()) {
+            Ok(message) => message?,
+            Err(failure) => {
+                tracing::debug!("the task starts in spite of a fault: {failure}");
+                return None;
+            }
+        };
+        if !is_first_task(self.caller.variables) {
+            return Some(String::new());
+        }
+        Some(format!("print {message}\n"))
+    }
+
     /// All that the prolog prints.
     pub fn output(&self) -> String {
         let variables = self.caller.variables;
@@ -159,6 +177,14 @@ impl<'a> Task<'a> {
         let held = devices.iter().copied().map(Held::whole).collect_vec();
         if let Some(rule) = place::broken_group(&held) {
             warnings.push(format!("Slurm's choice may not work as one job: {rule}"));
+        }
+        let faulty = devices
+            .iter()
+            .copied()
+            .filter_map(FaultyDevice::of)
+            .collect_vec();
+        if !faulty.is_empty() {
+            warnings.push(format!("hardware fault: {}", harm::describe(&faulty)));
         }
         if let Some(message) = self.shared_devices(devices) {
             warnings.push(message);

@@ -1,8 +1,9 @@
 //! The agent's view of Slurm over time, and what it has to ask of the controller. The tracker never
 //! waits for the controller: it returns requests, and is handed their answers.
 //!
-//! Slurm hands out whatever gres.conf lists. So while another owner has such a device, the tracker
-//! keeps the node drained, and that owner gets the device only once the drain is in force.
+//! It keeps the node drained for all that the health check would, and with the same reason. One
+//! such cause is a device in gres.conf that has another owner, since Slurm hands out whatever that
+//! file lists. That owner gets the device only once the drain is in force.
 
 #[cfg(test)]
 mod tests;
@@ -17,9 +18,10 @@ use crate::base::process::Variables;
 use crate::config::keys::Config;
 use crate::occupancy::owners::Owners;
 use crate::occupancy::slurm_report::SlurmReport;
-use crate::slurm::controller::{Answer, ReachedState, Request, WantedState};
+use crate::slurm::controller::{Answer, ReachedState, Request, UnreachedState, WantedState};
 use crate::slurm::host::Host;
 use crate::slurm::node::SlurmNode;
+use crate::slurm::victims::Victims;
 use crate::slurm::watch::SlurmWatch;
 use crate::slurm::{drain, faults};
 
@@ -53,8 +55,9 @@ pub struct SlurmTracker {
     last_report: Option<SlurmReport>,
     /// The uptime at which slurmd was last looked for.
     searched_at: Option<Duration>,
-    /// A request for a state of the node has not been answered yet.
-    is_setting_state: bool,
+    victims: Victims,
+    /// The state that has been asked for, while there is no answer.
+    unanswered: Option<WantedState>,
     last_attempt: Option<Attempt>,
     /// The generation of owners for which the node is known to be drained.
     drained_for: Option<u64>,
@@ -71,6 +74,11 @@ struct Attempt {
 }
 
 impl AgentState<'_> {
+    fn drain_reason(&self, inventory: &Inventory, node: &SlurmNode) -> Option<String> {
+        let policy = self.config.slurm_policy();
+        drain::reason(&faults::all(inventory, node, &policy, &Variables::new()))
+    }
+
     /// Whether a device is another owner's, or some owner has yet to let go of it.
     fn may_be_contested(&self, id: &DeviceId) -> bool {
         let has_other_owner = self
@@ -94,7 +102,8 @@ impl SlurmTracker {
             host,
             last_report: None,
             searched_at: None,
-            is_setting_state: false,
+            victims: Victims::resume(&last.told),
+            unanswered: None,
             last_attempt: None,
             drained_for: None,
             has_drained: last.has_drained,
@@ -128,12 +137,26 @@ impl SlurmTracker {
             for id in self.watch.jobs.take_questions(inventory, &node) {
                 requests.push(Request::Job(node.clone(), id));
             }
-            if let Some(wanted) = self.follow_contest(agent, &report.listed, &node) {
-                requests.push(Request::State(node, wanted));
+            if let Some(wanted) = self.follow_state(agent, &report.listed, &node) {
+                requests.push(Request::State(node.clone(), wanted));
             }
+
+            self.victims.follow(&report.jobs, now);
+            if self.watch.has_slurmd() && !faults::is_settling(inventory) {
+                let may_requeue = config.slurm.requeue_on_fault;
+                for (id, request) in self.victims.take_requests(inventory, may_requeue, now) {
+                    requests.push(Request::Victim(node.clone(), id, request));
+                }
+            }
+            report.told = self.victims.told();
             report.undrained = self.why_undrained(report.generation);
         }
-        report.has_drained = self.has_drained;
+        // A drain is written down before it is made, so that the next agent can undo it.
+        let is_draining = self
+            .unanswered
+            .as_ref()
+            .is_some_and(|wanted| wanted.drain_reason.is_some());
+        report.has_drained = self.has_drained || is_draining;
 
         if self.last_report.as_ref() == Some(&report) {
             return Update {
@@ -152,15 +175,29 @@ impl SlurmTracker {
         match answer {
             Answer::Job(id, report) => self.watch.jobs.take_answer(id, report),
             Answer::State(wanted, reached) => self.take_state(wanted, reached),
+            Answer::Victim(id, answer) => {
+                self.victims.take_answer(id, answer, self.host.now().uptime);
+            }
         }
     }
 
-    fn take_state(&mut self, wanted: WantedState, reached: Result<ReachedState>) {
-        self.is_setting_state = false;
+    /// Why the node is not in the state that it should be in, if the last try has failed.
+    pub fn problem(&self) -> Option<String> {
+        let last = self.last_attempt.as_ref()?;
+        let failure = last.failure.as_ref()?;
+        let verb = match last.wanted.drain_reason {
+            Some(_) => "drain",
+            None => "resume",
+        };
+        Some(format!("cannot {verb} the Slurm node: {failure}"))
+    }
+
+    fn take_state(&mut self, wanted: WantedState, reached: Result<ReachedState, UnreachedState>) {
+        self.unanswered = None;
         let failure = match reached {
             Ok(reached) => {
                 self.has_drained = reached.has_own_drain;
-                self.drained_for = if wanted.drain_reason.is_some() {
+                self.drained_for = if wanted.lists_jobs {
                     Some(wanted.generation)
                 } else {
                     None
@@ -168,7 +205,10 @@ impl SlurmTracker {
                 self.watch.jobs.take_allocated(reached.jobs);
                 None
             }
-            Err(failure) => Some(failure),
+            Err(unreached) => {
+                self.has_drained |= unreached.may_have_own_drain;
+                Some(unreached.failure)
+            }
         };
         self.last_attempt = Some(Attempt {
             wanted,
@@ -177,47 +217,45 @@ impl SlurmTracker {
         });
     }
 
-    /// Keeps the node drained while two owners contest a device, and undoes that as the health
-    /// check would. Returns the state to ask for now, if any. `listed` are the accelerators in
-    /// gres.conf.
-    fn follow_contest(
+    /// Drains the node and undoes that, as the health check would. Returns the state to ask for
+    /// now, if any. `listed` are the accelerators in gres.conf.
+    fn follow_state(
         &mut self,
         agent: &AgentState<'_>,
         listed: &[DeviceId],
         node: &SlurmNode,
     ) -> Option<WantedState> {
-        let may_be_contested =
-            self.watch.has_slurmd() && listed.iter().any(|id| agent.may_be_contested(id));
-        if !may_be_contested && !self.has_drained {
-            self.drained_for = None;
-            self.watch.jobs.take_allocated(Vec::new());
+        if self.unanswered.is_some() {
             return None;
         }
-        if self.is_setting_state {
+
+        let has_slurmd = self.watch.has_slurmd();
+        let may_be_contested = has_slurmd && listed.iter().any(|id| agent.may_be_contested(id));
+        let has_fault = has_slurmd && agent.drain_reason(agent.inventory, node).is_some();
+        if !may_be_contested && !has_fault && !self.has_drained {
+            self.drained_for = None;
+            self.last_attempt = None;
+            self.watch.jobs.take_allocated(Vec::new());
             return None;
         }
 
         let inventory = (agent.with_leases)()?;
         let is_contested = may_be_contested && faults::has_contest(&inventory, node);
-        let may_resume = self.has_drained && !faults::is_settling(&inventory);
-        if !is_contested && !may_resume {
+        let follows_faults = (has_fault || self.has_drained) && !faults::is_settling(&inventory);
+        if !is_contested && !follows_faults {
             return None;
         }
 
-        let faults = faults::all(
-            &inventory,
-            node,
-            &agent.config.slurm_policy(),
-            &Variables::new(),
-        );
+        let drain_reason = agent.drain_reason(&inventory, node);
         let wanted = WantedState {
             generation: agent.owners.generation(),
-            drain_reason: drain::reason(&faults),
+            lists_jobs: may_be_contested && drain_reason.is_some(),
+            drain_reason,
         };
         if !self.is_due(&wanted) {
             return None;
         }
-        self.is_setting_state = true;
+        self.unanswered = Some(wanted.clone());
         Some(wanted)
     }
 

@@ -1,4 +1,4 @@
-use devagent_catalog::{Health, Holder, HolderKind, Occupancy};
+use devagent_catalog::{FaultCode, Health, Holder, HolderKind, Occupancy, Remedy};
 
 use super::*;
 use crate::slurm::testing::{
@@ -7,6 +7,7 @@ use crate::slurm::testing::{
 };
 
 const GIVEN_AWAY: &str = "devagent: gpu2 in gres.conf, but the owner is local";
+const BROKEN: &str = "devagent: gpu0 unhealthy: it broke";
 
 /// An agent on a node that is in service, and whose GPUs are all Slurm's.
 struct Agent {
@@ -54,6 +55,15 @@ impl Agent {
         self.owners.follow(&self.bench.inventory, &[]);
     }
 
+    fn break_gpu(&mut self) {
+        self.bench
+            .break_device("gpu0", FaultCode::Xid(79), Remedy::Reboot);
+    }
+
+    fn mend_gpu(&mut self) {
+        self.bench.device("gpu0").set_health(Health::healthy());
+    }
+
     fn look(&mut self) -> Update {
         let mut joined = self.bench.inventory.clone();
         self.leases.join(&mut joined);
@@ -93,17 +103,81 @@ impl Agent {
 }
 
 #[test]
-fn a_node_without_a_contest_asks_nothing_and_reports_only_changes() {
+fn a_well_node_asks_nothing_and_reports_only_changes() {
     let mut agent = Agent::new();
     assert_eq!(agent.look().report.unwrap().listed.len(), 8);
     assert_eq!(agent.look().report, None);
+    assert_eq!(agent.commands_after(86_400), NO_COMMANDS);
+}
 
-    // A fault is the health check's business.
+#[test]
+fn a_fault_drains_the_node_at_once_and_its_end_resumes_it() {
+    let mut agent = Agent::new();
+    agent.break_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE, &drain_command(BROKEN)]);
     agent
         .bench
-        .device("gpu0")
-        .set_health(Health::unhealthy("fans", "a repair"));
+        .host
+        .answer(ASK_STATE, format!("idle+drain {BROKEN}"));
+    assert_eq!(agent.commands_after(60), NO_COMMANDS);
+    assert_eq!(agent.commands_after(1), [ASK_STATE]);
+
+    agent.mend_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE, UNDRAIN]);
     assert_eq!(agent.commands_after(86_400), NO_COMMANDS);
+}
+
+#[test]
+fn a_fault_drains_the_node_again_once_an_operator_has_resumed_it() {
+    let mut agent = Agent::new();
+    agent.bench.host.answer(ASK_STATE, "idle+drain new fans");
+    agent.break_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE]);
+    agent.mend_gpu();
+    assert_eq!(agent.commands_after(0), NO_COMMANDS);
+
+    agent.bench.host.answer(ASK_STATE, "idle none");
+    agent.break_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE, &drain_command(BROKEN)]);
+    assert_eq!(
+        agent.commands_after(61),
+        [ASK_STATE, &drain_command(BROKEN)]
+    );
+}
+
+#[test]
+fn a_drain_that_may_have_been_made_is_undone() {
+    let mut agent = Agent::new();
+    agent.break_gpu();
+    let request = agent.look().requests.remove(0);
+    assert!(agent.report.has_drained);
+
+    agent.bench.host.reply(UPDATE, Reply::Hangs);
+    agent.tracker.take_answer(request.send());
+    agent.bench.host.take_commands();
+    assert!(agent.tracker.problem().unwrap().starts_with("cannot drain"));
+
+    agent.bench.host.answer(UPDATE, "");
+    agent
+        .bench
+        .host
+        .answer(ASK_STATE, format!("idle+drain {BROKEN}"));
+    agent.mend_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE, UNDRAIN]);
+    assert_eq!(agent.tracker.problem(), None);
+}
+
+#[test]
+fn a_controller_that_is_away_is_asked_again_only_while_the_fault_lasts() {
+    let mut agent = Agent::new();
+    agent.bench.host.reply(ASK_STATE, Reply::Fails("away"));
+    agent.break_gpu();
+    assert_eq!(agent.commands_after(0), [ASK_STATE]);
+    assert_eq!(agent.commands_after(4), [ASK_STATE]);
+
+    agent.mend_gpu();
+    assert_eq!(agent.commands_after(4), NO_COMMANDS);
+    assert_eq!(agent.tracker.problem(), None);
 }
 
 #[test]

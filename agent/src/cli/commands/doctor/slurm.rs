@@ -48,6 +48,9 @@ pub(super) fn check(
     if let Some(finding) = task_prolog(&node, &gres, inventory) {
         findings.push(finding);
     }
+    if let Some(finding) = missing_prolog(&node) {
+        findings.push(finding);
+    }
     findings
 }
 
@@ -156,6 +159,18 @@ fn task_prolog(node: &SlurmNode, gres: &[Gres<'_>], inventory: &Inventory) -> Op
         )),
         _ => None,
     }
+}
+
+/// A site's own prolog may call devagent's in any way, so only the lack of one is reported.
+fn missing_prolog(node: &SlurmNode) -> Option<Finding> {
+    node.read("slurm.conf")?;
+    if node.setting("slurm.conf", "Prolog").is_some() {
+        return None;
+    }
+    Some(Level::Warning.finding(
+        "slurm.conf has no Prolog, so a job that races a drain can start on the faulty device",
+        "add Prolog=/usr/share/devagent/slurm/prolog to slurm.conf",
+    ))
 }
 
 fn needs_prolog(node: &SlurmNode, gres: &[Gres<'_>], inventory: &Inventory) -> bool {

@@ -1,6 +1,7 @@
-//! `slurm`: the TaskProlog, the HealthCheckProgram, and a wait before slurmd starts.
+//! `slurm`: the Prolog, the TaskProlog, the HealthCheckProgram, and a wait before slurmd starts.
 
 mod health_check;
+mod prolog;
 mod task_prolog;
 mod wait;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use clap::Subcommand;
 
 use self::health_check::health_check;
+use self::prolog::prolog;
 use self::task_prolog::task_prolog;
 use self::wait::wait;
 use crate::base::failure::Result;
@@ -18,6 +20,8 @@ use crate::config::global::Global;
 
 #[derive(Debug, Subcommand)]
 pub enum Hook {
+    /// For Prolog: requeue or stop a job that was given a faulty device, and then exit with 4
+    Prolog,
     /// For TaskProlog: print the variables for the devices that this job or step was given
     TaskProlog,
     /// For HealthCheckProgram: drain the node while a device is faulty, and resume it afterwards
@@ -38,10 +42,8 @@ impl Hook {
     pub fn execute(self, global: &Global) -> Result<()> {
         let variables = process::own_environment();
         match self {
-            Self::TaskProlog => {
-                task_prolog(global, &variables);
-                Ok(())
-            }
+            Self::Prolog => prolog(global, variables),
+            Self::TaskProlog => task_prolog(global, &variables),
             Self::HealthCheck { dry_run } => health_check(global, &variables, dry_run),
             Self::Wait { timeout } => wait(global, &variables, timeout),
         }

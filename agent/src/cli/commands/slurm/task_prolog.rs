@@ -2,7 +2,7 @@
 
 use devagent_catalog::{Inventory, Occupancy};
 
-use crate::base::failure::Result;
+use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
 use crate::caller::scope::{Leased, Scope, User};
 use crate::cli::terminal;
@@ -13,20 +13,32 @@ use crate::slurm::node::SlurmNode;
 use crate::slurm::share::SlurmCaller;
 use crate::slurm::task_prolog::{self, Task};
 
-/// Slurm ends a task whose prolog fails, so this only ever warns.
-pub(super) fn task_prolog(global: &Global, variables: &Variables) {
-    let output = match output(global, variables) {
-        Ok(output) => output,
-        Err(failure) => task_prolog::warning(
-            variables,
-            &format!("the devices' variables are not set: {failure}"),
-        ),
-    };
-    // This fails only if the task has gone.
-    let _ = terminal::print(&output);
+enum Output {
+    /// The task is to start with what these lines give it.
+    Start(String),
+    Stop(String),
 }
 
-fn output(global: &Global, variables: &Variables) -> Result<String> {
+/// Slurm ends a task whose prolog fails. So this fails only to keep a job off a faulty device, and
+/// otherwise warns.
+pub(super) fn task_prolog(global: &Global, variables: &Variables) -> Result<()> {
+    let (lines, result) = match output(global, variables) {
+        Ok(Output::Start(lines)) => (lines, Ok(())),
+        Ok(Output::Stop(lines)) => {
+            let stop = Code::Busy.because("a device of this job has a fault");
+            (lines, Err(stop))
+        }
+        Err(failure) => {
+            let message = format!("the devices' variables are not set: {failure}");
+            (task_prolog::warning(variables, &message), Ok(()))
+        }
+    };
+    // This fails only if the task has gone.
+    let _ = terminal::print(&lines);
+    result
+}
+
+fn output(global: &Global, variables: &Variables) -> Result<Output> {
     let root = global.root.as_deref();
     let config = global.config_file().load();
     let own_gres_conf = match &config {
@@ -39,10 +51,10 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
     });
     // `srun --no-allocate` has no job.
     let Some(mut caller) = caller else {
-        return Ok(String::new());
+        return Ok(Output::Start(String::new()));
     };
     if task_prolog::has_nothing_to_do(&caller) {
-        return Ok(String::new());
+        return Ok(Output::Start(String::new()));
     }
 
     // A mistake in the config must not leave the task without its variables.
@@ -65,6 +77,7 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
         inventory.node.hostname.as_deref(),
         variables,
     );
+    caller.node.tools.limit_time(task_prolog::TIMEOUT);
 
     // Visibility variables do not count here, because a step inherits those that this hook gave its
     // batch script.
@@ -85,7 +98,12 @@ fn output(global: &Global, variables: &Variables) -> Result<String> {
         config_error,
         occupancy: &|| occupancy(global, &backend, &inventory),
     };
-    Ok(task.output())
+    if matches!(backend, Backend::Agent(_))
+        && let Some(lines) = task.refusal()
+    {
+        return Ok(Output::Stop(lines));
+    }
+    Ok(Output::Start(task.output()))
 }
 
 /// Who holds the devices. A scan's inventory has all holders, but the short one that the agent

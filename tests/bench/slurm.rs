@@ -1,9 +1,15 @@
-//! What the hooks fetch from the controller of a large cluster.
+//! What the hooks fetch from the controller of a large cluster, and how soon a fault drains a node.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use devagent_tests::*;
+use rustix::process::Signal;
 
 use crate::machines::Machines;
-use crate::report::row;
+use crate::report::{row, row_under};
+use crate::timing::time;
 
 const LIMIT_BYTES: u64 = 100_000;
 
@@ -46,6 +52,72 @@ pub fn hooks(_: &Machines) {
 
     let kilobytes = traffic_bytes(&rig, "scontrol show node n1") / 1000;
     eprintln!("For comparison, `scontrol show node n1` moves {kilobytes} kB");
+}
+
+/// No health check runs, so each drain is the agent's.
+pub fn drain(_: &Machines) {
+    if !can_run("slurm") {
+        return;
+    }
+
+    let mut node = Node::new("h100");
+    node.use_socket();
+    node.configure("[health]\nrepeats = 0\n");
+    node.write("root/dev/kmsg", "");
+    node.ok("mkdir -p root/etc/slurm; devagent export gres -o root/etc/slurm/gres.conf");
+    node.ok("devagent export slurm-node --node-name n1 >node.conf");
+    let (rig, _) = Rig::up_with("slurm", &node, "", "root/etc/slurm/gres.conf node.conf");
+
+    // The agent finds this scontrol first. It notes the time at which the real one has ended.
+    let scontrol = rig.ok("command -v scontrol");
+    node.write(
+        "bin/scontrol",
+        format!(
+            "#!/bin/sh\n{scontrol} \"$@\" || exit\n\
+             case $* in *state=drain*) date +%s%N >drained;; esac\n"
+        ),
+    );
+    let agent = rig.serve("");
+
+    let mut slowest = Duration::ZERO;
+    for number in 0..8 {
+        slowest = slowest.max(time_to_drain(&rig, number));
+        if number < 7 {
+            rig.ok(&format!("rm drained; devagent forget gpu{number}"));
+            wait_for("idle", || rig.ok("sinfo --noheader --format %t"));
+        }
+    }
+    row_under(
+        "From an Xid in the kernel's log to the Slurm node's drain, slowest of 8",
+        Duration::from_secs(1),
+        slowest,
+    );
+
+    agent.signal(Signal::STOP);
+    let taken = time(|| {
+        rig.ok("SLURM_JOB_ID=1 devagent slurm prolog");
+    });
+    row_under(
+        "The prolog, with an agent that hangs",
+        Duration::from_secs(2),
+        taken,
+    );
+}
+
+/// Has the GPU of this number fall off the bus.
+fn time_to_drain(rig: &Rig<'_>, number: u32) -> Duration {
+    let gpu = rig.node.device(&format!("gpu{number}"));
+    let (card, _) = gpu["pci"].as_str().unwrap().split_once('.').unwrap();
+    let record =
+        format!("3,{number},0,-;NVRM: Xid (PCI:{card}): 79, GPU has fallen off the bus.\n");
+    let log = rig.node.path("root/dev/kmsg");
+    let mut log = OpenOptions::new().append(true).open(log).unwrap();
+
+    let start = SystemTime::now();
+    log.write_all(record.as_bytes()).unwrap();
+    wait_for(true, || rig.node.read("drained").ends_with('\n'));
+    let drained = Duration::from_nanos(rig.node.read("drained").trim().parse().unwrap());
+    (UNIX_EPOCH + drained).duration_since(start).unwrap()
 }
 
 /// Runs a line, and returns the bytes that went over the network meanwhile.

@@ -52,10 +52,10 @@ fn install_hooks(node: &Node) {
     let variables = node
         .variables
         .iter()
-        .filter(|(name, _)| name.starts_with("DEVAGENT_"))
+        .filter(|(name, _)| name.starts_with("DEVAGENT_") || *name == "NVML_STAND_IN")
         .map(|(name, value)| format!("{name}={value}"))
         .join(" ");
-    for hook in ["task-prolog", "health-check"] {
+    for hook in ["prolog", "task-prolog", "health-check"] {
         let shipped =
             std::fs::read_to_string(checkout().join("packaging/slurm").join(hook)).unwrap();
         node.write(

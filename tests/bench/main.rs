@@ -27,6 +27,7 @@ const PARTS: [(&str, Part); 13] = [
     ("leases", ledger::leases),
     ("waiters", ledger::waiters),
     ("slurm", slurm::hooks),
+    ("drain", slurm::drain),
     ("changes", agent::changes),
     ("kernel-log", kernel_log::measure),
     ("sampling", watching::sampling),

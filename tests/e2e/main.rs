@@ -63,6 +63,7 @@ mod serials;
 mod shared_machine;
 mod skew;
 mod slurm;
+mod slurm_faults;
 mod slurm_sites;
 mod soak;
 mod state_folder;

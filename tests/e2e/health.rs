@@ -35,11 +35,13 @@ fn a_fault_says_why_since_when_and_what_clears_it() {
             "{health}"
         );
         node.fails(&format!("devagent alloc {device}"), 4, &[reason]);
-        node.fails(
-            &format!("devagent forget {device}"),
-            4,
-            &["still has its fault"],
-        );
+        // To forget a NIC is to accept it as uncabled, which leaves it unusable.
+        let forget = format!("devagent forget {device}");
+        if file == PORT {
+            assert_has(&node.ok(&forget), &[reason]);
+        } else {
+            node.fails(&forget, 4, &["still has its fault"]);
+        }
         node.write(file, good);
         node.wait_until(device, "healthy");
         assert_eq!(

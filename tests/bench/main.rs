@@ -20,7 +20,7 @@ use crate::machines::Machines;
 type Part = fn(&Machines);
 
 /// Each part of the benchmark, with the name that selects it.
-const PARTS: [(&str, Part); 13] = [
+const PARTS: [(&str, Part); 14] = [
     ("scan", commands::scan),
     ("placement", placement::measure),
     ("launch", commands::launch),

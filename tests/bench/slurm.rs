@@ -5,7 +5,6 @@ use std::io::Write;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use devagent_tests::*;
-use rustix::process::Signal;
 
 use crate::machines::Machines;
 use crate::report::{row, row_under};
@@ -77,7 +76,7 @@ pub fn drain(_: &Machines) {
              case $* in *state=drain*) date +%s%N >drained;; esac\n"
         ),
     );
-    let agent = rig.serve("");
+    let _agent = rig.serve("");
 
     let mut slowest = Duration::ZERO;
     for number in 0..8 {
@@ -93,7 +92,7 @@ pub fn drain(_: &Machines) {
         slowest,
     );
 
-    agent.signal(Signal::STOP);
+    rig.ok("kill -STOP $(<agent.pid)");
     let taken = time(|| {
         rig.ok("SLURM_JOB_ID=1 devagent slurm prolog");
     });

@@ -196,10 +196,10 @@ fn a_dead_gpu_costs_one_job_of_a_full_queue() {
     assert_eq!(waiting.matches("PENDING 1").count(), 1, "{waiting}");
     assert!(!waiting.to_lowercase().contains("held"), "{waiting}");
 
-    // The other name keeps the agent from taking this slurmd for its own.
+    // The file's name keeps the agent from taking this slurmd for its own.
     let _slurmd = rig.spawn(
         "export \"$(grep -z ^HWLOC /proc/$(</run/rig/slurmd.pid)/environ | tr -d '\\0')\"; \
-         cp $(command -v slurmd) slurmd-n2; exec ./slurmd-n2 -D -N n2",
+         cp $(command -v slurmd) slurmd-n2; exec -a slurmd ./slurmd-n2 -D -N n2",
     );
     wait_for_text("SlurmdStartTime=2", || rig.ok("scontrol show node n2"));
     rig.ok("scontrol update nodename=n2 state=resume; \

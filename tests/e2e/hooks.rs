@@ -136,16 +136,16 @@ fn a_fault_at_the_start_is_told_once_and_a_restart_replays_nothing() {
         node.ok("echo 4 >root/sys/bus/pci/devices/0000:cd:00.0/current_link_width");
 
         let agent = node.serve();
-        wait_for("fault notice", || types(&node, "all"));
+        wait_for("notice fault", || types(&node, "all"));
         assert_eq!(events(&node, "all")[0]["node"], "demo-gaudi2");
         node.alloc("accel1");
-        wait_for("fault notice held", || types(&node, "all"));
+        wait_for("notice fault held", || types(&node, "all"));
 
         drop(agent);
         let _agent = node.serve();
         node.ok("devagent leases; devagent cordon accel3");
         wait_for_text("cordoned", || types(&node, "all"));
-        assert_eq!(types(&node, "all"), "fault notice held cordoned");
+        assert_eq!(types(&node, "all"), "notice fault held cordoned");
     }
 }
 

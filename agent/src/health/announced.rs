@@ -29,7 +29,13 @@ pub(super) fn apply_pending(
 ) -> Effects {
     let mut effects = Effects::default();
     for announcement in std::mem::take(&mut saved.pending) {
-        if round.is_settling && needs_probe(&announcement) {
+        // A recovery must not overtake its fault.
+        let is_behind = saved
+            .pending
+            .iter()
+            .any(|other| other.code == announcement.code)
+            && announcement.verdict == Verdict::Recovered;
+        if round.is_settling && (needs_probe(&announcement) || is_behind) {
             saved.pending.push(announcement);
         } else {
             apply(saved, announcement, inventory, round, &mut effects);
@@ -58,6 +64,12 @@ fn apply(
             continue;
         }
 
+        if verdict == Verdict::Recovered {
+            saved
+                .cards
+                .past_mut(&card)
+                .note_recovered(&announcement.code);
+        }
         for id in records_for(announcement.subject, &devices) {
             let record = saved.records.entry(id.clone()).or_default();
             if let Some(fault) = fault_of(&announcement, verdict, round.now) {

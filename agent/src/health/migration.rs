@@ -9,11 +9,21 @@ pub(super) fn from_version_1(file: &mut Value) {
     let Some(Value::Object(records)) = file.get_mut("records") else {
         return;
     };
-    for record in records.values_mut() {
-        if let Value::Object(record) = record {
-            migrate_record(record);
+
+    // The beginning of a latched fault is in the history already.
+    let mut reported = Map::new();
+    for (id, record) in records {
+        let Value::Object(record) = record else {
+            continue;
+        };
+        migrate_record(record);
+        if let Some(latched) = record.get("announced")
+            && latched[0]["since"].is_string()
+        {
+            reported.insert(id.clone(), latched.clone());
         }
     }
+    file["reported"] = Value::Object(reported);
 }
 
 fn migrate_record(record: &mut Map<String, Value>) {

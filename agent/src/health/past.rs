@@ -69,6 +69,19 @@ impl Past {
         self.failing_in = None;
     }
 
+    /// Takes back the present failure if the driver has mended it with no operator's help.
+    pub fn note_recovered(&mut self, code: &FaultCode) {
+        if !matches!(code, FaultCode::PcieFatal | FaultCode::Firmware) || self.failing_in.is_none()
+        {
+            return;
+        }
+        if let Some(last) = self.failures.pop_if(|last| last.code == *code) {
+            self.lasting
+                .retain(|fault| fault.code != FaultCode::Repeats || fault.since != Some(last.time));
+            self.failing_in = None;
+        }
+    }
+
     /// Notes that the card has this fault, and returns whether that is a new failure.
     pub fn note_failing(&mut self, failure: &Failure<'_>) -> bool {
         match self.failing_in.replace(failure.boot.to_owned()) {
@@ -198,12 +211,12 @@ fn repeats_fault(count: usize, window: Duration, last: &Fault, now: SystemTime) 
         humantime::format_duration(window),
         last.code
     );
-    let mut fault = Fault::new(
-        FaultCode::Repeats,
-        Remedy::Replace,
-        reason,
-        "the card is replaced",
-    );
+    // A switch's fault is on every GPU that uses it, and says nothing against any of them.
+    let remedy = match last.code {
+        FaultCode::Sxid(_) | FaultCode::NvswitchLost => Remedy::Inspect,
+        _ => Remedy::Replace,
+    };
+    let mut fault = Fault::new(FaultCode::Repeats, remedy, reason, "the card is replaced");
     fault.since = Some(now);
     fault.with_source(FaultSource::Agent).latched()
 }

@@ -175,13 +175,16 @@ impl Record {
     }
 
     /// Adds an announced fault. One that stands already keeps its time, and changes only for the
-    /// worse.
+    /// worse. So does one that a poll has found first.
     pub fn add_announced(&mut self, mut fault: Fault) {
         let Some(same) = self
             .announced
             .iter_mut()
             .find(|same| same.code == fault.code)
         else {
+            if let Some(polled) = self.polled.iter().find(|polled| polled.code == fault.code) {
+                fault.since = polled.since;
+            }
             self.announced.push(fault);
             return;
         };
@@ -240,7 +243,7 @@ impl Record {
         let mut faults = reading.faults.clone();
         faults.retain(|fault| !self.is_acknowledged(fault));
         if reading.state == HealthState::Unhealthy && faults.len() < reading.faults.len() {
-            return Health::of_faults(faults);
+            return reading.with_only(faults);
         }
         reading.clone().with_faults(faults)
     }

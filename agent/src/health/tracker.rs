@@ -98,9 +98,9 @@ impl Tracker {
         let mut events = effects.notices;
         let cordoned_by_node = self.cordoned_by_node(inventory);
         for device in &mut inventory.devices {
-            self.judge(device, &cordoned_by_node, round);
             let is_transient =
                 round.is_settling && device.health().state == HealthState::Incomplete;
+            self.judge(device, &cordoned_by_node, round);
             if !is_transient {
                 events.extend(self.saved.changes.follow(device, round));
             }
@@ -173,6 +173,7 @@ impl Tracker {
             let timer = self.timers.entry(card.clone()).or_default();
             let record = self.saved.records.entry(card.clone()).or_default();
             record.update(&reading, timer, recovery, round.now);
+            let reading = record.unacknowledged(&reading);
 
             for device in &devices {
                 if device.partition.is_some()
@@ -184,14 +185,20 @@ impl Tracker {
             }
 
             if !round.is_settling {
-                self.count_failure(&card, &devices, round);
+                self.count_failure(&card, &devices, &reading, round);
             }
         }
     }
 
     /// Counts a card's failure toward `health.repeats`, once however long it lasts and however many
     /// faults it brings.
-    fn count_failure(&mut self, card: &DeviceId, devices: &[&Device], round: Round<'_>) {
+    fn count_failure(
+        &mut self,
+        card: &DeviceId,
+        devices: &[&Device],
+        reading: &Health,
+        round: Round<'_>,
+    ) {
         let saved = &mut self.saved;
         let ids = devices.iter().map(|device| &device.id).chain([card]);
         let records = ids.filter_map(|id| saved.records.get(id)).collect_vec();
@@ -202,10 +209,6 @@ impl Tracker {
 
         let past = saved.cards.past_mut(card);
         let Some((fault, is_announced)) = faults.find(|(fault, _)| is_failure(fault)) else {
-            let mut reading = reading_of_card(devices);
-            if let Some(record) = saved.records.get(card) {
-                reading = record.unacknowledged(&reading);
-            }
             if reading.state == HealthState::Healthy {
                 past.note_well();
             }

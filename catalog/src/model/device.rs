@@ -385,7 +385,7 @@ impl Device {
         if keeps_summary {
             self.set_health(self.health.clone().with_faults(faults));
         } else {
-            self.set_health(Health::of_faults(faults));
+            self.set_health(self.health.with_only(faults));
         }
     }
 

@@ -138,6 +138,19 @@ impl Health {
         .with_faults(faults)
     }
 
+    /// The summary of other faults, for a reading that has made the same checks as this one.
+    pub fn with_only(&self, faults: Vec<Fault>) -> Self {
+        let unchecked = match self.state {
+            HealthState::Unknown => Check::iter().collect(),
+            _ => self.unchecked.clone(),
+        };
+        Self {
+            unchecked,
+            zeroes: self.zeroes.clone(),
+            ..Self::of_faults(faults)
+        }
+    }
+
     pub fn with_faults(self, faults: Vec<Fault>) -> Self {
         Self { faults, ..self }
     }
@@ -177,6 +190,10 @@ impl Health {
     /// Whether this reading shows that an earlier fault has gone. A reading that lacks the fault's
     /// check, or one of its counters, does not.
     pub fn disproves(&self, fault: &Fault) -> bool {
+        // No check has found what only the kernel has said, so none is needed to end it.
+        if fault.source == FaultSource::Kernel {
+            return self.state == HealthState::Healthy;
+        }
         if self.state != HealthState::Healthy || self.unchecked.contains(&fault.check) {
             return false;
         }

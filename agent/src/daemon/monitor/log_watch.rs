@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Instant;
 
-use devagent_catalog::{Announcement, Inventory, Root, Verdict};
+use devagent_catalog::{Announcement, FaultCode, Inventory, Root, Verdict};
 
 use crate::daemon::input::Input;
 use crate::daemon::monitor::health_keeper::HealthKeeper;
@@ -77,22 +77,25 @@ impl LogWatch {
             return Vec::new();
         };
         self.set_state(news.state);
-        if let Some(Position::After(sequence)) = news.position {
+        let mut logged = news.logged;
+        logged.retain(|entry| {
+            entry.age != Age::Live || self.has_subject(&entry.announcement, reading)
+        });
+
+        // A line about no device of ours may be read again, so it is not worth a write.
+        if let Some(Position::After(sequence)) = news.position
+            && (!logged.is_empty() || health.log_cursor() == LogCursor::Never)
+        {
             health.advance_log_cursor(sequence);
             self.has_unsaved_cursor = true;
         }
 
-        let mut logged = news.logged;
         settle_backlog(&mut logged, reading);
         self.follow_changes();
 
         let now = Instant::now();
-        logged.retain(|entry| {
-            let announcement = &entry.announcement;
-            entry.age != Age::Live
-                || (self.has_subject(announcement, reading)
-                    && self.repeats.admit(announcement, now))
-        });
+        logged
+            .retain(|entry| entry.age != Age::Live || self.repeats.admit(&entry.announcement, now));
         logged
     }
 
@@ -143,9 +146,11 @@ fn settle_backlog(logged: &mut [Logged], reading: &Inventory) {
             let time = humantime::format_rfc3339_seconds(time);
             announcement.reason = format!("{}, logged at {time}", announcement.reason);
         }
-        if later
-            .iter()
-            .any(|other| is_recovery_from(&other.announcement, announcement, reading))
+        // The counters keep a PCIe error, so the tracker must hear of both it and the recovery.
+        if announcement.code != FaultCode::PcieFatal
+            && later
+                .iter()
+                .any(|other| is_recovery_from(&other.announcement, announcement, reading))
         {
             announcement.verdict = Verdict::Notice;
         }

@@ -275,6 +275,7 @@ fn the_faults_and_acknowledgements_of_version_1_stand() {
     bench.restart("boot", |_| file.to_string());
 
     bench.scan.devices[2].set_health(errors("2 errors", 2));
+    assert_eq!(began(&bench.observe(0)), "uncoded");
     assert_eq!(bench.unusable(), "gpu0 gpu1");
     let fault = &bench.published.devices[0].faults()[0];
     assert_eq!(
@@ -282,4 +283,55 @@ fn the_faults_and_acknowledgements_of_version_1_stand() {
         (&FaultCode::Xid(79), Remedy::Reboot)
     );
     assert_eq!(json!(fault)["since"], "2026-12-25T12:00:00Z");
+}
+
+fn pcie_error(verdict: Verdict) -> devagent_catalog::Announcement {
+    devagent_catalog::Announcement {
+        code: FaultCode::PcieFatal,
+        ..xid(0, verdict)
+    }
+}
+
+fn counted_pcie_error() -> Fault {
+    Fault::new(FaultCode::PcieFatal, Remedy::Reboot, "fatal", "a reboot")
+        .counted(Counts::from([("fatal".to_owned(), 1)]))
+}
+
+#[test]
+fn a_fault_that_a_poll_and_then_the_log_reports_begins_once() {
+    let mut bench = Bench::new("h100");
+    bench.scan.devices[0].add_fault(counted_pcie_error());
+    assert_eq!(began(&bench.observe(0)), "pcie-fatal");
+    bench
+        .tracker
+        .announce(pcie_error(Verdict::Fault(Remedy::Reboot)));
+    assert_eq!(began(&bench.observe(1)), "");
+}
+
+#[test]
+fn errors_that_the_kernel_recovers_from_do_not_add_up() {
+    let mut bench = Bench::new("h100");
+    for round in 0..5 {
+        for verdict in [Verdict::Fault(Remedy::Reboot), Verdict::Recovered] {
+            bench.tracker.announce(pcie_error(verdict));
+            bench.observe(round * 100);
+        }
+        bench.observe(round * 100 + 50);
+        assert_eq!(bench.codes(0), "");
+    }
+}
+
+#[test]
+fn an_acknowledged_counter_does_not_make_a_blind_probe_see() {
+    let mut bench = Bench::new("h100");
+    bench.scan.devices[0].add_fault(counted_pcie_error());
+    bench.observe(0);
+    bench.apply(OperatorAction::Forget, 0).unwrap();
+
+    for (seconds, reading) in [(1, broken()), (2, blind()), (100, blind())] {
+        bench.scan.devices[0].set_health(reading);
+        bench.scan.devices[0].add_fault(counted_pcie_error());
+        bench.observe(seconds);
+        assert_eq!(bench.codes(0), "uncoded");
+    }
 }

@@ -145,6 +145,7 @@ a_card_off_the_bus() {
     expect '^gpu4 healthy$' gpus
 }
 
+# This comes after the errors, since QEMU delivers none for a card that it has added.
 hot_removal_and_return() {
     qemu device_del gpu2
     expect '^gpu2 missing' gpus
@@ -165,6 +166,11 @@ a_fatal_error_with_no_log() {
     expect '^gpu2 unhealthy.* pcie-fatal:reboot' gpus
     expect CAP_SYSLOG devagent doctor
     is_usable gpu1
+
+    rm -r /run/systemd/system/devagent.service.d
+    systemctl daemon-reload
+    systemctl restart devagent
+    devagent forget gpu2
 }
 
 a_reboot_clears_the_xid_and_keeps_a_cordon() {
@@ -197,7 +203,7 @@ fi
 start_node 3
 check a_well_node a_reset an_xid_and_a_users_copy an_xid_while_the_agent_is_down a_restart_replays_nothing \
     a_non_fatal_error a_fatal_error a_fatal_error_on_a_switch_port a_fatal_error_that_the_driver_recovers_from \
-    a_card_off_the_bus hot_removal_and_return a_fatal_error_with_no_log
+    a_card_off_the_bus a_fatal_error_with_no_log hot_removal_and_return
 devagent cordon gpu3 --reason "for the reboot"
 journalctl --no-pager --unit devagent >agent.log
 systemctl stop devagent

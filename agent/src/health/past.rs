@@ -204,16 +204,24 @@ fn program_of(holder: &Holder) -> Option<String> {
     }
 }
 
+fn describe_window(window: Duration) -> String {
+    const DAY: u64 = 86_400;
+    match usize::try_from(window.as_secs() / DAY) {
+        Ok(days) if days > 0 && window.as_secs().is_multiple_of(DAY) => text::counted(days, "day"),
+        _ => humantime::format_duration(window).to_string(),
+    }
+}
+
 fn repeats_fault(count: usize, window: Duration, last: &Fault, now: SystemTime) -> Fault {
     let reason = format!(
-        "{} in {} that needed a reset or a reboot; the last was {}",
+        "{} in {} that needed a reset or a reboot; the last was: {}",
         text::counted(count, "fault"),
-        humantime::format_duration(window),
-        last.code
+        describe_window(window),
+        last.reason
     );
-    // A switch's fault is on every GPU that uses it, and says nothing against any of them.
+    // A switch or a slot may be to blame for these, and not the card.
     let remedy = match last.code {
-        FaultCode::Sxid(_) | FaultCode::NvswitchLost => Remedy::Inspect,
+        FaultCode::Sxid(_) | FaultCode::NvswitchLost | FaultCode::PcieFatal => Remedy::Inspect,
         _ => Remedy::Replace,
     };
     let mut fault = Fault::new(FaultCode::Repeats, remedy, reason, "the card is replaced");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use devagent_catalog::{
-    Counts, Fault, FaultCode, Health, HealthState, Problem, ProblemCode, Remedy, text,
+    Counts, Fault, FaultCode, FaultSource, Health, HealthState, Problem, ProblemCode, Remedy, text,
 };
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -77,6 +77,18 @@ impl Record {
                 .announced
                 .iter()
                 .any(|fault| fault.remedy == Remedy::Wait)
+    }
+
+    /// Latches the fault of a switch that an earlier agent saw go. No reading of a new agent can
+    /// show it.
+    pub fn restart(&mut self) {
+        let remembered = self.polled.extract_if(.., |fault| {
+            fault.code == FaultCode::NvswitchLost && fault.source == FaultSource::Agent
+        });
+        for mut fault in remembered.collect_vec() {
+            "the node reboots".clone_into(&mut fault.clears);
+            self.add_announced(fault.latched());
+        }
     }
 
     pub fn has_latched(&self) -> bool {

@@ -44,6 +44,9 @@ impl Tracker {
         if saved.boot != boot {
             saved.reboot(boot);
         }
+        for record in saved.records.values_mut() {
+            record.restart();
+        }
         Self {
             saved,
             timers: HashMap::new(),

@@ -335,3 +335,24 @@ fn an_acknowledged_counter_does_not_make_a_blind_probe_see() {
         assert_eq!(bench.codes(0), "uncoded");
     }
 }
+
+#[test]
+fn a_switch_that_has_gone_is_remembered_until_a_reboot() {
+    let mut bench = Bench::new("h100");
+    let gone = Fault::new(
+        FaultCode::NvswitchLost,
+        Remedy::Reboot,
+        "gone",
+        "it returns",
+    );
+    bench.read(
+        0,
+        Health::faulty(gone.with_source(devagent_catalog::FaultSource::Agent)),
+    );
+
+    bench.restart("boot", |text| text);
+    bench.read(1, Health::healthy());
+    assert_eq!(bench.read(100, Health::healthy()), HealthState::Unhealthy);
+    bench.restart("next", |text| text);
+    assert_eq!(bench.unusable(), "");
+}

@@ -19,11 +19,14 @@ pub struct LogReader {
     counts: PrintedCounts,
     /// A driver has been seen that lets users print any text as the kernel's.
     users_can_write: bool,
+    /// The log names the device of each driver's record. A recording may have left that out.
+    names_devices: bool,
 }
 
 impl LogReader {
     pub fn new(root: Root) -> Self {
         Self {
+            names_devices: root.is_live(),
             root,
             pcie: PcieLog::default(),
             counts: PrintedCounts::default(),
@@ -32,6 +35,7 @@ impl LogReader {
     }
 
     pub fn read(&mut self, record: &LogRecord) -> Vec<Announcement> {
+        self.names_devices |= record.has_device;
         let mut announcements = self.read_trusted(record);
         for rules in FAMILIES {
             announcements.extend(rules.read_users_log(&record.text));
@@ -53,11 +57,15 @@ impl LogReader {
 
         // Such a driver may be loaded at any time. Most lines announce nothing, and need no look.
         if !announcements.is_empty()
+            && self.names_devices
             && !record.has_device
             && FAMILIES
                 .iter()
                 .any(|rules| rules.lets_users_log(&self.root))
         {
+            tracing::debug!(
+                "users can write to the kernel's log, so lines with no device are ignored"
+            );
             self.users_can_write = true;
             self.pcie = PcieLog::default();
             return Vec::new();

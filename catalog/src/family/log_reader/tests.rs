@@ -251,7 +251,14 @@ fn where_users_can_print_only_a_drivers_own_records_count() {
     let line = "efa @ rdmap0s1: Admin queue is closed";
     let with_escape = format!("{line}\\x0a DEVICE=+pci:@");
     let xid = "NVRM: Xid (PCI:@): 79, lost";
-    assert_eq!(read_with(&mut reader, &[line, &with_escape, xid]), []);
+    // A recording that names no device at all gives no means to tell.
+    assert_eq!(read_with(&mut reader, &[line]).len(), 1);
+
+    let first = "efa @: enabling device\n DEVICE=+pci:@";
+    assert_eq!(
+        read_with(&mut reader, &[first, line, &with_escape, xid]),
+        []
+    );
 
     let from_driver = format!("{line}\n DEVICE=+pci:@");
     let neuron = "NEURON_HW_ERR=DMA_ERROR nd-id=1";

@@ -35,6 +35,7 @@ impl Source {
             Err(error) => return Err(error),
         };
         let kind = match kind {
+            None if !is_live && path.is_dir() => return Err(ErrorKind::IsADirectory.into()),
             None | Some(Kind::Kernel) if !is_live => return Ok(None),
             None => return Err(io::Error::other("it is not the kernel's log")),
             Some(kind) => kind,

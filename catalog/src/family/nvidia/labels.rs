@@ -69,11 +69,19 @@ fn add_sharing(labels: &mut Labels, labelling: &Labelling<'_>) {
         .devices
         .iter()
         .any(|device| device.partition.is_some() || device.vendor_fact(MIG_CAPABLE).is_some());
-    let strategy = if labelling.counts_partitions_as_cards {
-        "single"
+
+    // Feature discovery writes its setting, also on a node with no instances. Where `single` cannot
+    // be kept to, the label says which names the instances have instead.
+    let has_instances = labelling
+        .devices
+        .iter()
+        .any(|device| device.partition.is_some());
+    let is_single = if has_instances {
+        labelling.counts_partitions_as_cards
     } else {
-        "mixed"
+        labelling.has_single_strategy
     };
+    let strategy = if is_single { "single" } else { "mixed" };
 
     add(labels, "mig.capable", Some(is_mig_capable));
     add(labels, "mig.strategy", Some(strategy));

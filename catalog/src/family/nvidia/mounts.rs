@@ -57,6 +57,19 @@ const FILES_IN_PLACE: [&str; 3] = [
 /// Where a driver container keeps what a host has under `/`.
 const DRIVER_CONTAINER: &str = "/run/nvidia/driver";
 
+const IMEX_FOLDER: &str = "/dev/nvidia-caps-imex-channels/";
+
+/// Whether the root has a place where the libraries could be. Every real host has.
+pub(crate) fn has_library_folder(root: &Root) -> bool {
+    root.exists(DRIVER_CONTAINER) || CONTAINER_FOLDERS.iter().any(|folder| root.exists(folder))
+}
+
+/// Whether a device file is one through which GPUs of different nodes share memory. All who have
+/// one channel, anywhere in an NVLink domain, can import each other's exported memory.
+pub fn is_imex_channel(node: &str) -> bool {
+    node.starts_with(IMEX_FOLDER)
+}
+
 /// The libraries of exactly the loaded driver's version, and the files that go with them. Without
 /// `libcuda`, there are none at all.
 pub(super) fn driver_files(root: &Root, version: &str) -> Vec<Mount> {
@@ -146,7 +159,7 @@ pub(super) fn extras(root: &Root) -> Extras {
     // Channel 0 is the one for every job. A site makes the others to keep users' memory apart.
     extras
         .nodes
-        .extend(root.find("/dev/nvidia-caps-imex-channels/channel0"));
+        .extend(root.find(&format!("{IMEX_FOLDER}channel0")));
     extras.nodes.extend(root.find("/dev/gdrdrv"));
 
     if root.exists("/dev/nvidia-fs0") {

@@ -10,13 +10,12 @@ use itertools::Itertools;
 
 use self::pcie::IdleCards;
 pub use self::pcie::poll_links;
-use crate::family::nvidia::report::NvmlReport;
-use crate::family::nvidia::switches;
+use crate::family::nvidia::{self, NvmlReport, switches};
 use crate::family::registry::{FAMILIES, specs};
 use crate::family::rules::{Rules, Scan};
-use crate::kernel::node;
 use crate::kernel::pci::{Bus, Function};
 use crate::kernel::recording::{Answers, Recording};
+use crate::kernel::{node, vfio};
 use crate::model::degradation;
 use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family};
@@ -70,6 +69,7 @@ pub(crate) fn scan_with_answers(
         node.notes.extend(findings.notes);
         answers.extend(findings.answers);
     }
+    node.libraries_are_unrecorded = node.recorded && !nvidia::has_library_folder(root);
 
     name_gpus(&mut devices);
     keep_distinct(&mut devices);
@@ -188,6 +188,7 @@ impl Findings {
         pcie::read_presence(root, &mut devices, IdleCards::Read);
         for device in &mut devices {
             read_model_and_vitals(&scan, device);
+            device.vfio_group = vfio::read_group(root, &scan.pci, device);
         }
         let families = part
             .families()

@@ -62,6 +62,7 @@ pub fn udev_subsystems() -> Vec<&'static str> {
 pub fn vendor_labels(
     node: &Node,
     devices: &[&Device],
+    has_single_strategy: bool,
     is_card: &dyn Fn(&Device) -> bool,
 ) -> Vec<(String, String)> {
     let driven = devices
@@ -78,6 +79,7 @@ pub fn vendor_labels(
             node,
             devices,
             counts_partitions_as_cards,
+            has_single_strategy,
         };
         for (key, value) in family.rules().vendor_labels(&labelling) {
             if let Some(value) = value {

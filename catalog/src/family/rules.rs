@@ -59,6 +59,8 @@ pub(crate) struct Labelling<'a> {
     pub devices: Vec<&'a Device>,
     /// Whether the family's partitions are offered under the name of a whole card.
     pub counts_partitions_as_cards: bool,
+    /// Whether the config asks for that, whatever the devices are.
+    pub has_single_strategy: bool,
 }
 
 /// Keys and values. A label whose value is unknown is left out.

@@ -14,3 +14,4 @@ pub(crate) mod pci;
 pub(crate) mod pci_names;
 pub(crate) mod power;
 pub(crate) mod recording;
+pub(crate) mod vfio;

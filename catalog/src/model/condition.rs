@@ -73,8 +73,8 @@ impl Device {
                 Condition::LinkDown
             }
             HealthState::Incomplete if self.is_set_aside() => Condition::SetAside,
-            HealthState::Incomplete if self.is_nic() => Condition::UndrivenNic,
             HealthState::Incomplete if self.is_passed_through() => Condition::PassedThrough,
+            HealthState::Incomplete if self.is_nic() => Condition::UndrivenNic,
             HealthState::Incomplete if health.awaits_first_answer => Condition::Unprepared,
             HealthState::Incomplete if self.form == Some(DeviceForm::Partitioned) => {
                 Condition::Unprepared

@@ -19,6 +19,7 @@ use crate::model::owner::Owner;
 use crate::model::pci::{PciAddress, PciId};
 use crate::model::policy::DevicePolicy;
 use crate::model::problem::{NoteJson, Problem, ProblemCode, ProblemsAs, WarningJson};
+use crate::model::vfio_group::VfioGroup;
 use crate::model::vitals::Vitals;
 use crate::text;
 
@@ -158,6 +159,9 @@ pub struct Device {
     pub rdma_device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nic: Option<Nic>,
+    /// Only for a device that is bound to vfio for a virtual machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vfio_group: Option<VfioGroup>,
     pub numbers: BTreeMap<Numbering, u32>,
     pub links: Vec<Link>,
     pub nodes: Vec<String>,
@@ -285,6 +289,7 @@ impl Device {
             drives_screens: false,
             rdma_device: None,
             nic: None,
+            vfio_group: None,
             numbers: BTreeMap::new(),
             links: Vec::new(),
             nodes: Vec::new(),

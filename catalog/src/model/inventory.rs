@@ -39,6 +39,10 @@ pub struct Node {
     /// For each family whose containers need files of the host, those that were found.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub driver_files: BTreeMap<Family, Vec<Mount>>,
+    /// It is a recording with no folder of libraries at all, as a demo is. That none were found
+    /// then says nothing of the host.
+    #[serde(skip)]
+    pub libraries_are_unrecorded: bool,
     /// Accelerators that the node has and that are not listed, and why.
     #[serde(
         default,

@@ -55,6 +55,9 @@ pub struct KubernetesSettings {
     pub evict: bool,
     pub(crate) mig_strategy: PartitionStrategy,
     pub(crate) pools: Vec<NicPool>,
+    pub(crate) vfio: Vec<VfioResource>,
+    /// Gives pods the IMEX channels that other containers get with a GPU.
+    pub imex_channels: bool,
     /// Whether the agent is a DRA driver.
     #[serde(skip)]
     pub is_dra: bool,
@@ -85,6 +88,8 @@ impl Default for KubernetesSettings {
             evict: true,
             mig_strategy: PartitionStrategy::Mixed,
             pools: Vec::new(),
+            vfio: Vec::new(),
+            imex_channels: false,
             is_dra: false,
             reserve_millicpu: 100,
             reserve_megabytes: 1024,
@@ -136,6 +141,15 @@ pub(crate) struct NicPool {
     pub selector: String,
     /// How many pods may have the pool at once.
     pub slots: Option<NonZeroU16>,
+}
+
+/// The name under which KubeVirt is offered those of the selected devices that are bound to vfio.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct VfioResource {
+    pub name: ResourceName,
+    #[serde(rename = "match", deserialize_with = "deserialize_selector")]
+    pub selector: String,
 }
 
 fn deserialize_selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {

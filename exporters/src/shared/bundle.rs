@@ -3,10 +3,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use devagent_catalog::{Device, Environment, Held, Inventory, Mount, Preferences, Site, text};
+use devagent_catalog::{
+    Device, Environment, Held, Inventory, Mount, Preferences, Site, nvidia, text,
+};
 use itertools::Itertools;
 
+use crate::settings::Settings;
 use crate::settings::containers::DriverFiles;
+
+/// The library without which nothing works. Whoever mounts it has taken care of the others too.
+const MAIN_LIBRARY: &str = "libcuda.so";
+
+impl DriverFiles {
+    /// Whether a container needs the host's libraries for this device, and would get them neither
+    /// from devagent, nor from the vendor's tools, nor from a mount in the config.
+    pub fn lacks_libraries(self, inventory: &Inventory, device: &Device) -> bool {
+        let is_left_to_vendor = self != Self::Mounts && device.vendor_id().is_some();
+        let mut configured = device.policy.extras.mounts.iter();
+        if is_left_to_vendor || configured.any(|mount| mount.container.contains(MAIN_LIBRARY)) {
+            return false;
+        }
+
+        let found = inventory.node.driver_files.get(&device.family);
+        found.is_some_and(Vec::is_empty)
+    }
+}
 
 /// All that makes some devices work in a container.
 #[derive(Debug, Default)]
@@ -51,6 +72,17 @@ impl Bundle {
         bundle.env.extend(environment.set);
         bundle.constant.extend(environment.constant);
         bundle.warnings.extend(environment.warnings);
+        bundle
+    }
+
+    /// The bundle of a pod's container. Pods of different tenants would share an IMEX channel, so
+    /// they get none unless the site asks.
+    pub fn for_pod(inventory: &Inventory, held: &[Held<'_>], settings: &Settings) -> Self {
+        let driver_files = settings.containers.driver_files;
+        let mut bundle = Self::new(inventory, held, driver_files, &Preferences::default());
+        if !settings.kubernetes.imex_channels {
+            bundle.nodes.retain(|node| !nvidia::is_imex_channel(node));
+        }
         bundle
     }
 

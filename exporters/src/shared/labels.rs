@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, HealthState, Inventory, Kind, vendor_labels};
+use devagent_catalog::{Device, HealthState, HolderKind, Inventory, Kind, vendor_labels};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
 use crate::quote;
-use crate::settings::kubernetes::{KubernetesSettings, is_key, is_label};
+use crate::settings::kubernetes::{KubernetesSettings, PartitionStrategy, is_key, is_label};
 use crate::shared::domain::DOMAIN;
 use crate::shared::grouping;
 
@@ -15,6 +15,36 @@ pub(crate) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 
 /// The value of a fact in which the devices of a kind differ.
 const MIXED: &str = "mixed";
+
+/// The facts that a pod may require of its node. See [`keep_stable`].
+const STABLE_FACTS: [&str; 9] = [
+    "vendor",
+    "model",
+    "card",
+    "architecture",
+    "compute-capability",
+    "memory",
+    "cores",
+    "fabric",
+    "largest-free-group",
+];
+const STABLE_VENDOR_LABELS: [&str; 15] = [
+    "nvidia.com/gpu.present",
+    "nvidia.com/gpu.product",
+    "nvidia.com/gpu.family",
+    "nvidia.com/gpu.compute.major",
+    "nvidia.com/gpu.compute.minor",
+    "nvidia.com/gpu.memory",
+    "nvidia.com/gpu.machine",
+    "nvidia.com/mig.capable",
+    "nvidia.com/mig.strategy",
+    "amd.com/gpu.product-name",
+    "amd.com/gpu.device-id",
+    "amd.com/gpu.family",
+    "amd.com/gpu.vram",
+    "habana.ai/device.name",
+    "habana.ai/device.id",
+];
 
 type Labels = BTreeMap<String, String>;
 
@@ -31,7 +61,8 @@ pub(crate) fn all(
     }
 
     let counted = without_lesser(devices);
-    let of_vendors = vendor_labels(&inventory.node, &counted, &|device| {
+    let is_single = settings.mig_strategy == PartitionStrategy::Single;
+    let of_vendors = vendor_labels(&inventory.node, &counted, is_single, &|device| {
         settings.counts_as_card(device, &counted)
     });
     for (key, mut value) in of_vendors {
@@ -210,4 +241,36 @@ pub(crate) fn key(kind: Kind, fact: &str) -> String {
 /// alone.
 pub(crate) fn is_own(label: &str) -> bool {
     Kind::iter().any(|kind| label.starts_with(&key(kind, "")))
+}
+
+/// While a pod holds any device, this gives each stable label the value that the Node has. A
+/// kubelet that restarts ends the pods whose affinity no longer holds, and another card's fault or
+/// partitions must not cause that. `managed` are the vendors' labels that devagent has written.
+pub(crate) fn keep_stable(
+    desired: &mut Labels,
+    on_node: &Labels,
+    managed: &[&str],
+    inventory: &Inventory,
+) {
+    let has_pod = inventory
+        .devices
+        .iter()
+        .flat_map(|device| &device.occupancy.holders)
+        .any(|holder| holder.kind == HolderKind::Pod);
+    if !has_pod {
+        return;
+    }
+
+    for (label, value) in on_node {
+        let is_ours =
+            is_own(label) || managed.contains(&label.as_str()) || desired.contains_key(label);
+        if is_ours && is_stable(label) {
+            desired.insert(label.clone(), value.clone());
+        }
+    }
+}
+
+fn is_stable(label: &str) -> bool {
+    STABLE_VENDOR_LABELS.contains(&label)
+        || Kind::iter().any(|kind| STABLE_FACTS.iter().any(|fact| key(kind, fact) == label))
 }

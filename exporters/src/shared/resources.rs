@@ -76,7 +76,20 @@ impl KubernetesSettings {
         }
         self.pools
             .iter()
-            .find(|pool| is_in_pool(device, pool, inventory))
+            .find(|pool| is_selected(device, &pool.selector, inventory))
+    }
+
+    /// The name under which virtual machines are offered this device, if it is bound to vfio and
+    /// the config names it.
+    pub(crate) fn vfio_resource(&self, device: &Device, inventory: &Inventory) -> Option<&str> {
+        if !device.is_passed_through() {
+            return None;
+        }
+        let entry = self
+            .vfio
+            .iter()
+            .find(|entry| is_selected(device, &entry.selector, inventory))?;
+        Some(&entry.name.0)
     }
 
     /// Every name under which a pod might hold this device, whether it has the device from devagent
@@ -147,8 +160,8 @@ pub(crate) fn is_efa(device: &Device) -> bool {
 }
 
 /// A term that cannot be resolved on this node matches nothing.
-fn is_in_pool(device: &Device, pool: &NicPool, inventory: &Inventory) -> bool {
-    pool.selector.split(',').any(|term| {
+fn is_selected(device: &Device, selectors: &str, inventory: &Inventory) -> bool {
+    selectors.split(',').any(|term| {
         Selector::parse(term.trim(), inventory).is_ok_and(|selector| selector.matches(device))
     })
 }

@@ -22,6 +22,9 @@ pub struct PodAllocation {
 }
 
 impl PodAllocation {
+    /// `Allocate` does not name the pod, so this stands for it until the kubelet lists it.
+    pub const STARTING_POD: &str = "(starting)";
+
     pub(crate) fn is_same_token(&self, other: &Self) -> bool {
         self.resource == other.resource && self.id == other.id
     }
@@ -39,6 +42,11 @@ impl PodAllocation {
             Some((_, suffix)) => suffix,
             None => "",
         }
+    }
+
+    /// Whether it is of a whole device or one of its slots, as opposed to a unit.
+    pub(crate) fn is_slot(&self) -> bool {
+        self.suffix().bytes().all(|byte| byte.is_ascii_digit())
     }
 
     pub(crate) fn is_for(&self, device: &Device) -> bool {

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
+use crate::kubernetes::plugin::admission::Admission;
 use crate::kubernetes::source::Source;
 
 #[derive(Clone)]
@@ -21,4 +22,13 @@ pub(super) struct Context {
     pub allocations: mpsc::UnboundedSender<PodAllocation>,
     /// Asks for a fresh list of pods. The reply comes once `devices` reflects that list.
     pub refresh_requests: mpsc::UnboundedSender<oneshot::Sender<()>>,
+    pub admission: Arc<Mutex<Admission>>,
+}
+
+impl Context {
+    /// Waits until `devices` reflects a fresh list of pods. Returns false if the agent is stopping.
+    pub async fn refresh_pods(&self) -> bool {
+        let (reply, refreshed) = oneshot::channel();
+        self.refresh_requests.send(reply).is_ok() && refreshed.await.is_ok()
+    }
 }

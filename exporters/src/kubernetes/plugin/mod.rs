@@ -1,5 +1,6 @@
 //! The device plugin: one gRPC server for each resource name, each registered with the kubelet.
 
+mod admission;
 mod context;
 mod pods;
 mod registration;
@@ -36,7 +37,7 @@ struct Plugin {
     devices: watch::Sender<Arc<PluginDevices>>,
     allocations: mpsc::UnboundedReceiver<PodAllocation>,
     refresh_requests: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
-    /// The registrations that wait for a list of pods.
+    /// The registrations and calls that wait for a list of pods.
     refresh_replies: Vec<oneshot::Sender<()>>,
     folder_changes: watch::Sender<()>,
     /// `None` while the folder is missing or inotify is exhausted. Each registration also looks at
@@ -71,6 +72,7 @@ impl Plugin {
                 folder_changes: folder_changes.subscribe(),
                 allocations: allocation_sender,
                 refresh_requests: refresh_sender,
+                admission: Arc::default(),
             },
             pods,
             source_changes,
@@ -144,6 +146,7 @@ impl Plugin {
         let allocations = self.pods.allocations();
         let view = self.context.source.current();
         let mut devices = PluginDevices::new(&view, allocations.as_deref().unwrap_or_default());
+        devices.keep_slot_ids_of(&self.devices.borrow());
         if self.pods.are_groups_frozen() {
             devices.keep_groups_of(&self.devices.borrow());
         }
@@ -187,7 +190,7 @@ impl Plugin {
             return;
         }
         for reply in self.refresh_replies.drain(..) {
-            // This fails only if that registration has been given up.
+            // This fails only if the one who asked has given up.
             let _ = reply.send(());
         }
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::{Channel, Server};
@@ -150,9 +150,7 @@ async fn serve_once(
 
     // This kubelet's pods may hold another plugin's ids, which must be known before anything is
     // offered.
-    let (reply, refreshed) = oneshot::channel();
-    if context.refresh_requests.send(reply).is_err() || refreshed.await.is_err() {
-        // The agent is stopping.
+    if !context.refresh_pods().await {
         return Ok(());
     }
 

@@ -1,8 +1,11 @@
 //! The calls that the kubelet makes for one resource.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use devagent_catalog::DeviceId;
 use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
@@ -11,6 +14,7 @@ use crate::kubernetes::kubelet::grpc::device_plugin::device_plugin_server::Devic
 use crate::kubernetes::kubelet::grpc::device_plugin::{self as api, Empty, Ids};
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
 use crate::kubernetes::kubelet::plugin_devices::token::Token;
+use crate::kubernetes::plugin::admission::Call;
 use crate::kubernetes::plugin::context::Context;
 use crate::shared::bundle::Bundle;
 
@@ -19,8 +23,8 @@ pub(super) const OPTIONS: api::Options = api::Options {
     get_preferred_allocation_available: true,
 };
 
-/// `Allocate` does not name the pod, so this stands for it until the kubelet lists it.
-const STARTING_POD: &str = "(starting)";
+/// How long a pod's admission may wait for a fresh list of pods.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Service {
     pub resource: String,
@@ -51,9 +55,16 @@ impl Service {
         Ok(bundles)
     }
 
+    /// The devices that the container which is being admitted has of other resources.
+    async fn chosen_devices(&self) -> Vec<DeviceId> {
+        let call = Call::now(&self.context.folder).await;
+        let admission = self.context.admission.lock().await;
+        admission.devices(&self.resource, call).to_vec()
+    }
+
     fn record_allocation(&self, id: &str) {
         let allocation = PodAllocation {
-            pod: STARTING_POD.to_owned(),
+            pod: PodAllocation::STARTING_POD.to_owned(),
             resource: self.resource.clone(),
             id: id.to_owned(),
             container: String::new(),
@@ -100,12 +111,29 @@ impl DevicePlugin for Service {
         &self,
         request: Request<api::PreferenceRequest>,
     ) -> Result<Response<api::PreferenceResponse>, Status> {
+        let chosen = self.chosen_devices().await;
+
+        // NICs that come first are placed near free accelerators, and a pod may just have ended.
+        if chosen.is_empty()
+            && self.devices().is_for_nics(&self.resource)
+            && timeout(REFRESH_TIMEOUT, self.context.refresh_pods())
+                .await
+                .is_err()
+        {
+            tracing::debug!("choosing {} by the last list of pods", self.resource);
+        }
+
         let devices = self.devices();
         let mut containers = Vec::new();
         for choice in &request.get_ref().containers {
             let size = choice.size.unsigned_abs();
-            let ids =
-                devices.preferred_ids(&self.resource, &choice.available, &choice.required, size);
+            let ids = devices.preferred_ids(
+                &self.resource,
+                &choice.available,
+                &choice.required,
+                size,
+                &chosen,
+            );
             containers.push(Ids { ids });
         }
         Ok(Response::new(api::PreferenceResponse { containers }))
@@ -115,17 +143,35 @@ impl DevicePlugin for Service {
         &self,
         request: Request<api::AllocateRequest>,
     ) -> Result<Response<api::AllocateResponse>, Status> {
+        let call = Call::now(&self.context.folder).await;
+        let mut admission = self.context.admission.lock().await;
+
+        // Nothing is awaited from here on, so the offer cannot change before these are recorded.
         let requested = &request.get_ref().containers;
         let bundles = self.bundles(requested)?;
         for warning in bundles.iter().flat_map(|bundle| &bundle.warnings) {
             tracing::warn!("{warning}");
         }
 
-        for id in requested.iter().flat_map(|container| &container.ids) {
-            self.record_allocation(id);
+        let devices = self.devices();
+        for container in requested {
+            let chosen = devices.chosen_devices(&self.resource, &container.ids);
+            admission.add(&self.resource, chosen, call);
+            for id in &container.ids {
+                self.record_allocation(id);
+            }
         }
 
-        let containers = bundles.into_iter().map(encode_bundle).collect();
+        // KubeVirt's own plugin also lets a pod make vfio's files.
+        let permissions = if devices.is_vfio(&self.resource) {
+            "mrw"
+        } else {
+            "rw"
+        };
+        let containers = bundles
+            .into_iter()
+            .map(|bundle| encode_bundle(bundle, permissions))
+            .collect();
         Ok(Response::new(api::AllocateResponse { containers }))
     }
 
@@ -185,7 +231,7 @@ fn encode_token(devices: &PluginDevices, resource: &str, token: &Token) -> api::
     }
 }
 
-fn encode_bundle(bundle: Bundle) -> api::Allocation {
+fn encode_bundle(bundle: Bundle, permissions: &str) -> api::Allocation {
     let mounts = bundle.mounts.into_iter().map(|mount| api::Mount {
         container_path: mount.container,
         host_path: mount.host,
@@ -194,7 +240,7 @@ fn encode_bundle(bundle: Bundle) -> api::Allocation {
     let nodes = bundle.nodes.into_iter().map(|path| api::Node {
         container_path: path.clone(),
         host_path: path,
-        permissions: "rw".to_owned(),
+        permissions: permissions.to_owned(),
     });
     let cdi_names = bundle
         .cdi_names

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Held, Owner, Preferences};
+use devagent_catalog::{Device, Held, Owner};
 use itertools::Itertools;
 
 use crate::kubernetes::kubelet::grouping_rule;
 use crate::kubernetes::kubelet::plugin_devices::token::Token;
-use crate::kubernetes::kubelet::plugin_devices::{PluginDevices, groups};
+use crate::kubernetes::kubelet::plugin_devices::{PluginDevices, groups, vfio};
 use crate::shared::bundle::Bundle;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -31,23 +31,57 @@ impl PluginDevices {
         if groups::is_resource(resource) {
             return Ok(Bundle::default());
         }
+        if self.is_vfio(resource) {
+            return self.vfio_bundle(resource, &tokens);
+        }
 
         let held = match self.pools.get(resource) {
             Some(nics) => self.available_nics(nics),
             None => self.devices_of(&tokens),
         };
-        self.check_unoccupied(&held)?;
+        for Held { device, .. } in &held {
+            self.check_unoccupied(device)?;
+        }
         if let Some(violation) = grouping_rule::violation(&held) {
-            return Err(AllocationError::BrokenRule(violation));
+            return Err(AllocationError::BrokenRule(
+                self.with_remedy(violation, &tokens),
+            ));
         }
 
-        let driver_files = self.view.settings.containers.driver_files;
-        Ok(Bundle::new(
+        Ok(Bundle::for_pod(
             &self.view.inventory,
             &held,
-            driver_files,
-            &Preferences::default(),
+            &self.view.settings,
         ))
+    }
+
+    fn vfio_bundle(&self, resource: &str, tokens: &[&Token]) -> Result<Bundle, AllocationError> {
+        let devices = self
+            .devices_of(tokens)
+            .iter()
+            .map(|held| held.device)
+            .collect_vec();
+        for iommu in devices
+            .iter()
+            .filter_map(|device| device.vfio_group.as_ref())
+        {
+            for member in vfio::members(&self.view.inventory, iommu) {
+                self.check_unoccupied(member)?;
+            }
+        }
+        Ok(vfio::bundle(resource, &devices))
+    }
+
+    /// Adds how the pod could have waited for a valid set of this size, if there is such a set.
+    fn with_remedy(&self, violation: String, tokens: &[&Token]) -> String {
+        let Some(first) = tokens.first() else {
+            return violation;
+        };
+        let group = groups::name(self.device_of(first), first, tokens.len());
+        if !self.resources.contains_key(&group) {
+            return violation;
+        }
+        format!("{violation}; to wait for a node that has a free group, also ask for one {group}")
     }
 
     fn find_token(&self, resource: &str, id: &str) -> Result<&Token, AllocationError> {
@@ -87,16 +121,14 @@ impl PluginDevices {
     }
 
     /// The kubelet may have chosen a device before it got the list that withdraws it.
-    fn check_unoccupied(&self, held: &[Held<'_>]) -> Result<(), AllocationError> {
-        for Held { device, .. } in held {
-            let obstacles = self.view.occupancy.obstacles(device, Owner::Kubernetes);
-            if let Some(obstacle) = obstacles.first() {
-                return Err(AllocationError::Occupied {
-                    device: device.name.clone(),
-                    obstacle: obstacle.to_string(),
-                });
-            }
+    fn check_unoccupied(&self, device: &Device) -> Result<(), AllocationError> {
+        let obstacles = self.view.occupancy.obstacles(device, Owner::Kubernetes);
+        match obstacles.first() {
+            Some(obstacle) => Err(AllocationError::Occupied {
+                device: device.name.clone(),
+                obstacle: obstacle.to_string(),
+            }),
+            None => Ok(()),
         }
-        Ok(())
     }
 }

@@ -23,46 +23,97 @@ pub(super) fn is_resource(resource: &str) -> bool {
         .is_some_and(|(domain, name)| domain == DOMAIN && name.contains(INFIX))
 }
 
+/// The resource for groups of `size` tokens like this one, which is one of the device's.
+pub(super) fn name(device: &Device, token: &Token, size: usize) -> String {
+    let of_units = if token.unit.is_some() { "core" } else { "" };
+    format!("{DOMAIN}/{}{of_units}{INFIX}{size}", device.kind)
+}
+
+/// A device that works only in certain sets.
+struct Member<'a> {
+    device: &'a Device,
+    /// For each of its tokens, in the order of its units, whether a pod could get it.
+    is_free: Vec<bool>,
+}
+
 /// The tokens of each group resource, given those of the other resources.
 pub(super) fn resources(
     devices: &[Device],
     other_resources: &BTreeMap<String, Vec<Token>>,
     report: &PodReport,
 ) -> BTreeMap<String, Vec<Token>> {
-    let members = other_resources
+    let counted = other_resources
         .values()
         .flatten()
-        .filter(|token| token.unit.is_none() && has_grouping_rule(&devices[token.device]))
+        .filter(|token| has_grouping_rule(&devices[token.device]))
         .collect_vec();
-    let Some(first) = members.first() else {
+    let Some(first) = counted.first() else {
         return BTreeMap::new();
     };
 
-    let mut all = Vec::new();
-    let mut free = Vec::new();
-    for token in &members {
-        let device = &devices[token.device];
-        all.push(device);
-        if token.is_offered && !report.holds.iter().any(|hold| hold.device == device.id) {
-            free.push(device);
-        }
+    let mut members = Vec::new();
+    for tokens in counted.chunk_by(|a, b| a.device == b.device) {
+        let device = &devices[tokens[0].device];
+        let is_free = tokens
+            .iter()
+            .map(|token| token.is_offered && !is_held(device, token, report))
+            .collect();
+        members.push(Member { device, is_free });
     }
 
     let mut resources = BTreeMap::new();
-    for size in grouping::sizes(&all) {
-        // Any one device is a valid group, and so are all of them, so those need no resource.
-        if size == 1 || size as usize == all.len() {
+    for (size, free_groups) in count_free_groups(&members) {
+        // Any one token is a valid group, and so are all of them, so those need no resource.
+        if size == 1 || size == counted.len() {
             continue;
         }
 
-        let resource = format!("{DOMAIN}/{}{INFIX}{size}", devices[first.device].kind);
-        let mut tokens = (0..all.len() / size as usize)
+        let resource = name(&devices[first.device], first, size);
+        let mut tokens = (0..counted.len() / size)
             .map(|number| Token::new(number.to_string(), first.device))
             .collect_vec();
-        offer_tokens(&mut tokens, &resource, grouping::count(&free, size), report);
+        offer_tokens(&mut tokens, &resource, free_groups, report);
         resources.insert(resource, tokens);
     }
     resources
+}
+
+fn is_held(device: &Device, token: &Token, report: &PodReport) -> bool {
+    let mut holds = report.holds.iter().filter(|hold| hold.device == device.id);
+    holds.any(|hold| match (&hold.units, token.unit) {
+        (Some(units), Some(unit)) => units.contains(&unit),
+        _ => true,
+    })
+}
+
+/// How many groups are free at once, by the number of tokens in a group. A group is consecutive
+/// units of one device, or whole devices that work together.
+fn count_free_groups(members: &[Member<'_>]) -> BTreeMap<usize, usize> {
+    let per_device = members[0].is_free.len();
+    let mut counts = BTreeMap::new();
+
+    let free_runs = members
+        .iter()
+        .flat_map(|member| member.is_free.split(|is_free| !is_free))
+        .map(<[bool]>::len)
+        .collect_vec();
+    for size in 1..per_device {
+        counts.insert(size, free_runs.iter().map(|run| run / size).sum());
+    }
+
+    let all = members.iter().map(|member| member.device).collect_vec();
+    let wholly_free = members
+        .iter()
+        .filter(|member| !member.is_free.contains(&false))
+        .map(|member| member.device)
+        .collect_vec();
+    for size in grouping::sizes(&all) {
+        counts.insert(
+            size as usize * per_device,
+            grouping::count(&wholly_free, size),
+        );
+    }
+    counts
 }
 
 /// Whether a pod can fail because of which devices of this sort are free.

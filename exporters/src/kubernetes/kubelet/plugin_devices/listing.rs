@@ -1,6 +1,6 @@
 //! Goes through the inventory, and works out each device's tokens and the pods that hold it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use devagent_catalog::{Device, Owner};
 use itertools::Itertools;
@@ -65,11 +65,15 @@ impl<'a> Listing<'a> {
     }
 
     fn add_device(&mut self, index: usize, device: &Device) {
+        // What virtual machines are offered, and what they hold, is listed by whole IOMMU groups.
+        let vfio_resource = self.settings.vfio_resource(device, &self.view.inventory);
+
         // Holds are reported whoever owns the device now, since a pod outlives a change of owner.
         let held = self
             .allocations
             .iter()
             .filter(|allocation| allocation.is_for(device))
+            .filter(|allocation| Some(allocation.resource.as_str()) != vfio_resource)
             .collect_vec();
         self.report_holds(device, self.settings.division(device), &held);
         let possibly_held = self.find_possible_hold(device);
@@ -78,7 +82,7 @@ impl<'a> Listing<'a> {
             self.report.possible_holds.push((device.id.clone(), pod));
         }
 
-        if !device.serves(Owner::Kubernetes) {
+        if !device.serves(Owner::Kubernetes) || vfio_resource.is_some() {
             return;
         }
         if let Some(pool) = self.settings.pool_of(device, &self.view.inventory) {
@@ -136,6 +140,15 @@ impl<'a> Listing<'a> {
     /// Whether the device works, and no other owner stands in the way.
     fn is_available(&self, device: &Device) -> bool {
         device.usable() && self.view.occupancy.is_free_for(device, Owner::Kubernetes)
+    }
+
+    /// Whether a pod would start with this device, and find no driver to use it with.
+    fn lacks_libraries(&self, device: &Device) -> bool {
+        let inventory = &self.view.inventory;
+        let driver_files = self.view.settings.containers.driver_files;
+        device.usable()
+            && !inventory.node.libraries_are_unrecorded
+            && driver_files.lacks_libraries(inventory, device)
     }
 
     /// A pool's tokens are offered for as long as any of its NICs is available.
@@ -197,6 +210,9 @@ impl<'a> Listing<'a> {
         }
 
         let mut tokens = Token::all_of_device(index, &id_stem(device, held), division);
+        if matches!(division, Division::Slots(_)) {
+            adopt_held_slots(&mut tokens, &resource, held);
+        }
         let conflict = find_conflict(device, &resource, &tokens, held, possibly_held);
         if let Some(allocation) = conflict {
             let why = format!(
@@ -207,7 +223,13 @@ impl<'a> Listing<'a> {
             self.report.withheld.push((device.id.clone(), why));
         }
 
-        let is_offered = self.is_available(device) && conflict.is_none();
+        let lacks_libraries = self.lacks_libraries(device);
+        if lacks_libraries {
+            let why = why_without_libraries(device);
+            self.report.withheld.push((device.id.clone(), why));
+        }
+
+        let is_offered = self.is_available(device) && conflict.is_none() && !lacks_libraries;
         for token in &mut tokens {
             token.is_offered = is_offered;
         }
@@ -237,6 +259,40 @@ fn id_stem(device: &Device, held: &[&PodAllocation]) -> String {
         Some(allocation) => allocation.stem().to_owned(),
         None => device.vendor_id().unwrap_or_else(|| device.id.to_string()),
     }
+}
+
+/// Gives free slots the ids under which pods hold slots that another plugin, or an earlier config,
+/// has numbered. NVIDIA's plugin calls the first `ID::0`, for one.
+fn adopt_held_slots(tokens: &mut [Token], resource: &str, held: &[&PodAllocation]) {
+    let held_ids: BTreeSet<&String> = held
+        .iter()
+        .filter(|allocation| allocation.resource == resource && allocation.is_slot())
+        .map(|allocation| &allocation.id)
+        .collect();
+
+    let mut unlisted_ids = held_ids.clone();
+    for token in &*tokens {
+        unlisted_ids.remove(&token.id);
+    }
+
+    let free = tokens
+        .iter_mut()
+        .rev()
+        .filter(|token| !held_ids.contains(&token.id));
+    for (token, id) in free.zip(unlisted_ids) {
+        token.id.clone_from(id);
+    }
+}
+
+fn why_without_libraries(device: &Device) -> String {
+    let version = device
+        .driver_version
+        .as_deref()
+        .unwrap_or("of unknown version");
+    format!(
+        "it is withheld: the libraries of driver {version} were not found; install them, or set \
+         `containers.driver_files` if the vendor's tools supply them"
+    )
 }
 
 /// An allocation because of which these tokens must not be offered. The kubelet keeps two pods

@@ -12,7 +12,7 @@ use crate::kubernetes::kubelet::plugin_devices::{PluginDevices, groups};
 use crate::shared::resources::Division;
 
 /// The tokens that may be chosen, by the index of their device in the inventory.
-type Candidates<'a> = HashMap<usize, Vec<&'a Token>>;
+pub(super) type Candidates<'a> = HashMap<usize, Vec<&'a Token>>;
 
 /// The fields are compared in order, and the tokens of the lowest rank are preferred.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,13 +28,14 @@ struct Rank {
 impl PluginDevices {
     /// The best `size` of the available tokens. The answer is only advice, and an error would fail
     /// the pod. So where no valid set is free this gives any set, and [`Self::bundle`] then names
-    /// the rule that it breaks.
+    /// the rule that it breaks. `chosen` are the devices that the container has of other resources.
     pub(crate) fn preferred_ids(
         &self,
         resource: &str,
         available: &[String],
         required: &[String],
         size: u32,
+        chosen: &[DeviceId],
     ) -> Vec<String> {
         if groups::is_resource(resource) {
             let ids = required.iter().chain(available).unique();
@@ -64,7 +65,13 @@ impl PluginDevices {
             size.min(candidates.len().try_into().unwrap_or(size))
         };
         let request = Request::for_count(self.device_of(first).kind, count.max(1), counts_units);
-        let placement = self.place(&request, &candidates, &required_devices);
+        let offers = self.offers(&candidates);
+        let placement = if self.is_for_nics(resource) {
+            let offers = self.with_accelerators(resource, offers, count, chosen);
+            self.place(&request, &offers, &required_devices)
+        } else {
+            self.place_near_nics(&request, &offers, required_devices, chosen)
+        };
 
         let mut ranked = Vec::new();
         for of_device in candidates.values() {
@@ -87,27 +94,30 @@ impl PluginDevices {
         ranked.iter().map(|(_, token)| token.id.clone()).collect()
     }
 
-    /// The best valid set of the candidates. It is empty if there is no valid set.
-    fn place(
-        &self,
-        request: &Request,
-        candidates: &Candidates<'_>,
-        required: &[DeviceId],
-    ) -> Vec<Held<'_>> {
-        let inventory = &self.view.inventory;
+    /// One offer for each of the inventory's devices.
+    pub(super) fn offers(&self, candidates: &Candidates<'_>) -> Vec<Offer> {
         let mut offers = Vec::new();
-        for (index, device) in inventory.devices.iter().enumerate() {
+        for (index, device) in self.view.inventory.devices.iter().enumerate() {
             offers.push(match candidates.get(&index) {
                 Some(free) => self.offer_of(device, free),
                 None => Offer::default(),
             });
         }
+        offers
+    }
 
+    /// The best valid set of what is offered. It is empty if there is no valid set.
+    pub(super) fn place(
+        &self,
+        request: &Request,
+        offers: &[Offer],
+        required: &[DeviceId],
+    ) -> Vec<Held<'_>> {
         let wish = PlacementOptions {
             include: required,
             ..PlacementOptions::default()
         };
-        match place::place(inventory, &offers, request, wish) {
+        match place::place(&self.view.inventory, offers, request, wish) {
             Ok(placement) => placement.held,
             Err(refusal) => {
                 tracing::debug!("no valid set can be preferred: {refusal}");

@@ -1,5 +1,7 @@
 //! One entry in the list that the kubelet gets for a resource.
 
+use std::collections::BTreeSet;
+
 use crate::kubernetes::kubelet::allocation::{SUFFIX_SEPARATOR, UNIT_PREFIX};
 use crate::shared::resources::Division;
 
@@ -36,6 +38,10 @@ impl Token {
         }
     }
 
+    pub(super) fn stem(&self) -> &str {
+        self.id.split(SUFFIX_SEPARATOR).next().unwrap_or_default()
+    }
+
     fn for_slot(device: usize, stem: &str, slot: u32) -> Self {
         let id = match slot {
             0 => stem.to_owned(),
@@ -50,5 +56,21 @@ impl Token {
             unit: Some(unit),
             ..Self::new(id, device)
         }
+    }
+}
+
+/// Gives one device's slots their `old` ids, unless their number has changed or a pod holds one
+/// that is not among the old.
+pub(super) fn keep_ids(slots: &mut [Token], old: &[&Token], held_ids: &BTreeSet<&String>) {
+    let fits = old.len() == slots.len()
+        && slots.iter().all(|slot| {
+            let is_lost = held_ids.contains(&slot.id) && !old.iter().any(|old| old.id == slot.id);
+            slot.unit.is_none() && !is_lost
+        });
+    if !fits {
+        return;
+    }
+    for (slot, old) in slots.iter_mut().zip(old) {
+        slot.id.clone_from(&old.id);
     }
 }

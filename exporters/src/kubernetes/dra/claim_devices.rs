@@ -3,9 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use devagent_catalog::{
-    Device, DeviceId, HealthState, Held, HolderKind, Inventory, Owner, Preferences,
-};
+use devagent_catalog::{Device, DeviceId, HealthState, Held, HolderKind, Inventory, Owner};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult as AllocatedDevice;
 
@@ -13,7 +11,6 @@ use crate::kubernetes::dra::attributes;
 use crate::kubernetes::dra::claim_error::ClaimError;
 use crate::kubernetes::kubelet::{dra_name, grouping_rule};
 use crate::kubernetes::source::View;
-use crate::settings::containers::DriverFiles;
 use crate::shared::bundle::Bundle;
 use crate::shared::domain::DOMAIN;
 
@@ -64,8 +61,9 @@ pub(super) fn check_free(
 pub(super) fn bundle(
     of_request: &[AllocatedDevice],
     of_container: &[AllocatedDevice],
-    inventory: &Inventory,
+    view: &View,
 ) -> Result<Bundle, ClaimError> {
+    let inventory = &*view.inventory;
     let own = held_devices(of_request, inventory)?;
     check_one_slot_each(&own, of_request)?;
 
@@ -80,9 +78,8 @@ pub(super) fn bundle(
         check_grouping(&own)?;
     }
 
-    let preferences = Preferences::default();
-    let mut bundle = Bundle::new(inventory, &own, DriverFiles::Mounts, &preferences);
-    bundle.env = Bundle::new(inventory, &together, DriverFiles::Mounts, &preferences).env;
+    let mut bundle = Bundle::for_pod(inventory, &own, &view.settings);
+    bundle.env = Bundle::for_pod(inventory, &together, &view.settings).env;
     Ok(bundle)
 }
 

@@ -3,7 +3,6 @@
 
 use std::path::PathBuf;
 
-use devagent_catalog::Inventory;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::{
@@ -23,6 +22,7 @@ use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::DraPlugin;
 use crate::kubernetes::kubelet::grpc::dra::{
     self as api, Claim, Claims, Preparation, Preparations, Removal, Removals,
 };
+use crate::kubernetes::source::View;
 use crate::shared::bundle::Bundle;
 use crate::shared::cdi;
 use crate::shared::domain::DOMAIN;
@@ -104,7 +104,7 @@ impl Driver {
         let view = self.source.current();
         check_free(&allocated, &pods, &view)?;
         let spec = self
-            .build_spec(claim, pod.as_ref(), &allocated, &view.inventory)
+            .build_spec(claim, pod.as_ref(), &allocated, &view)
             .await?;
         for warning in spec
             .cdi_devices
@@ -207,7 +207,7 @@ impl Driver {
         claim: &Claim,
         pod: Option<&Pod>,
         allocated: &[AllocatedDevice],
-        inventory: &Inventory,
+        view: &View,
     ) -> Result<ClaimSpec, ClaimError> {
         let requests = allocated.iter().map(request_name).unique().collect_vec();
         let mut spec = ClaimSpec::default();
@@ -225,7 +225,7 @@ impl Driver {
                 // Without the pod, a container is taken to have the whole claim and no other.
                 None => allocated.to_vec(),
             };
-            let bundle = claim_devices::bundle(&of_request, &of_container, inventory)?;
+            let bundle = claim_devices::bundle(&of_request, &of_container, view)?;
 
             let name = format!("{}-{number}", claim.uid);
             for entry in of_request {

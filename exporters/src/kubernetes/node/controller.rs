@@ -228,7 +228,8 @@ impl<'a> NodeController<'a> {
             let problems = problems::detect(&inventory, &self.ever_usable, &cordons);
             self.record_events(&cached.node, &problems).await?;
 
-            let desired = DesiredState::new(&inventory, &settings.kubernetes, &problems);
+            let desired = DesiredState::new(&inventory, &settings.kubernetes, &problems)
+                .keeping_stable_labels(&cached.node, &inventory);
             if let Some(delay) = self.update_node(&mut cached.node, &desired).await? {
                 requeue_after = delay;
             }

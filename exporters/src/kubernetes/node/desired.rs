@@ -75,6 +75,15 @@ impl DesiredState {
         desired
     }
 
+    /// Leaves as they are the Node's labels that its pods may require.
+    pub fn keeping_stable_labels(mut self, node: &Node, inventory: &Inventory) -> Self {
+        if let Some(desired) = &mut self.labels {
+            let managed = managed_vendor_labels(node);
+            labels::keep_stable(desired, node.labels(), &managed, inventory);
+        }
+        self
+    }
+
     /// A Node with nothing of devagent's at all.
     pub fn cleaned() -> Self {
         Self {

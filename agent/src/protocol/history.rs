@@ -123,6 +123,10 @@ pub enum EndCause {
     Expired,
     #[strum(to_string = "process exited")]
     Exited,
+    /// The kubelet no longer lists the pod. It does not say whether the pod finished, or was
+    /// deleted or evicted.
+    #[strum(to_string = "pod ended")]
+    Ended,
     /// It made room for a newer lease of a user who is at the limit.
     Evicted,
     Rebooted,

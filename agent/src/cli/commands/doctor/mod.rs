@@ -109,6 +109,7 @@ fn check_config(config: &Config, backend: &Backend, inventory: &Inventory) -> Ve
         }
     }
     findings.extend(set_up::check_hooks(config, backend));
+    findings.extend(nvidia::check_imex(config, inventory));
     findings.extend(expect::check(config, inventory));
     findings
 }

@@ -1,6 +1,6 @@
 //! Findings about NVIDIA's driver.
 
-use devagent_catalog::{Inventory, ProblemCode, nvidia};
+use devagent_catalog::{Inventory, Owner, ProblemCode, nvidia};
 
 use crate::base::failure::Result;
 use crate::cli::commands::doctor::finding::{Finding, Level};
@@ -17,6 +17,20 @@ pub(super) fn check_driver_version(inventory: &Inventory) -> Option<Finding> {
     Some(Level::Note.finding(
         format!("NVIDIA driver {version} is older than {oldest}, the oldest that is supported"),
         format!("update the driver to {oldest} or newer"),
+    ))
+}
+
+/// Points to the key without which pods cannot use the NVLink that joins this node to others.
+pub(super) fn check_imex(config: &Config, inventory: &Inventory) -> Option<Finding> {
+    let mut devices = inventory.devices.iter();
+    let is_joined = devices.any(|gpu| gpu.serves(Owner::Kubernetes) && gpu.clique().is_some());
+    if !is_joined || config.settings().kubernetes.imex_channels {
+        return None;
+    }
+    Some(Level::Note.finding(
+        "NVLink joins this node to others, and devagent gives pods no IMEX channel to use it",
+        "have pods claim a channel of an NVIDIA ComputeDomain, or set `kubernetes.imex_channels = \
+         true` if all pods may share one",
     ))
 }
 

@@ -25,21 +25,10 @@ pub fn are_missing(
     driver_files: DriverFiles,
     runtime: Runtime,
 ) -> bool {
-    let is_left_to_vendor = runtime == Runtime::Engine
-        && driver_files != DriverFiles::Mounts
-        && device.vendor_id().is_some();
-    let is_in_config = device
-        .policy
-        .extras
-        .mounts
-        .iter()
-        .any(|mount| mount.container.contains(MAIN_LIBRARY));
-    if is_left_to_vendor || is_in_config {
-        return false;
+    match runtime {
+        Runtime::Engine => driver_files.lacks_libraries(inventory, device),
+        Runtime::Hpc(_) => DriverFiles::Mounts.lacks_libraries(inventory, device),
     }
-
-    let found = inventory.node.driver_files.get(&device.family);
-    found.is_some_and(Vec::is_empty)
 }
 
 /// Fails unless the line, the engine or a hook supplies the libraries.

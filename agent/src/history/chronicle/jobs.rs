@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::{Duration, SystemTime};
 
-use devagent_catalog::{HolderKind, Inventory};
+use devagent_catalog::{Holder, HolderKind, Inventory};
+use devagent_exporters::kubernetes::PodAllocation;
 use itertools::Itertools;
 
 use crate::base::time::Moment;
@@ -53,7 +54,7 @@ impl Jobs {
     ) -> Vec<Record> {
         mem::take(&mut self.unconfirmed)
             .iter()
-            .filter_map(|key| saved.end_hold_as_last_seen(key, cause, now))
+            .filter_map(|key| saved.end_hold_as_last_seen(key, cause_for(saved, key, cause), now))
             .collect()
     }
 
@@ -77,7 +78,7 @@ impl Jobs {
             .collect_vec();
         let mut records = gone
             .iter()
-            .filter_map(|key| saved.end_hold(key, EndCause::Exited, now))
+            .filter_map(|key| saved.end_hold(key, cause_for(saved, key, EndCause::Exited), now))
             .collect_vec();
 
         for (key, hold) in present {
@@ -90,12 +91,32 @@ impl Jobs {
     }
 }
 
-/// A new hold for each of the inventory's holders, apart from plain processes, by its key.
+/// Of a pod, it is known only that it has ended, and not that its process exited.
+fn cause_for(saved: &Saved, key: &str, cause: EndCause) -> EndCause {
+    let hold = saved.holds.get(key);
+    let is_pod = hold.is_some_and(|hold| hold.holder.kind == HolderKind::Pod);
+    if is_pod && cause == EndCause::Exited {
+        EndCause::Ended
+    } else {
+        cause
+    }
+}
+
+/// A plain process has no hold, and a pod's begins once its name is known.
+fn is_recorded(holder: &Holder) -> bool {
+    match holder.kind {
+        HolderKind::Process => false,
+        HolderKind::Pod => holder.id != PodAllocation::STARTING_POD,
+        _ => true,
+    }
+}
+
+/// A new hold for each of the inventory's recorded holders, by its key.
 fn holds_in(inventory: &Inventory, now: SystemTime) -> BTreeMap<String, OpenHold> {
     let mut holds = BTreeMap::new();
     for device in &inventory.devices {
         for holder in &device.occupancy.holders {
-            if holder.kind == HolderKind::Process {
+            if !is_recorded(holder) {
                 continue;
             }
             let hold = holds

@@ -2,7 +2,11 @@
 
 use devagent_tests::*;
 
-use crate::kubernetes_plugin::{count_numbered, machine};
+use crate::history::events;
+use crate::kubernetes_plugin::{count_numbered, machine, pod, registrations, wait_for_shortage};
+use crate::kubernetes_stand_in::VendorPlugin;
+
+const GPU: &str = "nvidia.com/gpu";
 
 const VENDOR_LABELS: &str = "[kubernetes]\nlabels = true\nvendor_labels = true\n";
 
@@ -59,6 +63,110 @@ fn the_vendors_labels_have_their_formats() {
         "habana.ai",
         "device.count=8 device.name=gaudi2 device.id=1020",
     );
+}
+
+#[test]
+fn the_mig_strategy_label_is_the_setting_unless_instances_keep_their_own_names() {
+    const SINGLE: &str = "mig_strategy = 'single'";
+    for (demo, config, strategy) in [
+        ("h100", "", "mixed"),
+        ("h100", SINGLE, "single"),
+        ("a100-mig", SINGLE, "mixed"),
+    ] {
+        let wanted = format!("mig.strategy={strategy}");
+        assert_labels(&labels(demo, config), "nvidia.com", &wanted);
+    }
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn a_time_sliced_node_migrates_with_its_capacity() {
+    let node = machine("h100", "[[devices]]\nmatch = 'gpu'\nslots = 4\n");
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    let gpus = node.json("env -u DEVAGENT_SOCKET devagent ls --json gpu");
+    let first_replicas: Vec<String> = column(&gpus["devices"], "uuid")
+        .iter()
+        .map(|uuid| format!("{uuid}::0"))
+        .collect();
+    let vendor = VendorPlugin::device_plugin(&rig, GPU, &first_replicas);
+    rig.wait_for_allocatable(GPU, 8);
+    rig.start_pod("old", json!({GPU: 8}));
+    drop(vendor);
+    rig.wait_for_allocatable(GPU, 0);
+
+    let _agent = rig.serve("--kubernetes plugin");
+    rig.wait_for_allocatable(GPU, 32);
+    wait_for("default/old", || {
+        node.device("gpu7")["holders"][0]["id"].clone()
+    });
+    for name in ["second", "third", "fourth"] {
+        let files = rig.start_pod(name, json!({GPU: 8}));
+        assert_eq!(count_numbered(&files, "/dev/nvidia"), 8);
+    }
+    rig.submit("fifth", json!({GPU: 8}));
+    wait_for_shortage(&rig, "fifth", GPU);
+
+    rig.ok("kubectl delete pod old");
+    assert_eq!(count_numbered(&rig.nodes_in("fifth"), "/dev/nvidia"), 8);
+    rig.wait_for_allocatable(GPU, 32);
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn a_pod_keeps_the_labels_it_requires_and_has_one_hold_in_the_history() {
+    const MODEL: &str = "devagent.io/gpu.model";
+    const PRODUCT: &str = "nvidia.com/gpu.product";
+    const H100: &str = "NVIDIA-H100-80GB-HBM3";
+    let node = machine("h100", VENDOR_LABELS);
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    let agent = rig.serve("--kubernetes plugin");
+    let label =
+        |key: &str| rig.json("kubectl get node rig -o json")["metadata"]["labels"][key].clone();
+    let status = || rig.json("kubectl get pod job -o json")["status"].clone();
+    rig.wait_for_allocatable(GPU, 8);
+    let mut job = pod("job", json!({GPU: 1}));
+    job["spec"]["nodeSelector"] = json!({MODEL: H100, PRODUCT: H100});
+    rig.apply(&job);
+    rig.wait_for_pod("job", "Running");
+    wait_for("default/job", || {
+        node.device("gpu0")["holders"][0]["id"].clone()
+    });
+    let container = status()["containerStatuses"][0]["containerID"].clone();
+
+    // Another card turns into another model, and all are now shared.
+    node.configure(&format!(
+        "{FAST}{VENDOR_LABELS}[[devices]]\nmatch = 'gpu7'\nmodel = 'other'\n\
+         [[devices]]\nmatch = 'gpu'\nslots = 2\n"
+    ));
+    wait_for("2", || label("devagent.io/gpu.slots"));
+    assert_eq!([label(MODEL), label(PRODUCT)], [H100, H100]);
+    for restart in 1..=2 {
+        rig.restart_kubelet();
+        wait_for(true, || registrations(&agent, GPU) > restart);
+    }
+    // A pod that starts shows that the new kubelet has judged the old one.
+    rig.wait_for_allocatable(GPU, 16);
+    rig.start_pod("later", json!({}));
+    assert_eq!(status()["phase"], "Running");
+    assert_eq!(status()["containerStatuses"][0]["containerID"], container);
+
+    node.write(
+        "eviction.json",
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "job"}})
+            .to_string(),
+    );
+    rig.ok("kubectl create --raw /api/v1/namespaces/default/pods/job/eviction -f eviction.json");
+    wait_for("mixed", || label(MODEL));
+    assert_eq!(label(PRODUCT), format!("{H100}-SHARED"));
+
+    let holds = || events(&node, "--type held,released");
+    wait_for(["null", "ended"], || column(&holds(), "cause"));
+    assert_eq!(holds()[0]["holders"][0]["id"], "default/job");
+    assert_has(&node.ok("devagent history gpu0"), &["pod ended after"]);
 }
 
 #[test]

@@ -44,7 +44,24 @@ pub fn count_numbered(files: &[String], stem: &str) -> usize {
     files.iter().filter(|file| is_numbered(file, stem)).count()
 }
 
-fn registrations(agent: &Background, resource: &str) -> usize {
+/// A pod that sleeps, with these limits.
+pub fn pod(name: &str, limits: Value) -> Value {
+    let container =
+        json!({"name": "main", "image": "localhost/busybox:rig", "resources": {"limits": limits}});
+    let spec =
+        json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [container]});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+}
+
+/// Waits until the scheduler says that a pod is Pending for want of this resource.
+#[track_caller]
+pub fn wait_for_shortage(rig: &Rig<'_>, pod: &str, resource: &str) {
+    wait_for_text(&format!("Insufficient {resource}"), || {
+        rig.ok(&format!("kubectl get pod {pod} -o jsonpath={{.status}}"))
+    });
+}
+
+pub fn registrations(agent: &Background, resource: &str) -> usize {
     agent
         .stderr()
         .matches(&format!("registered {resource} with"))
@@ -111,7 +128,10 @@ fn trainium_pods_get_aligned_groups_through_every_restart() {
     rig.wait_for_pod("scattered", "Failed");
     assert_has(
         &rig.ok("kubectl get pod scattered -o jsonpath={.status.message}"),
-        &["aligned groups of 1, 4, 8 or 16"],
+        &[
+            "aligned groups of 1, 4, 8 or 16",
+            "ask for one devagent.io/neuron-group-4",
+        ],
     );
     assert_eq!(rig.start_pod("single", json!({NEURON: 1})).len(), 1);
 }

@@ -20,9 +20,10 @@ use crate::wait::wait_for;
 pub const FAST: &str = "[health]\npoll = '20ms'\nrecovery = '50ms'\n";
 
 /// The only variables that a node takes from the caller. A launcher might have set any other.
-const INHERITED_VARIABLES: [&str; 5] = [
+const INHERITED_VARIABLES: [&str; 6] = [
     "HOME",
     "PATH",
+    "RIG_KUBERNETES",
     "RIG_SLURM_PREFIX",
     "RIG_TOOLS",
     "XDG_CACHE_HOME",

@@ -28,12 +28,7 @@ pub(super) async fn track(driver: &Driver, holds_sender: watch::Sender<Option<Ho
         let prepared = reader.read(&view.settings.kubernetes.cdi_dir).await;
 
         if let Some(listed) = lister.allocations() {
-            let allocations = listed
-                .iter()
-                .cloned()
-                .chain(prepared)
-                .sorted()
-                .collect_vec();
+            let allocations = merge(listed, prepared);
             let holds = find_holds(&view, &allocations);
             source.report(PodReport {
                 is_stale: !lister.is_current(),
@@ -49,6 +44,13 @@ pub(super) async fn track(driver: &Driver, holds_sender: watch::Sender<Option<Ho
             () = tokio::time::sleep(lister.time_to_next_poll()) => {}
         }
     }
+}
+
+/// A claim's file names the pod for which it was prepared. That pod may have ended while others
+/// share the claim, so the file counts only for the devices that the kubelet does not list.
+fn merge(listed: &[PodAllocation], mut prepared: Vec<PodAllocation>) -> Vec<PodAllocation> {
+    prepared.retain(|hold| !listed.iter().any(|other| other.is_same_token(hold)));
+    listed.iter().cloned().chain(prepared).sorted().collect()
 }
 
 /// The scheduler does not know of the devices that pods have from a device plugin, so those are

@@ -97,6 +97,11 @@ fn add_numbers(attributes: &mut Attributes, device: &Device) {
     )]
     let numbers = [
         ("numa_node", device.numa_node.map(i64::from)),
+        // The scalar form needs no feature gate, and matches another driver's list that has it.
+        (
+            "resource.kubernetes.io/numaNode",
+            device.numa_node.map(i64::from),
+        ),
         ("module_id", device.module_id.map(i64::from)),
         (
             "memory_bytes",

@@ -12,6 +12,10 @@ use crate::settings::kubernetes::{Allocatable, KubernetesSettings};
 use crate::shared::labels::{self, INSTANCE_TYPE};
 use crate::shared::resources::Division;
 
+/// The counts for which the Helm chart has a claim template of each class. A claim can have no more
+/// devices than the first.
+const TEMPLATE_COUNTS: [u32; 6] = [32, 16, 8, 4, 2, 1];
+
 pub(crate) fn render(context: &mut RenderContext<'_>) -> Result<String, RenderError> {
     let inventory = context.subject.inventory;
     let settings = &context.settings.kubernetes;
@@ -152,23 +156,60 @@ fn node_selector(inventory: &Inventory, devices: &[&Device]) -> BTreeMap<String,
     selector
 }
 
-/// Claims all devices of each DeviceClass, by way of the templates that the Helm chart has.
+/// Claims the devices of each DeviceClass by count, with the templates that the Helm chart has.
+/// Kueue admits no claim for all devices of a class.
 fn add_claims(spec: &mut Value, devices: &[&Device], settings: &KubernetesSettings) {
-    let classes: BTreeSet<String> = devices
-        .iter()
-        .map(|device| settings.device_class(device))
-        .collect();
-    spec["resourceClaims"] = classes
-        .iter()
-        .map(|class| json!({"name": class, "resourceClaimTemplateName": format!("all-{class}")}))
-        .collect();
-    spec["resources"]["claims"] = classes.iter().map(|class| json!({"name": class})).collect();
+    let mut counts = BTreeMap::<String, u32>::new();
+    for device in devices {
+        let count = match settings.division(device) {
+            Division::Units(units) => units,
+            Division::Slots(_) => 1,
+        };
+        *counts.entry(settings.device_class(device)).or_default() += count;
+    }
+
+    let mut claims = Vec::new();
+    let mut uses = Vec::new();
+    for (class, count) in counts {
+        for (number, size) in template_counts(count).into_iter().enumerate() {
+            let name = match number {
+                0 => class.clone(),
+                _ => format!("{class}-part{}", number + 1),
+            };
+            let template = format!("{class}-{size}");
+            claims.push(json!({"name": name, "resourceClaimTemplateName": template}));
+            uses.push(json!({"name": name}));
+        }
+    }
+    spec["resourceClaims"] = claims.into();
+    spec["resources"]["claims"] = uses.into();
+}
+
+/// The fewest templates that add up to `count`. The largest comes first, so that it finds an
+/// aligned group.
+fn template_counts(mut count: u32) -> Vec<u32> {
+    let mut sizes = Vec::new();
+    for size in TEMPLATE_COUNTS {
+        while count >= size {
+            sizes.push(size);
+            count -= size;
+        }
+    }
+    sizes
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::testing::{inventory_of, rendered};
+
+    #[test]
+    fn no_claim_has_more_than_32_devices() {
+        assert_eq!(template_counts(8), [8]);
+        assert_eq!(template_counts(7), [4, 2, 1]);
+        assert_eq!(template_counts(56), [32, 16, 8]);
+        assert_eq!(template_counts(128), [32; 4]);
+    }
 
     #[test]
     fn requests_are_the_limits_less_the_reserve() {

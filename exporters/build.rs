@@ -1,10 +1,11 @@
 //! Generates the kubelet's gRPC types. protox stands in for `protoc`, so that nothing needs
 //! installing.
 
-const PROTO_FILES: [&str; 5] = [
+const PROTO_FILES: [&str; 6] = [
     "device_plugin.proto",
     "dra.proto",
     "dra_health.proto",
+    "dra_health_v1.proto",
     "plugin_registration.proto",
     "pod_resources.proto",
 ];

@@ -28,6 +28,13 @@ pub(super) async fn serve(agent: Arc<Agent>) {
     });
     match agent.kubernetes {
         Some(mode) => kubernetes::serve(mode, source).await,
+        // Only the successor of an agent that served the kubelet may touch the kubelet's sockets.
+        None if source.last_allocations().is_some() => {
+            tokio::join!(
+                kubernetes::release_claims(source.clone()),
+                follow_earlier_pods(&agent, source)
+            );
+        }
         None => follow_earlier_pods(&agent, source).await,
     }
 }

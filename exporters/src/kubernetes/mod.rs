@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 pub use self::allocatable::allocatable;
 use self::api_server::ApiServer;
+pub use self::dra::{pods_with_claims, release_claims};
 pub use self::kubelet::allocation::PodAllocation;
 pub use self::kubelet::known_pods::{KnownPods, PodList};
 pub use self::kubelet::plugin_devices::PluginDevices;
@@ -44,7 +45,9 @@ pub async fn serve(mode: Mode, source: Arc<dyn Source>) {
 
 async fn serve_devices(mode: Mode, source: Arc<dyn Source>, api: Arc<ApiServer>) {
     match mode {
-        Mode::Plugin => plugin::serve(source, api).await,
+        Mode::Plugin => {
+            tokio::join!(plugin::serve(source.clone(), api), release_claims(source));
+        }
         Mode::Dra => dra::serve(source, api).await,
     }
 }

@@ -3,7 +3,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use devagent_catalog::{Device, DeviceId, HealthState, Held, HolderKind, Inventory, Owner};
+use devagent_catalog::{
+    Device, DeviceId, Family, HealthState, Held, HolderKind, Inventory, Owner,
+};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult as AllocatedDevice;
 
@@ -83,6 +85,25 @@ pub(super) fn bundle(
     Ok(bundle)
 }
 
+/// Each family, once for each request that has a device of it.
+pub(super) fn families_by_request(
+    allocated: &[AllocatedDevice],
+    inventory: &Inventory,
+) -> Vec<Family> {
+    let mut pairs = Vec::new();
+    for entry in allocated {
+        // A device that is absent is refused later.
+        if let Ok(device) = find_device(entry, inventory) {
+            pairs.push((request_name(entry), device.family));
+        }
+    }
+    pairs
+        .into_iter()
+        .unique()
+        .map(|(_, family)| family)
+        .collect()
+}
+
 /// Only an absent device is refused. A fault or a cordon does not stop a pod that already has the
 /// device from starting again.
 fn find_device<'a>(
@@ -132,13 +153,13 @@ fn held_devices<'a>(
     Ok(held)
 }
 
-/// Refuses a request that has got two slots of one accelerator in place of two accelerators.
+/// Refuses a request that has got two slots of one device in place of two devices.
 fn check_one_slot_each(
     held: &[Held<'_>],
     of_request: &[AllocatedDevice],
 ) -> Result<(), ClaimError> {
     for Held { device, units } in held {
-        if device.is_nic() || units.is_some() {
+        if units.is_some() {
             continue;
         }
 

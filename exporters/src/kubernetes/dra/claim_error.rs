@@ -1,7 +1,7 @@
 //! Why a claim cannot be prepared or unprepared. The kubelet is given the text.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use devagent_catalog::{HealthState, Owner};
 
@@ -17,6 +17,8 @@ pub(super) enum ClaimError {
     Replaced,
     #[error("the claim is not allocated")]
     NotAllocated,
+    #[error("devagent is no longer a DRA driver on this node; delete the pod")]
+    NoLongerDriver,
     #[error("this node has no device {0}")]
     UnknownDevice(String),
     #[error("the owner of {device} is {owner}")]
@@ -39,4 +41,14 @@ pub(super) enum ClaimError {
         path: PathBuf,
         error: io::Error,
     },
+}
+
+impl ClaimError {
+    pub fn file(verb: &'static str, path: &Path, error: io::Error) -> Self {
+        Self::File {
+            verb,
+            path: path.to_owned(),
+            error,
+        }
+    }
 }

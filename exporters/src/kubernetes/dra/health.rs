@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use devagent_catalog::{HealthState, Inventory};
+use devagent_catalog::{HealthState, Inventory, text};
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use tokio::sync::mpsc;
@@ -16,18 +16,39 @@ use crate::kubernetes::kubelet::grpc::dra_health::dra_resource_health_server::Dr
 use crate::kubernetes::kubelet::grpc::dra_health::{
     DeviceHealth, Devices, Name, Verdict, WatchRequest,
 };
+use crate::kubernetes::kubelet::grpc::dra_health_v1_server;
 
 /// The kubelet takes a device's health for unknown 30 s after the last report of it.
 const RESEND_INTERVAL: Duration = Duration::from_secs(12);
 
+type Stream = ReceiverStream<Result<Devices, Status>>;
+
 #[tonic::async_trait]
 impl DraResourceHealth for Driver {
-    type NodeWatchResourcesStream = ReceiverStream<Result<Devices, Status>>;
+    type NodeWatchResourcesStream = Stream;
 
     async fn node_watch_resources(
         &self,
         _: Request<WatchRequest>,
-    ) -> Result<Response<Self::NodeWatchResourcesStream>, Status> {
+    ) -> Result<Response<Stream>, Status> {
+        Ok(Response::new(self.health_stream()))
+    }
+}
+
+#[tonic::async_trait]
+impl dra_health_v1_server::DraResourceHealth for Driver {
+    type NodeWatchResourcesStream = Stream;
+
+    async fn node_watch_resources(
+        &self,
+        _: Request<WatchRequest>,
+    ) -> Result<Response<Stream>, Status> {
+        Ok(Response::new(self.health_stream()))
+    }
+}
+
+impl Driver {
+    fn health_stream(&self) -> Stream {
         let (sender, receiver) = mpsc::channel(1);
         let mut driver = self.clone();
         let mut changes = self.source.changes();
@@ -40,17 +61,17 @@ impl DraResourceHealth for Driver {
                 }
             }
         });
-        Ok(Response::new(ReceiverStream::new(receiver)))
+        ReceiverStream::new(receiver)
     }
-}
 
-impl Driver {
     fn health_report(&self) -> Devices {
         let inventory = self.source.current().inventory;
         let mut devices = Vec::new();
         for name in self.offered_and_held_names() {
+            let (verdict, message) = judge(&name, &inventory);
             devices.push(DeviceHealth {
-                health: verdict(&name, &inventory).into(),
+                health: verdict.into(),
+                message,
                 device: Some(Name {
                     pool_name: self.api.node_name.clone(),
                     device_name: name,
@@ -62,11 +83,9 @@ impl Driver {
     }
 
     fn offered_and_held_names(&self) -> Vec<String> {
-        let gates = FeatureGates {
-            taints: true,
-            multiple_allocations: false,
-        };
-        let offered = self.offer(gates).unwrap_or_default();
+        let offered = self
+            .offer(FeatureGates { taints: true })
+            .unwrap_or_default();
         let mut names = offered.into_iter().map(|entry| entry.name).collect_vec();
 
         if let Some(holds) = &*self.holds.borrow() {
@@ -78,22 +97,32 @@ impl Driver {
     }
 }
 
-fn verdict(name: &str, inventory: &Inventory) -> Verdict {
+/// The verdict, and the message for the pod's status. The kubelet shortens a message that is too long.
+fn judge(name: &str, inventory: &Inventory) -> (Verdict, String) {
     let id = dra_name::device_id(name);
     let Some(device) = inventory
         .devices
         .iter()
         .find(|device| device.id.as_str() == id)
     else {
-        return Verdict::Unhealthy;
+        return (Verdict::Unhealthy, format!("this node has no device {id}"));
     };
 
-    // A cordoned device still works for the pod that has it.
-    if device.usable() || device.health().state == HealthState::Cordoned {
-        Verdict::Healthy
-    } else if device.health().awaits_first_answer {
+    // A cordoned device still works for the pod that has it, unless it has a fault as well.
+    let health = device.health();
+    let reason = match (health.state, device.faults().first()) {
+        (HealthState::Cordoned, Some(fault)) => fault.reason.as_str(),
+        (HealthState::Cordoned, None) => return (Verdict::Healthy, String::new()),
+        _ if device.usable() => return (Verdict::Healthy, String::new()),
+        _ => health.reason.as_deref().unwrap_or_default(),
+    };
+    let verdict = if health.awaits_first_answer {
         Verdict::Unknown
     } else {
         Verdict::Unhealthy
-    }
+    };
+    (
+        verdict,
+        format!("{}: {}", device.name, text::printable(reason)),
+    )
 }

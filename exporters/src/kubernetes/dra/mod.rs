@@ -2,12 +2,17 @@
 //! each claim prepared.
 
 mod attributes;
+mod batch;
+mod claim;
 mod claim_devices;
 mod claim_error;
 mod companions;
 mod driver;
 mod health;
+mod in_use;
+mod leftovers;
 mod offer;
+mod open_claims;
 mod pods;
 mod prepare;
 mod prepared;
@@ -17,9 +22,16 @@ mod sockets;
 use std::sync::Arc;
 
 use tokio::sync::watch;
+use tonic::service::Routes;
 
 use self::driver::Driver;
+pub use self::in_use::pods_with_claims;
+pub use self::leftovers::release_claims;
+use self::sockets::{DRA_SERVICE, Services};
 use crate::kubernetes::api_server::ApiServer;
+use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::DraPluginServer;
+use crate::kubernetes::kubelet::grpc::dra_health::dra_resource_health_server::DraResourceHealthServer;
+use crate::kubernetes::kubelet::grpc::dra_health_v1_server;
 use crate::kubernetes::source::Source;
 
 /// Serves the kubelet until the future is dropped.
@@ -34,6 +46,24 @@ pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>) {
     tokio::join!(
         pods::track(&driver, holds_sender),
         slices::run(&driver),
-        sockets::serve(&driver)
+        sockets::serve(&driver.source, services(&driver))
     );
+}
+
+/// A kubelet takes the newest version of the health stream that it knows.
+fn services(driver: &Driver) -> Services {
+    let routes = Routes::new(DraPluginServer::new(driver.clone()))
+        .add_service(dra_health_v1_server::DraResourceHealthServer::new(
+            driver.clone(),
+        ))
+        .add_service(DraResourceHealthServer::new(driver.clone()));
+    Services {
+        routes,
+        versions: &[
+            DRA_SERVICE,
+            "v1.DRAResourceHealth",
+            "v1alpha1.DRAResourceHealth",
+        ],
+        is_needed_by_new_pods: true,
+    }
 }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use devagent_catalog::{Device, DeviceId, HealthState, Inventory, Occupancy, Owner};
+use devagent_catalog::{
+    Device, DeviceId, Fault, FaultCode, HealthState, Inventory, Occupancy, Owner, Remedy,
+};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::{self as resource, DeviceCapacity, DeviceTaint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -17,11 +19,13 @@ use crate::settings::kubernetes::KubernetesSettings;
 use crate::shared::domain::DOMAIN;
 use crate::shared::resources::Division;
 
+/// A kernel that never yields causes this XID on a sound GPU.
+const CONTEXT_SWITCH_TIMEOUT: FaultCode = FaultCode::Xid(109);
+
 /// What the cluster's feature gates allow.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct FeatureGates {
     pub taints: bool,
-    pub multiple_allocations: bool,
 }
 
 /// All that the entries depend on.
@@ -78,21 +82,15 @@ impl Offer<'_> {
             .any(|allocation| allocation.suffix().starts_with(UNIT_PREFIX) != offers_units)
     }
 
+    /// A shared device has an entry for each slot, even where the cluster could allocate one entry
+    /// many times. The scheduler would give that entry to every claim while other devices idle, and
+    /// before Kubernetes 1.36 several times to one request.
     fn is_shared(&self, device: &Device) -> bool {
         matches!(self.settings.division(device), Division::Slots(2..))
     }
 
-    /// Whether one entry serves any number of claims.
-    fn allows_multiple_allocations(&self, device: &Device) -> bool {
-        self.gates.multiple_allocations && device.policy.slots.is_none() && self.is_shared(device)
-    }
-
-    fn has_entry_per_slot(&self, device: &Device) -> bool {
-        self.is_shared(device) && !self.allows_multiple_allocations(device)
-    }
-
     fn load(&self, device: &Device) -> usize {
-        if self.has_entry_per_slot(device) {
+        if self.is_shared(device) {
             self.held_slots(device).len()
         } else {
             0
@@ -108,15 +106,23 @@ impl Offer<'_> {
             .collect()
     }
 
-    /// The slots that are held, and only one that is free, so that no claim can get two.
+    /// Only one slot is listed, so that no claim can get two. A held slot would be free to the
+    /// scheduler as soon as its pod had ended, which may be before it is taken out of the slices.
     fn listed_slots(&self, device: &Device, count: u32) -> BTreeSet<u32> {
-        let mut slots = self.held_slots(device);
-        if slots.len() < count as usize
-            && let Some(free) = (0..count).find(|slot| !slots.contains(slot))
-        {
-            slots.insert(free);
+        let held = self.held_slots(device);
+        let is_full = held.len() >= count as usize;
+        let next = if is_full {
+            held.last().copied()
+        } else {
+            (0..count).find(|slot| !held.contains(slot))
+        };
+
+        // A taint reaches only the pods whose slots are listed.
+        if device.usable() {
+            next.into_iter().collect()
+        } else {
+            held.into_iter().chain(next).collect()
         }
-        slots
     }
 
     fn entries_of(&self, device: &Device, served: &[&Device]) -> Vec<resource::Device> {
@@ -128,7 +134,7 @@ impl Offer<'_> {
                     entries.push(self.entry(name, device, Some(unit), served));
                 }
             }
-            Division::Slots(count) if self.has_entry_per_slot(device) => {
+            Division::Slots(count) if self.is_shared(device) => {
                 for slot in self.listed_slots(device, count) {
                     entries.push(self.entry(slot_name(device, slot), device, None, served));
                 }
@@ -159,17 +165,12 @@ impl Offer<'_> {
         if !device.usable() {
             entry.taints = Some(vec![self.taint(device)]);
         }
-        if self.allows_multiple_allocations(device) {
-            entry.allow_multiple_allocations = Some(true);
-        }
         entry
     }
 
-    /// Only an accelerator that will not come back by itself evicts its pods.
     fn taint(&self, device: &Device) -> DeviceTaint {
         let health = device.health();
-        let is_dead = !device.is_nic() && (health.latched || health.state == HealthState::Missing);
-        let effect = if is_dead && self.settings.evict {
+        let effect = if is_dead(device) && self.settings.evict {
             "NoExecute"
         } else {
             "NoSchedule"
@@ -181,6 +182,26 @@ impl Offer<'_> {
             value: None,
         }
     }
+}
+
+/// Whether the device is an accelerator on which no pod can go on.
+fn is_dead(device: &Device) -> bool {
+    if device.is_nic() {
+        return false;
+    }
+    match device.health().state {
+        HealthState::Missing => true,
+        HealthState::Cordoned => false,
+        _ => device.faults().iter().any(is_fatal),
+    }
+}
+
+/// A fault that passes by itself, or that an application can cause, only keeps new pods away. So
+/// does the verdict on a card's past, since each fault in that past was judged when it came.
+fn is_fatal(fault: &Fault) -> bool {
+    fault.latched
+        && fault.remedy != Remedy::Wait
+        && ![CONTEXT_SWITCH_TIMEOUT, FaultCode::Repeats].contains(&fault.code)
 }
 
 fn slot_name(device: &Device, slot: u32) -> String {
@@ -258,7 +279,7 @@ mod tests {
     }
 
     #[test]
-    fn one_slot_of_each_device_is_free_and_the_least_used_comes_first() {
+    fn one_slot_of_each_device_is_listed_and_the_least_used_comes_first() {
         let mut inventory = inventory_of("h100");
         inventory.devices.truncate(2);
         for gpu in &mut inventory.devices {
@@ -267,14 +288,29 @@ mod tests {
         }
 
         assert_eq!(entry_names(&inventory, &[]), "18-00-0 3a-00-0");
-        assert_eq!(
-            entry_names(&inventory, &["18-00-0"]),
-            "3a-00-0 18-00-0 18-00-0--1"
-        );
+        assert_eq!(entry_names(&inventory, &["18-00-0"]), "3a-00-0 18-00-0--1");
         assert_eq!(
             entry_names(&inventory, &["18-00-0", "18-00-0::1", "3a-00-0::1"]),
-            "3a-00-0 3a-00-0--1 18-00-0 18-00-0--1"
+            "3a-00-0 18-00-0--1"
         );
+    }
+
+    #[test]
+    fn only_a_lasting_fault_of_the_card_evicts() {
+        let fault = |code, remedy| Fault::new(code, remedy, "", "").latched();
+        let mut gpu = inventory_of("h100").devices.remove(0);
+        for harmless in [
+            fault(FaultCode::Xid(109), Remedy::Reset),
+            fault(FaultCode::Repeats, Remedy::Replace),
+            fault(FaultCode::Resetting, Remedy::Wait),
+            Fault::new(FaultCode::Xid(61), Remedy::Wait, "", ""),
+        ] {
+            gpu.add_fault(harmless);
+            assert!(!is_dead(&gpu), "{:?}", gpu.faults());
+        }
+
+        gpu.add_fault(fault(FaultCode::Xid(79), Remedy::Reboot));
+        assert!(is_dead(&gpu));
     }
 
     #[test]

@@ -9,11 +9,25 @@ use std::{fs, io};
 
 use crate::atomic_file;
 use crate::kubernetes::blocking;
+use crate::kubernetes::dra::claim_error::ClaimError;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
+use crate::shared::cdi;
 use crate::shared::domain::DOMAIN;
 
+pub(super) const CDI_CLASS: &str = "claim";
 /// Container engines read only `.json` and `.yaml`, so they pass over a file with this extension.
 const HOLDS_EXTENSION: &str = "held";
+
+pub(super) fn spec_path(folder: &Path, uid: &str) -> PathBuf {
+    folder.join(cdi::file_name(CDI_CLASS, Some(uid)))
+}
+
+/// The UIDs of the prepared claims.
+pub(super) fn uids(folder: &Path) -> io::Result<Vec<String>> {
+    let names = file_names(folder)?;
+    let uids = names.iter().filter_map(|name| uid_of_holds_file(name));
+    Ok(uids.map(str::to_owned).collect())
+}
 
 pub(super) async fn write(
     spec_path: PathBuf,
@@ -28,7 +42,7 @@ pub(super) async fn write(
     .await
 }
 
-fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
+pub(super) fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
     if fs::read_to_string(path).is_ok_and(|old| old == text) {
         return Ok(());
     }
@@ -38,15 +52,18 @@ fn write_if_changed(path: &Path, text: &str) -> io::Result<()> {
     atomic_file::replace_in_shared_folder(path, text.as_bytes(), 0o644)
 }
 
-pub(super) async fn remove(spec_path: &Path) -> io::Result<()> {
-    for path in [spec_path, &spec_path.with_extension(HOLDS_EXTENSION)] {
-        if let Err(error) = tokio::fs::remove_file(path).await
-            && error.kind() != io::ErrorKind::NotFound
-        {
-            return Err(error);
+pub(super) async fn remove(spec_path: &Path) -> Result<(), ClaimError> {
+    remove_file(spec_path).await?;
+    remove_file(&spec_path.with_extension(HOLDS_EXTENSION)).await
+}
+
+pub(super) async fn remove_file(path: &Path) -> Result<(), ClaimError> {
+    match tokio::fs::remove_file(path).await {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(ClaimError::file("remove", path, error))
         }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Reads what all prepared claims hold.
@@ -103,15 +120,10 @@ fn describe(path: &Path, error: &io::Error) -> String {
 }
 
 fn read_folder(folder: &Path) -> io::Result<Files> {
-    let entries = match folder.read_dir() {
-        // The folder is made with the first claim.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Files::new()),
-        result => result?,
-    };
     let mut files = Files::new();
-    for entry in entries {
-        let path = entry?.path();
-        if is_holds_file(&path) {
+    for name in file_names(folder)? {
+        if uid_of_holds_file(&name).is_some() {
+            let path = folder.join(name);
             let holds = read_holds(&path);
             files.push((path, holds));
         }
@@ -119,12 +131,20 @@ fn read_folder(folder: &Path) -> io::Result<Files> {
     Ok(files)
 }
 
-fn is_holds_file(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension == HOLDS_EXTENSION)
-        && path
-            .file_name()
-            .is_some_and(|name| name.to_string_lossy().starts_with(DOMAIN))
+pub(super) fn file_names(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = match folder.read_dir() {
+        // The folder is made with the first claim.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        result => result?,
+    };
+    entries
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect()
+}
+
+fn uid_of_holds_file(name: &str) -> Option<&str> {
+    name.strip_prefix(&format!("{DOMAIN}-{CDI_CLASS}_"))?
+        .strip_suffix(&format!(".{HOLDS_EXTENSION}"))
 }
 
 fn read_holds(path: &Path) -> io::Result<Vec<PodAllocation>> {

@@ -1,9 +1,10 @@
 //! Keeps the node's ResourceSlices equal to the offer. The kubelet deletes them whenever it starts,
-//! so they are watched.
+//! so they are watched. While nobody else touches them, a change of the offer costs only its write.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use devagent_catalog::text;
+use devagent_catalog::{DeviceId, text};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::{
     Device, DeviceTaint, ResourcePool, ResourceSlice, ResourceSliceSpec,
@@ -12,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::runtime::watcher::Event;
 use kube::{Api, Resource, ResourceExt};
-use tokio::sync::Notify;
+use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
@@ -23,11 +24,11 @@ use crate::kubernetes::retry::Backoff;
 use crate::kubernetes::source::Part;
 use crate::shared::domain::DOMAIN;
 
-/// The API's limit for devices that have taints, or that serve several claims. The limit for other
-/// devices is twice this.
+/// The API's limit for devices that have taints. The limit for other devices is twice this.
 const DEVICES_PER_SLICE: usize = 64;
 /// The pause after each reconciliation, so that nothing can make a busy loop of them.
 const MIN_RECONCILE_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_QUEUED_CHANGES: usize = 1024;
 const PUBLICATION_STEP: &str = "the publication of the ResourceSlices";
 
 struct SliceController<'a> {
@@ -36,6 +37,10 @@ struct SliceController<'a> {
     /// The highest generation of the pool that has been seen or tried.
     generation: i64,
     last_write: Option<LastWrite>,
+    /// `None` whenever the API server must be asked again.
+    known: Option<Known>,
+    /// The versions that the driver has written, and that the watch has yet to show.
+    own_versions: HashSet<String>,
 }
 
 /// A server may store more than it was given, so slices can be right and still differ from the
@@ -45,10 +50,25 @@ struct LastWrite {
     resource_versions: Vec<Option<String>>,
 }
 
+/// What the API server has, as of the last reconciliation.
+struct Known {
+    gates: FeatureGates,
+    /// The ids of the devices that were unusable when the gates were probed.
+    unusable: Vec<DeviceId>,
+    slices: Vec<ResourceSlice>,
+}
+
 /// What the slices have after a reconciliation.
 struct Published {
     gates: FeatureGates,
     offer: Vec<Device>,
+}
+
+/// What the watch has seen.
+enum Change {
+    /// A slice has been written, and has this version.
+    Version(String),
+    Other,
 }
 
 /// Runs until the future is dropped.
@@ -58,27 +78,34 @@ pub(super) async fn run(driver: &Driver) {
         api: &driver.api,
         generation: 0,
         last_write: None,
+        known: None,
+        own_versions: HashSet::new(),
     };
-    let slices_changed = Notify::new();
+    let (sender, watched) = mpsc::channel(MAX_QUEUED_CHANGES);
     let selector = field_selector(&driver.api.node_name);
     tokio::join!(
         list_watch::run(&driver.api, &selector, |event| forward_event(
-            event,
-            &slices_changed
+            event, &sender
         )),
-        controller.run(&slices_changed)
+        controller.run(watched)
     );
 }
 
 /// The first list counts as one change, at its end.
-fn forward_event(event: Result<Event<ResourceSlice>, &ApiError>, slices_changed: &Notify) {
-    if !matches!(event, Ok(Event::Init | Event::InitApply(_))) {
-        slices_changed.notify_one();
+fn forward_event(event: Result<Event<ResourceSlice>, &ApiError>, sender: &mpsc::Sender<Change>) {
+    let change = match event {
+        Ok(Event::Init | Event::InitApply(_)) => return,
+        Ok(Event::Apply(slice)) => Change::Version(slice.resource_version().unwrap_or_default()),
+        Ok(Event::Delete(_) | Event::InitDone) | Err(_) => Change::Other,
+    };
+    // The queue fills only while reconciliations fail, and the next one then asks the API server.
+    if sender.try_send(change).is_err() {
+        tracing::debug!("a change of the ResourceSlices was not queued");
     }
 }
 
 impl SliceController<'_> {
-    async fn run(mut self, slices_changed: &Notify) {
+    async fn run(mut self, mut watched: mpsc::Receiver<Change>) {
         let source = &*self.driver.source;
         let mut holds = self.driver.holds.clone();
         let mut changes = source.changes();
@@ -87,6 +114,9 @@ impl SliceController<'_> {
 
         // Nothing is published until it is known what pods hold.
         while holds.wait_for(Option::is_some).await.is_ok() {
+            while let Ok(change) = watched.try_recv() {
+                self.take_in(change);
+            }
             let published = match self.reconcile().await {
                 Ok(published) => published,
                 Err(error) => {
@@ -103,9 +133,11 @@ impl SliceController<'_> {
 
             // The API server is left alone until the offer or the slices change.
             sleep(MIN_RECONCILE_INTERVAL).await;
-            while self.driver.offer(published.gates).as_ref() == Some(&published.offer) {
+            while self.known.is_some()
+                && self.driver.offer(published.gates).as_ref() == Some(&published.offer)
+            {
                 tokio::select! {
-                    () = slices_changed.notified() => break,
+                    Some(change) = watched.recv() => self.take_in(change),
                     Ok(()) = changes.changed() => {}
                     Ok(()) = holds.changed() => {}
                 }
@@ -113,28 +145,61 @@ impl SliceController<'_> {
         }
     }
 
+    /// Forgets what is known, unless the change is the driver's own write.
+    fn take_in(&mut self, change: Change) {
+        match change {
+            Change::Version(version) if self.own_versions.remove(&version) => {}
+            _ => self.known = None,
+        }
+    }
+
     /// Writes the slices, unless they are already right.
     async fn reconcile(&mut self) -> Result<Published, ApiError> {
         let slices = Api::all(self.api.client().await?);
-        let gates = self.probe_feature_gates(&slices).await?;
+        let unusable = self.unusable_devices();
+        let mut known = match self.known.take() {
+            Some(known) if known.unusable == unusable => known,
+            _ => self.ask(&slices, unusable).await?,
+        };
+        let gates = known.gates;
         let offer = self.driver.offer(gates).unwrap_or_default();
 
-        let current = self.list(&slices).await?;
-        for slice in &current {
-            self.generation = self.generation.max(slice.spec.pool.generation);
-        }
-
-        if !self.is_up_to_date(&current, &offer) {
+        if !self.is_up_to_date(&known.slices, &offer) {
             self.generation += 1;
-            self.write(&slices, &offer, &current).await?;
+            known.slices = self.write(&slices, &offer, &known.slices).await?;
             let devices = text::counted(offer.len(), "DRA device");
             tracing::info!("published {devices} as generation {}", self.generation);
         }
+        self.known = Some(known);
         Ok(Published { gates, offer })
     }
 
+    fn unusable_devices(&self) -> Vec<DeviceId> {
+        let inventory = self.driver.source.current().inventory;
+        let unusable = inventory.devices.iter().filter(|device| !device.usable());
+        unusable.map(|device| device.id.clone()).collect()
+    }
+
+    async fn ask(
+        &mut self,
+        slices: &Api<ResourceSlice>,
+        unusable: Vec<DeviceId>,
+    ) -> Result<Known, ApiError> {
+        self.own_versions.clear();
+        let gates = self.probe_feature_gates(slices).await?;
+        let slices = self.list(slices).await?;
+        for slice in &slices {
+            self.generation = self.generation.max(slice.spec.pool.generation);
+        }
+        Ok(Known {
+            gates,
+            unusable,
+            slices,
+        })
+    }
+
     /// Finds out with a dry run which fields the server keeps. A server drops the fields whose
-    /// gates are off, which would offer a tainted device, so it is asked before each write.
+    /// gates are off, which would offer a tainted device, so it is asked again at each new fault.
     async fn probe_feature_gates(
         &self,
         slices: &Api<ResourceSlice>,
@@ -151,7 +216,6 @@ impl SliceController<'_> {
         };
         Ok(FeatureGates {
             taints: device.taints.is_some(),
-            multiple_allocations: device.allow_multiple_allocations.is_some(),
         })
     }
 
@@ -179,17 +243,18 @@ impl SliceController<'_> {
         current.iter().map(|slice| &slice.spec).eq(&desired)
     }
 
+    /// Returns the slices as they are stored.
     async fn write(
         &mut self,
         slices: &Api<ResourceSlice>,
         offer: &[Device],
         current: &[ResourceSlice],
-    ) -> Result<(), ApiError> {
+    ) -> Result<Vec<ResourceSlice>, ApiError> {
         let node_name = &self.api.node_name;
-        let owners = self.owner_references().await?;
+        let owners = self.owner_references(current).await?;
 
         let mut names = Vec::new();
-        let mut resource_versions = Vec::new();
+        let mut written = Vec::new();
         for (number, spec) in specs(node_name, offer, self.generation)
             .into_iter()
             .enumerate()
@@ -205,7 +270,8 @@ impl SliceController<'_> {
             let stored =
                 create_or_replace(slices, &name, &ResourceSlice { metadata, spec }).await?;
             names.push(name);
-            resource_versions.push(stored.resource_version());
+            self.own_versions.extend(stored.resource_version());
+            written.push(stored);
         }
 
         for slice in current {
@@ -217,13 +283,22 @@ impl SliceController<'_> {
 
         self.last_write = Some(LastWrite {
             offer: offer.to_vec(),
-            resource_versions,
+            resource_versions: written.iter().map(ResourceExt::resource_version).collect(),
         });
-        Ok(())
+        Ok(written)
     }
 
     /// The Node owns the slices, so that they are deleted with it.
-    async fn owner_references(&self) -> Result<Vec<OwnerReference>, ApiError> {
+    async fn owner_references(
+        &self,
+        current: &[ResourceSlice],
+    ) -> Result<Vec<OwnerReference>, ApiError> {
+        if let Some(slice) = current.first()
+            && !slice.owner_references().is_empty()
+        {
+            return Ok(slice.owner_references().to_vec());
+        }
+
         let node = self.api.get_own_node().await?;
         let Some(mut owner) = node.owner_ref(&()) else {
             return Ok(Vec::new());
@@ -283,7 +358,6 @@ fn trial_slice(node_name: &str) -> ResourceSlice {
     let device = Device {
         name: "trial".to_owned(),
         taints: Some(vec![taint]),
-        allow_multiple_allocations: Some(true),
         ..Device::default()
     };
     ResourceSlice {

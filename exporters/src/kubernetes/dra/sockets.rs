@@ -6,14 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 
 use crate::kubernetes::cause::root_cause;
-use crate::kubernetes::dra::driver::Driver;
 use crate::kubernetes::kubelet::grpc::SocketFile;
-use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::DraPluginServer;
-use crate::kubernetes::kubelet::grpc::dra_health::dra_resource_health_server::DraResourceHealthServer;
 use crate::kubernetes::kubelet::grpc::plugin_registration::registration_server::{
     Registration, RegistrationServer,
 };
@@ -21,13 +19,26 @@ use crate::kubernetes::kubelet::grpc::plugin_registration::{Empty, Info, Outcome
 use crate::kubernetes::source::{Part, Source};
 use crate::shared::domain::DOMAIN;
 
+pub(super) const DRA_SERVICE: &str = "v1.DRAPlugin";
+
 const REGISTRATION_STEP: &str = "the registration of the DRA driver with the kubelet";
 /// How often the sockets are looked for, and how soon a failure to make them is tried again.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
+/// What the kubelet can call.
+#[derive(Clone)]
+pub(super) struct Services {
+    pub routes: Routes,
+    /// The names under which the kubelet knows the services in `routes`.
+    pub versions: &'static [&'static str],
+    /// The agent is not ready until the kubelet has accepted the services.
+    pub is_needed_by_new_pods: bool,
+}
+
 struct Registrar {
     /// The path of the socket that serves the DRA calls.
     endpoint: String,
+    services: Services,
     source: Arc<dyn Source>,
 }
 
@@ -38,10 +49,12 @@ impl Registration for Registrar {
             r#type: "DRAPlugin".to_owned(),
             name: DOMAIN.to_owned(),
             endpoint: self.endpoint.clone(),
-            supported_versions: vec![
-                "v1.DRAPlugin".to_owned(),
-                "v1alpha1.DRAResourceHealth".to_owned(),
-            ],
+            supported_versions: self
+                .services
+                .versions
+                .iter()
+                .map(|&version| version.to_owned())
+                .collect(),
         }))
     }
 
@@ -50,7 +63,8 @@ impl Registration for Registrar {
         request: Request<Outcome>,
     ) -> Result<Response<Empty>, Status> {
         let outcome = request.into_inner();
-        self.source.awaits(REGISTRATION_STEP, !outcome.registered);
+        let is_pending = self.services.is_needed_by_new_pods && !outcome.registered;
+        self.source.awaits(REGISTRATION_STEP, is_pending);
         if outcome.registered {
             tracing::info!("registered the DRA driver {DOMAIN} with the kubelet");
         } else {
@@ -61,12 +75,11 @@ impl Registration for Registrar {
 }
 
 /// Serves on both sockets, and makes them again whenever one is removed.
-pub(super) async fn serve(driver: &Driver) {
-    let source = &driver.source;
+pub(super) async fn serve(source: &Arc<dyn Source>, services: Services) {
     let kubelet_dir = source.current().settings.kubernetes.kubelet_dir.clone();
     loop {
-        source.awaits(REGISTRATION_STEP, true);
-        if let Err(error) = serve_once(driver, &kubelet_dir).await {
+        source.awaits(REGISTRATION_STEP, services.is_needed_by_new_pods);
+        if let Err(error) = serve_once(source, &services, &kubelet_dir).await {
             let problem = format!(
                 "cannot make the DRA driver's sockets in {}: {error}",
                 kubelet_dir.display()
@@ -78,24 +91,28 @@ pub(super) async fn serve(driver: &Driver) {
 }
 
 /// Serves until one of the sockets is removed.
-async fn serve_once(driver: &Driver, kubelet_dir: &Path) -> io::Result<()> {
+async fn serve_once(
+    source: &Arc<dyn Source>,
+    services: &Services,
+    kubelet_dir: &Path,
+) -> io::Result<()> {
     let dra_path = kubelet_dir.join(format!("plugins/{DOMAIN}/dra.sock"));
     // The kubelet sends this socket's path as the HTTP/2 authority, which parses only if the path
     // has an `@` in it.
     let registration_path = kubelet_dir.join(format!("plugins_registry/{DOMAIN}@reg.sock"));
     let registrar = Registrar {
         endpoint: dra_path.display().to_string(),
-        source: driver.source.clone(),
+        services: services.clone(),
+        source: source.clone(),
     };
 
     let (dra_socket, dra_connections) = SocketFile::bind(dra_path).await?;
     let (registration_socket, registration_connections) =
         SocketFile::bind(registration_path).await?;
-    driver.source.set_problem(Part::Sockets, None);
+    source.set_problem(Part::Sockets, None);
 
     let dra_server = Server::builder()
-        .add_service(DraPluginServer::new(driver.clone()))
-        .add_service(DraResourceHealthServer::new(driver.clone()))
+        .add_routes(services.routes.clone())
         .serve_with_incoming(dra_connections);
     let registration_server = Server::builder()
         .serve_with_incoming(RegistrationServer::new(registrar), registration_connections);

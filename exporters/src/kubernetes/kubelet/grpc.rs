@@ -8,6 +8,10 @@ use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::{Channel, Endpoint, Error};
 
+// The code of the package `v1` refers to the health stream's messages by their package's name.
+use self::dra_health as v1alpha1;
+// The second version of the health stream is in the same package as the list of pods.
+pub(crate) use self::pod_resources::dra_resource_health_server as dra_health_v1_server;
 use crate::kubernetes::blocking;
 
 pub(crate) mod device_plugin {

@@ -316,7 +316,7 @@ async fn run(agent: Arc<Agent>, listeners: UnboundedReceiver<UnixListener>) -> i
     ));
     tokio::spawn(tasks::serve_metrics(agent.clone()));
     tokio::spawn(tasks::feed_watchdog(agent.clone()));
-    tokio::spawn(kubelet::serve(agent.clone()));
+    let kubelet = tokio::spawn(kubelet::serve(agent.clone()));
     tasks::notify_systemd(NotifyState::Ready);
 
     loop {
@@ -329,6 +329,13 @@ async fn run(agent: Arc<Agent>, listeners: UnboundedReceiver<UnixListener>) -> i
 
     // The socket stays, so that commands wait for the next agent and start no ledger of their own.
     tracing::info!("stopping");
+    // The task removes the kubelet's sockets as it is dropped, which the runtime's end would not do.
+    kubelet.abort();
+    if let Err(error) = kubelet.await
+        && error.is_panic()
+    {
+        tracing::warn!("the kubelet's side had failed: {error}");
+    }
     agent.close_history().await;
     Ok(())
 }

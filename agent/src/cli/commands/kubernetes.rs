@@ -17,19 +17,44 @@ pub enum Kubernetes {
         #[arg(value_name = "NODE")]
         nodes: Vec<String>,
     },
+    /// Fail if any pod has a claim on devagent's devices. Such a pod cannot end once its node's
+    /// agent is gone
+    CheckClaims,
 }
 
 impl Kubernetes {
     pub fn execute(self) -> Result<()> {
-        let Self::Clean { nodes } = self;
-        // `kubectl get nodes -o name` prints each name behind `node/`.
-        let nodes = nodes
-            .iter()
-            .map(|name| name.strip_prefix("node/").unwrap_or(name).to_owned())
-            .collect();
-
-        let count = runtime::block_on(kubernetes::clean(nodes))?
-            .map_err(|error| Code::Failed.because(format!("cannot clean the Nodes: {error}")))?;
-        terminal::print(&format!("Cleaned {}.\n", text::counted(count, "Node")))
+        match self {
+            Self::Clean { nodes } => clean(&nodes),
+            Self::CheckClaims => check_claims(),
+        }
     }
+}
+
+fn check_claims() -> Result<()> {
+    let pods = runtime::block_on(kubernetes::pods_with_claims())?
+        .map_err(|error| Code::Failed.because(format!("cannot list the claims: {error}")))?;
+    if pods.is_empty() {
+        return terminal::print("No pod has a claim on devagent's devices.\n");
+    }
+
+    for pod in &pods {
+        terminal::print(&format!("{}\n", text::printable(pod)))?;
+    }
+    Err(Code::Failed.because(format!(
+        "{} could not end without devagent; delete the pods that have claims first",
+        text::counted(pods.len(), "pod")
+    )))
+}
+
+fn clean(nodes: &[String]) -> Result<()> {
+    // `kubectl get nodes -o name` prints each name behind `node/`.
+    let nodes = nodes
+        .iter()
+        .map(|name| name.strip_prefix("node/").unwrap_or(name).to_owned())
+        .collect();
+
+    let count = runtime::block_on(kubernetes::clean(nodes))?
+        .map_err(|error| Code::Failed.because(format!("cannot clean the Nodes: {error}")))?;
+    terminal::print(&format!("Cleaned {}.\n", text::counted(count, "Node")))
 }

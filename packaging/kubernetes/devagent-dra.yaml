@@ -302,6 +302,18 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
+  name: aws-amazon-com-neuroncore.devagent.io
+  labels:
+    app.kubernetes.io/instance: devagent
+spec:
+  extendedResourceName: aws.amazon.com/neuroncore
+  selectors:
+    - cel:
+        expression: device.driver == "devagent.io" && device.attributes["devagent.io"].?resource.orValue("") == "aws.amazon.com/neuroncore"
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
   name: habana-ai-gaudi.devagent.io
   labels:
     app.kubernetes.io/instance: devagent
@@ -334,6 +346,62 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "devagent.io" && device.attributes["devagent.io"].?resource.orValue("") == "vpc.amazonaws.com/efa"
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: gpu-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: gpu.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: neuron-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: neuron.devagent.io, count: 1}}]
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
@@ -373,6 +441,264 @@ spec:
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
+metadata: {name: neuron-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: neuron.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 2}}]
+      constraints: [{matchAttribute: devagent.io/group2}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 4}}]
+      constraints: [{matchAttribute: devagent.io/group4}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: habana-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: rdma-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: rdma.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tenstorrent-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tenstorrent.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: tpu-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: tpu.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: accel-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: accel.devagent.io, count: 32}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: neuroncore-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: neuroncore.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
 metadata: {name: neuroncore-2, namespace: default}
 spec:
   spec:
@@ -400,21 +726,69 @@ spec:
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
-metadata: {name: habana-2, namespace: default}
+metadata: {name: neuroncore-16, namespace: default}
 spec:
   spec:
     devices:
-      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 2}}]
-      constraints: [{matchAttribute: devagent.io/group2}]
+      requests: [{name: devices, exactly: {deviceClassName: neuroncore.devagent.io, count: 16}}]
+      constraints: [{matchAttribute: devagent.io/cores16}]
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
-metadata: {name: habana-4, namespace: default}
+metadata: {name: neuroncore-32, namespace: default}
 spec:
   spec:
     devices:
-      requests: [{name: devices, exactly: {deviceClassName: habana.devagent.io, count: 4}}]
-      constraints: [{matchAttribute: devagent.io/group4}]
+      requests: [{name: devices, exactly: {deviceClassName: neuroncore.devagent.io, count: 32}}]
+      constraints: [{matchAttribute: devagent.io/cores32}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-1, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 1}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-2, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 2}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-4, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 4}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-8, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 8}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-16, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 16}}]
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: partition-32, namespace: default}
+spec:
+  spec:
+    devices:
+      requests: [{name: devices, exactly: {deviceClassName: partition.devagent.io, count: 32}}]
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

@@ -135,6 +135,9 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: socket, mountPath: /run/devagent}
             - {name: state, mountPath: /var/lib/devagent}
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: driver, mountPath: /var/lib/kubelet/plugins/devagent.io}
+            - {name: cdi, mountPath: /var/run/cdi}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
       volumes:
         - {name: config, configMap: {name: devagent}}
@@ -143,6 +146,9 @@ spec:
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources}}
         - {name: socket, hostPath: {path: /run/devagent, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/devagent, type: DirectoryOrCreate}}
+        - {name: registry, hostPath: {path: /var/lib/kubelet/plugins_registry, type: DirectoryOrCreate}}
+        - {name: driver, hostPath: {path: /var/lib/kubelet/plugins/devagent.io, type: DirectoryOrCreate}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}}
 ---
 apiVersion: admissionregistration.k8s.io/v1

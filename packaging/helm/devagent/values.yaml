@@ -73,7 +73,7 @@ dra:
   # A dead device's taint evicts its pods, where the cluster has device taints.
   evict: true
   # Pods that ask for these resources get their devices through DRA, where the cluster can do that.
-  extendedResources: [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, habana.ai/gaudi, google.com/tpu, vpc.amazonaws.com/efa]
+  extendedResources: [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, aws.amazon.com/neuroncore, habana.ai/gaudi, google.com/tpu, vpc.amazonaws.com/efa]
   # The namespaces that get the ResourceClaimTemplates.
   templateNamespaces: [default]
 

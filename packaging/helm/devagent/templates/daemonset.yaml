@@ -1,11 +1,11 @@
 {{- if .Values.enabled }}
 {{- $values := .Values }}
 {{- $mounts := list (list "socket" "/run/devagent") (list "state" "/var/lib/devagent") }}
-{{- if eq .Values.mode "dra" }}
+{{- /* A device plugin needs these three to end the pods that it has served as a DRA driver. */}}
 {{- $mounts = append $mounts (list "registry" (print .Values.kubeletDir "/plugins_registry")) }}
 {{- $mounts = append $mounts (list "driver" (print .Values.kubeletDir "/plugins/devagent.io")) }}
 {{- $mounts = append $mounts (list "cdi" "/var/run/cdi") }}
-{{- else }}
+{{- if ne .Values.mode "dra" }}
 {{- $mounts = append $mounts (list "device-plugins" "/var/lib/kubelet/device-plugins") }}
 {{- end }}
 {{- $security := dict "readOnlyRootFilesystem" true "privileged" true }}

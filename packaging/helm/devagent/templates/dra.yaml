@@ -30,19 +30,24 @@ spec:
     - cel:
         expression: device.driver == "devagent.io" && {{ $own }}.?resource.orValue("") == "{{ . }}"
 {{- end }}
-{{- $groups := list (list "neuron" "group" (list 2 4 8 16)) (list "neuroncore" "cores" (list 2 4 8)) (list "habana" "group" (list 2 4)) }}
+{{- /* The attribute that keeps a claim's devices in an aligned group, and the counts that have one. */}}
+{{- $groups := dict "neuron" (list "group" (list 2 4 8 16)) "neuroncore" (list "cores" (list 2 4 8 16 32)) "habana" (list "group" (list 2 4)) }}
 {{- range $namespace := .Values.dra.templateNamespaces }}
-{{- range $group := $groups }}
-{{- range $count := last $group }}
+{{- range $class := $classes }}
+{{- $group := get $groups $class | default (list "" list) }}
+{{- /* `devagent export pod` names these. */}}
+{{- range $count := list 1 2 4 8 16 32 }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
-metadata: {name: {{ first $group }}-{{ $count }}, namespace: {{ $namespace }}}
+metadata: {name: {{ $class }}-{{ $count }}, namespace: {{ $namespace }}}
 spec:
   spec:
     devices:
-      requests: [{name: devices, exactly: {deviceClassName: {{ first $group }}.devagent.io, count: {{ $count }}}}]
-      constraints: [{matchAttribute: devagent.io/{{ index $group 1 }}{{ $count }}}]
+      requests: [{name: devices, exactly: {deviceClassName: {{ $class }}.devagent.io, count: {{ $count }}}}]
+      {{- if has $count (last $group) }}
+      constraints: [{matchAttribute: devagent.io/{{ first $group }}{{ $count }}}]
+      {{- end }}
 {{- end }}
 {{- end }}
 {{- range $classes }}

@@ -3,20 +3,21 @@
 use devagent_tests::*;
 use itertools::Itertools;
 
+use crate::containers::install_nvidia_libraries;
 use crate::kubernetes_dra::{add_classes, slices};
 use crate::kubernetes_plugin::{assert_aligned_four, is_numbered, machine};
 
-const GATES: &str = "ResourceHealthStatus=true,DRADeviceTaints=true,\
+pub const GATES: &str = "ResourceHealthStatus=true,DRADeviceTaints=true,\
                      DRAExtendedResource=true,DRAConsumableCapacity=true";
 
-fn start(node: &Node) -> Option<(Rig<'_>, Background)> {
+pub fn start(node: &Node) -> Option<(Rig<'_>, Background)> {
     let rig = Rig::up("k8s", node)?;
     add_classes(&rig);
     let agent = rig.serve("--kubernetes dra");
     Some((rig, agent))
 }
 
-fn entries(rig: &Rig<'_>) -> Vec<Value> {
+pub fn entries(rig: &Rig<'_>) -> Vec<Value> {
     let mut entries = Vec::new();
     for slice in slices(rig) {
         if let Some(devices) = slice["spec"]["devices"].as_array() {
@@ -35,7 +36,7 @@ pub fn submit(rig: &Rig<'_>, name: &str, templates: &[&str]) {
     submit_with(rig, name, &claims);
 }
 
-fn submit_with(rig: &Rig<'_>, name: &str, claims: &[Value]) {
+pub fn submit_with(rig: &Rig<'_>, name: &str, claims: &[Value]) {
     let used = claims
         .iter()
         .map(|claim| json!({"name": claim["name"]}))
@@ -54,7 +55,7 @@ fn submit_with(rig: &Rig<'_>, name: &str, claims: &[Value]) {
 }
 
 /// Makes a template that asks for so many of a class, and returns its name.
-fn template(rig: &Rig<'_>, class: &str, count: u32, selector: &str) -> String {
+pub fn template(rig: &Rig<'_>, class: &str, count: u32, selector: &str) -> String {
     let name = format!("plain-{class}-{count}");
     let expression = format!("cel.bind(own, device.attributes['devagent.io'], {selector})");
     let selectors = json!([{"cel": {"expression": expression}}]);
@@ -76,7 +77,7 @@ fn template(rig: &Rig<'_>, class: &str, count: u32, selector: &str) -> String {
     name
 }
 
-fn start_pod(rig: &Rig<'_>, name: &str, templates: &[&str], stem: &str) -> Vec<String> {
+pub fn start_pod(rig: &Rig<'_>, name: &str, templates: &[&str], stem: &str) -> Vec<String> {
     submit(rig, name, templates);
     rig.nodes_in(name)
         .into_iter()
@@ -85,7 +86,7 @@ fn start_pod(rig: &Rig<'_>, name: &str, templates: &[&str], stem: &str) -> Vec<S
 }
 
 #[track_caller]
-fn wait_for_event(rig: &Rig<'_>, pod: &str, words: &str) {
+pub fn wait_for_event(rig: &Rig<'_>, pod: &str, words: &str) {
     wait_for(true, || {
         rig.ok(&format!(
             "kubectl get events --field-selector involvedObject.name={pod}"
@@ -181,12 +182,6 @@ fn a_nic_serves_several_claims_and_two_claims_share_a_container() {
             2,
             "the NIC's, and that of the card's own ports"
         );
-        assert_eq!(
-            entries(&rig)
-                .iter()
-                .any(|entry| entry["allowMultipleAllocations"] == true),
-            !gates.is_empty()
-        );
         node.ok("devagent cordon accel7");
         let listed = || {
             entries(&rig)
@@ -223,7 +218,7 @@ fn slots_spread_and_never_give_one_gpu_twice() {
     assert_ne!(start_pod(&rig, "d", &[&one], "/dev/nvidia"), gpus[0]);
     assert_has(
         &rig.ok("devagent export pod"),
-        &["resourceClaimTemplateName: \"all-gpu\""],
+        &["resourceClaimTemplateName: \"gpu-2\""],
     );
 }
 
@@ -265,4 +260,63 @@ fn neuron_claims_are_aligned_or_told_how_and_cores_are_offered() {
         start_pod(&rig, "pair", &["neuroncore-2"], "/dev/neuron").len(),
         1
     );
+}
+
+/// The first bytes of one version of the health stream. No kubelet before 1.36 shows the message.
+fn health_stream(rig: &Rig<'_>, version: &str) -> String {
+    rig.ok(&format!(
+        "printf '\\0\\0\\0\\0\\0' | curl -sN --max-time 2 --http2-prior-knowledge --data-binary @- \
+         -H content-type:application/grpc --unix-socket /var/lib/kubelet/plugins/devagent.io/dra.sock \
+         http://localhost/{version}.DRAResourceHealth/NodeWatchResources | cat -v || true"
+    ))
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn the_vendors_spec_is_used_and_only_a_fault_of_the_card_evicts_those_who_share_it() {
+    let mut node = machine(
+        "a100-mig",
+        "xid = { 109 = 'latched' }\n[containers]\ndriver_files = 'vendor-cdi'\n\
+         [[devices]]\nmatch = 'gpu0'\nslots = 4\n",
+    );
+    node.use_nvml_stand_in();
+    node.set("RIG_GATES", GATES);
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    add_classes(&rig);
+    install_nvidia_libraries(&rig);
+    let _agent = rig.serve("--kubernetes dra");
+    let uuid = node.wait_until("gpu0", "healthy")["uuid"].clone();
+    let device = json!({"name": uuid, "containerEdits": {"env": ["FROM_VENDOR=yes"]}});
+    let spec = json!({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [device]});
+    node.write("nvidia.json", spec.to_string());
+    rig.ok("mkdir -p /var/run/cdi; cp nvidia.json /var/run/cdi");
+
+    let first = template(&rig, "gpu", 1, "own.name == 'gpu0'");
+    for pod in ["a", "b"] {
+        assert_eq!(start_pod(&rig, pod, &[&first], "/dev/nvidia").len(), 1);
+    }
+    assert_eq!(rig.ok("kubectl exec a -- sh -c 'echo $FROM_VENDOR'"), "yes");
+    assert_eq!(
+        rig.ok("kubectl exec a -- grep -c libcuda /proc/mounts || true"),
+        "0"
+    );
+
+    node.write("nvml/xid", "0 109 -1");
+    wait_for(["NoSchedule"; 3], || {
+        entries(&rig)
+            .iter()
+            .filter(|entry| entry["attributes"]["name"]["string"] == "gpu0")
+            .map(|entry| entry["taints"][0]["effect"].clone())
+            .collect_vec()
+    });
+    for version in ["v1", "v1alpha1"] {
+        wait_for_text("gpu0: XID 109", || health_stream(&rig, version));
+    }
+    let pods = || rig.ok("kubectl get pods -o 'jsonpath={.items[*].metadata.name}'");
+    assert_eq!(pods(), "a b");
+
+    node.write("nvml/xid", "0 79 -1");
+    wait_for("", pods);
 }

@@ -65,6 +65,11 @@ fn the_scheduler_pairs_a_gpu_with_its_nic() {
         [&json!({"int": 0}), &json!({"value": "81559Mi"})]
     );
 
+    assert_eq!(
+        gpu["attributes"]["resource.kubernetes.io/numaNode"],
+        json!({"int": 0})
+    );
+
     let nodes = run_example(&rig, "gpu-and-nic");
     let held = || {
         node.devices()
@@ -92,7 +97,7 @@ fn the_scheduler_pairs_a_gpu_with_its_nic() {
     );
 
     // The NIC that the pod has can serve another claim.
-    wait_for([15], || sizes(&rig));
+    wait_for_text("--1\"", || json!(slices(&rig)).to_string());
     node.configure("[[devices]]\nmatch = 'all'\nowner = 'none'\n");
     wait_for([0], || sizes(&rig));
 }
@@ -154,15 +159,17 @@ fn four_trainium_are_aligned_and_prepared_again_after_a_reboot() {
 }
 
 /// Submits a pod with the selector and the resources that `export pod` prints.
-fn submit_exported_pod(rig: &Rig<'_>, name: &str) {
+pub fn submit_exported_pod(rig: &Rig<'_>, name: &str) {
     let output = rig.run("devagent export pod");
     assert!(!output.stderr.contains("allocatable"), "{output}");
     let (selector, resources) = output.stdout.split_once("resources:").unwrap();
+    let (resources, claims) =
+        resources.split_at(resources.find("resourceClaims:").unwrap_or(resources.len()));
     let indent = |text: &str, by: usize| text.replace('\n', &format!("\n{:by$}", ""));
     let spec = format!(
         "{}hostNetwork: true\n  containers:\n  \
          - name: main\n    image: localhost/busybox:rig\n    resources:{}",
-        indent(selector, 2),
+        indent(&format!("{selector}{claims}"), 2),
         indent(resources, 4)
     );
     rig.node.write(

@@ -34,6 +34,8 @@ mod jobserver;
 mod kernel_log;
 mod kubernetes_claims;
 mod kubernetes_dra;
+mod kubernetes_dra_exit;
+mod kubernetes_dra_nodes;
 mod kubernetes_drop_in;
 mod kubernetes_node;
 mod kubernetes_nvidia;

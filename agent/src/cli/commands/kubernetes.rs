@@ -4,7 +4,7 @@ use clap::Subcommand;
 use devagent_catalog::text;
 use devagent_exporters::kubernetes;
 
-use crate::base::failure::{Code, Result};
+use crate::base::failure::{Code, Failure, Result};
 use crate::base::runtime;
 use crate::cli::terminal;
 
@@ -16,6 +16,9 @@ pub enum Kubernetes {
         /// Only these Nodes
         #[arg(value_name = "NODE")]
         nodes: Vec<String>,
+        /// Wait for the agents of this Helm release to end, and leave out the Nodes of any other
+        #[arg(long, value_name = "RELEASE", conflicts_with = "nodes")]
+        after: Option<String>,
     },
     /// Fail if any pod has a claim on devagent's devices. Such a pod cannot end once its node's
     /// agent is gone
@@ -25,7 +28,7 @@ pub enum Kubernetes {
 impl Kubernetes {
     pub fn execute(self) -> Result<()> {
         match self {
-            Self::Clean { nodes } => clean(&nodes),
+            Self::Clean { nodes, after } => clean(&nodes, after.as_deref()),
             Self::CheckClaims => check_claims(),
         }
     }
@@ -47,14 +50,20 @@ fn check_claims() -> Result<()> {
     )))
 }
 
-fn clean(nodes: &[String]) -> Result<()> {
+fn clean(nodes: &[String], release: Option<&str>) -> Result<()> {
     // `kubectl get nodes -o name` prints each name behind `node/`.
     let nodes = nodes
         .iter()
         .map(|name| name.strip_prefix("node/").unwrap_or(name).to_owned())
         .collect();
 
-    let count = runtime::block_on(kubernetes::clean(nodes))?
-        .map_err(|error| Code::Failed.because(format!("cannot clean the Nodes: {error}")))?;
+    let count = match release {
+        Some(release) => runtime::block_on(kubernetes::clean_after(release))?.map_err(cannot_clean),
+        None => runtime::block_on(kubernetes::clean(nodes))?.map_err(cannot_clean),
+    }?;
     terminal::print(&format!("Cleaned {}.\n", text::counted(count, "Node")))
+}
+
+fn cannot_clean(error: impl std::error::Error) -> Failure {
+    Code::Failed.because(format!("cannot clean the Nodes: {error}"))
 }

@@ -33,6 +33,8 @@ pub(super) enum Input {
     Operator(OperatorRequest, Reply),
     /// Lets go of the vendor's driver for this long.
     Pause(Duration, Reply),
+    /// The Node's label by which the GPU Operator asks for its driver to be unused.
+    DriverRequest(Option<String>),
     /// Ends a pause.
     Resume(Reply),
     /// Goes on without the state that cannot be read. The answer lists what was given up.

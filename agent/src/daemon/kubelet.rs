@@ -104,6 +104,10 @@ impl Source for AgentSource {
         }
     }
 
+    fn release_driver(&self, label: Option<String>) {
+        self.agent.send(Input::DriverRequest(label));
+    }
+
     fn awaits(&self, what: &str, is_pending: bool) {
         let mut awaited = lock(&self.agent.awaited);
         if is_pending {

@@ -102,19 +102,22 @@ impl Scanner {
 
     pub fn scan(&mut self, config: &Config) -> Inventory {
         self.links_read = Instant::now();
-        let inventory = devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
+        let mut inventory = devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
 
         let has_new_report = self.driver.adjust(&self.machine, config, &inventory);
         let has_new_files = self.driver.create_files(&self.machine, config, &inventory);
         if has_new_report || has_new_files {
-            return devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
+            inventory = devagent_catalog::scan(&self.machine.root, self.driver.report.as_ref());
         }
+        self.driver.follow_maintenance(&mut inventory);
         inventory
     }
 
     /// Reads only the health of the last scan's devices. `None` if a full scan is needed instead.
     pub fn poll(&mut self, config: &Config, last: &Inventory) -> Option<Inventory> {
-        if self.driver.adjust(&self.machine, config, last) {
+        if self.driver.adjust(&self.machine, config, last)
+            || self.driver.maintenance.holds_back(last)
+        {
             return None;
         }
         let inventory = devagent_catalog::poll(&self.machine.root, last)?;
@@ -177,5 +180,6 @@ impl Scanner {
     /// Whether the devices found so far may yet turn out to be partitioned.
     pub fn is_settling(&self, inventory: &Inventory) -> bool {
         driver::awaits_answer(self.driver.report.as_ref(), inventory)
+            || self.driver.maintenance.holds_back(inventory)
     }
 }

@@ -28,6 +28,9 @@ pub trait Source: Send + Sync + 'static {
     /// Passes on the selectors in the Node's cordon annotation.
     fn cordon(&self, selectors: Vec<String>);
 
+    /// Passes on the Node's label by which the GPU Operator asks for its driver to be unused.
+    fn release_driver(&self, label: Option<String>);
+
     /// Sets whether a step is pending that must be done before pods can get devices, such as a
     /// registration with the kubelet.
     fn awaits(&self, what: &str, is_pending: bool);

@@ -183,6 +183,12 @@ impl Monitor {
             }
             Input::Pause(time, reply) => self.set_pause(Some(time), reply),
             Input::Resume(reply) => self.set_pause(None, reply),
+            Input::DriverRequest(label) => {
+                let now = Instant::now();
+                if self.scanner.driver.maintenance.set_request(label, now) {
+                    self.schedule.request_scan(now);
+                }
+            }
             Input::Recover(reply) => {
                 let given_up = self.recover();
                 self.do_what_is_due();

@@ -13,6 +13,7 @@ use crate::config::keys::Config;
 use crate::machine::host::Machine;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::device_files;
+use crate::machine::nvidia::maintenance::Maintenance;
 use crate::machine::probe_process::message::{Deliver, Gaps};
 use crate::machine::probe_process::parent::{self, Follower, FollowerSettings};
 use crate::machine::probe_process::sample_channel::SampleChannel;
@@ -78,6 +79,7 @@ pub struct DriverWatch {
     /// `None` leaves the answer to a recording.
     pub report: Option<NvmlReport>,
     pub paused_until: Option<Instant>,
+    pub maintenance: Maintenance,
     follower: Option<Follower>,
     follower_started: Instant,
     deliver: Deliver,
@@ -99,6 +101,7 @@ impl DriverWatch {
         Self {
             report: first_report(machine, config),
             paused_until: None,
+            maintenance: Maintenance::None,
             follower: None,
             follower_started: Instant::now(),
             deliver,
@@ -153,6 +156,12 @@ impl DriverWatch {
             return self.update(NvmlReport::empty(NvmlStatus::Off));
         }
 
+        if self.maintenance.is_requested() {
+            self.follower = None;
+            // What NVML has said may no longer be true when the operator is done.
+            return self.update(first);
+        }
+
         if !nvidia::is_present(inventory) {
             self.follower = None;
             // A driver that loads later starts afresh.
@@ -174,6 +183,14 @@ impl DriverWatch {
             self.restart_follower(settings);
         }
         false
+    }
+
+    /// Holds back the GPUs of a scan until the GPU Operator is done and NVML has been asked anew.
+    pub fn follow_maintenance(&mut self, inventory: &mut Inventory) {
+        let is_back =
+            nvidia::is_present(inventory) && !awaits_answer(self.report.as_ref(), inventory);
+        self.maintenance.advance(is_back, Instant::now());
+        self.maintenance.mark(inventory);
     }
 
     fn restart_follower(&mut self, settings: FollowerSettings) {
@@ -241,7 +258,8 @@ impl DriverWatch {
         config: &Config,
         inventory: &Inventory,
     ) -> bool {
-        if !config.nvidia.modprobe || self.paused_until.is_some() {
+        let is_paused = self.paused_until.is_some() || self.maintenance.is_requested();
+        if !config.nvidia.modprobe || is_paused {
             return false;
         }
 

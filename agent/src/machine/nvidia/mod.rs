@@ -3,4 +3,5 @@
 pub mod dcgm;
 pub mod device_files;
 pub mod driver;
+pub mod maintenance;
 pub mod rest;

@@ -8,6 +8,7 @@ use devagent_catalog::{DeviceId, Inventory};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Event;
 use serde_json::Value;
@@ -19,6 +20,7 @@ use crate::kubernetes::list_watch;
 use crate::kubernetes::node::cordons;
 use crate::kubernetes::node::desired::DesiredState;
 use crate::kubernetes::node::events::{self, EventRecorder};
+use crate::kubernetes::node::gpu_operator;
 use crate::kubernetes::node::problems::{self, NodeProblem};
 use crate::kubernetes::node::rate_limiter::RateLimiter;
 use crate::kubernetes::retry::{Backoff, FORBIDDEN_RETRY, jittered};
@@ -215,6 +217,8 @@ impl<'a> NodeController<'a> {
         self.log_new_pod_problems(&inventory);
 
         let mut cached = self.take_or_fetch_node().await?;
+        let request = gpu_operator::request(cached.node.labels());
+        self.source.release_driver(request);
         let cordons = cordons::selectors(&cached.node, &inventory);
         self.source.cordon(cordons.clone());
 

@@ -5,5 +5,7 @@ pub(crate) mod controller;
 mod cordons;
 mod desired;
 mod events;
+mod gpu_operator;
 mod problems;
 mod rate_limiter;
+pub(crate) mod uninstall;

@@ -30,10 +30,23 @@ struct SampledDevice<'a> {
     label_sets: Vec<Labels>,
 }
 
-pub fn metrics(inventory: &Inventory, samples: &Samples, facts: &CardFacts) -> Vec<Metric> {
+/// With `per_holder`, a device that several pods or jobs hold has a series for each of them.
+pub fn metrics(
+    inventory: &Inventory,
+    samples: &Samples,
+    facts: &CardFacts,
+    per_holder: bool,
+) -> Vec<Metric> {
+    let node_name = std::env::var("NODE_NAME").ok();
+    let node_name = node_name.as_deref().filter(|name| !name.is_empty());
+    let card_uuid = |pci| facts.uuids.get(&pci).cloned();
+
     let mut devices = Vec::new();
     for device in &inventory.devices {
         let Some(sample) = samples.get(&device.id) else {
+            continue;
+        };
+        let Some(labels) = dcgm_labels(inventory, device, node_name, &card_uuid) else {
             continue;
         };
         let last_xid = device.pci.and_then(|pci| facts.last_xids.get(&pci));
@@ -41,7 +54,7 @@ pub fn metrics(inventory: &Inventory, samples: &Samples, facts: &CardFacts) -> V
             device,
             sample,
             xid: device.fault_xid().or(last_xid.copied()),
-            label_sets: label_sets(inventory, device, facts),
+            label_sets: label_sets(labels, &device.occupancy.holders, per_holder),
         });
     }
 
@@ -80,24 +93,19 @@ impl SampledDevice<'_> {
     }
 }
 
-/// A device that several pods or jobs hold has a series for each of them.
-fn label_sets(inventory: &Inventory, device: &Device, facts: &CardFacts) -> Vec<Labels> {
-    let Some(device_labels) = dcgm_labels(inventory, device, &|pci| facts.uuids.get(&pci).cloned())
-    else {
-        return Vec::new();
-    };
-
-    let holders = device
-        .occupancy
-        .holders
-        .iter()
-        .filter_map(holder_labels)
-        .unique();
-    let sets = holders
+/// One series for a shared device keeps sums right. It names the first holder by its labels, so
+/// that it stays the same series from scrape to scrape.
+fn label_sets(device_labels: Labels, holders: &[Holder], per_holder: bool) -> Vec<Labels> {
+    let holders = holders.iter().filter_map(holder_labels).sorted().dedup();
+    let mut sets = holders
         .map(|labels| [device_labels.clone(), labels].concat())
         .collect_vec();
     if sets.is_empty() {
         return vec![device_labels];
+    }
+
+    if !per_holder {
+        sets.truncate(1);
     }
     sets
 }
@@ -117,5 +125,23 @@ fn holder_labels(holder: &Holder) -> Option<Labels> {
         }
         HolderKind::Job => Some(vec![("hpc_job", holder.id.clone())]),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shared_device_has_one_series_unless_each_holder_is_asked_for() {
+        let holders = ["ml/b", "ml/a"].map(|id| Holder::new(HolderKind::Pod, id.to_owned()));
+        let of_pod = |pod: &str| vec![("namespace", "ml".to_owned()), ("pod", pod.to_owned())];
+
+        assert_eq!(label_sets(Labels::new(), &holders, false), [of_pod("a")]);
+        assert_eq!(
+            label_sets(Labels::new(), &holders, true),
+            [of_pod("a"), of_pod("b")]
+        );
+        assert_eq!(label_sets(Labels::new(), &[], false), [Labels::new()]);
     }
 }

@@ -95,9 +95,11 @@ pub fn dcgm_value(name: &str, sample: &Sample, is_instance: bool, xid: Option<u3
 
 /// The labels of a device's series. Gives `None` for another vendor's device, and for all but the
 /// first compute instance of a GPU instance. `card_uuid` gives the UUID of a card that is divided.
+/// `node_name`, which is Kubernetes' name for the node, takes the place of the host name.
 pub fn dcgm_labels(
     inventory: &Inventory,
     device: &Device,
+    node_name: Option<&str>,
     card_uuid: &dyn Fn(PciAddress) -> Option<String>,
 ) -> Option<Vec<(&'static str, String)>> {
     if device.family != Family::Nvidia || device.is_set_aside() {
@@ -114,7 +116,8 @@ pub fn dcgm_labels(
         Some(_) => card_uuid(pci),
         None => device.uuid.clone(),
     };
-    let hostname = inventory.node.hostname.clone().unwrap_or_default();
+    let hostname = node_name.or(inventory.node.hostname.as_deref());
+    let hostname = hostname.unwrap_or_default().to_owned();
 
     let mut labels = vec![
         ("gpu", index.to_string()),

@@ -72,7 +72,8 @@ pub struct HealthConfig {
 pub struct MetricsConfig {
     pub listen: Option<SocketAddr>,
     pub dcgm_names: bool,
-    /// Names users and jobs over TCP even where the site hides them.
+    pub dcgm_per_holder: bool,
+    /// Names users, jobs and pods over TCP even where the site or Kubernetes hides them.
     pub name_holders: bool,
 }
 

@@ -20,6 +20,8 @@ pub enum Viewer {
     /// As with `WithoutCommands`, and this uid sees no other user, job or process either. `None` is
     /// a reader who could be anyone.
     WithoutIdentities(Option<u32>),
+    /// Anyone on a cluster's network. It sees no user, job or process, and no pod either.
+    WithoutPods,
 }
 
 impl Viewer {
@@ -40,7 +42,7 @@ impl Viewer {
         match self {
             Self::Everything => true,
             Self::WithoutCommands(own) | Self::WithoutIdentities(Some(own)) => uid == Some(own),
-            Self::WithoutIdentities(None) => false,
+            Self::WithoutIdentities(None) | Self::WithoutPods => false,
         }
     }
 
@@ -48,7 +50,7 @@ impl Viewer {
     pub fn sees_identity_of(self, uid: Option<u32>) -> bool {
         match self {
             Self::Everything | Self::WithoutCommands(_) => true,
-            Self::WithoutIdentities(_) => self.sees_commands_of(uid),
+            Self::WithoutIdentities(_) | Self::WithoutPods => self.sees_commands_of(uid),
         }
     }
 
@@ -62,7 +64,12 @@ impl Viewer {
             if !self.sees_identity_of(holder.uid) {
                 // A lease's id is random, and neither `/proc` nor Slurm decides who may know of a
                 // pod.
-                if !matches!(holder.kind, HolderKind::Lease | HolderKind::Pod) {
+                let keeps_id = match holder.kind {
+                    HolderKind::Lease => true,
+                    HolderKind::Pod => self != Self::WithoutPods,
+                    _ => false,
+                };
+                if !keeps_id {
                     HIDDEN_ID.clone_into(&mut holder.id);
                 }
                 holder.uid = None;

@@ -113,6 +113,8 @@ pub(super) async fn metrics(
     let is_on_network = client.peer.is_none();
     let viewer = if is_on_network && agent.config().metrics.name_holders {
         Viewer::Everything
+    } else if is_on_network && agent.kubernetes.is_some() {
+        Viewer::WithoutPods
     } else {
         agent.viewer(client.peer).await
     };

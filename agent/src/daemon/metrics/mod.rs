@@ -111,7 +111,8 @@ fn add_hook_events(scrape: &mut Scrape, agent: &Agent) {
 /// Adds the series that stand in for dcgm-exporter's. All are gauges, because the name of an
 /// OpenMetrics counter must end in `_total`.
 fn add_dcgm_names(scrape: &mut Scrape, agent: &Agent, inventory: &Inventory, samples: &Samples) {
-    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts));
+    let per_holder = agent.config().metrics.dcgm_per_holder;
+    let metrics = dcgm::metrics(inventory, samples, &lock(&agent.vendor_facts), per_holder);
     for metric in metrics {
         let gauge = scrape.metric(MetricType::Gauge, metric.name, metric.help);
         for (labels, value) in metric.series {

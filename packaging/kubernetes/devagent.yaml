@@ -18,10 +18,10 @@ metadata:
 data:
   config.toml: |
     [kubernetes]
-    condition = "AcceleratorProblem"
-    kubelet_dir = "/var/lib/kubelet"
-    labels = true
-    neuron_cores = false
+      condition = "AcceleratorProblem"
+      kubelet_dir = "/var/lib/kubelet"
+      labels = true
+      neuron_cores = false
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -81,8 +81,9 @@ spec:
       labels:
         app.kubernetes.io/instance: devagent
         app.kubernetes.io/name: devagent
+        devagent.io/release: devagent
       annotations:
-        checksum/config: 29203c725df2d65d2c4c4bdaad111261ff4194a93a87d1131d1112b1d6f01c32
+        checksum/config: 6f5018306272710ec7f90eb7a2cd97ee5464e4bbeeded8f8f53b20a11fabc756
     spec:
       serviceAccountName: devagent
       automountServiceAccountToken: true

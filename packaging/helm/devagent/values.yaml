@@ -33,8 +33,7 @@ condition:
   taint: ""
 
 # NVML, the Neuron and Gaudi ioctls and the kernel's log need device files, and nvidia-modprobe makes some. Only a
-# privileged container may open them. Without this, the agent works from sysfs and procfs with no capability at all, and
-# reports the unread log as a problem unless extraConfig sets health.kernel_log = false.
+# privileged container may open them. Without this, the agent works from sysfs and procfs with no capability at all.
 privileged: true
 
 # The kubelet's --root-dir.
@@ -42,11 +41,24 @@ kubeletDir: /var/lib/kubelet
 
 # Serves /metrics at this port of the node. 0 is off.
 metricsPort: 0
+# Names pods, users and jobs in those metrics. The port is open on every address of the node, with no authentication.
+metricsNameHolders: false
 # For the Prometheus Operator. It needs a metricsPort.
 podMonitor:
   enabled: false
   interval: 30s
   labels: {}
+  # With false, as with the GPU Operator, the DCGM_FI_ series name their holder in exported_pod, and with true in pod.
+  honorLabels: false
+# The alert rules, for the Prometheus Operator.
+prometheusRule:
+  enabled: false
+  labels: {}
+# The dashboard, in a ConfigMap that Grafana's sidecar finds by its label.
+dashboard:
+  enabled: false
+  namespace: ""
+  labels: {grafana_dashboard: "1"}
 
 # Offers NeuronCores in place of Neuron devices.
 neuronCores: false
@@ -64,8 +76,8 @@ rdmaPools: []
 extraConfig: ""
 
 # A node whose label `poolLabel` has one of the keys of `pools` as its value gets that pool's settings, as in
-# pools: {inference: {neuronCores: true}}. A pool can set neuronCores, migStrategy, rename, rdmaPools and extraConfig,
-# and each takes the place of the value above.
+# pools: {inference: {neuronCores: true}}. A pool can set neuronCores, migStrategy, rename and rdmaPools, each of which
+# takes the place of the value above, and extraConfig, which adds to the one above.
 poolLabel: devagent.io/pool
 pools: {}
 
@@ -82,6 +94,9 @@ runtimeClass:
   create: false
   name: nvidia
   handler: runc
+
+# Has `helm uninstall` remove devagent's labels, conditions and taint from the Nodes.
+cleanOnUninstall: true
 
 serviceAccount:
   create: true

@@ -32,16 +32,32 @@
 {{ if . }}-{{ . | lower | replace "_" "-" }}{{ end }}
 {{- end }}
 
-{{- /* config.toml for (dict "root" $ "pool" KEY). A table may stand only once, so ours go into those of extraConfig. */}}
+{{- /* Merges the second of a list of two TOML tables into the first. Arrays of tables are joined. */}}
+{{- define "devagent.mergeTables" -}}
+{{- $into := first . }}
+{{- range $key, $new := last . }}
+{{- $old := get $into $key }}
+{{- if and (kindIs "map" $old) (kindIs "map" $new) }}
+{{- include "devagent.mergeTables" (list $old $new) }}
+{{- else if and (kindIs "slice" $old) (kindIs "slice" $new) (kindIs "map" (first $old)) }}
+{{- $_ := set $into $key (concat $old $new) }}
+{{- else }}
+{{- $_ := set $into $key $new }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- /* config.toml for (dict "root" $ "pool" KEY): the values, then the general extraConfig, then the pool's. */}}
 {{- define "devagent.config" -}}
 {{- $values := deepCopy .root.Values }}
-{{- range $key, $value := get (.root.Values.pools | default dict) .pool | default dict }}
-{{- $_ := set $values $key $value }}
+{{- $pool := get (.root.Values.pools | default dict) .pool | default dict }}
+{{- range $key, $value := omit $pool "extraConfig" }}
+{{- $_ := set $values $key (deepCopy $value) }}
 {{- end }}
 {{- $reports := include "devagent.reports" .root }}
 {{- $kubernetes := dict "labels" $values.labels "kubelet_dir" $values.kubeletDir "neuron_cores" $values.neuronCores }}
 {{- $_ := set $kubernetes "condition" (ternary $values.condition.name "" (ne $reports "")) }}
-{{- $optional := dict "vendor_labels" $values.vendorLabels "summary" $values.summary }}
+{{- $optional := dict "vendor_labels" $values.vendorLabels "summary" $values.summary "rename" $values.rename }}
 {{- if $reports }}
 {{- $optional = merge $optional (dict "condition_true_when" $values.condition.trueWhen "taint" $values.condition.taint) }}
 {{- end }}
@@ -50,41 +66,44 @@
 {{- end }}
 {{- if ne $values.migStrategy "mixed" }}{{ $_ := set $kubernetes "mig_strategy" $values.migStrategy }}{{ end }}
 {{- if not $values.dra.evict }}{{ $_ := set $kubernetes "evict" false }}{{ end }}
-{{- range $old, $new := $values.rename }}
-{{- $_ := set $kubernetes (print "rename." (toJson $old)) $new }}
-{{- end }}
-{{- $tables := dict "kubernetes" $kubernetes }}
+{{- $config := dict "kubernetes" $kubernetes }}
 {{- if not $values.privileged }}
-{{- $_ := set $tables "nvidia" (dict "nvml" false "modprobe" false "char_links" false) }}
+{{- $_ := set $config "nvidia" (dict "nvml" false "modprobe" false "char_links" false) }}
+{{- $_ := set $config "health" (dict "kernel_log" false) }}
 {{- end }}
 {{- with $values.metricsPort }}
-{{- $_ := set $tables "metrics" (dict "listen" (print "0.0.0.0:" .)) }}
+{{- $metrics := dict "listen" (print "0.0.0.0:" .) }}
+{{- if $values.metricsNameHolders }}{{ $_ := set $metrics "name_holders" true }}{{ end }}
+{{- $_ := set $config "metrics" $metrics }}
 {{- end }}
-{{- $text := $values.extraConfig | default "" | replace "\r" "" }}
-{{- if and $values.vendorLabels (not $values.labels) (not (contains "export" $text)) }}
+{{- range list $values.extraConfig $pool.extraConfig | compact }}
+{{- $extra := fromToml . }}
+{{- with $extra.Error }}{{ fail (print "extraConfig is not valid: " .) }}{{ end }}
+{{- include "devagent.mergeTables" (list $config $extra) }}
+{{- end }}
+{{- with $values.rdmaPools }}
+{{- /* Helm reads every number of a values file as a float. */}}
+{{- range . }}{{ if hasKey . "slots" }}{{ $_ := set . "slots" (int .slots) }}{{ end }}{{ end }}
+{{- include "devagent.mergeTables" (list $config (dict "kubernetes" (dict "pools" .))) }}
+{{- end }}
+{{- if and $values.vendorLabels (not $values.labels) (not $config.export) }}
 {{- fail "vendorLabels needs labels=true, or an [[export]] of the labels in extraConfig" }}
 {{- end }}
-{{- range $table, $keys := $tables }}
-{{- $header := printf `(?m)^[ \t]*\[[ \t]*%s[ \t]*\].*$` $table }}
-{{- $lines := list (printf "[%s]" $table) }}
-{{- range $key, $value := $keys }}
-{{- if not (regexMatch (printf `(?m)^[ \t]*%s[ \t]*=` (regexQuoteMeta $key)) $text) }}
-{{- $lines = append $lines (print $key " = " (toJson $value)) }}
+{{- toToml $config | trim }}
 {{- end }}
+
+{{- define "devagent.image" -}}
+{{ list .Values.image.registry .Values.image.repository | compact | join "/" }}
+{{- ternary (print "@" .Values.image.digest) (print ":" (.Values.image.tag | default .Chart.AppVersion)) (ne .Values.image.digest "") }}
 {{- end }}
-{{- if regexMatch $header $text }}
-{{- $text = regexReplaceAllLiteral $header $text (join "\n" $lines) }}
-{{- else }}
-{{- $text = print $text "\n" (join "\n" $lines) }}
+
+{{- /* Only devagent can take its own taint away again, so its pods tolerate that. */}}
+{{- define "devagent.tolerations" -}}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- with .Values.condition.taint }}
+{{- $tolerations = append $tolerations (dict "key" (splitList ":" . | first) "operator" "Exists") }}
 {{- end }}
-{{- end }}
-{{- trim $text }}
-{{- range $values.rdmaPools }}
-[[kubernetes.pools]]
-{{- range $key, $value := . }}
-{{ $key }} = {{ toJson $value }}
-{{- end }}
-{{- end }}
+{{- toYaml $tolerations }}
 {{- end }}
 
 {{- /* The affinity for (dict "root" $ "pool" KEY): the user's, with each term kept to the pool's nodes. */}}

@@ -12,13 +12,7 @@
 {{- if not .Values.privileged }}
 {{- $security = dict "readOnlyRootFilesystem" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- end }}
-{{- $image := list .Values.image.registry .Values.image.repository | compact | join "/" }}
-{{- $version := ternary (print "@" .Values.image.digest) (print ":" (.Values.image.tag | default .Chart.AppVersion)) (ne .Values.image.digest "") }}
-{{- $tolerations := .Values.tolerations | default list }}
-{{- /* Only the agent can take its own taint away again. */}}
-{{- with .Values.condition.taint }}
-{{- $tolerations = append $tolerations (dict "key" (splitList ":" . | first) "operator" "Exists") }}
-{{- end }}
+{{- $tolerations := include "devagent.tolerations" . | fromYamlArray }}
 {{- range $pool := prepend (keys (.Values.pools | default dict) | sortAlpha) "" }}
 {{- $context := dict "root" $ "pool" $pool }}
 {{- $name := print ($values.nameOverride | default (include "devagent.fullname" $)) (include "devagent.suffix" $pool) }}
@@ -44,7 +38,7 @@ spec:
   minReadySeconds: 3
   template:
     metadata:
-      labels: {{- merge (dict "app.kubernetes.io/name" $name) (include "devagent.labels" $ | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- merge (dict "app.kubernetes.io/name" $name "devagent.io/release" (include "devagent.fullname" $)) (include "devagent.labels" $ | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations: {{- mergeOverwrite $annotations ($values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "devagent.account" $ }}
@@ -61,7 +55,7 @@ spec:
       {{- end }}
       containers:
         - name: devagent
-          image: {{ $image }}{{ $version }}
+          image: {{ include "devagent.image" $ }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
           args: [serve, --kubernetes, {{ $values.mode }}]
           env:

@@ -15,6 +15,14 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ .Values.podMonitor.interval }}
-      # The labels pod and namespace name a device's holder, not the agent.
-      honorLabels: true
+      honorLabels: {{ .Values.podMonitor.honorLabels | default false }}
+      {{- if not .Values.podMonitor.honorLabels }}
+      # dcgm-exporter's dashboards find a GPU's holder in exported_pod. devagent's own find it in pod.
+      metricRelabelings:
+        {{- range list "namespace" "pod" }}
+        - sourceLabels: [__name__, exported_{{ . }}]
+          regex: devagent_device_holder_info;(.*)
+          targetLabel: {{ . }}
+        {{- end }}
+      {{- end }}
 {{- end }}

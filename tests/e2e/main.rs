@@ -32,6 +32,7 @@ mod hpc_containers;
 mod htcondor;
 mod jobserver;
 mod kernel_log;
+mod kubernetes_add_ons;
 mod kubernetes_claims;
 mod kubernetes_dra;
 mod kubernetes_dra_exit;

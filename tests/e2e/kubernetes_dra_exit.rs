@@ -45,7 +45,7 @@ fn pods_end_after_a_change_of_mode_and_an_uninstall_waits_for_the_last() {
     };
     rig.ok(
         "$CHECKOUT/packaging/image $BINARY image.tar; ctr -n k8s.io images import image.tar
-            cp -r $CHECKOUT/packaging/helm/devagent chart
+            cp -rL $CHECKOUT/packaging/helm/devagent chart
             sed -i \"s,value: /host\\$,value: /host$PWD/root,\" chart/templates/daemonset.yaml",
     );
     let deploy = |mode: &str| {

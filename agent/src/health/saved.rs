@@ -11,7 +11,9 @@ pub use crate::health::changes::History;
 use crate::health::cordons::Cordons;
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
+use crate::health::node_cordons::NodeCordons;
 use crate::health::record::Record;
+use crate::health::startups::Startups;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedHealth {
@@ -23,10 +25,13 @@ pub struct SavedHealth {
     #[serde(default, skip_serializing_if = "KnownLinks::is_empty")]
     pub(super) links: KnownLinks,
     pub(super) cordons: Cordons,
-    /// The selectors in the Node's annotation, as last seen. They hold until the API server answers
-    /// again.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) node_cordons: Vec<String>,
+    #[serde(flatten)]
+    pub(super) node_cordons: NodeCordons,
+    /// The text of the Node's forget annotation, from when it is carried out until it is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) node_forget: Option<String>,
+    #[serde(default, skip_serializing_if = "Startups::is_empty")]
+    pub(super) startups: Startups,
     /// The faults of this boot. A card's record is under the id that the card has while it is
     /// whole, so that the record outlives the card's partitions.
     pub(super) records: BTreeMap<DeviceId, Record>,
@@ -59,6 +64,7 @@ impl SavedHealth {
             self.end_record(&slot);
         }
         self.pending.clear();
+        self.startups = Startups::default();
         self.known.reboot();
         self.cards.reboot();
         if self.log_cursor != LogCursor::Never {

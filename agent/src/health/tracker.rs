@@ -3,10 +3,10 @@
 //! I/O: it is handed the time, and its caller saves its state.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use devagent_catalog::{
-    Announcement, Cordon, Device, DeviceId, Fault, Health, HealthState, Inventory, Selector,
-    Verdict,
+    Announcement, Cordon, Device, DeviceId, Fault, Health, HealthState, Inventory, Verdict,
 };
 use itertools::Itertools;
 
@@ -14,14 +14,15 @@ use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
 use crate::health::announced;
 use crate::health::card::{by_card, card_of, covers, reading_of_card};
+use crate::health::node_cordons::NodeCordons;
 use crate::health::past::{Failure, is_failure};
 use crate::health::record::{Record, RecoveryTimer};
 use crate::health::round::Round;
 use crate::health::saved::{History, LogCursor, SavedHealth};
+use crate::health::startups::Startups;
 use crate::protocol::events::Event;
-use crate::protocol::history::{Actor, RecordKind};
+use crate::protocol::history::Actor;
 
-const NODE_CORDON_REASON: &str = "the Node's annotation devagent.io/cordon names it";
 /// Past this many pending announcements, notices are dropped.
 const MAX_PENDING: usize = 1024;
 
@@ -36,6 +37,8 @@ pub enum OperatorAction {
 pub struct Tracker {
     saved: SavedHealth,
     timers: HashMap<DeviceId, RecoveryTimer>,
+    /// The uptime at which the next grace time ends.
+    next_grace_end: Option<Duration>,
 }
 
 impl Tracker {
@@ -43,6 +46,9 @@ impl Tracker {
     pub fn new(mut saved: SavedHealth, boot: String) -> Self {
         if saved.boot != boot {
             saved.reboot(boot);
+        } else if saved.startups.is_empty() {
+            // An upgrade from a release that did not record this must not excuse standing faults.
+            saved.startups = Startups::having_worked(saved.changes.history.keys());
         }
         for record in saved.records.values_mut() {
             record.restart();
@@ -50,6 +56,7 @@ impl Tracker {
         Self {
             saved,
             timers: HashMap::new(),
+            next_grace_end: None,
         }
     }
 
@@ -64,6 +71,11 @@ impl Tracker {
     /// Whether time alone can change what [`Self::observe`] gives.
     pub fn awaits_recovery(&self) -> bool {
         !self.saved.pending.is_empty() || self.saved.records.values().any(Record::is_waiting)
+    }
+
+    /// Whether a grace time has ended since the last [`Self::observe`].
+    pub fn has_grace_ended(&self, now: Moment) -> bool {
+        self.next_grace_end.is_some_and(|end| end <= now.uptime)
     }
 
     /// Takes what a driver has announced, for the next [`Self::observe`].
@@ -90,6 +102,7 @@ impl Tracker {
         self.follow_cards(inventory, round);
         if !round.is_settling {
             self.move_latched_faults_to_cards(inventory);
+            self.saved.node_cordons.bind(inventory);
         }
 
         let effects = announced::apply_pending(&mut self.saved, inventory, round);
@@ -99,7 +112,8 @@ impl Tracker {
         self.update_records(inventory, round);
 
         let mut events = effects.notices;
-        let cordoned_by_node = self.cordoned_by_node(inventory);
+        let cordoned_by_node = self.saved.node_cordons.devices(inventory);
+        inventory.node.cordon_terms = self.saved.node_cordons.terms_in_force(inventory);
         for device in &mut inventory.devices {
             let is_transient =
                 round.is_settling && device.health().state == HealthState::Incomplete;
@@ -112,6 +126,7 @@ impl Tracker {
         if !round.is_settling {
             self.drop_unlisted(inventory);
         }
+        self.next_grace_end = self.saved.startups.next_grace_end(round);
         events
     }
 
@@ -233,26 +248,11 @@ impl Tracker {
         }
     }
 
-    /// The devices that the Node's annotation names.
-    fn cordoned_by_node(&self, inventory: &Inventory) -> Vec<DeviceId> {
-        // A term that does not parse names no device of this inventory.
-        let selectors = self
-            .saved
-            .node_cordons
-            .iter()
-            .filter_map(|term| Selector::parse(term, inventory).ok())
-            .collect_vec();
-        inventory
-            .devices
-            .iter()
-            .filter(|device| selectors.iter().any(|selector| selector.matches(device)))
-            .map(|device| device.id.clone())
-            .collect()
-    }
-
     /// Gives a device the faults, the warnings and the cordon that are to be published.
-    fn judge(&self, device: &mut Device, cordoned_by_node: &[DeviceId], round: Round<'_>) {
+    fn judge(&mut self, device: &mut Device, cordoned_by_node: &[DeviceId], round: Round<'_>) {
+        device.startup.awaits_answer = device.health().awaits_first_answer;
         device.set_health(self.health_of(device, round));
+        self.saved.startups.follow(device, round);
 
         let card = card_of(device);
         if !device.usable()
@@ -265,12 +265,7 @@ impl Tracker {
         if let Some(cordon) = self.saved.cordons.of(device) {
             device.set_cordon(cordon.clone(), "`devagent uncordon` is run");
         } else if cordoned_by_node.contains(&device.id) {
-            let cordon = Cordon {
-                reason: NODE_CORDON_REASON.to_owned(),
-                by: None,
-                since: None,
-            };
-            device.set_cordon(cordon, "the annotation no longer names it");
+            NodeCordons::mark(device);
         }
 
         if !device.usable() {
@@ -361,6 +356,7 @@ impl Tracker {
     /// returns.
     fn drop_unlisted(&mut self, inventory: &Inventory) {
         self.saved.changes.drop_unlisted(inventory);
+        self.saved.startups.drop_unlisted(inventory);
         self.saved
             .cards
             .drop_unlisted(|slot| is_listed(slot, inventory));
@@ -371,34 +367,15 @@ impl Tracker {
         self.timers.retain(|id, _| is_listed(id, inventory));
     }
 
-    /// Takes the selectors in the Node's annotation. An operator's own cordons are kept apart from
-    /// them.
+    /// Takes the selectors in the Node's cordon annotation.
     #[must_use]
     pub fn follow_node(&mut self, selectors: Vec<String>, inventory: &Inventory) -> Vec<Event> {
-        let before = self.cordoned_by_node(inventory);
-        self.saved.node_cordons = selectors;
-        let after = self.cordoned_by_node(inventory);
+        self.saved.node_cordons.replace(selectors, inventory)
+    }
 
-        let mut events = Vec::new();
-        for device in &inventory.devices {
-            let is_cordoned = after.contains(&device.id);
-            if is_cordoned == before.contains(&device.id) {
-                continue;
-            }
-            let (kind, reason) = if is_cordoned {
-                (RecordKind::Cordoned, Some(NODE_CORDON_REASON.to_owned()))
-            } else {
-                (RecordKind::Uncordoned, None)
-            };
-            events.push(Event::OperatorActed {
-                kind,
-                device: device.id.clone(),
-                name: device.name.clone(),
-                reason,
-                by: None,
-            });
-        }
-        events
+    /// Takes the text of the Node's forget annotation. Returns whether it differs from the last.
+    pub fn note_node_forget(&mut self, text: Option<String>) -> bool {
+        std::mem::replace(&mut self.saved.node_forget, text) != self.saved.node_forget
     }
 
     /// Carries out an operator's action on a published device. `reading` is how the last scan found
@@ -427,7 +404,7 @@ impl Tracker {
         Ok(())
     }
 
-    fn forget(&mut self, device: &Device, reading: Option<&Health>) -> Result<()> {
+    pub fn forget(&mut self, device: &Device, reading: Option<&Health>) -> Result<()> {
         let has_retired_link = self.saved.links.retire(device);
         if !has_retired_link
             && self.latched_faults(device).is_empty()

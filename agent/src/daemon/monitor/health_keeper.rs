@@ -4,7 +4,9 @@ use std::cell::LazyCell;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use devagent_catalog::{Announcement, Device, DeviceId, Holder, Inventory};
+use devagent_catalog::{Announcement, Device, DeviceId, Holder, Inventory, Selector};
+use devagent_exporters::kubernetes::ForgetRequest;
+use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
@@ -22,6 +24,7 @@ use crate::protocol::history::{Actor, RecordKind};
 
 /// How long a new fault waits for the lease thread to say who holds the device.
 const HOLDERS_TIMEOUT: Duration = Duration::from_millis(25);
+const NODE_FORGET_REASON: &str = "the Node's annotation devagent.io/forget named it";
 
 pub(super) struct HealthKeeper {
     agent: Arc<Agent>,
@@ -44,10 +47,12 @@ impl HealthKeeper {
         }
     }
 
-    /// Whether an unchanged reading must still be judged: a device waits to recover, or the files
-    /// have to be saved again.
+    /// Whether an unchanged reading must still be judged: a device waits to recover, a grace time
+    /// has ended, or the files have to be saved again.
     pub fn has_pending_work(&self) -> bool {
-        self.tracker.awaits_recovery() || self.store.needs_save()
+        self.tracker.awaits_recovery()
+            || self.tracker.has_grace_ended(Moment::now())
+            || self.store.needs_save()
     }
 
     pub fn history(&self) -> History {
@@ -87,6 +92,48 @@ impl HealthKeeper {
             .tracker
             .follow_node(selectors, &self.agent.published().inventory);
         self.agent.events.publish_all(events);
+    }
+
+    /// Carries out the Node's forget annotation, unless that has been done. `None` says that the
+    /// Node has none. Returns why any device was not forgotten.
+    pub fn forget_for_node(
+        &mut self,
+        request: Option<ForgetRequest>,
+        reading: &Inventory,
+    ) -> Vec<String> {
+        let Some(request) = request else {
+            self.tracker.note_node_forget(None);
+            return Vec::new();
+        };
+        let mut tracker = self.tracker.clone();
+        if !tracker.note_node_forget(Some(request.text)) {
+            return Vec::new();
+        }
+
+        let inventory = self.agent.published().inventory;
+        let (devices, mut refusals) = select(&request.selectors, &inventory);
+        let mut events = Vec::new();
+        for device in devices {
+            let polled_health = reading.device(&device.id).map(Device::reading);
+            match tracker.forget(device, polled_health.as_ref()) {
+                Ok(()) => events.push(Event::OperatorActed {
+                    kind: RecordKind::Forgotten,
+                    device: device.id.clone(),
+                    name: device.name.clone(),
+                    reason: Some(NODE_FORGET_REASON.to_owned()),
+                    by: None,
+                }),
+                Err(failure) => refusals.push(failure.message),
+            }
+        }
+
+        // One write has both the effect and the request, so that no restart repeats or loses it.
+        if let Err(failure) = self.store.save(tracker.saved()) {
+            return vec![failure.message];
+        }
+        self.tracker = tracker;
+        self.agent.events.publish_all(events);
+        refusals
     }
 
     /// The announcement takes effect in the next [`Self::judge`].
@@ -133,6 +180,33 @@ impl HealthKeeper {
         self.tracker = tracker;
         Ok(())
     }
+}
+
+/// The devices that the terms select, and what is wrong with each term that selects none.
+fn select<'a>(terms: &[String], inventory: &'a Inventory) -> (Vec<&'a Device>, Vec<String>) {
+    let mut selectors = Vec::new();
+    let mut errors = Vec::new();
+    for term in terms {
+        match Selector::parse(term, inventory) {
+            Ok(selector)
+                if inventory
+                    .devices
+                    .iter()
+                    .any(|device| selector.matches(device)) =>
+            {
+                selectors.push(selector);
+            }
+            Ok(_) => errors.push(format!("no device matches {term:?}")),
+            Err(error) => errors.push(error.to_string()),
+        }
+    }
+
+    let devices = inventory
+        .devices
+        .iter()
+        .filter(|device| selectors.iter().any(|selector| selector.matches(device)))
+        .collect_vec();
+    (devices, errors)
 }
 
 /// The devices with their holders: as they are now, and as they were a moment ago, before a fault

@@ -1,14 +1,18 @@
 //! What a person does with all Nodes: read their summaries, or remove what agents have left on
 //! them.
 
+use std::fmt::Debug;
+
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
+use serde::de::DeserializeOwned;
 
 use crate::kubernetes::api_server::{ApiError, connect_as_kubectl, with_timeout};
-use crate::kubernetes::node::desired::{DesiredState, conditions};
+use crate::kubernetes::node::conditions;
+use crate::kubernetes::node::desired::DesiredState;
 use crate::shared::domain::SUMMARY_ANNOTATION;
 
 const PAGE_SIZE: u32 = 500;
@@ -23,8 +27,8 @@ pub struct NodeSummary {
 }
 
 impl NodeSummary {
-    fn of(node: &Node) -> Self {
-        let is_ready = conditions(node)
+    pub(super) fn of(node: &Node) -> Self {
+        let is_ready = conditions::all(node)
             .iter()
             .any(|condition| condition.type_ == "Ready" && condition.status == "True");
         Self {
@@ -65,13 +69,21 @@ pub async fn clean(mut names: Vec<String>) -> Result<usize, impl std::error::Err
     Ok::<_, ApiError>(cleaned)
 }
 
-/// Lists the Nodes page by page, so that only one page is in memory at a time.
-async fn visit_all(nodes: &Api<Node>, mut visit: impl FnMut(&Node)) -> Result<(), ApiError> {
-    let mut parameters = ListParams::default().limit(PAGE_SIZE);
+async fn visit_all(nodes: &Api<Node>, visit: impl FnMut(&Node)) -> Result<(), ApiError> {
+    visit_pages(nodes, ListParams::default(), visit).await
+}
+
+/// Lists objects page by page, so that only one page is in memory at a time.
+pub(super) async fn visit_pages<K: Clone + Debug + DeserializeOwned>(
+    objects: &Api<K>,
+    parameters: ListParams,
+    mut visit: impl FnMut(&K),
+) -> Result<(), ApiError> {
+    let mut parameters = parameters.limit(PAGE_SIZE);
     loop {
-        let page = with_timeout(nodes.list(&parameters)).await?;
-        for node in &page.items {
-            visit(node);
+        let page = with_timeout(objects.list(&parameters)).await?;
+        for object in &page.items {
+            visit(object);
         }
 
         match page.metadata.continue_ {

@@ -1,14 +1,14 @@
-//! The controller of the agent's own Node. It keeps the labels, the summary, the condition and the
-//! taint current, records Events, and follows the cordon annotation.
+//! The controller of the agent's own Node. It keeps the labels, the summary, the conditions and the
+//! taint current, has Events recorded, and follows the annotations that an operator sets.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use devagent_catalog::{DeviceId, Inventory};
+use devagent_catalog::Inventory;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use kube::Resource;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Event;
 use serde_json::Value;
@@ -19,7 +19,8 @@ use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
 use crate::kubernetes::list_watch;
 use crate::kubernetes::node::cordons;
 use crate::kubernetes::node::desired::DesiredState;
-use crate::kubernetes::node::events::{self, EventRecorder};
+use crate::kubernetes::node::events::{self, Problems};
+use crate::kubernetes::node::forget::ForgetAnnotation;
 use crate::kubernetes::node::gpu_operator;
 use crate::kubernetes::node::problems::{self, NodeProblem};
 use crate::kubernetes::node::rate_limiter::RateLimiter;
@@ -30,14 +31,8 @@ use crate::kubernetes::source::{Part, Source, View};
 const POLL_INTERVAL: Duration = Duration::from_secs(300);
 /// The pause before each reconciliation, which makes one write of a change to several devices.
 const DEBOUNCE: Duration = Duration::from_millis(100);
-
-/// The RBAC permissions that only the reports of faults need. The first release's manifest grants
-/// neither.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Permission {
-    PatchStatus,
-    CreateEvents,
-}
+/// A driver that has not answered after this long is not merely slow to start.
+const DRIVER_PATIENCE: Duration = Duration::from_secs(30);
 
 struct CachedNode {
     node: Node,
@@ -59,24 +54,27 @@ struct NodeController<'a> {
     cached: Option<CachedNode>,
     /// Whether a watch keeps the cached Node current.
     is_watched: bool,
-    /// The devices that this agent has seen working.
-    ever_usable: HashSet<DeviceId>,
+    /// Since when a driver has yet to answer.
+    awaits_driver_since: Option<Instant>,
     /// The problems at the last reconciliation, so that each is logged only when it begins.
     last_problems: Vec<NodeProblem>,
-    recorder: EventRecorder,
+    recorder: watch::Sender<Problems>,
+    forget: ForgetAnnotation,
     rate_limiter: RateLimiter,
-    /// When each permission that the API server has refused is tried again.
-    forbidden_until: HashMap<Permission, Instant>,
+    /// Until when the conditions are left alone. The first release's manifest does not allow them.
+    status_forbidden_until: Option<Instant>,
     has_warned_of_access: bool,
 }
 
 /// Runs until the future is dropped.
 pub(crate) async fn run(source: &dyn Source, api: &ApiServer) {
     let (sender, watched_node) = watch::channel(None);
+    let (recorder, problems) = watch::channel(Problems::default());
     let field_selector = format!("metadata.name={}", api.node_name);
     tokio::join!(
         list_watch::run(api, &field_selector, |event| forward_event(event, &sender)),
-        NodeController::new(source, api).run(watched_node)
+        events::run(api, problems),
+        NodeController::new(source, api, recorder).run(watched_node)
     );
 }
 
@@ -94,17 +92,18 @@ fn forward_event(event: Result<Event<Node>, &ApiError>, sender: &watch::Sender<O
 }
 
 impl<'a> NodeController<'a> {
-    fn new(source: &'a dyn Source, api: &'a ApiServer) -> Self {
+    fn new(source: &'a dyn Source, api: &'a ApiServer, recorder: watch::Sender<Problems>) -> Self {
         Self {
             source,
             api,
             cached: None,
             is_watched: false,
-            ever_usable: HashSet::new(),
+            awaits_driver_since: None,
             last_problems: Vec::new(),
-            recorder: EventRecorder::default(),
+            recorder,
+            forget: ForgetAnnotation::default(),
             rate_limiter: RateLimiter::new(Instant::now()),
-            forbidden_until: HashMap::new(),
+            status_forbidden_until: None,
             has_warned_of_access: false,
         }
     }
@@ -181,30 +180,6 @@ impl<'a> NodeController<'a> {
         );
     }
 
-    fn is_allowed(&self, permission: Permission) -> bool {
-        match self.forbidden_until.get(&permission) {
-            Some(&until) => until <= Instant::now(),
-            None => true,
-        }
-    }
-
-    /// If the API server has forbidden a request, does without that permission for a while. Any
-    /// other error is returned.
-    fn tolerate_forbidden(
-        &mut self,
-        permission: Permission,
-        error: ApiError,
-    ) -> Result<(), ApiError> {
-        if !matches!(error, ApiError::Forbidden(_)) {
-            return Err(error);
-        }
-
-        let until = Instant::now() + jittered(FORBIDDEN_RETRY);
-        self.forbidden_until.insert(permission, until);
-        self.warn_of_access_once(&error);
-        Ok(())
-    }
-
     /// Returns how soon the next reconciliation is due. A failure leaves the cache empty, so the
     /// Node is then fetched anew.
     async fn reconcile(&mut self) -> Result<Duration, ApiError> {
@@ -213,7 +188,6 @@ impl<'a> NodeController<'a> {
             settings,
             ..
         } = self.source.current();
-        self.remember_usable_devices(&inventory);
         self.log_new_pod_problems(&inventory);
 
         let mut cached = self.take_or_fetch_node().await?;
@@ -224,19 +198,31 @@ impl<'a> NodeController<'a> {
 
         let mut requeue_after = jittered(self.resync_period());
         // A write before every driver has answered would only have to be made again.
-        let awaits_driver = inventory
-            .devices
-            .iter()
-            .any(|device| device.health().awaits_first_answer);
-        if !awaits_driver {
-            let problems = problems::detect(&inventory, &self.ever_usable, &cordons);
-            self.record_events(&cached.node, &problems).await?;
+        let patience = self.patience_for_driver(&inventory);
+        if let Some(left) = patience
+            && !left.is_zero()
+        {
+            requeue_after = left;
+        } else {
+            let problems = problems::detect(&inventory, &cordons);
+            let mut desired = DesiredState::new(&inventory, &settings.kubernetes, &problems).keeping_stable_labels(&cached.node, &inventory);
 
-            let desired = DesiredState::new(&inventory, &settings.kubernetes, &problems)
-                .keeping_stable_labels(&cached.node, &inventory);
-            if let Some(delay) = self.update_node(&mut cached.node, &desired).await? {
+            // No failure of one of these steps keeps another back.
+            let mut forgotten = Ok(());
+            let node = &mut cached.node;
+            if patience.is_some() {
+                desired = desired.without_driver(node);
+            } else {
+                forgotten = self
+                    .forget
+                    .follow(self.source, self.api, node, &inventory)
+                    .await;
+            }
+            self.record_events(node, problems);
+            if let Some(delay) = self.update_node(node, &desired).await? {
                 requeue_after = delay;
             }
+            forgotten?;
         }
 
         self.cached = Some(cached);
@@ -252,16 +238,19 @@ impl<'a> NodeController<'a> {
         }
     }
 
-    fn remember_usable_devices(&mut self, inventory: &Inventory) {
-        for device in &inventory.devices {
-            if device.usable() {
-                self.ever_usable.insert(device.id.clone());
-            }
+    /// How much longer a driver's answer is waited for. `None` if every driver has answered.
+    fn patience_for_driver(&mut self, inventory: &Inventory) -> Option<Duration> {
+        let mut devices = inventory.devices.iter();
+        if !devices.any(|device| device.startup.awaits_answer) {
+            self.awaits_driver_since = None;
+            return None;
         }
+        let since = self.awaits_driver_since.get_or_insert_with(Instant::now);
+        Some(DRIVER_PATIENCE.saturating_sub(since.elapsed()))
     }
 
     fn log_new_pod_problems(&mut self, inventory: &Inventory) {
-        let problems = problems::detect(inventory, &self.ever_usable, &[]);
+        let problems = problems::detect(inventory, &[]);
         for problem in &problems {
             if let Some(pod) = &problem.pod
                 && !self.last_problems.contains(problem)
@@ -281,18 +270,20 @@ impl<'a> NodeController<'a> {
         Ok(CachedNode::new(self.api.get_own_node().await?))
     }
 
-    async fn record_events(
-        &mut self,
-        node: &Node,
-        problems: &[NodeProblem],
-    ) -> Result<(), ApiError> {
-        if !self.is_allowed(Permission::CreateEvents) {
-            return Ok(());
+    fn record_events(&mut self, node: &Node, mut list: Vec<NodeProblem>) {
+        list.extend(self.forget.refusals());
+        let node = node.object_ref(&());
+        self.recorder.send_replace(Problems { node, list });
+    }
+
+    fn status_patch(&self, node: &Node, desired: &DesiredState) -> Option<Value> {
+        if self
+            .status_forbidden_until
+            .is_some_and(|until| Instant::now() < until)
+        {
+            return None;
         }
-        match self.recorder.record(self.api, node, problems).await {
-            Ok(()) => Ok(()),
-            Err(error) => self.tolerate_forbidden(Permission::CreateEvents, error),
-        }
+        desired.status_patch(node, &Time(Timestamp::now()))
     }
 
     /// Brings the Node to the desired state. If the rate limit puts that off, returns for how long.
@@ -302,36 +293,30 @@ impl<'a> NodeController<'a> {
         node: &mut Node,
         desired: &DesiredState,
     ) -> Result<Option<Duration>, ApiError> {
-        let patch = desired.patch(node);
-        let status_patch = if self.is_allowed(Permission::PatchStatus) {
-            desired.status_patch(node, &Time(Timestamp::now()))
-        } else {
-            None
-        };
-        if patch.is_none() && status_patch.is_none() {
+        if desired.patch(node).is_none() && self.status_patch(node, desired).is_none() {
             return Ok(None);
         }
 
         let delay = self.rate_limiter.delay(Instant::now());
-        let is_urgent = status_patch.is_some() && desired.has_unreported_fault(node);
-        if !delay.is_zero() && !is_urgent {
-            return Ok(Some(delay));
+        if delay.is_zero() {
+            self.send_patches(node, desired).await?;
+            self.rate_limiter.record_write(Instant::now());
+            return Ok(None);
         }
 
-        self.send_patches(node, patch, status_patch).await?;
-        if delay.is_zero() {
-            self.rate_limiter.record_write(Instant::now());
+        if let Some(urgent) = desired.first_report(node)
+            && self.status_patch(node, &urgent).is_some()
+        {
+            self.send_patches(node, &urgent).await?;
         }
-        tracing::info!("updated the Node {}", self.api.node_name);
-        Ok(None)
+        Ok(Some(delay))
     }
 
     /// Replaces `node` with what the API server has stored.
     async fn send_patches(
         &mut self,
         node: &mut Node,
-        patch: Option<Value>,
-        status_patch: Option<Value>,
+        desired: &DesiredState,
     ) -> Result<(), ApiError> {
         let nodes = self.api.nodes().await?;
         let name = &self.api.node_name;
@@ -339,20 +324,27 @@ impl<'a> NodeController<'a> {
 
         // A failure to write the labels must not keep the condition back, so it is returned last.
         let mut patch_outcome = Ok(());
-        if let Some(patch) = patch {
+        if let Some(patch) = desired.patch(node) {
             match with_timeout(nodes.patch(name, &parameters, &Patch::Merge(patch))).await {
                 Ok(stored) => *node = stored,
                 Err(error) => patch_outcome = Err(error),
             }
         }
 
-        if let Some(patch) = status_patch {
+        if let Some(patch) = self.status_patch(node, desired) {
             let patch = Patch::Strategic(patch);
             match with_timeout(nodes.patch_status(name, &parameters, &patch)).await {
                 Ok(stored) => *node = stored,
-                Err(error) => self.tolerate_forbidden(Permission::PatchStatus, error)?,
+                Err(error @ ApiError::Forbidden(_)) => {
+                    self.status_forbidden_until = Some(Instant::now() + jittered(FORBIDDEN_RETRY));
+                    self.warn_of_access_once(&error);
+                }
+                Err(error) => return Err(error),
             }
         }
-        patch_outcome
+
+        patch_outcome?;
+        tracing::info!("updated the Node {}", self.api.node_name);
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub(super) fn selectors(node: &Node, inventory: &Inventory) -> Vec<String> {
 }
 
 /// Words that select nothing are kept, so that an Event can report them.
-fn parse(text: &str, inventory: &Inventory) -> Vec<String> {
+pub(super) fn parse(text: &str, inventory: &Inventory) -> Vec<String> {
     text.lines()
         .map(strip_comment)
         .flat_map(|line| line.split([',', ';']))

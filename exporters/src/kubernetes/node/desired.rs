@@ -1,28 +1,26 @@
 //! The desired state of the agent's Node, and the patches that lead to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use devagent_catalog::Inventory;
 use devagent_catalog::fleet::Report;
+use devagent_catalog::{Inventory, Owner};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use crate::kubernetes::node::conditions;
 use crate::kubernetes::node::problems::NodeProblem;
+use crate::kubernetes::node::repair::{self, Hardware};
 use crate::quote;
-use crate::settings::kubernetes::{KubernetesSettings, Polarity};
-use crate::shared::domain::{LABELS_ANNOTATION, SUMMARY_ANNOTATION};
+use crate::settings::kubernetes::KubernetesSettings;
+use crate::shared::domain::{DOMAIN, LABELS_ANNOTATION, OFFERS_ANNOTATION, SUMMARY_ANNOTATION};
 use crate::shared::labels::{self, INSTANCE_TYPE};
 use crate::shared::summary;
 
 /// A taint with this value is ours, whatever its key.
 const TAINT_VALUE: &str = "devagent";
-/// A condition whose reason starts with this is ours, whatever its type.
-const REASON_PREFIX: &str = "Devagent";
-const NO_FAULT_REASON: &str = "DevagentNoFault";
-const MAX_MESSAGE_LENGTH: usize = 1024;
 
 /// Labels or annotations in a merge patch, where `None` removes a key.
 type Changes = BTreeMap<String, Option<String>>;
@@ -34,9 +32,11 @@ pub(super) struct DesiredState {
     labels: Option<BTreeMap<String, String>>,
     instance_type: Option<String>,
     summary: Option<String>,
+    offers: Option<String>,
     taint: Option<Taint>,
-    /// The condition's times are filled in when it is written.
-    condition: Option<NodeCondition>,
+    /// The conditions' times are filled in when they are written.
+    accelerator_condition: Option<NodeCondition>,
+    nic_condition: Option<NodeCondition>,
 }
 
 impl DesiredState {
@@ -53,14 +53,15 @@ impl DesiredState {
         }
         if settings.summary {
             desired.summary = Some(summary::encode(&Report::of(inventory)));
+            desired.offers = offers(inventory, settings);
         }
 
-        let faults = problems
-            .iter()
-            .filter(|problem| problem.sets_condition())
-            .collect_vec();
+        let needs_repair = problems.iter().any(|problem| {
+            problem.hardware == Some(Hardware::Accelerators) && problem.repair.is_some()
+        });
         if let Some(rule) = &settings.taint
-            && !faults.is_empty()
+            && needs_repair
+            && !repair::needs_installer(inventory)
         {
             desired.taint = Some(Taint {
                 key: rule.key.clone(),
@@ -69,9 +70,9 @@ impl DesiredState {
                 time_added: None,
             });
         }
-        if !settings.condition.0.is_empty() {
-            desired.condition = Some(condition_for(&faults, settings));
-        }
+        desired.accelerator_condition =
+            conditions::desired(Hardware::Accelerators, problems, settings);
+        desired.nic_condition = conditions::desired(Hardware::Nics, problems, settings);
         desired
     }
 
@@ -92,10 +93,35 @@ impl DesiredState {
         }
     }
 
-    /// Whether there is a fault, and the Node does not yet show any.
-    pub fn has_unreported_fault(&self, node: &Node) -> bool {
-        self.condition.as_ref().is_some_and(reports_fault)
-            && !conditions(node).iter().any(reports_fault)
+    /// The state for a node whose accelerators' driver is being worked on. What describes them
+    /// stays as it is, and there is no taint to keep the driver's installer away.
+    pub fn without_driver(self, node: &Node) -> Self {
+        let current = |desired| conditions::current(&desired, node).cloned();
+        Self {
+            labels: None,
+            summary: node.annotations().get(SUMMARY_ANNOTATION).cloned(),
+            taint: None,
+            accelerator_condition: self.accelerator_condition.and_then(current),
+            ..self
+        }
+    }
+
+    /// A state that changes no condition but those that have just turned bad, if there are any.
+    /// Two devices that flap in turn could otherwise clear each other's with no limit.
+    pub fn first_report(&self, node: &Node) -> Option<Self> {
+        let mut state = self.clone();
+        let mut has_news = false;
+        for slot in [&mut state.accelerator_condition, &mut state.nic_condition] {
+            let Some(desired) = slot.as_ref() else {
+                continue;
+            };
+            if conditions::is_unreported(desired, node) {
+                has_news = true;
+            } else {
+                *slot = conditions::current(desired, node).cloned();
+            }
+        }
+        has_news.then_some(state)
     }
 
     /// A merge patch of the labels, the annotations and the taints, or `None` if they are right.
@@ -143,7 +169,10 @@ impl DesiredState {
     }
 
     fn annotation_changes(&self, node: &Node) -> Changes {
-        let mut changes = Changes::from([(SUMMARY_ANNOTATION.to_owned(), self.summary.clone())]);
+        let mut changes = Changes::from([
+            (SUMMARY_ANNOTATION.to_owned(), self.summary.clone()),
+            (OFFERS_ANNOTATION.to_owned(), self.offers.clone()),
+        ]);
         if let Some(desired) = &self.labels {
             changes.insert(
                 LABELS_ANNOTATION.to_owned(),
@@ -178,17 +207,19 @@ impl DesiredState {
     }
 
     /// A strategic merge patch of the status, which leaves the other conditions alone. `None` if
-    /// our condition is already right.
+    /// ours are already right.
     pub fn status_patch(&self, node: &Node, now: &Time) -> Option<Value> {
-        let desired_type = self.condition.as_ref().map(|desired| &desired.type_);
+        let desired = [&self.accelerator_condition, &self.nic_condition];
+        let desired = desired.into_iter().flatten().collect_vec();
+
         let mut changes = Vec::new();
-        for current in conditions(node) {
-            if is_own(current) && Some(&current.type_) != desired_type {
+        for current in conditions::all(node) {
+            if conditions::is_own(current) && desired.iter().all(|it| it.type_ != current.type_) {
                 changes.push(json!({"type": current.type_, "$patch": "delete"}));
             }
         }
-        if let Some(condition) = self.changed_condition(node, now) {
-            changes.push(json!(condition));
+        for condition in desired {
+            changes.extend(conditions::changed(condition, node, now).map(|it| json!(it)));
         }
 
         if changes.is_empty() {
@@ -196,37 +227,32 @@ impl DesiredState {
         }
         Some(json!({"status": {"conditions": changes}}))
     }
-
-    /// The condition to write, with its times. `None` if none is desired, or the Node has it.
-    fn changed_condition(&self, node: &Node, now: &Time) -> Option<NodeCondition> {
-        let desired = self.condition.as_ref()?;
-        let current = conditions(node)
-            .iter()
-            .find(|current| current.type_ == desired.type_);
-
-        let mut transition_time = now;
-        if let Some(current) = current
-            && current.status == desired.status
-        {
-            if current.reason == desired.reason && current.message == desired.message {
-                return None;
-            }
-            transition_time = current.last_transition_time.as_ref().unwrap_or(now);
-        }
-
-        Some(NodeCondition {
-            last_heartbeat_time: Some(now.clone()),
-            last_transition_time: Some(transition_time.clone()),
-            ..desired.clone()
-        })
-    }
 }
 
-pub(super) fn conditions(node: &Node) -> &[NodeCondition] {
-    match &node.status {
-        Some(status) => status.conditions.as_deref().unwrap_or_default(),
-        None => &[],
+/// What the Node has for as long as this agent runs, so that others can tell when it is gone
+/// without a heartbeat. `None` if the agent has nothing to offer.
+fn offers(inventory: &Inventory, settings: &KubernetesSettings) -> Option<String> {
+    let served = inventory
+        .devices
+        .iter()
+        .filter(|device| device.serves(Owner::Kubernetes))
+        .collect_vec();
+
+    let mut names = BTreeSet::new();
+    for device in &served {
+        let is_offered = device.usable()
+            && device.occupancy.withheld.is_none()
+            && !device.is_passed_over(&inventory.devices);
+        if !is_offered {
+            continue;
+        }
+        names.insert(match settings.pool_of(device, inventory) {
+            _ if settings.is_dra => DOMAIN.to_owned(),
+            Some(pool) => pool.name.0.clone(),
+            None => settings.resource(device, &served),
+        });
     }
+    (!names.is_empty()).then(|| names.iter().join(","))
 }
 
 fn taints(node: &Node) -> &[Taint] {
@@ -262,60 +288,6 @@ fn labels_annotation(desired: &BTreeMap<String, String>, node: &Node) -> Option<
     Some(keys.join(","))
 }
 
-fn is_own(condition: &NodeCondition) -> bool {
-    condition
-        .reason
-        .as_ref()
-        .is_some_and(|reason| reason.starts_with(REASON_PREFIX))
-}
-
-fn reports_fault(condition: &NodeCondition) -> bool {
-    is_own(condition) && condition.reason.as_deref() != Some(NO_FAULT_REASON)
-}
-
-fn condition_for(faults: &[&NodeProblem], settings: &KubernetesSettings) -> NodeCondition {
-    let (state, reason, mut message) = match faults.first() {
-        Some(first) => (
-            Polarity::Bad,
-            format!("{REASON_PREFIX}{}", first.reason),
-            faults.iter().map(|fault| &fault.message).join("; "),
-        ),
-        None => (
-            Polarity::Good,
-            NO_FAULT_REASON.to_owned(),
-            "no device in service has a fault".to_owned(),
-        ),
-    };
-    message.truncate(message.floor_char_boundary(MAX_MESSAGE_LENGTH));
-
-    let status = if state == true_when(settings) {
-        "True"
-    } else {
-        "False"
-    };
-    NodeCondition {
-        type_: settings.condition.0.clone(),
-        status: status.to_owned(),
-        reason: Some(reason),
-        message: Some(message),
-        ..NodeCondition::default()
-    }
-}
-
-/// The state in which the condition is `True`. Unless the config says, its name decides.
-fn true_when(settings: &KubernetesSettings) -> Polarity {
-    if let Some(polarity) = settings.condition_true_when {
-        return polarity;
-    }
-
-    let name = &settings.condition.0;
-    if name.ends_with("Ready") || name.ends_with("Healthy") {
-        Polarity::Good
-    } else {
-        Polarity::Bad
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -324,6 +296,57 @@ mod tests {
         keys.iter()
             .map(|&key| (key.to_owned(), "true".to_owned()))
             .collect()
+    }
+
+    fn condition(name: &str, status: &str, reason: &str) -> NodeCondition {
+        NodeCondition {
+            type_: name.to_owned(),
+            status: status.to_owned(),
+            reason: Some(reason.to_owned()),
+            ..NodeCondition::default()
+        }
+    }
+
+    /// A node whose accelerators have recovered and whose NIC has failed, and its Node from before.
+    fn after_two_changes() -> (DesiredState, Node) {
+        let node = json!({"status": {"conditions": [
+            condition("Gpu", "True", "DevagentRebootRequired"),
+            condition("Nic", "False", "DevagentNoFault"),
+        ]}});
+        let desired = DesiredState {
+            accelerator_condition: Some(condition("Gpu", "False", "DevagentNoFault")),
+            nic_condition: Some(condition("Nic", "True", "DevagentInspectionRequired")),
+            ..DesiredState::default()
+        };
+        (desired, serde_json::from_value(node).unwrap())
+    }
+
+    fn written_conditions(desired: &DesiredState, node: &Node) -> Vec<Value> {
+        let now = Time(k8s_openapi::jiff::Timestamp::UNIX_EPOCH);
+        let patch = desired.status_patch(node, &now).unwrap();
+        let written = patch["status"]["conditions"].as_array().unwrap();
+        written.iter().map(|it| it["type"].clone()).collect()
+    }
+
+    #[test]
+    fn a_first_report_clears_no_other_condition() {
+        let (desired, node) = after_two_changes();
+        assert_eq!(written_conditions(&desired, &node), ["Gpu", "Nic"]);
+        let first = desired.first_report(&node).unwrap();
+        assert_eq!(written_conditions(&first, &node), ["Nic"]);
+    }
+
+    #[test]
+    fn work_on_the_driver_lifts_the_taint_and_leaves_the_accelerators_condition() {
+        let (mut desired, mut node) = after_two_changes();
+        let taint = json!({"key": "a/b", "value": TAINT_VALUE, "effect": "NoSchedule"});
+        node.spec = serde_json::from_value(json!({"taints": [taint]})).unwrap();
+        desired.taint = serde_json::from_value(taint).unwrap();
+        assert_eq!(desired.patch(&node), None);
+
+        let desired = desired.without_driver(&node);
+        assert_eq!(desired.patch(&node).unwrap()["spec"]["taints"], json!([]));
+        assert_eq!(written_conditions(&desired, &node), ["Nic"]);
     }
 
     #[test]

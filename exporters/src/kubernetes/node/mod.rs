@@ -1,11 +1,15 @@
-//! What the agent keeps on its own Node: labels, annotations, a condition, a taint and Events.
+//! What the agent keeps on its own Node: labels, annotations, conditions, a taint and Events.
 
+pub(crate) mod census;
 pub(crate) mod cluster;
+mod conditions;
 pub(crate) mod controller;
 mod cordons;
 mod desired;
 mod events;
+mod forget;
 mod gpu_operator;
 mod problems;
 mod rate_limiter;
+mod repair;
 pub(crate) mod uninstall;

@@ -1,65 +1,67 @@
 //! The problems that are reported to the cluster, as a plain function of the inventory.
 
-use std::collections::HashSet;
-
-use devagent_catalog::{
-    Device, DeviceId, FaultPolicy, HealthState, HolderKind, Inventory, Owner, Selector, text,
-};
+use devagent_catalog::{Device, HealthState, HolderKind, Inventory, Selector, Stage, text};
 use itertools::Itertools;
 
+use crate::kubernetes::node::repair::{self, Hardware, Repair};
 use crate::shared::domain::CORDON_ANNOTATION;
 
-/// The `reason` of an Event. The condition's `reason` is the same word behind a prefix.
+/// The `reason` of an Event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 pub(super) enum Reason {
     DeviceFault,
+    DeviceStarting,
     ExpectationUnmet,
     ResourceWithheld,
     CordonMatchesNothing,
     DeviceCordoned,
+    ForgetRefused,
 }
 
 /// A problem in the sense of Kubernetes' node problem detector. Each one becomes an Event, and some
-/// also set the Node's condition.
+/// also show in one of the Node's conditions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct NodeProblem {
     pub reason: Reason,
     pub message: String,
     /// The pod that gets the Event, as `namespace/name`. With `None`, the Node gets it.
     pub pod: Option<String>,
+    /// Whose condition tells of it.
+    pub hardware: Option<Hardware>,
+    /// With `None`, it leaves that condition good.
+    pub repair: Option<Repair>,
 }
 
 impl NodeProblem {
-    fn new(reason: Reason, message: &str) -> Self {
+    pub fn new(reason: Reason, message: &str) -> Self {
         Self {
             reason,
             message: text::printable(message),
             pod: None,
+            hardware: None,
+            repair: None,
         }
     }
 
     fn for_pod(&self, pod: &str) -> Self {
         Self {
             pod: Some(pod.to_owned()),
-            ..self.clone()
+            ..Self::new(self.reason, &self.message)
         }
     }
 
-    /// A cordon never sets the condition, since repair controllers terminate a node whose condition
-    /// is bad.
-    pub fn sets_condition(&self) -> bool {
-        self.pod.is_none() && matches!(self.reason, Reason::DeviceFault | Reason::ExpectationUnmet)
+    fn in_condition(self, hardware: Hardware, repair: Option<Repair>) -> Self {
+        Self {
+            hardware: Some(hardware),
+            repair,
+            ..self
+        }
     }
 }
 
-/// `ever_usable` are the devices that the agent has seen working, and `cordons` are the selectors
-/// in the Node's annotation.
-pub(super) fn detect(
-    inventory: &Inventory,
-    ever_usable: &HashSet<DeviceId>,
-    cordons: &[String],
-) -> Vec<NodeProblem> {
-    let mut problems = device_faults(inventory, ever_usable);
+/// `cordons` are the selectors in the Node's annotation.
+pub(super) fn detect(inventory: &Inventory, cordons: &[String]) -> Vec<NodeProblem> {
+    let mut problems = device_faults(inventory);
     problems.extend(unmet_expectations(inventory));
     problems.extend(withheld_devices(inventory));
     problems.extend(cordoned_devices(inventory));
@@ -68,13 +70,24 @@ pub(super) fn detect(
 }
 
 /// The Node gets all of the faults, and each pod gets those of its own devices.
-fn device_faults(inventory: &Inventory, ever_usable: &HashSet<DeviceId>) -> Vec<NodeProblem> {
+fn device_faults(inventory: &Inventory) -> Vec<NodeProblem> {
     let faulty = inventory
         .devices
         .iter()
-        .filter(|device| needs_repair(device, inventory, ever_usable))
+        .filter(|device| repair::is_faulty(device, inventory))
         .collect_vec();
-    let mut problems = group_by_health(Reason::DeviceFault, faulty.iter().copied());
+
+    let mut problems = Vec::new();
+    for verdict in faulty.iter().copied().map(judge).unique() {
+        let (reason, hardware, repair) = verdict;
+        let alike = faulty
+            .iter()
+            .copied()
+            .filter(|device| judge(device) == verdict);
+        for problem in group_by_health(reason, alike) {
+            problems.push(problem.in_condition(hardware, repair));
+        }
+    }
 
     for pod in faulty.iter().copied().flat_map(pods_of).unique() {
         let held = faulty
@@ -88,13 +101,16 @@ fn device_faults(inventory: &Inventory, ever_usable: &HashSet<DeviceId>) -> Vec<
     problems
 }
 
-/// Many ports have no cable on purpose, so a NIC that is down counts only if it has worked before,
-/// or if a pod has it.
-fn needs_repair(device: &Device, inventory: &Inventory, ever_usable: &HashSet<DeviceId>) -> bool {
-    let is_needed = ever_usable.contains(&device.id) || pods_of(device).next().is_some();
-    device.is_faulty(FaultPolicy::for_repair(is_needed))
-        && device.serves(Owner::Kubernetes)
-        && !device.is_passed_over(&inventory.devices)
+/// Every new node waits for its drivers, so that is no warning.
+fn judge(device: &Device) -> (Reason, Hardware, Option<Repair>) {
+    let repair = repair::of_device(device);
+    let is_starting = device.startup.stage == Stage::Starting && device.startup.is_in_grace;
+    let reason = if is_starting && repair.is_none() {
+        Reason::DeviceStarting
+    } else {
+        Reason::DeviceFault
+    };
+    (reason, Hardware::of(device), repair)
 }
 
 fn unmet_expectations(inventory: &Inventory) -> Vec<NodeProblem> {
@@ -112,7 +128,8 @@ fn unmet_expectations(inventory: &Inventory) -> Vec<NodeProblem> {
         for pod in affected.flat_map(pods_of).unique() {
             problems.push(problem.for_pod(pod));
         }
-        problems.push(problem);
+        let (hardware, repair) = repair::of_expectation(unmet, inventory);
+        problems.push(problem.in_condition(hardware, repair));
     }
     problems
 }
@@ -138,6 +155,9 @@ fn cordoned_devices(inventory: &Inventory) -> Vec<NodeProblem> {
 fn unmatched_cordons(inventory: &Inventory, cordons: &[String]) -> Vec<NodeProblem> {
     let mut problems = Vec::new();
     for term in cordons {
+        if inventory.node.cordon_terms.contains(term) {
+            continue;
+        }
         let detail = match Selector::parse(term, inventory) {
             Ok(selector) => {
                 if inventory
@@ -198,18 +218,18 @@ fn describe_health(device: &Device) -> String {
 
 #[cfg(test)]
 mod tests {
-    use devagent_catalog::{Cordon, Fault, FaultCode, Health, Holder, Remedy};
+    use devagent_catalog::{Cordon, Fault, FaultCode, Health, Holder, LostLink, Owner, Remedy};
 
     use super::*;
     use crate::testing::inventory_of;
 
     #[test]
-    fn a_fault_under_a_cordon_sets_no_condition() {
+    fn a_fault_under_a_cordon_needs_no_repair() {
         let mut inventory = inventory_of("h100");
         let gpu = &mut inventory.devices[0];
         gpu.policy.owner = Owner::Kubernetes;
         gpu.add_fault(Fault::new(FaultCode::Xid(79), Remedy::Reboot, "lost", ""));
-        assert!(detect(&inventory, &HashSet::new(), &[])[0].sets_condition());
+        assert_eq!(detect(&inventory, &[])[0].repair, Some(Repair::Reboot));
 
         let cordon = Cordon {
             reason: "ticket 7".to_owned(),
@@ -219,16 +239,12 @@ mod tests {
         inventory.devices[0].set_cordon(cordon, "");
 
         assert_eq!(inventory.devices[0].faults().len(), 1);
-        let problems = detect(&inventory, &HashSet::new(), &[]);
-        assert!(!problems.is_empty());
-        assert!(
-            !problems.iter().any(NodeProblem::sets_condition),
-            "{problems:?}"
-        );
+        let problems = detect(&inventory, &[]);
+        assert_eq!(problems.iter().map(|it| it.hardware).collect_vec(), [None]);
     }
 
     #[test]
-    fn a_fault_sets_the_condition_and_a_cordon_or_an_unused_port_does_not() {
+    fn a_fault_needs_repair_and_a_cordon_or_an_unused_port_does_not() {
         let mut inventory = inventory_of("h100");
         for device in &mut inventory.devices {
             device.policy.owner = Owner::Kubernetes;
@@ -239,20 +255,26 @@ mod tests {
         }
         let pod = Holder::new(HolderKind::Pod, "a/b".to_owned());
         inventory.devices[1].occupancy.holders.push(pod);
-        let ever_usable = HashSet::from([inventory.devices[9].id.clone()]);
-        let cordons = ["gpu0".to_owned(), "neuron".to_owned()];
+        inventory.devices[8].startup.stage = Stage::Starting;
+        inventory.devices[9].nic.as_mut().unwrap().lost_link = Some(LostLink::new(None));
+        inventory.node.cordon_terms = vec!["gpu77".to_owned()];
+        let cordons = ["gpu0", "gpu77", "neuron"].map(str::to_owned);
 
-        let problems = detect(&inventory, &ever_usable, &cordons);
+        let problems = detect(&inventory, &cordons);
         assert_eq!(
             problems
                 .iter()
-                .map(|problem| (problem.sets_condition(), problem.message.as_str()))
+                .map(|problem| (
+                    problem.repair.and(problem.hardware),
+                    problem.message.as_str()
+                ))
                 .collect_vec(),
             [
-                (true, "gpu1, mlx5_1 is unhealthy: dead"),
-                (false, "gpu1 is unhealthy: dead"),
-                (false, "gpu0 is cordoned: fan"),
-                (false, "\"neuron\" in devagent.io/cordon matches no device"),
+                (Some(Hardware::Accelerators), "gpu1 is unhealthy: dead"),
+                (Some(Hardware::Nics), "mlx5_1 is unhealthy: dead"),
+                (None, "gpu1 is unhealthy: dead"),
+                (None, "gpu0 is cordoned: fan"),
+                (None, "\"neuron\" in devagent.io/cordon matches no device"),
             ]
         );
     }

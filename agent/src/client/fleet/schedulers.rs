@@ -12,6 +12,8 @@ use crate::client::fleet::gathered::{Answer, Gathered};
 use crate::slurm::extra;
 use crate::slurm::tools::Tools;
 
+const ABSENT: &str = "its agent is gone or serves nothing, so its summary is out of date";
+
 /// A node as its scheduler lists it.
 struct ListedNode {
     name: String,
@@ -32,8 +34,19 @@ pub fn read_slurm(gathered: &mut Gathered) -> Result<()> {
 }
 
 pub fn read_kubernetes(gathered: &mut Gathered) -> Result<()> {
-    let nodes = runtime::block_on(kubernetes::summaries())?
+    let census = runtime::block_on(kubernetes::census())?
         .map_err(|error| Code::Failed.because(format!("cannot list the Nodes: {error}")))?;
+    for gap in census.gaps {
+        gathered.skip("the search for agents that are gone", gap);
+    }
+
+    let mut nodes = census.nodes;
+    for node in &mut nodes {
+        if census.without_agent.contains(&node.name) {
+            node.summary = None;
+            gathered.skip(&node.name, ABSENT);
+        }
+    }
 
     let nodes = nodes.into_iter().map(|node| ListedNode {
         name: node.name,

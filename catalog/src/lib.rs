@@ -52,6 +52,7 @@ pub use model::pci::{PciAddress, PciId};
 pub use model::policy::DevicePolicy;
 pub use model::problem::{Problem, ProblemCode, ProblemsAs};
 pub use model::sample::{Effort, ProbedSample, ProcessUse, Sample, Throttle};
+pub use model::startup::{Stage, Startup};
 pub use model::vfio_group::VfioGroup;
 pub use model::vitals::{PcieHop, Vitals};
 pub use root::barrier::Barrier;

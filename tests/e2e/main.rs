@@ -42,6 +42,7 @@ mod kubernetes_node;
 mod kubernetes_nvidia;
 mod kubernetes_placement;
 mod kubernetes_plugin;
+mod kubernetes_repair;
 mod kubernetes_stand_in;
 mod kubernetes_vfio;
 mod launchers;

@@ -58,6 +58,9 @@ pub struct HealthConfig {
     pub rescan: Period,
     /// How long a device must stay well before it is offered again.
     pub recovery: Period,
+    /// How long a device may take to work, after the boot or the loss of its driver, before it
+    /// sets a Node's condition.
+    pub startup_grace: Period,
     pub xid: XidClasses,
     /// Whether the agent follows the kernel's log.
     pub kernel_log: bool,
@@ -103,6 +106,7 @@ impl Default for HealthConfig {
             poll: Period::from_secs(3),
             rescan: Period::from_secs(60),
             recovery: Period::from_secs(10),
+            startup_grace: Period::from_secs(30 * 60),
             xid: XidClasses::new(),
             kernel_log: true,
             repeats: 3,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use devagent_catalog::{Announcement, DeviceId, PciAddress};
-use devagent_exporters::kubernetes::PodReport;
+use devagent_exporters::kubernetes::{ForgetRequest, PodReport};
 use tokio::sync::oneshot;
 
 use crate::base::failure::Result;
@@ -30,6 +30,8 @@ pub(super) enum Input {
     SiteHides(bool),
     /// The selectors in the Node's cordon annotation.
     NodeCordons(Vec<String>),
+    /// The Node's forget annotation. The answer says why any device was not forgotten.
+    NodeForget(Option<ForgetRequest>, oneshot::Sender<Vec<String>>),
     Operator(OperatorRequest, Reply),
     /// Lets go of the vendor's driver for this long.
     Pause(Duration, Reply),

@@ -3,8 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use devagent_catalog::Owner;
-use devagent_exporters::kubernetes::{self, Part, PodAllocation, PodReport, Source, View};
-use tokio::sync::watch;
+use devagent_exporters::kubernetes::{
+    self, ForgetRequest, Part, PodAllocation, PodReport, Source, View,
+};
+use tokio::sync::{oneshot, watch};
 
 use crate::base::sync::lock;
 use crate::daemon::input::Input;
@@ -95,6 +97,12 @@ impl Source for AgentSource {
         if last.as_ref() != Some(&pods) {
             self.agent.send(Input::Pods(pods));
         }
+    }
+
+    fn forget(&self, request: Option<ForgetRequest>) -> oneshot::Receiver<Vec<String>> {
+        let (reply, refusals) = oneshot::channel();
+        self.agent.send(Input::NodeForget(request, reply));
+        refusals
     }
 
     fn cordon(&self, selectors: Vec<String>) {

@@ -9,10 +9,12 @@ mod cordons;
 mod known_devices;
 mod links;
 mod migration;
+mod node_cordons;
 mod past;
 mod record;
 pub mod round;
 pub mod saved;
+mod startups;
 pub mod store;
 #[cfg(test)]
 mod tests;

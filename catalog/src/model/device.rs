@@ -19,6 +19,7 @@ use crate::model::owner::Owner;
 use crate::model::pci::{PciAddress, PciId};
 use crate::model::policy::DevicePolicy;
 use crate::model::problem::{NoteJson, Problem, ProblemCode, ProblemsAs, WarningJson};
+use crate::model::startup::Startup;
 use crate::model::vfio_group::VfioGroup;
 use crate::model::vitals::Vitals;
 use crate::text;
@@ -190,6 +191,8 @@ pub struct Device {
     faults: Vec<Fault>,
     #[serde(default)]
     pub cordon: Option<Cordon>,
+    #[serde(skip)]
+    pub startup: Startup,
     /// A scan leaves this at its default, and the config sets it.
     #[serde(flatten)]
     #[schema(inline)]
@@ -303,6 +306,7 @@ impl Device {
             health: Health::healthy(),
             faults: Vec::new(),
             cordon: None,
+            startup: Startup::default(),
             policy: DevicePolicy::new(spec.role != DeviceRole::Nic),
             occupancy: DeviceOccupancy::default(),
             notes: Vec::new(),

@@ -82,6 +82,11 @@ impl FaultCode {
             _ => None,
         }
     }
+
+    /// Whether it is the driver's installer that mends the fault, or that causes it while at work.
+    pub fn concerns_installer(&self) -> bool {
+        matches!(self, Self::Incomplete | Self::DriverMismatch)
+    }
 }
 
 impl From<String> for FaultCode {

@@ -60,6 +60,10 @@ pub struct Node {
     /// The agent closes leased devices to other users.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub enforces_leases: bool,
+    /// The terms of a Kubernetes Node's cordon annotation that hold for a device, whether or not it
+    /// still has that name.
+    #[serde(skip)]
+    pub cordon_terms: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]

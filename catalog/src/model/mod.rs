@@ -31,5 +31,6 @@ pub(crate) mod pci;
 pub(crate) mod policy;
 pub(crate) mod problem;
 pub(crate) mod sample;
+pub(crate) mod startup;
 pub(crate) mod vfio_group;
 pub(crate) mod vitals;

@@ -222,6 +222,14 @@ impl Selector {
         matches!(self.target, Target::Devices(_))
     }
 
+    /// Whether it starts with a word for NICs, such as `rdma` or `efa`.
+    pub fn is_for_nics(&self) -> bool {
+        match self.target {
+            Target::Kind { word, .. } => word != Word::All && word.may_cover_nics(),
+            Target::Devices(_) => false,
+        }
+    }
+
     pub(crate) fn wants_units(&self) -> bool {
         matches!(
             self.target,

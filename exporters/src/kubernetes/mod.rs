@@ -22,9 +22,10 @@ pub use self::kubelet::allocation::PodAllocation;
 pub use self::kubelet::known_pods::{KnownPods, PodList};
 pub use self::kubelet::plugin_devices::PluginDevices;
 use self::kubelet::pod_resources::PodLister;
+pub use self::node::census::{Census, census};
 pub use self::node::cluster::{NodeSummary, clean, summaries};
 pub use self::node::uninstall::clean_after;
-pub use self::source::{Part, PodHold, PodReport, Source, View};
+pub use self::source::{ForgetRequest, Part, PodHold, PodReport, Source, View};
 pub use crate::settings::kubernetes::{Allocatable, KubernetesSettings, MAX_TOKENS};
 
 /// How devices are offered to the kubelet.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use devagent_catalog::{DeviceId, Inventory, Occupancy};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::settings::Settings;
@@ -25,6 +25,10 @@ pub trait Source: Send + Sync + 'static {
     /// Sets the problem that keeps one part from working. `None` clears it.
     fn set_problem(&self, part: Part, problem: Option<String>);
 
+    /// Passes on the Node's forget annotation, or that it has none. A request that repeats the last
+    /// one does nothing. The answer says why any device was not forgotten.
+    fn forget(&self, request: Option<ForgetRequest>) -> oneshot::Receiver<Vec<String>>;
+
     /// Passes on the selectors in the Node's cordon annotation.
     fn cordon(&self, selectors: Vec<String>);
 
@@ -34,6 +38,13 @@ pub trait Source: Send + Sync + 'static {
     /// Sets whether a step is pending that must be done before pods can get devices, such as a
     /// registration with the kubelet.
     fn awaits(&self, what: &str, is_pending: bool);
+}
+
+#[derive(Clone, Debug)]
+pub struct ForgetRequest {
+    /// The annotation as it was written, which tells one request from the next.
+    pub text: String,
+    pub selectors: Vec<String>,
 }
 
 /// The node at one moment.

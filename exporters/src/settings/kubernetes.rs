@@ -49,7 +49,9 @@ pub struct KubernetesSettings {
     /// By default a name that ends in `Ready` or `Healthy` is true when all is good, and any other
     /// when it is bad.
     pub(crate) condition_true_when: Option<Polarity>,
-    /// The Node has this taint for as long as its condition is bad.
+    /// The condition of the NICs. By default there is one if the accelerators have one.
+    pub(crate) nic_condition: Option<ConditionName>,
+    /// The Node has this taint while its accelerators need repair.
     pub(crate) taint: Option<TaintRule>,
     /// Under DRA, a dead device's taint evicts its pods.
     pub evict: bool,
@@ -84,6 +86,7 @@ impl Default for KubernetesSettings {
             vendor_labels: false,
             condition: ConditionName("AcceleratorProblem".to_owned()),
             condition_true_when: None,
+            nic_condition: None,
             taint: None,
             evict: true,
             mig_strategy: PartitionStrategy::Mixed,

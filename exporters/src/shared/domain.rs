@@ -5,5 +5,8 @@ pub(crate) const DOMAIN: &str = "devagent.io";
 
 pub(crate) const SUMMARY_ANNOTATION: &str = "devagent.io/summary";
 pub(crate) const CORDON_ANNOTATION: &str = "devagent.io/cordon";
+pub(crate) const FORGET_ANNOTATION: &str = "devagent.io/forget";
+/// Lists what a Node has for as long as its agent runs: resources, or the DRA driver.
+pub(crate) const OFFERS_ANNOTATION: &str = "devagent.io/offers";
 /// Lists the vendors' labels that devagent has written, so that it removes no other labeller's.
 pub(crate) const LABELS_ANNOTATION: &str = "devagent.io/vendor-labels";

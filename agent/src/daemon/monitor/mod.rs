@@ -177,6 +177,15 @@ impl Monitor {
                 self.health.follow_node_cordons(selectors);
                 self.schedule.mark_stale();
             }
+            Input::NodeForget(request, reply) => {
+                if request.is_some() {
+                    self.schedule.request_poll(Instant::now());
+                    self.do_what_is_due();
+                }
+                // The controller is gone only while the agent is stopping.
+                let _ = reply.send(self.health.forget_for_node(request, &self.reading));
+                self.schedule.mark_stale();
+            }
             Input::Operator(request, reply) => {
                 let result = self.apply(request);
                 self.answers.push((reply, result));

@@ -288,3 +288,33 @@ fn a_device_is_offered_only_after_an_unbroken_time_of_good_readings() {
         }
     });
 }
+
+#[test]
+fn a_grace_time_begins_with_the_boot_or_the_loss_of_the_driver_and_outlives_a_restart() {
+    let no_driver = || {
+        let fault = Fault::new(FaultCode::Incomplete, Remedy::Inspect, "no driver", "");
+        Health::new(HealthState::Incomplete, "no driver", "").with_faults(vec![fault])
+    };
+    let may_yet_start = |bench: &mut Bench, seconds, reading| {
+        bench.read(seconds, reading);
+        bench.published.devices[0].startup.may_yet_start()
+    };
+
+    let mut bench = Bench::new("goya");
+    assert!(may_yet_start(&mut bench, 100, no_driver()));
+    bench.restart("boot", |text| text);
+    assert!(may_yet_start(&mut bench, 1899, no_driver()));
+    assert!(!bench.tracker.has_grace_ended(Moment::at(1899)));
+    assert!(bench.tracker.has_grace_ended(Moment::at(1900)));
+    assert!(!may_yet_start(&mut bench, 1900, no_driver()));
+    assert!(!bench.tracker.has_grace_ended(Moment::at(1901)));
+
+    bench.read(2000, Health::healthy());
+    assert!(may_yet_start(&mut bench, 5000, no_driver()));
+    bench.read(5001, Health::healthy());
+    assert!(!may_yet_start(&mut bench, 5002, broken()));
+    bench.restart("boot", |text| text.replace("startups", "unknown"));
+    assert!(!may_yet_start(&mut bench, 5003, broken()));
+    bench.restart("another", |text| text);
+    assert!(may_yet_start(&mut bench, 10, broken()));
+}

@@ -3,9 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use devagent_catalog::{
-    Device, DeviceId, Family, HealthState, Held, HolderKind, Inventory, Owner,
-};
+use devagent_catalog::{Device, DeviceId, Family, HealthState, Held, HolderKind, Inventory, Owner};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult as AllocatedDevice;
 

@@ -7,8 +7,8 @@ use devagent_catalog::Inventory;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
 use kube::Resource;
+use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Event;
 use serde_json::Value;
@@ -205,7 +205,8 @@ impl<'a> NodeController<'a> {
             requeue_after = left;
         } else {
             let problems = problems::detect(&inventory, &cordons);
-            let mut desired = DesiredState::new(&inventory, &settings.kubernetes, &problems).keeping_stable_labels(&cached.node, &inventory);
+            let mut desired = DesiredState::new(&inventory, &settings.kubernetes, &problems)
+                .keeping_stable_labels(&cached.node, &inventory);
 
             // No failure of one of these steps keeps another back.
             let mut forgotten = Ok(());

@@ -76,6 +76,12 @@ pub enum FaultCode {
 }
 
 impl FaultCode {
+    /// Whether an application can cause this fault on a sound device, as a kernel that never yields
+    /// does.
+    pub fn may_be_applications(&self) -> bool {
+        *self == Self::Xid(109)
+    }
+
     pub fn xid(&self) -> Option<u32> {
         match self {
             Self::Xid(xid) => Some(*xid),

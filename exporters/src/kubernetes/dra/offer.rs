@@ -19,9 +19,6 @@ use crate::settings::kubernetes::KubernetesSettings;
 use crate::shared::domain::DOMAIN;
 use crate::shared::resources::Division;
 
-/// A kernel that never yields causes this XID on a sound GPU.
-const CONTEXT_SWITCH_TIMEOUT: FaultCode = FaultCode::Xid(109);
-
 /// What the cluster's feature gates allow.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct FeatureGates {
@@ -201,7 +198,8 @@ fn is_dead(device: &Device) -> bool {
 fn is_fatal(fault: &Fault) -> bool {
     fault.latched
         && fault.remedy != Remedy::Wait
-        && ![CONTEXT_SWITCH_TIMEOUT, FaultCode::Repeats].contains(&fault.code)
+        && !fault.code.may_be_applications()
+        && fault.code != FaultCode::Repeats
 }
 
 fn slot_name(device: &Device, slot: u32) -> String {

@@ -13,10 +13,9 @@ use kube::{Api, Client, ResourceExt};
 
 use crate::kubernetes::api_server::{ApiError, connect_as_kubectl};
 use crate::kubernetes::node::cluster::{NodeSummary, visit_pages};
+use crate::kubernetes::node::uninstall::RELEASE_LABEL;
 use crate::shared::domain::{DOMAIN, OFFERS_ANNOTATION};
 
-/// The chart gives each agent's pod this label.
-const AGENT_LABEL: &str = "devagent.io/release";
 /// How long a pod may take to pull its image and start, or to end.
 const RESTART_TIME: Duration = Duration::from_secs(300);
 /// A kubelet updates its Node every 10 s, and probes the agent's pod as often.
@@ -124,7 +123,7 @@ fn offers_of(node: &Node) -> Offers {
 async fn agents_in_pods(client: &Client) -> Result<HashMap<String, bool>, ApiError> {
     let mut agents = HashMap::new();
     let now = Timestamp::now();
-    let parameters = ListParams::default().labels(AGENT_LABEL);
+    let parameters = ListParams::default().labels(RELEASE_LABEL);
     visit_pages(&Api::all(client.clone()), parameters, |pod: &Pod| {
         if let Some(name) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()) {
             *agents.entry(name).or_default() |= runs_or_restarts(pod, now);

@@ -7,9 +7,6 @@ use devagent_catalog::{
 };
 use itertools::Itertools;
 
-/// The only XID that an application can cause and that becomes a fault.
-const CONTEXT_SWITCH_TIMEOUT: FaultCode = FaultCode::Xid(109);
-
 /// Each of the two has its own condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Hardware {
@@ -67,7 +64,7 @@ pub(super) fn of_device(device: &Device) -> Option<Repair> {
 
 fn of_fault(fault: &Fault, device: &Device) -> Option<Repair> {
     let may_pass = !fault.latched && fault.remedy != Remedy::Replace;
-    if fault.code == CONTEXT_SWITCH_TIMEOUT || (may_pass && device.startup.may_yet_start()) {
+    if fault.code.may_be_applications() || (may_pass && device.startup.may_yet_start()) {
         return None;
     }
     match fault.remedy {

@@ -13,7 +13,7 @@ use crate::kubernetes::api_server::{ApiError, connect_as_kubectl, with_timeout};
 use crate::kubernetes::node::cluster::{clean, summaries};
 
 /// The chart gives each agent's pod this label, with the release's full name as its value.
-const RELEASE_LABEL: &str = "devagent.io/release";
+pub(super) const RELEASE_LABEL: &str = "devagent.io/release";
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// Less than the five minutes for which Helm waits for a hook.
 const STOP_TIMEOUT: Duration = Duration::from_secs(240);

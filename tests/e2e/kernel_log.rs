@@ -255,6 +255,11 @@ fn a_neuron_user_can_print_no_fault() {
     };
     let efa = |name: &str| format!("efa {} {name}: Admin queue is closed", pci(&node, name));
 
+    // A kernel's log names the devices of its drivers' records from the boot on.
+    log(
+        &node,
+        "pci 0000:00:00.0: enabled\n DEVICE=+pci:0000:00:00.0",
+    );
     log(&node, &efa("rdmap16s25"));
     log(&node, &error(2));
     wait_for_history(&node, "uncorrectable memory error");

@@ -6,8 +6,6 @@ Only a live cluster lists its kinds, so `helm template` leaves this out.
 {{- $name := print (include "devagent.fullname" .) "-check-claims" }}
 {{- $namespace := include "devagent.namespace" . }}
 {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
-{{- $image := list .Values.image.registry .Values.image.repository | compact | join "/" }}
-{{- $version := ternary (print "@" .Values.image.digest) (print ":" (.Values.image.tag | default .Chart.AppVersion)) (ne .Values.image.digest "") }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -52,14 +50,16 @@ spec:
       # Like the agent, it needs no pod network.
       hostNetwork: true
       nodeSelector: {kubernetes.io/os: linux}
-      {{- range $key, $value := pick .Values "imagePullSecrets" "tolerations" }}
+      {{- /* Every node may have devagent's own taint. */}}
+      {{- $optional := dict "imagePullSecrets" .Values.imagePullSecrets "tolerations" (include "devagent.tolerations" . | fromYamlArray) }}
+      {{- range $key, $value := $optional }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
       containers:
         - name: check-claims
-          image: {{ $image }}{{ $version }}
+          image: {{ include "devagent.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [kubernetes, check-claims]
           securityContext:

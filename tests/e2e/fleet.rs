@@ -203,7 +203,7 @@ fn the_page_works_in_a_browser_with_no_network() {
         return;
     }
     node.ok(
-        "sed -i 's,port 1 is DOWN,</script><img src=x onerror=document.title=1>,' reports; \
+        "sed -i 's,port 1 is DOWN,</script><img src=x onerror=document.title=1>,g' reports; \
          devagent fleet reports -o page.html",
     );
     let visit = r#"<script>

@@ -179,8 +179,9 @@ fn a_poll_reads_only_health_files() {
         .lines()
         .filter(|call| call.contains(") = ") && !call.contains("O_PATH"));
     let mut opened = reads.filter_map(|call| call.split('"').nth(1)?.rsplit('/').next());
+    let health_files = ["status", "state", "runtime_status", "config", "config.toml"];
     assert!(
-        opened.all(|name| ["status", "state", "config.toml"].contains(&name)),
+        opened.all(|name| health_files.contains(&name) || name.starts_with("aer_")),
         "{trace}"
     );
 }

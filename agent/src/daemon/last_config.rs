@@ -20,6 +20,14 @@ pub(super) struct LastConfig {
     last: Option<Config>,
 }
 
+/// Why the config is read again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Poll,
+    /// Someone has asked, so the file is as they want it.
+    Signal,
+}
+
 pub(super) fn copy_in(state_dir: &Path) -> PathBuf {
     state_dir.join("enforced-config.toml")
 }
@@ -51,7 +59,7 @@ impl LastConfig {
     }
 
     /// It reads the file once, so that the copy has the very text that was found to be good.
-    pub fn reload(&mut self) -> Result<Config> {
+    pub fn reload(&mut self, cause: Cause) -> Result<Config> {
         let bytes = self.file.read()?;
         if self.had_file && bytes.is_none() {
             return Err(Code::Usage.because(format!(
@@ -64,6 +72,7 @@ impl LastConfig {
         let bytes = bytes.unwrap_or_default();
         // An editor empties the file before it writes it.
         if let Some(last) = &self.last
+            && cause == Cause::Poll
             && bytes.is_empty()
             && self.file.was_just_written()
         {
@@ -101,14 +110,14 @@ mod tests {
         let path = state.path().join("config.toml");
         let mut last = LastConfig::new(ConfigFile::new(Some(path.clone())), state.path());
         fs::write(&path, "[leases]\nenforce = true\n").unwrap();
-        last.reload().unwrap();
+        last.reload(Cause::Poll).unwrap();
 
         let file = fs::File::create(&path).unwrap();
-        assert!(last.reload().unwrap().leases.enforce);
+        assert!(last.reload(Cause::Poll).unwrap().leases.enforce);
         assert!(copy_in(state.path()).exists());
 
         file.set_modified(std::time::UNIX_EPOCH).unwrap();
-        assert!(!last.reload().unwrap().leases.enforce);
+        assert!(!last.reload(Cause::Poll).unwrap().leases.enforce);
     }
 
     #[test]
@@ -120,14 +129,26 @@ mod tests {
 
         for enforce in [true, false] {
             fs::write(&path, format!("[leases]\nenforce = {enforce}\n")).unwrap();
-            last.reload().unwrap();
+            last.reload(Cause::Poll).unwrap();
 
             fs::write(&path, "[leases").unwrap();
-            assert!(last.reload().is_err());
+            assert!(last.reload(Cause::Poll).is_err());
             match at_start(&file, state.path()) {
                 Ok(config) => assert!(enforce && config.leases.enforce),
                 Err(failure) => assert!(!enforce, "{failure}"),
             }
         }
+    }
+
+    #[test]
+    fn a_file_that_was_just_emptied_counts_at_once_on_a_signal() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("config.toml");
+        let mut last = LastConfig::new(ConfigFile::new(Some(path.clone())), folder.path());
+        std::fs::write(&path, "health.repeats = 9").unwrap();
+        last.reload(Cause::Poll).unwrap();
+
+        std::fs::write(&path, "").unwrap();
+        assert_eq!(last.reload(Cause::Signal).unwrap(), Config::default());
     }
 }

@@ -26,7 +26,7 @@ use crate::base::sync::lock;
 use crate::config::file::ConfigFile;
 use crate::config::keys::Config;
 use crate::daemon::input::{Input, OperatorRequest, Reply};
-use crate::daemon::last_config::{self, LastConfig};
+use crate::daemon::last_config::{self, Cause, LastConfig};
 use crate::daemon::last_holders::{LastHolders, Start};
 use crate::daemon::problems::Topic;
 use crate::daemon::slurm_thread;
@@ -148,7 +148,7 @@ impl Monitor {
         match input {
             Input::Wake => {}
             Input::Reload => {
-                self.reload_config();
+                self.reload_config(Cause::Signal);
                 self.schedule.request_scan(Instant::now());
             }
             Input::Probe(message) => self.handle_probe_message(message),
@@ -331,7 +331,7 @@ impl Monitor {
 
     fn run_round(&mut self, round: Round) {
         if !self.last_config.file.is_being_written() {
-            self.reload_config();
+            self.reload_config(Cause::Poll);
         }
 
         let shortages_before = self.scanner.machine.root.descriptor_shortages();
@@ -380,8 +380,8 @@ impl Monitor {
             .let_cards_sleep(&self.config, &self.reading, &held);
     }
 
-    fn reload_config(&mut self) {
-        let config = match self.last_config.reload() {
+    fn reload_config(&mut self, cause: Cause) {
+        let config = match self.last_config.reload(cause) {
             Ok(config) => config,
             Err(failure) => {
                 let next_step = "mend the file; the last good config stays in force";

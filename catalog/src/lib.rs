@@ -27,6 +27,7 @@ pub use family::environment::{Environment, Preferences, Site, Visibility};
 pub use family::log_reader::LogReader;
 pub use family::nvidia;
 pub use family::registry::{node_folders, udev_subsystems, vendor_labels};
+pub use family::selftest::{TestRun, Tester};
 pub use kernel::log::record::{LogRecord, LogSplitter};
 pub use kernel::pci::recovery::{RecoveryStep, RecoveryWatch};
 pub use model::announcement::{Announcement, Subject, Verdict};
@@ -52,6 +53,9 @@ pub use model::pci::{PciAddress, PciId};
 pub use model::policy::DevicePolicy;
 pub use model::problem::{Problem, ProblemCode, ProblemsAs};
 pub use model::sample::{Effort, ProbedSample, ProcessUse, Sample, Throttle};
+pub use model::selftest::{
+    BuiltInTest, Figures, RATED_SPEED, SPEED, TestError, TestLevel, TestLibrary, TestSuite, Tested,
+};
 pub use model::startup::{Stage, Startup};
 pub use model::vfio_group::VfioGroup;
 pub use model::vitals::{PcieHop, Vitals};

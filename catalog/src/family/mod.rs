@@ -13,6 +13,7 @@ pub(crate) mod neuron;
 pub mod nvidia;
 pub(crate) mod registry;
 pub(crate) mod rules;
+pub(crate) mod selftest;
 pub(crate) mod serial;
 mod slingshot;
 mod tenstorrent;

@@ -1,9 +1,12 @@
 //! The list of families. The rest of devagent learns what is particular to a family only through
 //! this file.
 
+use std::path::Path;
+
 use itertools::Itertools;
 
 use crate::family::rules::{Labelling, Rules};
+use crate::family::selftest::Tester;
 use crate::family::{
     accel, amd, habana, intel, neuron, nvidia, slingshot, tenstorrent, tpu, unrecognised, verbs,
 };
@@ -11,6 +14,7 @@ use crate::kernel::recording::Answers;
 use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family, FamilySpec, Grouping, Kind, Tenancy};
 use crate::model::inventory::Node;
+use crate::model::selftest::{TestSuite, Tested};
 
 /// Every family, in the order in which devices are discovered.
 pub(crate) const FAMILIES: &[&dyn Rules] = &[
@@ -98,6 +102,16 @@ impl Kind {
 }
 
 impl Family {
+    /// Opens devices of this family for their self-tests. It can hang or crash, so only a child
+    /// process should call it.
+    pub fn open_for_tests(
+        self,
+        devices: &[Device],
+        library: Option<&Path>,
+    ) -> Tested<Box<dyn Tester>> {
+        self.rules().open_for_tests(devices, library)
+    }
+
     pub(crate) fn rules(self) -> &'static dyn Rules {
         FAMILIES
             .iter()
@@ -108,6 +122,10 @@ impl Family {
 }
 
 impl Device {
+    pub fn test_suite(&self) -> Option<TestSuite> {
+        self.family.rules().test_suite(self)
+    }
+
     pub fn role(&self) -> DeviceRole {
         self.family.rules().spec().role
     }

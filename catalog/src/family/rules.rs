@@ -1,9 +1,11 @@
 //! What a family must provide, and the helpers that families share.
 
 use std::io;
+use std::path::Path;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::nvidia::report::NvmlReport;
+use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
 use crate::kernel::open_files::OpenFiles;
@@ -19,6 +21,7 @@ use crate::model::mount::Mount;
 use crate::model::pci::PciAddress;
 use crate::model::problem::Problem;
 use crate::model::sample::{Effort, ProbedSample, Sample};
+use crate::model::selftest::{TestError, TestSuite, Tested};
 use crate::root::{Entry, Root};
 use crate::text;
 
@@ -143,6 +146,20 @@ pub(crate) trait Rules: Sync {
     /// to load the driver.
     fn repair_advice(&self, _device: &Device) -> Option<String> {
         None
+    }
+
+    /// The self-tests that [`Self::open_for_tests`] can run on a device.
+    fn test_suite(&self, _device: &Device) -> Option<TestSuite> {
+        None
+    }
+
+    /// Opens devices through the family's library, or through `library` in its place.
+    fn open_for_tests(
+        &self,
+        _devices: &[Device],
+        _library: Option<&Path>,
+    ) -> Tested<Box<dyn Tester>> {
+        Err(TestError::Skipped("it has no built-in test".to_owned()))
     }
 
     /// Removes what identifies the machine from the text of a file that discovery reads. `None`

@@ -48,6 +48,7 @@ impl Fact {
             | ProblemCode::LeakedMemory
             | ProblemCode::Fabric
             | ProblemCode::Unlicensed
+            | ProblemCode::Slow
             | ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

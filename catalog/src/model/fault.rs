@@ -51,6 +51,8 @@ pub enum FaultSource {
     Sysfs,
     /// What the agent remembers of the device.
     Agent,
+    /// `devagent test`.
+    Test,
     /// One that only a newer release knows.
     #[serde(other)]
     Unrecognised,

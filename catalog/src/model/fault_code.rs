@@ -64,6 +64,8 @@ pub enum FaultCode {
     NvswitchLost,
     LinkDown,
     FabricAddress,
+    /// A self-test, or one of the site's own, has failed.
+    TestFailed,
     /// It is only ever a warning.
     Cable,
     /// A program's own error. It is only ever a notice.

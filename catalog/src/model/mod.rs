@@ -31,6 +31,7 @@ pub(crate) mod pci;
 pub(crate) mod policy;
 pub(crate) mod problem;
 pub(crate) mod sample;
+pub(crate) mod selftest;
 pub(crate) mod startup;
 pub(crate) mod vfio_group;
 pub(crate) mod vitals;

@@ -44,6 +44,8 @@ pub enum ProblemCode {
     LeakedMemory,
     Fabric,
     Unlicensed,
+    /// A self-test has found it slow.
+    Slow,
     /// Why a device is not healthy.
     #[serde(skip)]
     Health,
@@ -104,6 +106,9 @@ impl Problem {
             }
             ProblemCode::Fabric => "read Fabric Manager's log, and check the NVLink switches",
             ProblemCode::Unlicensed => "check nvidia-gridd, its token and the licence server",
+            ProblemCode::Slow => {
+                "check its link, its cooling and its power limit, and run `devagent test` again"
+            }
             ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

@@ -9,11 +9,15 @@ mod log;
 mod metrics;
 mod ras;
 mod readings;
+mod selftest;
 mod throttling;
 mod variables;
 
+use std::path::Path;
+
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, Sampling, Scan, process_holder};
+use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
 use crate::model::announcement::Announcement;
@@ -21,6 +25,7 @@ use crate::model::device::{Device, Numbering};
 use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::health::Health;
 use crate::model::sample::Sample;
+use crate::model::selftest::{TestSuite, Tested};
 use crate::root::{Entry, Root};
 
 pub(super) struct Amd;
@@ -103,6 +108,18 @@ impl Rules for Amd {
 
     fn read_log(&self, line: &Line<'_>, counts: &mut PrintedCounts) -> Vec<Announcement> {
         log::read(line, counts)
+    }
+
+    fn test_suite(&self, _device: &Device) -> Option<TestSuite> {
+        Some(selftest::SUITE)
+    }
+
+    fn open_for_tests(
+        &self,
+        devices: &[Device],
+        library: Option<&Path>,
+    ) -> Tested<Box<dyn Tester>> {
+        selftest::open(devices, library)
     }
 
     fn resource_name(&self, _device: &Device) -> String {

@@ -14,12 +14,15 @@ mod mounts;
 mod nodes;
 mod readings;
 pub(crate) mod report;
+mod selftest;
 mod signs;
 mod sleep;
 pub(crate) mod switches;
 mod variables;
 mod warnings;
 mod xid;
+
+use std::path::Path;
 
 use itertools::Itertools;
 
@@ -38,6 +41,7 @@ pub use self::sleep::SleepWatch;
 pub use self::xid::{XidClass, is_judged_by_log};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan};
+use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
 use crate::model::announcement::Announcement;
@@ -46,6 +50,7 @@ use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::mount::Mount;
 use crate::model::problem::Problem;
 use crate::model::sample::Sample;
+use crate::model::selftest::{TestSuite, Tested};
 use crate::root::{Entry, Root};
 
 pub(super) struct Nvidia;
@@ -111,6 +116,18 @@ impl Rules for Nvidia {
 
     fn read_log(&self, line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
         Vec::from_iter(log::read(line))
+    }
+
+    fn test_suite(&self, _device: &Device) -> Option<TestSuite> {
+        Some(selftest::SUITE)
+    }
+
+    fn open_for_tests(
+        &self,
+        devices: &[Device],
+        library: Option<&Path>,
+    ) -> Tested<Box<dyn Tester>> {
+        selftest::open(devices, library)
     }
 
     fn resource_name(&self, device: &Device) -> String {

@@ -9,16 +9,20 @@ mod log;
 mod ports;
 mod products;
 mod readings;
+mod selftest;
 mod spec;
 mod switch_manager;
 mod undriven;
 mod variables;
+
+use std::path::Path;
 
 use itertools::Itertools;
 
 use self::spec::SPEC;
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::rules::{Rules, Sampling, Scan};
+use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
 use crate::model::announcement::Announcement;
@@ -27,6 +31,7 @@ use crate::model::family::{FamilySpec, Tenancy};
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, LostLink, NicForm};
 use crate::model::sample::{Effort, Sample};
+use crate::model::selftest::{TestSuite, Tested};
 use crate::root::Entry;
 use crate::text;
 
@@ -114,6 +119,18 @@ impl Rules for Verbs {
 
     fn read_log(&self, line: &Line<'_>, _counts: &mut PrintedCounts) -> Vec<Announcement> {
         log::read(line)
+    }
+
+    fn test_suite(&self, device: &Device) -> Option<TestSuite> {
+        selftest::suite(device)
+    }
+
+    fn open_for_tests(
+        &self,
+        devices: &[Device],
+        library: Option<&Path>,
+    ) -> Tested<Box<dyn Tester>> {
+        selftest::open(devices, library)
     }
 
     fn resource_name(&self, device: &Device) -> String {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use devagent_catalog::DeviceId;
 use devagent_exporters::{Format, Output};
 use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -22,6 +23,7 @@ use crate::protocol::exports::ExportQuery;
 use crate::protocol::history::{HistoryList, HistoryQuery};
 use crate::protocol::leases::{Grant, HandOver, LeaseRequest, TakenOver};
 use crate::protocol::recovery::Recovery;
+use crate::protocol::selftest::TestReport;
 
 /// How long an agent may be away, as it is during a restart.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(3);
@@ -177,6 +179,15 @@ impl Client {
             .call(&Call::new(&Method::POST, "/v1/hand-over", json!(leases)))
             .map_err(|failure| self.explain(failure, Feature::HandOver))?;
         self.decode(&body)
+    }
+
+    pub fn report_tests(&self, device: &DeviceId, report: &TestReport) -> Result<()> {
+        self.send(
+            &Method::POST,
+            &format!("/v1/devices/{device}/tests"),
+            report,
+        )
+        .map_err(|failure| self.explain(failure, Feature::Tests))
     }
 
     pub(super) fn recover(&self) -> Result<Recovery> {

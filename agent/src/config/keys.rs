@@ -19,6 +19,7 @@ use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
 use crate::config::period::{DAY, Period, deserialize_up_to};
+use crate::config::site_tests::{SiteTest, deserialize_tests};
 use crate::protocol::agent::{Requirement, SlurmPolicy};
 use crate::protocol::exports::ExportQuery;
 
@@ -42,6 +43,8 @@ pub struct Config {
     pub export: Vec<ExportRule>,
     #[serde(deserialize_with = "deserialize_hooks")]
     pub hooks: Vec<Hook>,
+    #[serde(deserialize_with = "deserialize_tests")]
+    pub tests: Vec<SiteTest>,
     pub launchers: Vec<Launcher>,
 }
 

@@ -10,3 +10,4 @@ pub mod launcher;
 pub mod leases;
 mod nvidia;
 mod period;
+pub mod site_tests;

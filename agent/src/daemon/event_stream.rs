@@ -46,6 +46,7 @@ impl EventStream {
             | Event::FaultBegan { .. }
             | Event::Recovered(_)
             | Event::OperatorActed { .. }
+            | Event::Tested { .. }
             | Event::Notice { .. }
             | Event::Degraded { .. }
             | Event::Trespass { .. } => self.recorder.record(event),

@@ -16,6 +16,7 @@ pub mod round;
 pub mod saved;
 mod startups;
 pub mod store;
+mod tested;
 #[cfg(test)]
 mod tests;
 pub mod tracker;

@@ -226,6 +226,10 @@ impl Record {
         }
     }
 
+    pub fn remove_warning(&mut self, code: ProblemCode) {
+        self.warnings.retain(|warning| warning.code != code);
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = Problem> {
         self.warnings
             .iter()

@@ -20,8 +20,10 @@ use crate::health::record::{Record, RecoveryTimer};
 use crate::health::round::Round;
 use crate::health::saved::{History, LogCursor, SavedHealth};
 use crate::health::startups::Startups;
+use crate::health::tested;
 use crate::protocol::events::Event;
 use crate::protocol::history::Actor;
+use crate::protocol::selftest::TestReport;
 
 /// Past this many pending announcements, notices are dropped.
 const MAX_PENDING: usize = 1024;
@@ -31,6 +33,7 @@ pub enum OperatorAction {
     Cordon(Option<String>),
     Uncordon,
     Forget,
+    Tested(TestReport),
 }
 
 #[derive(Clone)]
@@ -400,6 +403,7 @@ impl Tracker {
             }
             OperatorAction::Uncordon => self.saved.cordons.lift(device, inventory),
             OperatorAction::Forget => self.forget(device, reading)?,
+            OperatorAction::Tested(report) => tested::apply(&mut self.saved, device, &report, now),
         }
         Ok(())
     }

@@ -28,7 +28,10 @@ impl Class {
             RecordKind::Fault | RecordKind::Recovered | RecordKind::Added | RecordKind::Removed => {
                 Self::Faults
             }
-            RecordKind::Cordoned | RecordKind::Uncordoned | RecordKind::Forgotten => Self::Acts,
+            RecordKind::Cordoned
+            | RecordKind::Uncordoned
+            | RecordKind::Forgotten
+            | RecordKind::Tested => Self::Acts,
         }
     }
 
@@ -40,7 +43,7 @@ impl Class {
             Event::Notice { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
                 Some(Self::Notices)
             }
-            Event::OperatorActed { .. } => Some(Self::Acts),
+            Event::OperatorActed { .. } | Event::Tested { .. } => Some(Self::Acts),
             Event::DevicesChanged { .. }
             | Event::HealthChanged { .. }
             | Event::LedgerChanged

@@ -50,6 +50,9 @@ impl Credentials {
         viewer: Viewer,
     ) -> Result<Caller> {
         check(request)?;
+        if request.maintenance && !self.is_operator() {
+            return Err(Code::Forbidden.because("only root can take a device that is not on offer"));
+        }
         let process = match request.pid {
             Some(pid) => Some(self.find_process(pid)?),
             None => None,

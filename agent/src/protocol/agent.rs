@@ -49,6 +49,7 @@ pub enum Feature {
     HandOver,
     RankCpus,
     Recover,
+    Tests,
 }
 
 impl Status {
@@ -57,7 +58,10 @@ impl Status {
             // An agent before 0.3.0 sends no list. If it takes readings, it has all the features
             // that came in the same release.
             return self.takes_readings
-                && !matches!(feature, Feature::Recover | Feature::HistoryType);
+                && !matches!(
+                    feature,
+                    Feature::Recover | Feature::HistoryType | Feature::Tests
+                );
         }
         self.features.iter().any(|name| name == feature.as_ref())
     }

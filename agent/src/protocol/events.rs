@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::protocol::history::{Actor, EndCause, RecordKind};
+use crate::protocol::selftest::TestReport;
 use crate::protocol::usage::Interval;
 
 /// Starts every description of a trespass, also in the stored history.
@@ -54,6 +55,12 @@ pub enum Event {
         name: String,
         reason: Option<String>,
         by: Option<Actor>,
+    },
+    /// An operator, or the agent, has tested a device.
+    Tested {
+        device: NamedDevice,
+        report: TestReport,
+        by: Actor,
     },
     /// An error that a driver has announced, and that does not change the devices' health.
     Notice {
@@ -226,6 +233,9 @@ impl Event {
                 Some(reason) => format!("{name} is {}: {reason}", change.state),
                 None => format!("{name} is {}", change.state),
             },
+            Self::Tested { device, report, .. } => {
+                format!("{} was tested: {}", device.name, report.summary())
+            }
             Self::Degraded { name, warning, .. } => {
                 format!("{name} is degraded: {}", warning.message)
             }

@@ -8,6 +8,7 @@ use strum::IntoEnumIterator;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::base::failure::{Code, Result};
+use crate::protocol::selftest::TestResult;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
@@ -87,6 +88,7 @@ pub enum RecordKind {
     Uncordoned,
     /// An operator has acknowledged a fault or a missing device.
     Forgotten,
+    Tested,
     Notice,
     Trespass,
     Added,
@@ -161,7 +163,7 @@ pub struct Record {
     pub reason: Option<String>,
     pub cause: Option<EndCause>,
     pub usage: Option<HoldUsage>,
-    /// Who cordoned, uncordoned or forgot the device.
+    /// Who cordoned, uncordoned, forgot or tested the device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<Actor>,
     /// The code of a fault, or of the error behind a notice.
@@ -177,6 +179,9 @@ pub struct Record {
     pub serial: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
+    /// What a device's tests have found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub results: Vec<TestResult>,
 }
 
 /// What a hold's accelerators did while it lasted. What they cannot tell is `null`.

@@ -66,6 +66,8 @@ pub struct LeaseRequest {
     pub near_cpus: Option<CpuList>,
     pub parent: Option<String>,
     pub join: Option<String>,
+    /// Takes one device that has no holder, whatever its health and its owner. For operators only.
+    pub maintenance: bool,
     pub gang: Option<GangRequest>,
     /// The caller's batch job, as in `slurm:1234`. By default it is read from the caller's
     /// environment.

@@ -10,4 +10,5 @@ pub mod leases;
 pub mod limits;
 pub mod privacy;
 pub mod recovery;
+pub mod selftest;
 pub mod usage;

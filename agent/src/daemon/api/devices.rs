@@ -18,7 +18,9 @@ use crate::leases::export::{needs_holdings, render};
 use crate::protocol::devices::{CordonRequest, DeviceQuery, DeviceReport};
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::privacy::Viewer;
+use crate::protocol::selftest::TestReport;
 
+const MAX_TEST_RESULTS: usize = 64;
 const MAX_REASON_BYTES: usize = 512;
 
 fn find<'a>(inventory: &'a Inventory, term: &str) -> Result<&'a Device> {
@@ -159,6 +161,26 @@ pub(super) async fn forget(
     Segment(term): Segment,
 ) -> Result<StatusCode> {
     apply(&agent, peer, &term, OperatorAction::Forget).await
+}
+
+/// Takes the results of a device's tests, and judges its health by them
+#[utoipa::path(
+    post, path = "/v1/devices/{id}/tests",
+    params(("id" = String, Path)),
+    request_body = TestReport,
+    responses((status = 204, description = "Done"),
+              (status = "default", description = "A refusal", body = Failure))
+)]
+pub(super) async fn tests(
+    agent: State,
+    Operator(peer): Operator,
+    Segment(term): Segment,
+    Body(report): Body<TestReport>,
+) -> Result<StatusCode> {
+    if report.results.is_empty() || report.results.len() > MAX_TEST_RESULTS {
+        return Err(Code::Usage.because(format!("give 1 to {MAX_TEST_RESULTS} results")));
+    }
+    apply(&agent, peer, &term, OperatorAction::Tested(report)).await
 }
 
 /// The node's devices, or one lease's, in a consumer's format

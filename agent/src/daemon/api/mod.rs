@@ -31,6 +31,7 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
         .routes(routes!(devices::show))
         .routes(routes!(devices::cordon, devices::uncordon))
         .routes(routes!(devices::forget))
+        .routes(routes!(devices::tests))
         .routes(routes!(devices::export))
         .routes(routes!(leases::list, leases::take))
         .routes(routes!(leases::release, leases::renew))

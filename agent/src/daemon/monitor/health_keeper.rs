@@ -19,7 +19,7 @@ use crate::health::round::Round;
 use crate::health::saved::{History, LogCursor, SavedHealth};
 use crate::health::store::Store;
 use crate::health::tracker::{OperatorAction, Tracker};
-use crate::protocol::events::Event;
+use crate::protocol::events::{Event, NamedDevice};
 use crate::protocol::history::{Actor, RecordKind};
 
 /// How long a new fault waits for the lease thread to say who holds the device.
@@ -172,7 +172,8 @@ impl HealthKeeper {
         )?;
         self.store.save(tracker.saved())?;
 
-        if tracker.saved() != self.tracker.saved() {
+        let is_test = matches!(request.action, OperatorAction::Tested(_));
+        if is_test || tracker.saved() != self.tracker.saved() {
             self.agent
                 .events
                 .publish(operator_event(request, actor, device));
@@ -245,6 +246,13 @@ fn operator_event(request: OperatorRequest, actor: Actor, device: &Device) -> Ev
         OperatorAction::Cordon(reason) => (RecordKind::Cordoned, reason),
         OperatorAction::Uncordon => (RecordKind::Uncordoned, None),
         OperatorAction::Forget => (RecordKind::Forgotten, None),
+        OperatorAction::Tested(report) => {
+            return Event::Tested {
+                device: NamedDevice::of(device),
+                report,
+                by: actor,
+            };
+        }
     };
     Event::OperatorActed {
         kind,

@@ -100,6 +100,14 @@ impl Chronicle {
                 by,
                 ..self.devices.record_one(saved, kind, device, name, now.time)
             }),
+            Event::Tested { device, report, by } => Some(Record {
+                reason: Some(report.summary()),
+                results: report.results,
+                by: Some(by),
+                ..self
+                    .devices
+                    .record_card(saved, RecordKind::Tested, device, now.time)
+            }),
             Event::Notice {
                 devices,
                 announcement,

@@ -104,6 +104,7 @@ impl Saved {
             remedy: None,
             serial: None,
             uuid: None,
+            results: Vec::new(),
         }
     }
 

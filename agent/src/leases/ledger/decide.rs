@@ -28,6 +28,7 @@ impl Ledger {
 
         let mut decision = match &context.request.join {
             Some(id) => self.join(context, id)?,
+            None if context.request.maintenance => self.lend_for_maintenance(context)?,
             None => self.place(context)?,
         };
         decision.evicts = self.leases_to_evict(context, &decision)?;

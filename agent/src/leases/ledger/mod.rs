@@ -12,6 +12,7 @@ pub mod decide;
 mod gang;
 pub mod job;
 pub mod lease;
+mod maintenance;
 mod memory;
 mod obstacles;
 mod placement;

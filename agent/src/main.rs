@@ -8,7 +8,8 @@
 //! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and
 //!    `export_files`
 //! 7. `daemon` and `client`
-//! 8. `cli`
+//! 8. `selftest`
+//! 9. `cli`
 
 mod base;
 mod caller;
@@ -24,6 +25,7 @@ mod leases;
 mod machine;
 mod occupancy;
 mod protocol;
+mod selftest;
 mod site_rules;
 mod slurm;
 mod telemetry;

@@ -9,7 +9,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::base::failure::Code;
 use crate::cli::commands::{
     alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml,
-    ping, rank, recover, run, serve, show, slurm, snapshot, top, topo,
+    ping, rank, recover, run, serve, show, slurm, snapshot, test, top, topo,
 };
 use crate::config::global::Global;
 
@@ -87,6 +87,9 @@ pub enum Command {
     /// Acknowledge a missing device or a latched fault
     #[command(after_help = examples(&["forget gpu3"]))]
     Forget(cordon::Target),
+    /// Test devices under load
+    #[command(after_help = examples(&["test", "test gpu3 --level full"]))]
+    Test(test::Test),
     /// Go on without saved state that cannot be read, or that an agent has left for good
     #[command(after_help = examples(&["recover"]))]
     Recover(recover::Recover),

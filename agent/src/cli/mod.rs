@@ -75,6 +75,7 @@ fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Cordon(options) => options.execute(&global),
         Command::Uncordon(target) => target.uncordon(&global),
         Command::Forget(target) => target.forget(&global),
+        Command::Test(options) => return options.execute(&global),
         Command::Recover(options) => options.execute(&global),
         Command::Doctor(options) => return options.execute(&global),
         Command::Fleet(options) => return options.execute(),

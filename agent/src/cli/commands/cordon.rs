@@ -56,7 +56,7 @@ impl Target {
         let agent = backend::need_agent(global, action.command())?;
         let inventory: Inventory = agent.minimal().get("/v1/devices")?;
 
-        for device in self.select(&inventory)? {
+        for device in select(&self.selectors, &inventory, "changed")? {
             let route = format!("/v1/devices/{}", device.id);
             match action {
                 Action::Cordon(request) => {
@@ -77,30 +77,35 @@ impl Target {
         }
         Ok(())
     }
+}
 
-    /// The devices that the selectors match. Fails unless every selector matches one.
-    fn select<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Device>> {
-        let selectors = Selector::parse_all(&self.selectors, inventory)?;
-        if selectors.is_empty() {
-            return Err(SelectError::Empty.into());
-        }
-        for selector in &selectors {
-            if !inventory
-                .devices
-                .iter()
-                .any(|device| selector.matches(device))
-            {
-                let message = format!("no device matches \"{selector}\", so nothing was changed");
-                return Err(Code::Usage.because(message));
-            }
-        }
-
-        let selected = inventory
+/// The devices that the terms select. Unless each matches one, this fails and says that nothing was
+/// `done`.
+pub(super) fn select<'a>(
+    terms: &[String],
+    inventory: &'a Inventory,
+    done: &str,
+) -> Result<Vec<&'a Device>> {
+    let selectors = Selector::parse_all(terms, inventory)?;
+    if selectors.is_empty() {
+        return Err(SelectError::Empty.into());
+    }
+    for selector in &selectors {
+        if !inventory
             .devices
             .iter()
-            .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
-        Ok(selected.collect())
+            .any(|device| selector.matches(device))
+        {
+            let message = format!("no device matches \"{selector}\", so nothing was {done}");
+            return Err(Code::Usage.because(message));
+        }
     }
+
+    let selected = inventory
+        .devices
+        .iter()
+        .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
+    Ok(selected.collect())
 }
 
 impl Action {

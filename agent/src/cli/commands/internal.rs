@@ -16,6 +16,7 @@ use crate::daemon::last_config;
 use crate::machine::nvidia::device_files;
 use crate::machine::probe_process::child;
 use crate::protocol::leases::AWAIT_CONTAINER;
+use crate::selftest;
 
 #[derive(Debug, Subcommand)]
 pub enum Internal {
@@ -24,6 +25,8 @@ pub enum Internal {
         #[arg(long, value_parser = parse_time)]
         every: Option<Duration>,
     },
+    #[command(name = selftest::worker::COMMAND, hide = true)]
+    Test,
     #[command(name = "internal-chroot", hide = true)]
     Chroot {
         folder: PathBuf,
@@ -55,6 +58,7 @@ impl Internal {
             Self::Nvml { every } => {
                 child::run(global.nvml_library.as_deref(), every, terminal::print)
             }
+            Self::Test => selftest::child::run(terminal::print),
             Self::Chroot {
                 folder,
                 program,

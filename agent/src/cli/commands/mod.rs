@@ -20,5 +20,6 @@ pub mod serve;
 pub mod show;
 pub mod slurm;
 pub mod snapshot;
+pub mod test;
 pub mod top;
 pub mod topo;

@@ -1,0 +1,216 @@
+//! Runs one test after another, each on all the devices that have it.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering;
+use std::thread;
+
+use devagent_catalog::{BuiltInTest, Environment, Held, Preferences, Site, TestError, Tested};
+use itertools::Itertools;
+
+use crate::base::sync::lock;
+use crate::caller::scope::Scope;
+use crate::config::site_tests::SiteTest;
+use crate::selftest::child::{Opening, Order};
+use crate::selftest::pairs::{self, PairResult};
+use crate::selftest::plan::{Plan, Progress};
+use crate::selftest::subject::Subject;
+use crate::selftest::worker::Worker;
+
+#[derive(Clone, Copy)]
+enum Stage<'a> {
+    Alone(BuiltInTest),
+    InPairs(BuiltInTest),
+    Site(&'a SiteTest),
+}
+
+pub(super) fn run(subjects: &mut [Subject<'_>], plan: &Plan<'_>, scope: &Scope) {
+    let stages = list(subjects, plan);
+    for (number, &stage) in stages.iter().enumerate() {
+        if plan.cancel.load(Ordering::Relaxed) {
+            return;
+        }
+        let test = match stage {
+            Stage::Alone(test) | Stage::InPairs(test) => test.to_string(),
+            Stage::Site(test) => test.name.clone(),
+        };
+        let progress = |share: f64| {
+            (plan.progress)(Progress {
+                test: &test,
+                stage: number,
+                stages: stages.len(),
+                share,
+            });
+        };
+        progress(0.0);
+        run_stage(stage, subjects, plan, scope, &progress);
+    }
+}
+
+fn list<'a>(subjects: &[Subject<'_>], plan: &Plan<'a>) -> Vec<Stage<'a>> {
+    let mut built_in = Vec::new();
+    for &test in subjects.iter().flat_map(Subject::built_in_tests) {
+        if !built_in.contains(&test) {
+            built_in.push(test);
+        }
+    }
+
+    let (in_pairs, alone): (Vec<_>, Vec<_>) = built_in.iter().partition(|test| test.needs_peer());
+    let mut stages = Vec::from_iter(alone.into_iter().map(Stage::Alone));
+    stages.extend(in_pairs.into_iter().map(Stage::InPairs));
+    for test in &plan.config.tests {
+        if subjects.iter().any(|it| it.site_tests.contains(&test)) {
+            stages.push(Stage::Site(test));
+        }
+    }
+    stages
+}
+
+fn run_stage(
+    stage: Stage<'_>,
+    subjects: &mut [Subject<'_>],
+    plan: &Plan<'_>,
+    scope: &Scope,
+    progress: &(dyn Fn(f64) + Sync),
+) {
+    if !matches!(stage, Stage::Alone(_)) {
+        // A GPU in exclusive mode admits one process.
+        for subject in subjects.iter_mut() {
+            subject.worker = None;
+        }
+    }
+
+    let subjects = subjects.iter_mut();
+    match stage {
+        Stage::Alone(test) => {
+            let chosen = subjects.filter(|subject| subject.built_in_tests().contains(&test));
+            for_each(
+                chosen.collect(),
+                test.runs_alone(),
+                progress,
+                |subject, progress| subject.run_built_in(test, plan, progress),
+            );
+        }
+        Stage::InPairs(test) => {
+            let groups = subjects
+                .filter(|subject| subject.built_in_tests().contains(&test))
+                .filter(|subject| subject.can_run_built_in_tests())
+                // Partitions have no way to each other's memory.
+                .filter(|subject| subject.device.partition.is_none())
+                .into_group_map_by(|subject| {
+                    let nic = subject.device.nic.as_ref();
+                    (subject.device.family, nic.and_then(|nic| nic.fabric))
+                });
+            for group in groups.into_values().filter(|group| group.len() > 1) {
+                run_in_pairs(test, group, plan, scope, progress);
+            }
+        }
+        Stage::Site(test) => {
+            let chosen = subjects.filter(|subject| subject.site_tests.contains(&test));
+            for_each(chosen.collect(), false, progress, |subject, _| {
+                subject.run_site_test(test, plan);
+            });
+        }
+    }
+}
+
+/// Does a job for each subject, in turns or all at once, and reports their mean progress.
+fn for_each<'a>(
+    subjects: Vec<&mut Subject<'a>>,
+    takes_turns: bool,
+    progress: &(dyn Fn(f64) + Sync),
+    job: impl Fn(&mut Subject<'a>, &dyn Fn(f64)) + Sync,
+) {
+    let shares = Mutex::new(vec![0.0; subjects.len()]);
+    let report = |index: usize, share: f64| {
+        let mut shares = lock(&shares);
+        shares[index] = share.clamp(0.0, 1.0);
+        progress(shares.iter().sum::<f64>() / shares.len() as f64);
+    };
+
+    thread::scope(|threads| {
+        for (index, subject) in subjects.into_iter().enumerate() {
+            let (job, report) = (&job, &report);
+            let mut work = move || {
+                job(subject, &|share| report(index, share));
+                report(index, 1.0);
+            };
+            if takes_turns {
+                work();
+            } else {
+                threads.spawn(work);
+            }
+        }
+    });
+}
+
+fn run_in_pairs(
+    test: BuiltInTest,
+    group: Vec<&mut Subject<'_>>,
+    plan: &Plan<'_>,
+    scope: &Scope,
+    progress: &dyn Fn(f64),
+) {
+    let pairs = pairs::choose(test, group.len());
+    let mut results = Vec::new();
+    let mut worker = start_worker(&group, plan, scope);
+    for (number, &ends) in pairs.iter().enumerate() {
+        let tested = match &mut worker {
+            Ok(running) => {
+                let order = Order {
+                    test,
+                    level: plan.level,
+                    device: ends[0],
+                    peer: ends[1],
+                };
+                let tested = running.run(&order, plan.cancel, &|_| {});
+                if running.is_lost {
+                    // Each further pair might take as long to fail.
+                    worker = Err(skipped("an earlier pair did not end"));
+                } else if let Err(TestError::Failed(_)) = tested {
+                    // An error of one GPU can spoil the whole process.
+                    drop(worker);
+                    worker = start_worker(&group, plan, scope);
+                }
+                tested
+            }
+            Err(TestError::Failed(reason) | TestError::Skipped(reason)) => Err(skipped(reason)),
+        };
+        results.push(PairResult { ends, tested });
+        progress((number + 1) as f64 / pairs.len() as f64);
+    }
+    drop(worker);
+
+    let names = group
+        .iter()
+        .map(|subject| subject.device.name.as_str())
+        .collect_vec();
+    for (index, subject) in group.into_iter().enumerate() {
+        subject.add_result(test, pairs::judge(index, &results, &names));
+    }
+}
+
+fn skipped(reason: &str) -> TestError {
+    TestError::Skipped(reason.to_owned())
+}
+
+/// Starts a child that sees all of a group's devices, and no other.
+fn start_worker(group: &[&mut Subject<'_>], plan: &Plan<'_>, scope: &Scope) -> Tested<Worker> {
+    let held = group
+        .iter()
+        .map(|subject| Held::whole(subject.device))
+        .collect_vec();
+    let site = Site::Host {
+        hidden: &scope.hidden,
+    };
+    let preferences = Preferences::default();
+    let environment = Environment::new(plan.inventory, &held, &held, site, &preferences);
+
+    let mut command = Worker::command();
+    group[0].confine(&mut command);
+    command.envs(environment.set);
+    let opening = Opening {
+        devices: held.iter().map(|held| held.device.clone()).collect(),
+        library: group[0].library.clone(),
+    };
+    Worker::start(command, &opening, plan.level, plan.cancel)
+}

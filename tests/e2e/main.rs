@@ -67,6 +67,7 @@ mod queue;
 mod readings;
 mod real_kernel;
 mod sampling;
+mod selftest;
 mod serials;
 mod shared_machine;
 mod skew;

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The real libfabric, UCX and ibv_devinfo, on two Soft-RoCE devices.
+# The real libfabric, UCX, ibv_devinfo and libibverbs, on two Soft-RoCE devices.
 # shellcheck source=lib.sh
 . ./lib.sh
 
@@ -21,6 +21,13 @@ interfaces() { devagent run "$1" -- ucx_info -p -u t | grep -Eo '[a-z_]+/(rxe|ne
 expect '^([a-z_]+/rxe1 ?)+$' interfaces rxe1
 
 ./hardware devagent
+
+# The self-tests, through the real libibverbs.
+devagent test --json >results.json
+jq -e '[.results[].outcome] == [range(6) | "passed"]' results.json || { cat results.json && false; }
+ip link set net1 down
+expect 'skipped datagrams, transfer: it has no port that is up' devagent test rxe1
+ip link set net1 up
 
 # Debian's kernel has no Soft-iWARP, so the demo machine's stands on a real netdev.
 ip link add eno2 type dummy

@@ -1,6 +1,7 @@
 //! The thread that follows the kernel's log, and collects what the drivers announce there.
 
 mod batch;
+pub mod kept;
 mod source;
 mod waiter;
 
@@ -256,6 +257,7 @@ impl Follower {
                 for announcement in self.reader.read(record) {
                     batch.add(Logged {
                         announcement,
+                        line: record.without_names(),
                         age,
                         time,
                     });
@@ -288,6 +290,7 @@ impl Follower {
         for announcement in self.reader.read(record) {
             logged.push(Logged {
                 announcement,
+                line: record.without_names(),
                 age: Age::Live,
                 time: None,
             });

@@ -122,6 +122,11 @@ impl Family {
 }
 
 impl Device {
+    /// The vendor's own command for a report, with its arguments.
+    pub fn vendor_report(&self) -> Option<&'static [&'static str]> {
+        self.family.rules().vendor_report(self)
+    }
+
     pub fn test_suite(&self) -> Option<TestSuite> {
         self.family.rules().test_suite(self)
     }

@@ -162,6 +162,12 @@ pub(crate) trait Rules: Sync {
         Err(TestError::Skipped("it has no built-in test".to_owned()))
     }
 
+    /// The vendor's own command for a report on its devices. It prints the report, or writes it
+    /// into the folder in which it runs.
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        None
+    }
+
     /// Removes what identifies the machine from the text of a file that discovery reads. `None`
     /// leaves the file as it is. `alias` gives each distinct secret a number.
     fn anonymise(

@@ -2,7 +2,9 @@
 
 mod anonymise;
 mod capture;
+mod ticket;
 
 pub use self::anonymise::{anonymise, mentions};
 pub use self::capture::capture;
+pub use self::ticket::{pack_files, remove_processes};
 pub use crate::root::archive::{SnapshotError, pack};

@@ -1,5 +1,6 @@
 //! Joins the follower of the kernel's log to the config, the saved cursor and the agent's problems.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Instant;
 
@@ -12,6 +13,7 @@ use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
 use crate::health::saved::LogCursor;
 use crate::leases::holdings::Holdings;
+use crate::machine::kernel_log::kept::{self, KeptLine};
 use crate::machine::kernel_log::{Age, KernelLog, LogState, Logged, Position};
 
 const NEXT_STEP: &str = "give the agent CAP_SYSLOG, or in a pod a privileged container; \
@@ -20,6 +22,7 @@ const NEXT_STEP: &str = "give the agent CAP_SYSLOG, or in a pod a privileged con
 pub(super) struct LogWatch {
     agent: Arc<Agent>,
     root: Root,
+    state_dir: PathBuf,
     monitor: mpsc::Sender<Input>,
     log: Option<KernelLog>,
     is_watched: bool,
@@ -32,10 +35,16 @@ pub(super) struct LogWatch {
 }
 
 impl LogWatch {
-    pub fn new(agent: Arc<Agent>, root: Root, monitor: mpsc::Sender<Input>) -> Self {
+    pub fn new(
+        agent: Arc<Agent>,
+        root: Root,
+        state_dir: &Path,
+        monitor: mpsc::Sender<Input>,
+    ) -> Self {
         Self {
             agent,
             root,
+            state_dir: state_dir.to_owned(),
             monitor,
             log: None,
             is_watched: false,
@@ -96,6 +105,11 @@ impl LogWatch {
         let now = Instant::now();
         logged
             .retain(|entry| entry.age != Age::Live || self.repeats.admit(&entry.announcement, now));
+
+        let lines = logged.iter().filter_map(KeptLine::of).collect();
+        if let Err(failure) = kept::keep(&self.state_dir, lines) {
+            tracing::warn!("a ticket will lack some of the kernel's lines: {failure}");
+        }
         logged
     }
 

@@ -90,7 +90,12 @@ impl Monitor {
         let health = HealthKeeper::new(agent.clone(), store, saved, boot);
 
         let trigger = RescanTrigger::new(&machine.root, config_file.path(), sender.clone());
-        let log = LogWatch::new(agent.clone(), machine.root.clone(), sender.clone());
+        let log = LogWatch::new(
+            agent.clone(),
+            machine.root.clone(),
+            state_dir,
+            sender.clone(),
+        );
         let scanner = Scanner::new(
             machine,
             &config,

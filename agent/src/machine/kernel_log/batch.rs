@@ -35,6 +35,8 @@ impl Age {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logged {
     pub announcement: Announcement,
+    /// The line that has announced it, without the name of any process.
+    pub line: String,
     pub age: Age,
     /// Known for a line that is not live, if it is from the running kernel.
     pub time: Option<SystemTime>,
@@ -87,6 +89,7 @@ mod tests {
                 verdict,
             };
             batch.add(Logged {
+                line: String::new(),
                 announcement,
                 age: Age::Live,
                 time: None,

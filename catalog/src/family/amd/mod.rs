@@ -122,6 +122,10 @@ impl Rules for Amd {
         selftest::open(devices, library)
     }
 
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        Some(&["amd-smi", "metric"])
+    }
+
     fn resource_name(&self, _device: &Device) -> String {
         "amd.com/gpu".to_owned()
     }

@@ -129,6 +129,10 @@ impl Rules for Habana {
         log::read(line)
     }
 
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        Some(&["hl-smi", "-q"])
+    }
+
     fn resource_name(&self, device: &Device) -> String {
         match device.architecture.as_deref() {
             Some(name) if !name.starts_with("gaudi") => format!("habana.ai/{name}"),

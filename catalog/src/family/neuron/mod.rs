@@ -87,6 +87,10 @@ impl Rules for Neuron {
         log::read(text)
     }
 
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        Some(&["neuron-ls", "--wide"])
+    }
+
     fn resource_name(&self, _device: &Device) -> String {
         "aws.amazon.com/neuron".to_owned()
     }

@@ -130,6 +130,10 @@ impl Rules for Nvidia {
         selftest::open(devices, library)
     }
 
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        Some(&["nvidia-bug-report.sh"])
+    }
+
     fn resource_name(&self, device: &Device) -> String {
         if device.partition.is_none() {
             return "nvidia.com/gpu".to_owned();

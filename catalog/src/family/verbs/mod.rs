@@ -133,6 +133,10 @@ impl Rules for Verbs {
         selftest::open(devices, library)
     }
 
+    fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
+        Some(&["ibv_devinfo", "-v"])
+    }
+
     fn resource_name(&self, device: &Device) -> String {
         match ports::fabric_of(device) {
             Some(Fabric::Efa) => "vpc.amazonaws.com/efa".to_owned(),

@@ -7,3 +7,4 @@ pub(crate) mod counts;
 pub(crate) mod line;
 pub(crate) mod pcie;
 pub(crate) mod record;
+mod scrub;

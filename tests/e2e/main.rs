@@ -76,5 +76,6 @@ mod slurm_faults;
 mod slurm_sites;
 mod soak;
 mod state_folder;
+mod ticket;
 mod top;
 mod without_agent;

@@ -85,6 +85,15 @@ impl Global {
         Some(self.socket_path())
     }
 
+    /// The state folder of that agent, whether or not it runs.
+    pub fn agent_state_dir(&self) -> Option<PathBuf> {
+        match state_link(&self.agent_socket()?).canonicalize() {
+            Ok(target) => Some(target),
+            Err(_) if self.socket.is_none() => Some(STATE_DIR.into()),
+            Err(_) => None,
+        }
+    }
+
     pub fn socket_path(&self) -> PathBuf {
         self.socket.clone().unwrap_or_else(|| DEFAULT_SOCKET.into())
     }

@@ -14,7 +14,7 @@ use crate::base::failure::{Code, Result, cannot};
 use crate::base::time::parse_past;
 use crate::cli::{terminal, words};
 use crate::client::backend::{self, Backend};
-use crate::config::global::{Global, STATE_DIR, state_link};
+use crate::config::global::Global;
 use crate::history::log;
 use crate::history::query::Reader;
 use crate::machine::scanner::Purpose;
@@ -46,7 +46,7 @@ pub struct History {
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Only these events: held, released, fault, recovered, notice, cordoned, uncordoned,
-    /// forgotten, trespass, added, removed
+    /// forgotten, tested, trespass, added, removed
     #[arg(
         long = "type",
         value_name = "TYPE[,TYPE]",
@@ -119,7 +119,7 @@ fn non_empty(text: String) -> Option<String> {
 }
 
 /// If the agent cannot answer, its state folder is read instead.
-fn ask_agent(global: &Global, query: &HistoryQuery) -> Result<HistoryList> {
+pub(super) fn ask_agent(global: &Global, query: &HistoryQuery) -> Result<HistoryList> {
     let fallback = agent_state_dir(global);
     let answer = backend::need_agent(global, "history").and_then(|agent| agent.history(query));
 
@@ -138,13 +138,7 @@ fn ask_agent(global: &Global, query: &HistoryQuery) -> Result<HistoryList> {
 
 /// The state folder of the agent that this command would ask, if that folder has a history.
 fn agent_state_dir(global: &Global) -> Option<PathBuf> {
-    let link = state_link(&global.agent_socket()?);
-    let state_dir = match link.canonicalize() {
-        Ok(target) => target,
-        Err(_) if global.socket.is_none() => PathBuf::from(STATE_DIR),
-        Err(_) => return None,
-    };
-
+    let state_dir = global.agent_state_dir()?;
     if !log::folder_in(&state_dir).exists() {
         return None;
     }
@@ -186,7 +180,7 @@ fn note_omitted_events(list: &HistoryList) {
 }
 
 /// A terminal gets lines that fit its width, and `grep` gets one line for each event.
-fn render(events: &[Record]) -> String {
+pub(super) fn render(events: &[Record]) -> String {
     if events.is_empty() {
         return "No events.\n".to_owned();
     }

@@ -21,5 +21,6 @@ pub mod show;
 pub mod slurm;
 pub mod snapshot;
 pub mod test;
+pub mod ticket;
 pub mod top;
 pub mod topo;

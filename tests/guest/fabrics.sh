@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The real libfabric, UCX, ibv_devinfo and libibverbs, on two Soft-RoCE devices.
+# The real libfabric, UCX, ibv_devinfo and libibverbs, on Soft-RoCE devices.
 # shellcheck source=lib.sh
 . ./lib.sh
 
@@ -22,9 +22,20 @@ expect '^([a-z_]+/rxe1 ?)+$' interfaces rxe1
 
 ./hardware devagent
 
-# The self-tests, through the real libibverbs.
-devagent test --json >results.json
-jq -e '[.results[].outcome] == [range(6) | "passed"]' results.json || { cat results.json && false; }
+# The self-tests, through the real libibverbs. The first two NICs cannot reach each other, and the next two can.
+ip link add net2 type veth peer net3
+for number in 2 3; do
+    sysctl -q net.ipv4.conf.net$number.accept_local=1 net.ipv4.conf.net$number.rp_filter=0
+    ip address add 198.51.100.$number/24 dev net$number
+    ip link set net$number up
+    rdma link add rxe$number type rxe netdev net$number
+done
+expect '4 NICs .*all usable' devagent ls
+devagent test >results 2>&1 || { cat results && false; }
+cat results
+grep -q 'skipped peer-transfer: with rxe1, nothing reached the other end' results
+[[ $(grep -c 'passed: datagrams, transfer .* GB/s, peer-transfer .* GB/s' results) -ge 1 ]]
+grep -q '^4 passed' results
 ip link set net1 down
 expect 'skipped datagrams, transfer: it has no port that is up' devagent test rxe1
 ip link set net1 up

@@ -59,6 +59,9 @@ pub struct DeviceOccupancy {
     /// Why its owner is not offered it, though it is usable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub withheld: Option<String>,
+    /// The resource under which KubeVirt's virtual machines ask for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vfio_resource: Option<String>,
 }
 
 impl Holder {

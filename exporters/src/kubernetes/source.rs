@@ -84,6 +84,9 @@ pub struct PodReport {
     /// The devices that are not offered because of what a pod holds, and why.
     #[serde(skip)]
     pub withheld: Vec<(DeviceId, String)>,
+    /// The devices that are for virtual machines, and their resources.
+    #[serde(skip)]
+    pub vfio_resources: Vec<(DeviceId, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -75,6 +75,10 @@ fn find_groups<'a>(view: &'a View, report: &mut PodReport) -> Vec<Group<'a>> {
         let Some(resource) = settings.vfio_resource(device, &view.inventory) else {
             continue;
         };
+        if device.serves(Owner::Kubernetes) {
+            let named = (device.id.clone(), resource.to_owned());
+            report.vfio_resources.push(named);
+        }
         if is_for_containers(view, resource) {
             let obstacle = "containers ask for that name, so choose another in `kubernetes.vfio`";
             withhold(report, device, resource, obstacle);

@@ -192,4 +192,9 @@ fn mark_withheld(inventory: &mut Inventory, pods: &PodReport) {
             device.occupancy.withheld.get_or_insert_with(|| why.clone());
         }
     }
+    for (id, resource) in &pods.vfio_resources {
+        if let Some(device) = inventory.devices.iter_mut().find(|device| device.id == *id) {
+            device.occupancy.vfio_resource = Some(resource.clone());
+        }
+    }
 }

@@ -64,7 +64,10 @@ fn check_health(device: &Device) -> Vec<Finding> {
     // The summary of a cordoned device says how its cordon is lifted.
     let health = device.health();
     let is_cordoned = health.state == HealthState::Cordoned;
+    let is_as_meant =
+        health.state == HealthState::Incomplete && device.occupancy.vfio_resource.is_some();
     if health.state != HealthState::Healthy
+        && !is_as_meant
         && (is_cordoned || !words::is_summary_redundant(device))
         && let (Some(reason), Some(clears)) = (&health.reason, &health.clears)
     {

@@ -76,6 +76,11 @@ impl Answer {
 impl Gathered {
     pub(super) fn skip(&mut self, source: impl ToString, reason: impl ToString) {
         self.skipped_count += 1;
+        self.warn(source, reason);
+    }
+
+    /// Gives a reason that is about no line of the input, and so is not counted as one.
+    pub(super) fn warn(&mut self, source: impl ToString, reason: impl ToString) {
         if self.skipped.len() < MAX_SKIPPED_LISTED {
             self.skipped.push(Skipped {
                 source: source.to_string(),

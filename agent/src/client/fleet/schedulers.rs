@@ -37,14 +37,14 @@ pub fn read_kubernetes(gathered: &mut Gathered) -> Result<()> {
     let census = runtime::block_on(kubernetes::census())?
         .map_err(|error| Code::Failed.because(format!("cannot list the Nodes: {error}")))?;
     for gap in census.gaps {
-        gathered.skip("the search for agents that are gone", gap);
+        gathered.warn("the search for agents that are gone", gap);
     }
 
     let mut nodes = census.nodes;
     for node in &mut nodes {
         if census.without_agent.contains(&node.name) {
             node.summary = None;
-            gathered.skip(&node.name, ABSENT);
+            gathered.warn(&node.name, ABSENT);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use devagent_catalog::Selector;
 use serde::{Deserialize, Deserializer};
@@ -63,6 +64,9 @@ pub struct KubernetesSettings {
     /// Whether the agent is a DRA driver.
     #[serde(skip)]
     pub is_dra: bool,
+    /// The config's `health.wait_limit`.
+    #[serde(skip)]
+    pub wait_limit: Duration,
     pub reserve_millicpu: u64,
     pub reserve_megabytes: u64,
 }
@@ -94,6 +98,7 @@ impl Default for KubernetesSettings {
             vfio: Vec::new(),
             imex_channels: false,
             is_dra: false,
+            wait_limit: Duration::MAX,
             reserve_millicpu: 100,
             reserve_megabytes: 1024,
         }

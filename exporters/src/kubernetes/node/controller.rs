@@ -19,11 +19,13 @@ use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
 use crate::kubernetes::list_watch;
 use crate::kubernetes::node::cordons;
 use crate::kubernetes::node::desired::DesiredState;
+use crate::kubernetes::node::event_log::{EventLog, REPEAT_INTERVAL};
 use crate::kubernetes::node::events::{self, Problems};
 use crate::kubernetes::node::forget::ForgetAnnotation;
 use crate::kubernetes::node::gpu_operator;
 use crate::kubernetes::node::problems::{self, NodeProblem};
 use crate::kubernetes::node::rate_limiter::RateLimiter;
+use crate::kubernetes::node::repair::WaitLimit;
 use crate::kubernetes::retry::{Backoff, FORBIDDEN_RETRY, jittered};
 use crate::kubernetes::source::{Part, Source, View};
 
@@ -71,9 +73,10 @@ pub(crate) async fn run(source: &dyn Source, api: &ApiServer) {
     let (sender, watched_node) = watch::channel(None);
     let (recorder, problems) = watch::channel(Problems::default());
     let field_selector = format!("metadata.name={}", api.node_name);
+    let log = EventLog::open(&source.current().settings.kubernetes).await;
     tokio::join!(
         list_watch::run(api, &field_selector, |event| forward_event(event, &sender)),
-        events::run(api, problems),
+        events::run(api, log, problems),
         NodeController::new(source, api, recorder).run(watched_node)
     );
 }
@@ -188,7 +191,8 @@ impl<'a> NodeController<'a> {
             settings,
             ..
         } = self.source.current();
-        self.log_new_pod_problems(&inventory);
+        let wait_limit = WaitLimit::starting_now(settings.kubernetes.wait_limit);
+        self.log_new_pod_problems(&inventory, wait_limit);
 
         let mut cached = self.take_or_fetch_node().await?;
         let request = gpu_operator::request(cached.node.labels());
@@ -197,6 +201,9 @@ impl<'a> NodeController<'a> {
         self.source.cordon(cordons.clone());
 
         let mut requeue_after = jittered(self.resync_period());
+        if let Some(left) = wait_limit.next_end(&inventory) {
+            requeue_after = requeue_after.min(left);
+        }
         // A write before every driver has answered would only have to be made again.
         let patience = self.patience_for_driver(&inventory);
         if let Some(left) = patience
@@ -204,7 +211,7 @@ impl<'a> NodeController<'a> {
         {
             requeue_after = left;
         } else {
-            let problems = problems::detect(&inventory, &cordons);
+            let problems = problems::detect(&inventory, &cordons, wait_limit);
             let mut desired = DesiredState::new(&inventory, &settings.kubernetes, &problems)
                 .keeping_stable_labels(&cached.node, &inventory);
 
@@ -233,7 +240,7 @@ impl<'a> NodeController<'a> {
     /// How often the Node is reconciled while nothing changes.
     fn resync_period(&self) -> Duration {
         if self.is_watched {
-            events::REPEAT_INTERVAL / 8
+            REPEAT_INTERVAL / 8
         } else {
             POLL_INTERVAL
         }
@@ -250,8 +257,8 @@ impl<'a> NodeController<'a> {
         Some(DRIVER_PATIENCE.saturating_sub(since.elapsed()))
     }
 
-    fn log_new_pod_problems(&mut self, inventory: &Inventory) {
-        let problems = problems::detect(inventory, &[]);
+    fn log_new_pod_problems(&mut self, inventory: &Inventory, wait_limit: WaitLimit) {
+        let problems = problems::detect(inventory, &[], wait_limit);
         for problem in &problems {
             if let Some(pod) = &problem.pod
                 && !self.last_problems.contains(problem)

@@ -14,12 +14,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
+use crate::kubernetes::node::event_log::{EventLog, REPEAT_INTERVAL};
 use crate::kubernetes::node::problems::{NodeProblem, Reason};
 use crate::kubernetes::retry::{FORBIDDEN_RETRY, jittered};
 
-/// The API server drops an Event after an hour, so a problem that lasts or returns is recorded
-/// again after this long.
-pub(super) const REPEAT_INTERVAL: Duration = Duration::from_secs(50 * 60);
 /// The most problems that are tried in one [`REPEAT_INTERVAL`], for the Node and again for its
 /// pods. A fault of a shared NIC can concern many pods.
 const MAX_EVENTS: usize = 300;
@@ -77,6 +75,15 @@ impl Schedule {
         self.0.get(problem)?.pause
     }
 
+    fn put_off(&mut self, problem: &NodeProblem, delay: Duration, now: Instant) {
+        let attempt = Attempt {
+            at: now,
+            next: now + delay,
+            pause: None,
+        };
+        self.0.insert(problem.clone(), attempt);
+    }
+
     fn note(&mut self, problem: &NodeProblem, outcome: &Result<(), ApiError>, now: Instant) {
         let pause = match (outcome, self.last_pause(problem)) {
             (Ok(()), _) => None,
@@ -97,7 +104,11 @@ impl Schedule {
 }
 
 /// Runs until the future is dropped.
-pub(super) async fn run(api: &ApiServer, mut problems: watch::Receiver<Problems>) {
+pub(super) async fn run(
+    api: &ApiServer,
+    mut log: EventLog,
+    mut problems: watch::Receiver<Problems>,
+) {
     let mut schedule = Schedule::default();
     loop {
         let Problems { node, list } = problems.borrow_and_update().clone();
@@ -109,7 +120,15 @@ pub(super) async fn run(api: &ApiServer, mut problems: watch::Receiver<Problems>
             continue;
         };
 
-        let outcome = publish(api, node, problem).await;
+        if let Some(age) = log.age(&node, problem) {
+            schedule.put_off(problem, REPEAT_INTERVAL - age, Instant::now());
+            continue;
+        }
+
+        let outcome = publish(api, node.clone(), problem).await;
+        if outcome.is_ok() {
+            log.add(&node, problem).await;
+        }
         if let Err(error) = &outcome {
             api.reconnect_after(error).await;
             if schedule.last_pause(problem).is_none() {

@@ -6,6 +6,7 @@ mod conditions;
 pub(crate) mod controller;
 mod cordons;
 mod desired;
+mod event_log;
 mod events;
 mod forget;
 mod gpu_operator;

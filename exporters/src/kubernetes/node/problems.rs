@@ -3,7 +3,7 @@
 use devagent_catalog::{Device, HealthState, HolderKind, Inventory, Selector, Stage, text};
 use itertools::Itertools;
 
-use crate::kubernetes::node::repair::{self, Hardware, Repair};
+use crate::kubernetes::node::repair::{self, Hardware, Repair, Shortfall, WaitLimit};
 use crate::shared::domain::CORDON_ANNOTATION;
 
 /// The `reason` of an Event.
@@ -60,9 +60,13 @@ impl NodeProblem {
 }
 
 /// `cordons` are the selectors in the Node's annotation.
-pub(super) fn detect(inventory: &Inventory, cordons: &[String]) -> Vec<NodeProblem> {
-    let mut problems = device_faults(inventory);
-    problems.extend(unmet_expectations(inventory));
+pub(super) fn detect(
+    inventory: &Inventory,
+    cordons: &[String],
+    limit: WaitLimit,
+) -> Vec<NodeProblem> {
+    let mut problems = device_faults(inventory, limit);
+    problems.extend(unmet_expectations(inventory, limit));
     problems.extend(withheld_devices(inventory));
     problems.extend(cordoned_devices(inventory));
     problems.extend(unmatched_cordons(inventory, cordons));
@@ -70,7 +74,7 @@ pub(super) fn detect(inventory: &Inventory, cordons: &[String]) -> Vec<NodeProbl
 }
 
 /// The Node gets all of the faults, and each pod gets those of its own devices.
-fn device_faults(inventory: &Inventory) -> Vec<NodeProblem> {
+fn device_faults(inventory: &Inventory, limit: WaitLimit) -> Vec<NodeProblem> {
     let faulty = inventory
         .devices
         .iter()
@@ -78,12 +82,12 @@ fn device_faults(inventory: &Inventory) -> Vec<NodeProblem> {
         .collect_vec();
 
     let mut problems = Vec::new();
-    for verdict in faulty.iter().copied().map(judge).unique() {
+    for verdict in faulty.iter().map(|device| judge(device, limit)).unique() {
         let (reason, hardware, repair) = verdict;
         let alike = faulty
             .iter()
             .copied()
-            .filter(|device| judge(device) == verdict);
+            .filter(|device| judge(device, limit) == verdict);
         for problem in group_by_health(reason, alike) {
             problems.push(problem.in_condition(hardware, repair));
         }
@@ -102,8 +106,8 @@ fn device_faults(inventory: &Inventory) -> Vec<NodeProblem> {
 }
 
 /// Every new node waits for its drivers, so that is no warning.
-fn judge(device: &Device) -> (Reason, Hardware, Option<Repair>) {
-    let repair = repair::of_device(device);
+fn judge(device: &Device, limit: WaitLimit) -> (Reason, Hardware, Option<Repair>) {
+    let repair = repair::of_device(device, limit);
     let is_starting = device.startup.stage == Stage::Starting && device.startup.is_in_grace;
     let reason = if is_starting && repair.is_none() {
         Reason::DeviceStarting
@@ -113,14 +117,20 @@ fn judge(device: &Device) -> (Reason, Hardware, Option<Repair>) {
     (reason, Hardware::of(device), repair)
 }
 
-fn unmet_expectations(inventory: &Inventory) -> Vec<NodeProblem> {
+fn unmet_expectations(inventory: &Inventory, limit: WaitLimit) -> Vec<NodeProblem> {
     let mut problems = Vec::new();
     for unmet in &inventory.node.unmet {
         if unmet.is_due_to_cordons {
             continue;
         }
 
-        let problem = NodeProblem::new(Reason::ExpectationUnmet, &unmet.message);
+        let (hardware, shortfall) = repair::of_expectation(unmet, inventory, limit);
+        let (reason, repair) = match shortfall {
+            Shortfall::Starting => (Reason::DeviceStarting, None),
+            Shortfall::Tolerated => (Reason::ExpectationUnmet, None),
+            Shortfall::Lasting => (Reason::ExpectationUnmet, Some(Repair::ExpectationUnmet)),
+        };
+        let problem = NodeProblem::new(reason, &unmet.message);
         let affected = inventory
             .devices
             .iter()
@@ -128,7 +138,6 @@ fn unmet_expectations(inventory: &Inventory) -> Vec<NodeProblem> {
         for pod in affected.flat_map(pods_of).unique() {
             problems.push(problem.for_pod(pod));
         }
-        let (hardware, repair) = repair::of_expectation(unmet, inventory);
         problems.push(problem.in_condition(hardware, repair));
     }
     problems
@@ -222,6 +231,11 @@ mod tests {
 
     use super::*;
     use crate::testing::inventory_of;
+
+    fn detect(inventory: &Inventory, cordons: &[String]) -> Vec<NodeProblem> {
+        let limit = WaitLimit::starting_now(std::time::Duration::MAX);
+        super::detect(inventory, cordons, limit)
+    }
 
     #[test]
     fn a_fault_under_a_cordon_needs_no_repair() {

@@ -1,6 +1,8 @@
 //! Whether a fault is a reason to repair the node. A repair controller ends every pod of a node
 //! whose condition is bad, so a fault that may pass, or that a pod can cause, is none.
 
+use std::time::{Duration, SystemTime};
+
 use devagent_catalog::{
     Device, Fault, FaultCode, FaultPolicy, Inventory, Owner, Remedy, Selector, Stage,
     UnmetExpectation,
@@ -26,6 +28,38 @@ pub(super) enum Repair {
     Inspect,
     #[strum(to_string = "ReplacementRequired")]
     Replace,
+}
+
+/// Tells whether a fault that should clear by itself has lasted too long.
+#[derive(Clone, Copy)]
+pub(super) struct WaitLimit {
+    limit: Duration,
+    now: SystemTime,
+}
+
+impl WaitLimit {
+    pub fn starting_now(limit: Duration) -> Self {
+        Self {
+            limit,
+            now: SystemTime::now(),
+        }
+    }
+
+    /// How soon the next fault reaches the limit.
+    pub fn next_end(self, inventory: &Inventory) -> Option<Duration> {
+        let faults = inventory.devices.iter().flat_map(Device::faults);
+        faults
+            .filter(|fault| fault.remedy == Remedy::Wait)
+            .map(|fault| self.time_left(fault))
+            .filter(|left| !left.is_zero())
+            .min()
+    }
+
+    fn time_left(self, fault: &Fault) -> Duration {
+        let since = fault.since.unwrap_or(self.now);
+        let waited = self.now.duration_since(since).unwrap_or_default();
+        self.limit.saturating_sub(waited)
+    }
 }
 
 impl Hardware {
@@ -54,21 +88,23 @@ fn has_had_link(device: &Device) -> bool {
 }
 
 /// What an unusable device needs. `None` while all of its faults are tolerated.
-pub(super) fn of_device(device: &Device) -> Option<Repair> {
+pub(super) fn of_device(device: &Device, limit: WaitLimit) -> Option<Repair> {
     if device.faults().is_empty() && !device.startup.may_yet_start() {
         return Some(Repair::Inspect);
     }
     let faults = device.faults().iter();
-    faults.filter_map(|fault| of_fault(fault, device)).max()
+    faults
+        .filter_map(|fault| of_fault(fault, device, limit))
+        .max()
 }
 
-fn of_fault(fault: &Fault, device: &Device) -> Option<Repair> {
+fn of_fault(fault: &Fault, device: &Device, limit: WaitLimit) -> Option<Repair> {
     let may_pass = !fault.latched && fault.remedy != Remedy::Replace;
     if fault.code.may_be_applications() || (may_pass && device.startup.may_yet_start()) {
         return None;
     }
     match fault.remedy {
-        Remedy::Wait => None,
+        Remedy::Wait => limit.time_left(fault).is_zero().then_some(Repair::Inspect),
         Remedy::Reset => Some(Repair::Reset),
         Remedy::Reboot => Some(Repair::Reboot),
         Remedy::Inspect | Remedy::Unrecognised => Some(Repair::Inspect),
@@ -78,18 +114,34 @@ fn of_fault(fault: &Fault, device: &Device) -> Option<Repair> {
 
 /// Whether a driver's installer may need to be scheduled on the node, which a taint would prevent.
 pub(super) fn needs_installer(inventory: &Inventory) -> bool {
-    inventory.devices.iter().any(|device| {
-        let mut codes = device.faults().iter().map(|fault| &fault.code);
-        codes.any(FaultCode::concerns_installer) && is_faulty(device, inventory)
-    })
+    inventory
+        .devices
+        .iter()
+        .any(|device| device.faults().iter().any(awaits_installer) && is_faulty(device, inventory))
 }
 
-/// Whose condition an unmet expectation concerns, and whether it sets that. It does not where the
-/// cause may be a device that sets none by itself.
+/// Fabric Manager comes with the driver.
+fn awaits_installer(fault: &Fault) -> bool {
+    let awaits_fabric = fault.code == FaultCode::Fabric && fault.remedy == Remedy::Wait;
+    awaits_fabric || fault.code.concerns_installer()
+}
+
+/// Why an expectation is unmet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Shortfall {
+    /// Devices are within their grace time.
+    Starting,
+    /// A device has a fault that sets no condition by itself.
+    Tolerated,
+    Lasting,
+}
+
+/// Whose condition an unmet expectation concerns, and what may be its cause.
 pub(super) fn of_expectation(
     unmet: &UnmetExpectation,
     inventory: &Inventory,
-) -> (Hardware, Option<Repair>) {
+    limit: WaitLimit,
+) -> (Hardware, Shortfall) {
     let selector = Selector::parse(&unmet.selector, inventory).ok();
     let matching = inventory
         .devices
@@ -113,22 +165,30 @@ pub(super) fn of_expectation(
         Hardware::Accelerators
     };
 
+    let awaited = culprits
+        .into_iter()
+        .filter(|device| may_return(device, limit))
+        .collect_vec();
     // A model may be unknown without a driver, and partitions are made after the driver has come.
-    let is_tolerated = if matching.is_empty() {
+    let is_starting = if matching.is_empty() {
         let mut devices = inventory.devices.iter();
         devices.any(|device| Hardware::of(device) == hardware && device.startup.is_in_grace)
     } else {
-        culprits.iter().any(|device| may_return(device))
+        awaited.iter().any(|device| device.startup.may_yet_start())
     };
-    (
-        hardware,
-        (!is_tolerated).then_some(Repair::ExpectationUnmet),
-    )
+    let shortfall = if is_starting {
+        Shortfall::Starting
+    } else if awaited.is_empty() {
+        Shortfall::Lasting
+    } else {
+        Shortfall::Tolerated
+    };
+    (hardware, shortfall)
 }
 
-fn may_return(device: &Device) -> bool {
+fn may_return(device: &Device, limit: WaitLimit) -> bool {
     let is_out = !device.usable() && device.cordon.is_none();
-    is_out && of_device(device).is_none()
+    is_out && of_device(device, limit).is_none()
 }
 
 fn are_nics(devices: &[&Device]) -> bool {
@@ -157,6 +217,10 @@ mod tests {
         is_in_grace: true,
         awaits_answer: false,
     };
+
+    fn limit() -> WaitLimit {
+        WaitLimit::starting_now(Duration::from_secs(1800))
+    }
 
     fn fault(code: FaultCode, remedy: Remedy) -> Fault {
         Fault::new(code, remedy, "it is broken", "it is mended")
@@ -187,9 +251,26 @@ mod tests {
         ] {
             gpu.set_health(Health::of_faults(faults));
             gpu.startup = STARTING;
-            assert_eq!(of_device(&gpu), at_start, "{:?}", gpu.faults());
+            assert_eq!(of_device(&gpu, limit()), at_start, "{:?}", gpu.faults());
             gpu.startup.is_in_grace = false;
-            assert_eq!(of_device(&gpu), later, "{:?}", gpu.faults());
+            assert_eq!(of_device(&gpu, limit()), later, "{:?}", gpu.faults());
+        }
+    }
+
+    #[test]
+    fn a_wait_that_outlasts_its_limit_needs_a_look_unless_a_pod_can_cause_it() {
+        let limit = limit();
+        let mut inventory = inventory_of("h100");
+        for (code, waited, repair, next_end) in [
+            (FaultCode::Fabric, 1799, None, Some(Duration::from_secs(1))),
+            (FaultCode::Fabric, 1800, Some(Repair::Inspect), None),
+            (FaultCode::Xid(109), 1800, None, None),
+        ] {
+            let mut fault = fault(code, Remedy::Wait);
+            fault.since = Some(limit.now - Duration::from_secs(waited));
+            inventory.devices[0].set_health(Health::faulty(fault));
+            assert_eq!(of_device(&inventory.devices[0], limit), repair);
+            assert_eq!(limit.next_end(&inventory), next_end);
         }
     }
 
@@ -205,18 +286,18 @@ mod tests {
         assert!(is_faulty(&device, &inventory));
     }
 
-    fn judge(selector: &str, inventory: &Inventory) -> (Hardware, Option<Repair>) {
+    fn judge(selector: &str, inventory: &Inventory) -> (Hardware, Shortfall) {
         let expectation = Expectation {
             selector: selector.to_owned(),
             count: Some(16),
             ..Expectation::default()
         };
-        of_expectation(&expectation.check(inventory).unwrap(), inventory)
+        of_expectation(&expectation.check(inventory).unwrap(), inventory, limit())
     }
 
     #[test]
     fn an_expectation_follows_the_devices_that_fail_it() {
-        let unmet = Some(Repair::ExpectationUnmet);
+        let unmet = Shortfall::Lasting;
         let mut inventory = inventory_of("h100");
         inventory.devices[8].set_health(Health::unhealthy("it is down", ""));
         for selector in ["all", "infiniband", "efa", "mlx5_1", "mlx5_99"] {
@@ -231,9 +312,14 @@ mod tests {
         }
 
         inventory.devices[0].set_health(Health::faulty(fault(FaultCode::Fabric, Remedy::Wait)));
-        inventory.devices[1].startup.is_in_grace = true;
+        assert_eq!(judge("gpu", &inventory).1, Shortfall::Tolerated);
+
+        inventory.devices[0].startup = STARTING;
         for selector in ["gpu", "gpu:1g.5gb"] {
-            assert_eq!(judge(selector, &inventory), (Hardware::Accelerators, None));
+            assert_eq!(
+                judge(selector, &inventory),
+                (Hardware::Accelerators, Shortfall::Starting)
+            );
         }
     }
 }

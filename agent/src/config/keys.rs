@@ -64,6 +64,8 @@ pub struct HealthConfig {
     /// How long a device may take to work, after the boot or the loss of its driver, before it
     /// sets a Node's condition.
     pub startup_grace: Period,
+    /// How long a fault that should clear by itself may last, before it sets a Node's condition.
+    pub wait_limit: Period,
     pub xid: XidClasses,
     /// Whether the agent follows the kernel's log.
     pub kernel_log: bool,
@@ -110,6 +112,7 @@ impl Default for HealthConfig {
             rescan: Period::from_secs(60),
             recovery: Period::from_secs(10),
             startup_grace: Period::from_secs(30 * 60),
+            wait_limit: Period::from_secs(30 * 60),
             xid: XidClasses::new(),
             kernel_log: true,
             repeats: 3,
@@ -204,10 +207,12 @@ impl Config {
     pub fn settings(&self) -> Settings {
         let mut slurm = self.slurm.clone();
         slurm.overrides = self.devices.iter().map(DeviceRule::gres_override).collect();
+        let mut kubernetes = self.kubernetes.clone();
+        kubernetes.wait_limit = self.health.wait_limit.0;
         Settings {
             slurm,
             containers: self.containers.clone(),
-            kubernetes: self.kubernetes.clone(),
+            kubernetes,
         }
     }
 

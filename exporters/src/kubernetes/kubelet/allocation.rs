@@ -6,6 +6,8 @@
 use devagent_catalog::Device;
 use serde::{Deserialize, Serialize};
 
+use crate::shared::domain::DOMAIN;
+
 pub(crate) const SUFFIX_SEPARATOR: &str = "::";
 /// What comes before a unit's number in a suffix.
 pub(crate) const UNIT_PREFIX: &str = "core";
@@ -24,6 +26,11 @@ pub struct PodAllocation {
 impl PodAllocation {
     /// `Allocate` does not name the pod, so this stands for it until the kubelet lists it.
     pub const STARTING_POD: &str = "(starting)";
+
+    /// Whether the pod has it from devagent's DRA driver.
+    pub(crate) fn is_claim(&self) -> bool {
+        self.resource == DOMAIN
+    }
 
     pub(crate) fn is_same_token(&self, other: &Self) -> bool {
         self.resource == other.resource && self.id == other.id

@@ -213,13 +213,16 @@ impl<'a> Listing<'a> {
         if matches!(division, Division::Slots(_)) {
             adopt_held_slots(&mut tokens, &resource, held);
         }
-        let conflict = find_conflict(device, &resource, &tokens, held, possibly_held);
+        // A claim on a shared device takes one slot, and leaves the others.
+        let is_shared = matches!(division, Division::Slots(2..));
+        let (claimed_slots, held): (Vec<_>, Vec<_>) = held
+            .iter()
+            .copied()
+            .partition(|it| is_shared && it.is_claim() && it.is_slot());
+
+        let conflict = find_conflict(device, &resource, &tokens, &held, possibly_held);
         if let Some(allocation) = conflict {
-            let why = format!(
-                "{resource} is withheld: pod {} holds {} under the id {:?}, which devagent does \
-                 not offer; drain the node",
-                allocation.pod, allocation.resource, allocation.id
-            );
+            let why = why_in_conflict(&resource, allocation);
             self.report.withheld.push((device.id.clone(), why));
         }
 
@@ -233,6 +236,7 @@ impl<'a> Listing<'a> {
         for token in &mut tokens {
             token.is_offered = is_offered;
         }
+        withdraw_slots(&mut tokens, &claimed_slots, &held);
         self.resources.entry(resource).or_default().extend(tokens);
     }
 }
@@ -282,6 +286,30 @@ fn adopt_held_slots(tokens: &mut [Token], resource: &str, held: &[&PodAllocation
     for (token, id) in free.zip(unlisted_ids) {
         token.id.clone_from(id);
     }
+}
+
+/// Withdraws a free token for each slot that is claimed. Pods that share a claim have one slot.
+fn withdraw_slots(tokens: &mut [Token], claimed: &[&PodAllocation], held: &[&PodAllocation]) {
+    let count = claimed.iter().unique_by(|claim| &claim.id).count();
+    let free = tokens
+        .iter_mut()
+        .rev()
+        .filter(|token| held.iter().all(|allocation| allocation.id != token.id));
+    for token in free.take(count) {
+        token.is_offered = false;
+    }
+}
+
+fn why_in_conflict(resource: &str, allocation: &PodAllocation) -> String {
+    let pod = &allocation.pod;
+    if allocation.is_claim() {
+        return format!("{resource} is withheld: pod {pod} still has it through a DRA claim");
+    }
+    format!(
+        "{resource} is withheld: pod {pod} holds {} under the id {:?}, which devagent does not \
+         offer; drain the node",
+        allocation.resource, allocation.id
+    )
 }
 
 fn why_without_libraries(device: &Device) -> String {

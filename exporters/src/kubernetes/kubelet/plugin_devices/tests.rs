@@ -72,6 +72,23 @@ fn offered_groups(held: &[(&str, &str)]) -> [usize; 2] {
 }
 
 #[test]
+fn a_claim_takes_one_slot_of_a_shared_device_and_the_whole_of_any_other() {
+    let inventory = inventory_of("h100");
+    let [gpu, nic] = [0, 8].map(|index| inventory.devices[index].id.to_string());
+    let second_slot = format!("{nic}::1");
+    let claims = [&gpu, &nic, &nic, &second_slot].map(|id| ("devagent.io", id.as_str()));
+
+    let devices = devices_of("h100", None, &claims);
+    assert_eq!(offered_ids(&devices, "rdma/infiniband").len(), 510);
+    assert_eq!(offered_ids(&devices, "nvidia.com/gpu").len(), 7);
+    let reasons = devices.report.withheld.iter().map(|(_, why)| why);
+    assert_eq!(
+        reasons.collect_vec(),
+        ["nvidia.com/gpu is withheld: pod ns/pod still has it through a DRA claim"]
+    );
+}
+
+#[test]
 fn a_device_has_a_token_for_each_slot() {
     let devices = devices_of("mi300x", Some(2), &[]);
     assert_eq!(

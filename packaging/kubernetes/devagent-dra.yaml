@@ -47,7 +47,7 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
+    verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -145,6 +145,7 @@ spec:
             - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
             - {name: driver, mountPath: /var/lib/kubelet/plugins/devagent.io}
             - {name: cdi, mountPath: /var/run/cdi}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
       volumes:
         - {name: config, configMap: {name: devagent}}
         - {name: host, hostPath: {path: /}}
@@ -155,6 +156,7 @@ spec:
         - {name: registry, hostPath: {path: /var/lib/kubelet/plugins_registry, type: DirectoryOrCreate}}
         - {name: driver, hostPath: {path: /var/lib/kubelet/plugins/devagent.io, type: DirectoryOrCreate}}
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -335,18 +337,6 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "devagent.io" && device.attributes["devagent.io"].?resource.orValue("") == "google.com/tpu"
----
-apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: vpc-amazonaws-com-efa.devagent.io
-  labels:
-    app.kubernetes.io/instance: devagent
-spec:
-  extendedResourceName: vpc.amazonaws.com/efa
-  selectors:
-    - cel:
-        expression: device.driver == "devagent.io" && device.attributes["devagent.io"].?resource.orValue("") == "vpc.amazonaws.com/efa"
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate

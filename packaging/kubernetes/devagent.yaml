@@ -42,6 +42,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

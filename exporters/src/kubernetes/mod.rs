@@ -5,6 +5,7 @@ mod allocatable;
 mod api_server;
 mod blocking;
 mod cause;
+mod channel;
 mod dra;
 mod kubelet;
 mod list_watch;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 
 pub use self::allocatable::allocatable;
 use self::api_server::ApiServer;
-pub use self::dra::{pods_with_claims, release_claims};
+pub use self::dra::pods_with_claims;
 pub use self::kubelet::allocation::PodAllocation;
 pub use self::kubelet::known_pods::{KnownPods, PodList};
 pub use self::kubelet::plugin_devices::PluginDevices;
@@ -48,10 +49,19 @@ pub async fn serve(mode: Mode, source: Arc<dyn Source>) {
 async fn serve_devices(mode: Mode, source: Arc<dyn Source>, api: Arc<ApiServer>) {
     match mode {
         Mode::Plugin => {
-            tokio::join!(plugin::serve(source.clone(), api), release_claims(source));
+            tokio::join!(
+                plugin::serve(source.clone(), api.clone(), plugin::Role::Alone),
+                dra::wind_down(source, &api)
+            );
         }
         Mode::Dra => dra::serve(source, api).await,
     }
+}
+
+/// Clears up after an earlier DRA driver, for an agent that serves no kubelet.
+pub async fn release_claims(source: Arc<dyn Source>) {
+    let api = ApiServer::new(&source.current().inventory);
+    dra::wind_down(source, &api).await;
 }
 
 /// Reports what pods hold, and offers nothing, until the future is dropped. This is needed because
@@ -69,6 +79,7 @@ pub async fn follow_pods(source: Arc<dyn Source>) {
             source.report(PodReport {
                 is_stale: !lister.is_current(),
                 withheld: Vec::new(),
+                vfio_resources: Vec::new(),
                 ..report
             });
         }

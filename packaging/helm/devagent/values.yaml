@@ -84,8 +84,9 @@ pools: {}
 dra:
   # A dead device's taint evicts its pods, where the cluster has device taints.
   evict: true
-  # Pods that ask for these resources get their devices through DRA, where the cluster can do that.
-  extendedResources: [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, aws.amazon.com/neuroncore, habana.ai/gaudi, google.com/tpu, vpc.amazonaws.com/efa]
+  # Pods that ask for these resources get their devices through DRA, where the cluster can do that. Leave EFAs
+  # out: a device plugin offers them, so that they do not count toward the 32 devices that a claim can have.
+  extendedResources: [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, aws.amazon.com/neuroncore, habana.ai/gaudi, google.com/tpu]
   # The namespaces that get the ResourceClaimTemplates.
   templateNamespaces: [default]
 

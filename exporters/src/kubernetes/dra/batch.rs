@@ -15,8 +15,9 @@ use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
 use crate::kubernetes::dra::claim::{self, allocated_devices, reserving_pods};
 use crate::kubernetes::dra::claim_devices::{self, request_name};
 use crate::kubernetes::dra::claim_error::ClaimError;
+use crate::kubernetes::dra::claim_list::ClaimLister;
 use crate::kubernetes::dra::companions;
-use crate::kubernetes::dra::open_claims::OpenClaims;
+use crate::kubernetes::dra::open_claims::{OpenClaims, Owners};
 use crate::kubernetes::kubelet::grpc::dra::Claim;
 
 pub(super) struct Batch<'a> {
@@ -25,6 +26,8 @@ pub(super) struct Batch<'a> {
     /// The claims and the pods that have been fetched, by their namespaces and names.
     claims: HashMap<(String, String), ResourceClaim>,
     pods: HashMap<(String, String), Option<Pod>>,
+    /// The claims of any pod that a list has given, under the same keys.
+    listed: HashMap<(String, String), ResourceClaim>,
 }
 
 impl<'a> Batch<'a> {
@@ -34,6 +37,33 @@ impl<'a> Batch<'a> {
             open,
             claims: HashMap::new(),
             pods: HashMap::new(),
+            listed: HashMap::new(),
+        }
+    }
+
+    /// Lists the claims' namespace, if fetching them one by one might take more than `spare_calls`.
+    /// The pod may also have any open claim that pods can share.
+    pub async fn list_if_dear(
+        &mut self,
+        claims: &[Claim],
+        spare_calls: usize,
+        lister: &ClaimLister,
+    ) {
+        let Some(Claim { namespace, .. }) = claims.first() else {
+            return;
+        };
+        let mut shareable = self.open.list().await.unwrap_or_else(|error| {
+            tracing::debug!("cannot list the open claims: {error}");
+            Owners::new()
+        });
+        shareable.retain(|uid, owner| owner.is_none() && claims.iter().all(|it| it.uid != *uid));
+        if claims.len() + shareable.len() <= spare_calls {
+            return;
+        }
+
+        for claim in lister.list(self.api, namespace).await {
+            self.listed
+                .insert((namespace.clone(), claim.name_any()), claim);
         }
     }
 
@@ -126,6 +156,9 @@ impl<'a> Batch<'a> {
 
     async fn get_claim(&mut self, namespace: &str, name: &str) -> Result<ResourceClaim, ApiError> {
         let key = (namespace.to_owned(), name.to_owned());
+        if let Some(claim) = self.listed.remove(&key) {
+            self.claims.insert(key.clone(), claim);
+        }
         if let Some(claim) = self.claims.get(&key) {
             return Ok(claim.clone());
         }

@@ -9,6 +9,7 @@ use k8s_openapi::api::resource::v1::DeviceRequestAllocationResult as AllocatedDe
 
 use crate::kubernetes::dra::attributes;
 use crate::kubernetes::dra::claim_error::ClaimError;
+use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::{dra_name, grouping_rule};
 use crate::kubernetes::source::View;
 use crate::shared::bundle::Bundle;
@@ -24,14 +25,25 @@ pub(super) fn is_admin_access(allocated: &AllocatedDevice) -> bool {
 }
 
 /// Refuses a device that is not Kubernetes' to give, unless one of the claim's own `pods` has it
-/// already.
+/// already. `plugin_tokens` are what the device plugin has given out beside the driver.
 pub(super) fn check_free(
     allocated: &[AllocatedDevice],
     pods: &[String],
+    plugin_tokens: &[PodAllocation],
     view: &View,
 ) -> Result<(), ClaimError> {
     for entry in allocated {
         let device = find_device(entry, &view.inventory)?;
+        if !is_admin_access(entry)
+            && let Some(token) = plugin_tokens.iter().find(|token| token.is_for(device))
+            && !pods.contains(&token.pod)
+        {
+            return Err(ClaimError::TakenFromPlugin {
+                device: device.name.clone(),
+                pod: token.pod.clone(),
+            });
+        }
+
         let holders = view.occupancy.holders(&device.id);
         if holders
             .iter()

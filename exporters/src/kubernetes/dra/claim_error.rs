@@ -25,6 +25,10 @@ pub(super) enum ClaimError {
     OtherOwner { device: String, owner: Owner },
     #[error("{device} is {obstacle}")]
     Occupied { device: String, obstacle: String },
+    #[error(
+        "pod {pod} got {device} first, as a plain resource; wait for it, or submit this pod anew"
+    )]
+    TakenFromPlugin { device: String, pod: String },
     #[error("{device} is {state}: {reason}")]
     Absent {
         device: String,

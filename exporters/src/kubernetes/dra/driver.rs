@@ -7,6 +7,7 @@ use k8s_openapi::api::resource::v1::Device;
 use tokio::sync::{Notify, watch};
 
 use crate::kubernetes::api_server::ApiServer;
+use crate::kubernetes::dra::claim_list::ClaimLister;
 use crate::kubernetes::dra::offer::{FeatureGates, Offer};
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::source::Source;
@@ -19,6 +20,9 @@ pub(super) struct Driver {
     pub claims_changed: Arc<Notify>,
     /// `None` until it is known what pods hold.
     pub holds: watch::Receiver<Option<Holds>>,
+    /// What pods have of the resource that the device plugin offers beside the driver.
+    pub plugin_tokens: watch::Receiver<Vec<PodAllocation>>,
+    pub claim_lister: Arc<ClaimLister>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -27,6 +31,8 @@ pub(super) struct Holds {
     pub allocations: Vec<PodAllocation>,
     /// The devices that must not be offered, and why.
     pub withheld: Vec<(DeviceId, String)>,
+    /// The devices that pods have from the plugin beside the driver, which is no cause for a warning.
+    pub taken: Vec<DeviceId>,
 }
 
 impl Driver {
@@ -41,6 +47,7 @@ impl Driver {
             gates,
             allocations: &holds.allocations,
             withheld: &holds.withheld,
+            taken: &holds.taken,
         };
         Some(offer.entries())
     }

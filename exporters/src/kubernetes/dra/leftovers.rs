@@ -1,4 +1,5 @@
-//! Stands in for the driver on a node that has left DRA, until the last of its claims has ended.
+//! Clears up on a node that has left DRA: deletes its ResourceSlices, and stands in for the driver
+//! until the last of its claims has ended.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,15 +9,17 @@ use tokio::time::sleep;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
+use crate::kubernetes::api_server::ApiServer;
 use crate::kubernetes::dra::claim_error::ClaimError;
 use crate::kubernetes::dra::open_claims::OpenClaims;
+use crate::kubernetes::dra::slices;
 use crate::kubernetes::dra::sockets::{self, DRA_SERVICE, Services};
 use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
 use crate::kubernetes::kubelet::grpc::dra::{Claims, Preparation, Preparations, Removals};
 use crate::kubernetes::source::{Part, Source};
 
 /// The kubelet deletes a driver's ResourceSlices once the driver has been away for 30 s. An agent
-/// that is no driver has no right to delete them, so it stays away for longer than that.
+/// that cannot delete them itself stays away for longer than that.
 const SLICE_REMOVAL_DELAY: Duration = Duration::from_secs(35);
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -51,8 +54,15 @@ impl DraPlugin for StandIn {
     }
 }
 
-/// Lets the kubelet end the pods that an earlier DRA driver has served. Returns when none is left.
-pub async fn release_claims(source: Arc<dyn Source>) {
+/// Keeps new claims away, and lets the kubelet end the pods that an earlier DRA driver has served.
+/// Returns when none is left.
+pub(crate) async fn wind_down(source: Arc<dyn Source>, api: &ApiServer) {
+    // This fails on every cluster that has no DRA, and wherever the agent has no credentials.
+    let deleted = slices::delete_all(api).await;
+    if let Err(error) = &deleted {
+        tracing::debug!("any ResourceSlices are left for the kubelet to delete: {error}");
+    }
+
     let open = OpenClaims::new(&source.current().settings.kubernetes);
     let count = match open.list().await {
         Ok(claims) => claims.len(),
@@ -67,7 +77,9 @@ pub async fn release_claims(source: Arc<dyn Source>) {
 
     let claims = text::counted(count, "claim");
     tracing::info!("the DRA driver has left {claims}, whose pods can still be deleted");
-    sleep(SLICE_REMOVAL_DELAY).await;
+    if deleted.is_err() {
+        sleep(SLICE_REMOVAL_DELAY).await;
+    }
     let services = Services {
         routes: Routes::new(DraPluginServer::new(StandIn(open.clone()))),
         versions: &[DRA_SERVICE],

@@ -6,6 +6,7 @@ mod batch;
 mod claim;
 mod claim_devices;
 mod claim_error;
+mod claim_list;
 mod companions;
 mod driver;
 mod health;
@@ -13,6 +14,7 @@ mod in_use;
 mod leftovers;
 mod offer;
 mod open_claims;
+mod plain_efas;
 mod pods;
 mod prepare;
 mod prepared;
@@ -26,7 +28,7 @@ use tonic::service::Routes;
 
 use self::driver::Driver;
 pub use self::in_use::pods_with_claims;
-pub use self::leftovers::release_claims;
+pub(super) use self::leftovers::wind_down;
 use self::sockets::{DRA_SERVICE, Services};
 use crate::kubernetes::api_server::ApiServer;
 use crate::kubernetes::kubelet::grpc::dra::dra_plugin_server::DraPluginServer;
@@ -37,14 +39,19 @@ use crate::kubernetes::source::Source;
 /// Serves the kubelet until the future is dropped.
 pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>) {
     let (holds_sender, holds) = watch::channel(None);
+    let (claims_sender, claims) = watch::channel(Vec::new());
+    let (tokens_sender, plugin_tokens) = watch::channel(Vec::new());
     let driver = Driver {
         source,
         api,
         claims_changed: Arc::default(),
         holds,
+        plugin_tokens,
+        claim_lister: Arc::default(),
     };
     tokio::join!(
-        pods::track(&driver, holds_sender),
+        pods::track(&driver, holds_sender, claims_sender),
+        plain_efas::serve(&driver, claims, tokens_sender),
         slices::run(&driver),
         sockets::serve(&driver.source, services(&driver))
     );

@@ -34,6 +34,7 @@ pub(super) struct Offer<'a> {
     /// What pods hold of this driver.
     pub allocations: &'a [PodAllocation],
     pub withheld: &'a [(DeviceId, String)],
+    pub taken: &'a [DeviceId],
 }
 
 impl Offer<'_> {
@@ -67,6 +68,7 @@ impl Offer<'_> {
         self.occupancy.is_free_for(device, Owner::Kubernetes)
             && !self.is_held_under_other_division(device)
             && !self.withheld.iter().any(|(id, _)| *id == device.id)
+            && !self.taken.contains(&device.id)
     }
 
     /// After a change between offering devices and offering their units, the scheduler cannot see
@@ -268,6 +270,7 @@ mod tests {
             gates: FeatureGates::default(),
             allocations: &allocations,
             withheld: &[],
+            taken: &[],
         };
         offer
             .entries()

@@ -4,20 +4,26 @@ use devagent_catalog::Owner;
 use itertools::Itertools;
 use tokio::sync::watch;
 
+use crate::kubernetes::channel::send_if_changed;
 use crate::kubernetes::dra::driver::{Driver, Holds};
 use crate::kubernetes::dra::prepared::HoldReader;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
 use crate::kubernetes::kubelet::pod_resources::PodLister;
 use crate::kubernetes::source::{PodReport, View};
-use crate::shared::domain::DOMAIN;
+use crate::shared::resources::is_efa;
 
 /// Works out anew what pods hold, whenever the devices or the pods change.
-pub(super) async fn track(driver: &Driver, holds_sender: watch::Sender<Option<Holds>>) {
+pub(super) async fn track(
+    driver: &Driver,
+    holds_sender: watch::Sender<Option<Holds>>,
+    claims_sender: watch::Sender<Vec<PodAllocation>>,
+) {
     let source = &*driver.source;
     let mut changes = source.changes();
     let mut lister = PodLister::new(source, driver.api.clone());
     let mut reader = HoldReader::default();
+    let mut plugin_tokens = driver.plugin_tokens.clone();
     loop {
         lister.poll(source).await;
 
@@ -25,21 +31,24 @@ pub(super) async fn track(driver: &Driver, holds_sender: watch::Sender<Option<Ho
         // is then checked against this view or a later one.
         changes.mark_unchanged();
         let view = source.current();
-        let prepared = reader.read(&view.settings.kubernetes.cdi_dir).await;
+        let mut given = reader.read(&view.settings.kubernetes.cdi_dir).await;
+        given.extend_from_slice(&plugin_tokens.borrow_and_update());
 
         if let Some(listed) = lister.allocations() {
-            let allocations = merge(listed, prepared);
+            let allocations = merge(listed, given);
             let holds = find_holds(&view, &allocations);
             source.report(PodReport {
                 is_stale: !lister.is_current(),
                 withheld: holds.withheld.clone(),
                 ..PluginDevices::new(&view, &allocations).report
             });
-            send_if_changed(&holds_sender, holds);
+            send_if_changed(&claims_sender, holds.allocations.clone());
+            send_if_changed(&holds_sender, Some(holds));
         }
 
         tokio::select! {
             Ok(()) = changes.changed() => {}
+            Ok(()) = plugin_tokens.changed() => {}
             () = driver.claims_changed.notified() => {}
             () = tokio::time::sleep(lister.time_to_next_poll()) => {}
         }
@@ -59,19 +68,22 @@ fn find_holds(view: &View, allocations: &[PodAllocation]) -> Holds {
     let (own, from_plugins): (Vec<_>, Vec<_>) = allocations
         .iter()
         .cloned()
-        .partition(|allocation| allocation.resource == DOMAIN);
+        .partition(PodAllocation::is_claim);
     let PodReport {
         holds,
         mut withheld,
         ..
     } = PluginDevices::new(view, &from_plugins).report;
 
+    let mut taken = Vec::new();
     for hold in holds {
         let Some(device) = view.inventory.device(&hold.device) else {
             continue;
         };
         let is_shared_nic = hold.shared && device.is_nic();
-        if device.serves(Owner::Kubernetes) && !is_shared_nic {
+        if is_efa(device) {
+            taken.push(hold.device);
+        } else if device.serves(Owner::Kubernetes) && !is_shared_nic {
             let why = format!(
                 "it is withheld: pod {} has it from a device plugin",
                 hold.pod
@@ -82,12 +94,6 @@ fn find_holds(view: &View, allocations: &[PodAllocation]) -> Holds {
     Holds {
         allocations: own,
         withheld,
-    }
-}
-
-fn send_if_changed(sender: &watch::Sender<Option<Holds>>, holds: Holds) {
-    let has_changed = sender.borrow().as_ref() != Some(&holds);
-    if has_changed {
-        sender.send_replace(Some(holds));
+        taken,
     }
 }

@@ -1,6 +1,7 @@
 //! Prepares a claim by writing a CDI spec for it. The spec follows from the claim and the inventory
 //! alone, so the call can be repeated after any restart or reboot.
 
+use devagent_catalog::Owner;
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::{
     DeviceRequestAllocationResult as AllocatedDevice, ResourceClaim,
@@ -24,6 +25,7 @@ use crate::kubernetes::source::View;
 use crate::shared::bundle::Bundle;
 use crate::shared::cdi;
 use crate::shared::domain::DOMAIN;
+use crate::shared::resources::Division;
 
 /// All that the API server says of one claim.
 struct Plan {
@@ -92,8 +94,17 @@ impl Driver {
         OpenClaims::new(&self.source.current().settings.kubernetes)
     }
 
+    fn check_free(&self, plan: &Plan, pods: &[String], view: &View) -> Result<(), ClaimError> {
+        check_free(&plan.allocated, pods, &self.plugin_tokens.borrow(), view)
+    }
+
     async fn plan_all(&self, claims: &[Claim], open: &OpenClaims) -> Vec<Result<Plan, ClaimError>> {
         let mut batch = Batch::new(&self.api, open);
+        let spare_calls = spare_calls(&self.source.current());
+        batch
+            .list_if_dear(claims, spare_calls, &self.claim_lister)
+            .await;
+
         let mut fetched = Vec::new();
         for claim in claims {
             fetched.push(batch.open(claim).await);
@@ -152,7 +163,7 @@ impl Driver {
             .collect_vec();
 
         let view = self.source.current();
-        check_free(&plan.allocated, &pods, &view)?;
+        self.check_free(plan, &pods, &view)?;
         let spec = build_spec(claim, plan, &view)?;
         for warning in spec
             .cdi_devices
@@ -170,12 +181,23 @@ impl Driver {
         }
 
         // The owner may have changed before the claim's file was there to show the hold.
-        if let Err(error) = check_free(&plan.allocated, &pods, &self.source.current()) {
+        if let Err(error) = self.check_free(plan, &pods, &self.source.current()) {
             prepared::remove(&path).await?;
             return Err(error);
         }
         Ok(spec.kubelet_devices)
     }
+}
+
+/// How many of a pod's three calls are left for its claims. One may be needed to read the pod, and
+/// one to publish the next slot of a shared device.
+fn spare_calls(view: &View) -> usize {
+    let settings = &view.settings.kubernetes;
+    let has_shared_device = view.inventory.devices.iter().any(|device| {
+        device.serves(Owner::Kubernetes)
+            && matches!(settings.division(device), Division::Slots(2..))
+    });
+    if has_shared_device { 1 } else { 2 }
 }
 
 /// Each request becomes one CDI device, since containers may take requests one by one.

@@ -91,6 +91,18 @@ pub(super) async fn run(driver: &Driver) {
     );
 }
 
+/// Deletes the slices that an earlier driver has left for this node.
+pub(super) async fn delete_all(api: &ApiServer) -> Result<(), ApiError> {
+    let slices = Api::<ResourceSlice>::all(api.client().await?);
+    let parameters = ListParams::default().fields(&field_selector(&api.node_name));
+    for slice in with_timeout(slices.list(&parameters)).await? {
+        let name = slice.name_any();
+        with_timeout(slices.delete_opt(&name, &DeleteParams::default())).await?;
+        tracing::info!("deleted the ResourceSlice {name} of the DRA driver");
+    }
+    Ok(())
+}
+
 /// The first list counts as one change, at its end.
 fn forward_event(event: Result<Event<ResourceSlice>, &ApiError>, sender: &mpsc::Sender<Change>) {
     let change = match event {

@@ -4,6 +4,7 @@ mod admission;
 mod context;
 mod pods;
 mod registration;
+mod role;
 mod service;
 
 use std::collections::BTreeSet;
@@ -18,8 +19,10 @@ use tokio::time::Instant;
 
 use self::context::Context;
 use self::pods::PodTracker;
+pub(super) use self::role::Role;
 use crate::kubernetes::api_server::ApiServer;
 use crate::kubernetes::blocking;
+use crate::kubernetes::channel::send_if_changed;
 use crate::kubernetes::kubelet::allocation::PodAllocation;
 use crate::kubernetes::kubelet::plugin_devices::PluginDevices;
 use crate::kubernetes::source::{PodReport, Source};
@@ -29,6 +32,7 @@ const DRIVERS_STEP: &str = "the drivers' first answers";
 
 /// The main loop, which has the other end of each channel in the servers' [`Context`].
 struct Plugin {
+    role: Role,
     context: Context,
     pods: PodTracker,
     source_changes: watch::Receiver<()>,
@@ -48,15 +52,20 @@ struct Plugin {
 }
 
 /// Serves the kubelet until the future is dropped.
-pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>) {
-    let folder = Path::new(KUBELET_FOLDER).join("device-plugins");
+pub(super) async fn serve(source: Arc<dyn Source>, api: Arc<ApiServer>, role: Role) {
+    let folder = folder();
     source.awaits(DRIVERS_STEP, true);
     registration::remove_stale_sockets(&folder).await;
-    Plugin::new(source, api, folder).run().await;
+    Plugin::new(source, api, folder, role).run().await;
+}
+
+/// The folder that has the kubelet's socket and those of its plugins.
+pub(super) fn folder() -> PathBuf {
+    Path::new(KUBELET_FOLDER).join("device-plugins")
 }
 
 impl Plugin {
-    fn new(source: Arc<dyn Source>, api: Arc<ApiServer>, folder: PathBuf) -> Self {
+    fn new(source: Arc<dyn Source>, api: Arc<ApiServer>, folder: PathBuf, role: Role) -> Self {
         let source_changes = source.changes();
         let pods = PodTracker::new(&*source, api);
         let devices = watch::Sender::new(Arc::new(PluginDevices::new(&source.current(), &[])));
@@ -65,6 +74,7 @@ impl Plugin {
         let (refresh_sender, refresh_requests) = mpsc::unbounded_channel();
 
         Self {
+            role,
             context: Context {
                 source,
                 folder,
@@ -143,20 +153,18 @@ impl Plugin {
         self.must_publish = false;
         self.source_changes.mark_unchanged();
 
-        let allocations = self.pods.allocations();
+        let from_kubelet = self.pods.allocations().unwrap_or_default();
+        let allocations = self.role.with_claims(from_kubelet);
         let view = self.context.source.current();
-        let mut devices = PluginDevices::new(&view, allocations.as_deref().unwrap_or_default());
+        let mut devices = PluginDevices::new(&view, &allocations);
         devices.keep_slot_ids_of(&self.devices.borrow());
         if self.pods.are_groups_frozen() {
             devices.keep_groups_of(&self.devices.borrow());
         }
         let devices = Arc::new(devices);
 
-        if allocations.is_some() {
-            self.context.source.report(PodReport {
-                is_stale: !self.pods.is_current(),
-                ..devices.report.clone()
-            });
+        if self.pods.has_list() {
+            self.report(&devices.report);
         }
         self.devices.send_replace(devices.clone());
         self.start_new_servers(&devices);
@@ -169,11 +177,26 @@ impl Plugin {
         self.context.source.awaits(DRIVERS_STEP, awaits_driver);
     }
 
+    fn report(&self, report: &PodReport) {
+        match &self.role {
+            Role::Alone => self.context.source.report(PodReport {
+                is_stale: !self.pods.is_current(),
+                ..report.clone()
+            }),
+            Role::BesideDriver {
+                resource, tokens, ..
+            } => {
+                let mut own = report.allocations.clone();
+                own.retain(|allocation| allocation.resource == *resource);
+                send_if_changed(tokens, own);
+            }
+        }
+    }
+
     /// No server is ever stopped: a resource whose devices are gone stays registered with none.
     fn start_new_servers(&mut self, devices: &PluginDevices) {
         for resource in devices.resources.keys() {
-            let is_new = self.served_resources.insert(resource.clone());
-            if is_new {
+            if self.role.serves(resource) && self.served_resources.insert(resource.clone()) {
                 self.context
                     .source
                     .awaits(&registration::step_name(resource), true);
@@ -199,6 +222,7 @@ impl Plugin {
         tokio::select! {
             () = tokio::time::sleep_until(self.pods.next_poll()) => {}
             Ok(()) = self.source_changes.changed() => self.must_publish = true,
+            () = self.role.claims_changed() => self.must_publish = true,
             Some(allocation) = self.allocations.recv() => self.add_allocation(allocation),
             Some(reply) = self.refresh_requests.recv() => {
                 self.refresh_replies.push(reply);

@@ -5,9 +5,8 @@
 {{- $mounts = append $mounts (list "registry" (print .Values.kubeletDir "/plugins_registry")) }}
 {{- $mounts = append $mounts (list "driver" (print .Values.kubeletDir "/plugins/devagent.io")) }}
 {{- $mounts = append $mounts (list "cdi" "/var/run/cdi") }}
-{{- if ne .Values.mode "dra" }}
+{{- /* A DRA driver needs this one to offer EFAs as a plain resource. */}}
 {{- $mounts = append $mounts (list "device-plugins" "/var/lib/kubelet/device-plugins") }}
-{{- end }}
 {{- $security := dict "readOnlyRootFilesystem" true "privileged" true }}
 {{- if not .Values.privileged }}
 {{- $security = dict "readOnlyRootFilesystem" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) "seccompProfile" (dict "type" "RuntimeDefault") }}

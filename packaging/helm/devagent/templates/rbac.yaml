@@ -37,7 +37,12 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
+    verbs: [get, list]
+  {{- else }}
+  {{- /* For the slices of a node that has just left DRA. */}}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, delete]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -46,6 +46,15 @@ impl PluginDevices {
             return Vec::new();
         };
 
+        // Beside the DRA driver, the plugin starts from the far end. The scheduler starts from the
+        // near one, and may have given out devices of which the node has yet to hear.
+        if self.view.settings.kubernetes.is_dra {
+            let last_first = tokens.iter().rev().map(|token| &token.id);
+            let free = last_first.filter(|id| available.contains(id));
+            let ids = required.iter().chain(free).unique();
+            return ids.take(size as usize).cloned().collect();
+        }
+
         let candidate_ids: HashSet<&String> = available.iter().chain(required).collect();
         let candidates: Candidates<'_> = tokens
             .iter()

@@ -124,7 +124,15 @@ fn a_shared_gpu_has_one_series_and_the_port_names_no_pod_unless_asked() {
              [metrics]\nlisten = '127.0.0.1:9400'\ndcgm_names = true\n{more}"
         )
     };
-    let node = nvidia_node(&config(""));
+    let mut node = nvidia_node(&config(""));
+    if !tools(&mut node) {
+        return;
+    }
+    let chart = format!("{TEMPLATE} --set metricsPort=9400,podMonitor.enabled=true");
+    let chart = objects(&node, &chart);
+    if !programs("viewers", &mut node) {
+        return;
+    }
     node.ok("touch nvml/whole");
     let Some(rig) = Rig::up("k8s", &node) else {
         return;
@@ -154,8 +162,47 @@ fn a_shared_gpu_has_one_series_and_the_port_names_no_pod_unless_asked() {
 
     node.configure(&config("name_holders = true"));
     wait_for((4, 4), || (power("pod=\"alpha\""), power("")));
+    assert_prometheus_names_the_holder(&rig, named(&chart, "PodMonitor", "devagent"));
     node.configure(&config("name_holders = true\ndcgm_per_holder = true"));
     wait_for((4, 8), || (power("pod=\"beta\""), power("")));
+}
+
+/// Scrapes as the Prometheus Operator would for the chart's PodMonitor.
+fn assert_prometheus_names_the_holder(rig: &Rig<'_>, pod_monitor: &Value) {
+    let endpoint = &pod_monitor["spec"]["podMetricsEndpoints"][0];
+    let rules = endpoint["metricRelabelings"]
+        .to_string()
+        .replace("sourceLabels", "source_labels")
+        .replace("targetLabel", "target_label");
+    let labels = json!({"namespace": "kube-system", "pod": "agent", "container": "devagent"});
+    let scrape = json!({
+        "job_name": "devagent",
+        "scrape_interval": "1s",
+        "honor_labels": endpoint["honorLabels"],
+        "metric_relabel_configs": rules.parse::<Value>().unwrap(),
+        "static_configs": [{"targets": ["127.0.0.1:9400"], "labels": labels}],
+    });
+    let config = json!({"scrape_configs": [scrape]});
+    rig.node.write("prometheus.yml", config.to_string());
+    let prometheus = rig.spawn(
+        "exec prometheus --config.file prometheus.yml --storage.tsdb.path data \
+         --web.listen-address 127.0.0.1:9090",
+    );
+    prometheus.wait_to_say("ready to receive web requests");
+
+    for series in [
+        r#"DCGM_FI_DEV_POWER_USAGE{exported_pod="alpha",exported_namespace="default"}"#,
+        r#"DCGM_FI_DEV_POWER_USAGE{exported_container="main",pod="agent"}"#,
+        r#"devagent_device_holder_info{pod="alpha",namespace="default"}"#,
+    ] {
+        let ask = format!(
+            "curl -sS --noproxy '*' --data-urlencode 'query=count({series})' \
+             127.0.0.1:9090/api/v1/query"
+        );
+        wait_for("4", || {
+            rig.json(&ask)["data"]["result"][0]["value"][1].clone()
+        });
+    }
 }
 
 fn example(node: &Node, file: &str) -> Vec<Value> {

@@ -35,6 +35,35 @@ fn a_stopped_driver_leaves_no_socket_and_a_plain_agent_ends_its_pods() {
 
 #[test]
 #[ignore = "needs a rig"]
+fn the_plugin_deletes_the_slices_at_once_and_shares_a_nic_with_old_claims() {
+    let node = machine("h100", "");
+    let Some((rig, agent)) = start(&node) else {
+        return;
+    };
+    start_pod(&rig, "old", &["gpu-1", "rdma-8"], "/dev/nvidia");
+    drop(agent);
+
+    let agent = rig.serve("--kubernetes plugin");
+    agent.wait_to_say("deleted the ResourceSlice");
+    assert_eq!(slices(&rig), Vec::<Value>::new());
+    submit(&rig, "late", &["gpu-1"]);
+    wait_for_event(&rig, "late", "cannot allocate all claims");
+
+    rig.wait_for_allocatable("nvidia.com/gpu", 7);
+    rig.wait_for_allocatable("rdma/infiniband", 8 * 63);
+    rig.start_pod("new", json!({"rdma/infiniband": 8}));
+    assert_eq!(
+        node.device("gpu0")["withheld"],
+        "nvidia.com/gpu is withheld: pod default/old still has it through a DRA claim"
+    );
+    assert_eq!(node.device("mlx5_0")["withheld"], Value::Null);
+
+    rig.ok("kubectl delete pod old --timeout 3m");
+    rig.wait_for_allocatable("rdma/infiniband", 8 * 64);
+}
+
+#[test]
+#[ignore = "needs a rig"]
 fn pods_end_after_a_change_of_mode_and_an_uninstall_waits_for_the_last() {
     let mut node = Node::new("trn1.32xlarge");
     if !tools(&mut node) {
@@ -61,6 +90,9 @@ fn pods_end_after_a_change_of_mode_and_an_uninstall_waits_for_the_last() {
     start_pod(&rig, "job", &["neuron-4"], "/dev/neuron");
 
     deploy("plugin");
+    wait_for_text("deleted the ResourceSlice", || {
+        rig.ok("kubectl -n kube-system logs daemonset/devagent")
+    });
     rig.wait_for_allocatable("aws.amazon.com/neuron", 11);
     rig.ok("kubectl delete pod job refused --timeout 3m");
     rig.wait_for_allocatable("aws.amazon.com/neuron", 15);

@@ -8,6 +8,7 @@ use crate::kubernetes_claims::{GATES, entries, start, start_pod, submit, submit_
 use crate::kubernetes_dra::{add_classes, submit_exported_pod};
 use crate::kubernetes_plugin::{count_numbered, machine};
 
+const EFA: &str = "vpc.amazonaws.com/efa";
 const VERBS: &str = "/dev/infiniband/uverbs";
 
 /// The verb and the path of each call that the agent has made.
@@ -18,6 +19,13 @@ fn api_calls(rig: &Rig<'_>) -> Vec<String> {
         .filter(|record| record["stage"] == "RequestReceived")
         .map(|record| format!("{} {}", record["verb"], record["requestURI"]))
         .collect()
+}
+
+fn serve_audited(rig: &Rig<'_>) -> Background {
+    rig.spawn(
+        "KUBECONFIG=/etc/kubernetes/audited.conf NODE_NAME=rig \
+         exec devagent serve --state-dir state --kubernetes dra",
+    )
 }
 
 /// Waits until the slices offer the next slot of this many devices.
@@ -40,10 +48,7 @@ fn pods_spread_over_nics_at_three_calls_each_and_a_claim_gets_no_nic_twice() {
             return;
         };
         add_classes(&rig);
-        let _agent = rig.spawn(
-            "KUBECONFIG=/etc/kubernetes/audited.conf NODE_NAME=rig \
-             exec devagent serve --state-dir state --kubernetes dra",
-        );
+        let _agent = serve_audited(&rig);
         let mut nics = start_pod(&rig, "first", &["gpu-1", "rdma-1"], VERBS);
         wait_for_second_slots(&rig, 2);
 
@@ -73,6 +78,60 @@ fn pods_spread_over_nics_at_three_calls_each_and_a_claim_gets_no_nic_twice() {
 
         assert_a_shared_claim_names_only_the_pods_that_run(&rig);
     }
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn a_pod_costs_three_calls_however_many_claims_it_has() {
+    let node = machine("h100", "");
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    add_classes(&rig);
+    let _agent = serve_audited(&rig);
+    let spec = rig.json("kubectl get resourceclaimtemplate gpu-1 -o json")["spec"]["spec"].clone();
+    let claim = |name: &str| {
+        json!({
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceClaim",
+            "metadata": {"name": name},
+            "spec": spec,
+        })
+    };
+    rig.apply(&claim("ours"));
+    let ours = json!({"name": "ours", "resourceClaimName": "ours"});
+    submit_with(&rig, "first", std::slice::from_ref(&ours));
+    rig.wait_for_pod("first", "Running");
+
+    let [gpu, other_gpu, nic] = [("a", "gpu-1"), ("b", "gpu-1"), ("c", "rdma-1")]
+        .map(|(name, template)| json!({"name": name, "resourceClaimTemplateName": template}));
+    let mut nics_in_use = 0;
+    let mut calls_for = |name: &str, claims: &[&Value], gpus: usize| {
+        let before = api_calls(&rig).len();
+        submit_with(&rig, name, &claims.iter().copied().cloned().collect_vec());
+        assert_eq!(count_numbered(&rig.nodes_in(name), "/dev/nvidia"), gpus);
+        nics_in_use += 1;
+        wait_for_second_slots(&rig, nics_in_use);
+        api_calls(&rig).split_off(before)
+    };
+    for (name, claims, gpus) in [
+        ("three", &[&gpu, &other_gpu, &nic][..], 2),
+        ("beside", &[&gpu, &nic], 1),
+        // The kubelet of 1.34.3 prepares no claim that comes after a prepared one.
+        ("with", &[&gpu, &nic, &ours], 2),
+    ] {
+        let calls = calls_for(name, claims, gpus);
+        assert!(calls.len() <= 3, "{name}: {calls:#?}");
+    }
+
+    // A namespace that has many claims is listed only once.
+    let many = (0..100).map(|number| claim(&format!("a{number}")));
+    rig.apply(&json!({"apiVersion": "v1", "kind": "List", "items": many.collect_vec()}));
+    let lists = ["crowded", "later"].map(|name| {
+        let calls = calls_for(name, &[&gpu, &nic], 1);
+        calls.iter().filter(|call| call.contains("limit=")).count()
+    });
+    assert_eq!(lists, [1, 0]);
 }
 
 fn assert_a_shared_claim_names_only_the_pods_that_run(rig: &Rig<'_>) {
@@ -132,14 +191,43 @@ const ADD_EFAS: &str = r#"devagent demo trn3 donor >/dev/null
 
 #[test]
 #[ignore = "needs a rig"]
-fn the_exported_pod_takes_a_whole_p5() {
+fn a_plain_pod_or_the_exported_one_takes_a_whole_p5() {
     let config = "[kubernetes]\nlabels = true\n[[devices]]\nmatch = 'infiniband'\nowner = 'none'\n";
-    let node = machine("h100", config);
+    let mut node = machine("h100", config);
     node.ok(ADD_EFAS);
-    let Some((rig, _agent)) = start(&node) else {
+    node.set("RIG_GATES", GATES);
+    let Some(rig) = Rig::up("k8s", &node) else {
         return;
     };
+    add_classes(&rig);
+    let _agent = serve_audited(&rig);
     wait_for(40, || entries(&rig).len());
+    rig.wait_for_allocatable(EFA, 32);
+
+    let before = api_calls(&rig).len();
+    let files = rig.start_pod("plain", json!({"nvidia.com/gpu": 8, EFA: 32}));
+    let counts = ["/dev/nvidia", VERBS].map(|stem| count_numbered(&files, stem));
+    assert_eq!(counts, [8, 32]);
+    wait_for(8, || entries(&rig).len());
+    let calls = api_calls(&rig).split_off(before);
+    assert!(calls.len() <= 3, "{calls:#?}");
+    wait_for("default/plain", || {
+        node.device("efa0")["holders"][0]["id"].clone()
+    });
+    assert!(!node.ok("devagent ls").contains("withheld"));
+    rig.ok("kubectl delete pod plain");
+    wait_for(40, || entries(&rig).len());
+
+    // A claim and a plain pod that come at once get different EFAs.
+    submit(&rig, "claimed", &["rdma-16"]);
+    let mut files = rig.start_pod("half", json!({EFA: 16}));
+    files.extend(rig.nodes_in("claimed"));
+    let files = files.into_iter().unique().collect_vec();
+    assert_eq!(count_numbered(&files, VERBS), 32);
+    rig.wait_for_allocatable(EFA, 16);
+    rig.ok("kubectl delete pod claimed half");
+    wait_for(40, || entries(&rig).len());
+
     assert_has(
         &rig.ok("devagent export pod"),
         &["\"gpu-8\"", "\"rdma-32\""],
@@ -154,6 +242,7 @@ fn the_exported_pod_takes_a_whole_p5() {
     let modes = rig.ok("kubectl get resourceclaims \
                         -o 'jsonpath={.items[*].spec.devices.requests[*].exactly.allocationMode}'");
     assert_eq!(modes, "ExactCount ExactCount");
+    rig.wait_for_allocatable(EFA, 0);
 }
 
 #[test]

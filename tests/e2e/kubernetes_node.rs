@@ -413,6 +413,7 @@ fn the_fleets_check_fails_for_an_agent_that_is_gone_and_not_for_one_that_restart
         let output = rig.fails(&format!("{CHECK} --json"), 1, &["rig: its agent is gone"]);
         let found: Value = serde_json::from_str(&output.stdout).unwrap();
         assert_eq!(found["silent"], json!(["rig"]));
+        assert!(!output.stderr.contains("passed over"), "{output}");
     };
 
     let agent = rig.serve(PLUGIN);

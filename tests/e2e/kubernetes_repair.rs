@@ -1,8 +1,9 @@
 //! What sets a Node's conditions and its taint, and so has a repair controller end its pods.
 
 use devagent_tests::*;
+use itertools::Itertools;
 
-use crate::kubernetes_node::{own_node, wait_to_describe};
+use crate::kubernetes_node::own_node;
 use crate::kubernetes_plugin::machine;
 
 const PLUGIN: &str = "--kubernetes plugin";
@@ -33,6 +34,14 @@ fn wait_for_condition(rig: &Rig<'_>, name: &str, status: &str, reason: &str) -> 
 
 fn is_tainted(rig: &Rig<'_>) -> bool {
     own_node(rig)["spec"]["taints"].is_array()
+}
+
+/// The reason and the message of each of devagent's Events of one type.
+fn events(rig: &Rig<'_>, kind: &str) -> String {
+    rig.ok(&format!(
+        "kubectl get events --field-selector reportingComponent=devagent,type={kind} \
+         -o 'jsonpath={{range .items[*]}}{{.reason}} {{.message}}{{\"\\n\"}}{{end}}'"
+    ))
 }
 
 /// Returns once the new agent has written to its Node.
@@ -95,7 +104,9 @@ fn a_driver_gets_time_to_come_and_no_taint_keeps_its_installer_away() {
         &waiting["message"].to_string(),
         &["no driver is bound", "expected 4"],
     );
-    wait_to_describe(&rig, "node rig", "DeviceStarting");
+    wait_for_text("expected 4", || events(&rig, "Normal"));
+    assert_has(&events(&rig, "Normal"), &["DeviceStarting", "no driver"]);
+    assert_eq!(events(&rig, "Warning"), "");
     assert!(!is_tainted(&rig));
 
     set_grace("1s");
@@ -197,4 +208,33 @@ fn only_a_lasting_fault_of_an_accelerator_marks_a_node_and_a_restart_changes_not
     wait_for_condition(&rig, ACCELERATORS, "True", "DevagentFaultTolerated");
     wait_for(false, || is_tainted(&rig));
     wait_for_condition(&rig, NICS, "True", "DevagentExpectationUnmet");
+
+    // The Events of the cordons come after any that a restart could have repeated.
+    wait_for_text("DeviceCordoned", || events(&rig, "Normal"));
+    let warnings = events(&rig, "Warning");
+    assert_has(&warnings, &["mlx5_3 is unhealthy", "XID 79"]);
+    assert!(warnings.lines().all_unique(), "{warnings}");
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn a_wait_that_does_not_end_sets_the_condition() {
+    let mut node = machine("a100-mig", &format!("wait_limit = '20s'\n{REPAIR}"));
+    node.use_nvml_stand_in();
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    let agent = rig.serve(PLUGIN);
+    wait_for_condition(&rig, ACCELERATORS, "True", "DevagentNoFault");
+
+    node.write("nvml/fabric1", "2");
+    wait_for_condition(&rig, ACCELERATORS, "True", "DevagentFaultTolerated");
+    let bad = wait_for_condition(&rig, ACCELERATORS, "False", "DevagentInspectionRequired");
+    assert_has(&bad["message"].to_string(), &["has not finished"]);
+    assert!(!is_tainted(&rig), "Fabric Manager's pod may need the node");
+    let _agent = restart(&rig, agent);
+    assert_eq!(condition(&rig, ACCELERATORS), bad);
+
+    node.write("nvml/fabric1", "3");
+    wait_for_condition(&rig, ACCELERATORS, "True", "DevagentNoFault");
 }

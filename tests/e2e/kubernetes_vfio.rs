@@ -57,6 +57,9 @@ fn whole_iommu_groups_go_to_virtual_machines_and_to_nobody_else_meanwhile() {
     rig.wait_for_allocatable(GPU, 1);
     assert_eq!(node.device("gpu1")["withheld"], Value::Null);
 
+    let findings = || rig.run("devagent doctor").stdout;
+    assert_has(&findings(), &["bound to vfio-pci"]);
+
     offer_as(GPU);
     wait_for_reason("gpu1", "containers ask for that name");
     offer_as(FOR_MACHINES);
@@ -71,6 +74,8 @@ fn whole_iommu_groups_go_to_virtual_machines_and_to_nobody_else_meanwhile() {
     // Two cards in one group are one token, which a cordon of either withdraws.
     bind(&node, &gpu2, "vfio-pci");
     rig.wait_for_allocatable(FOR_MACHINES, 2);
+    assert_eq!(node.device("gpu1")["vfio_resource"], FOR_MACHINES);
+    assert!(!findings().contains("vfio-pci"), "{}", findings());
     node.ok("devagent cordon gpu3");
     rig.wait_for_allocatable(FOR_MACHINES, 1);
     node.ok("devagent uncordon gpu3");

@@ -33,6 +33,7 @@ mod htcondor;
 mod jobserver;
 mod kernel_log;
 mod kubernetes_add_ons;
+mod kubernetes_changes;
 mod kubernetes_claims;
 mod kubernetes_dra;
 mod kubernetes_dra_exit;

@@ -4,7 +4,9 @@ use devagent_tests::*;
 use itertools::Itertools;
 
 use crate::history::events;
-use crate::kubernetes_claims::{GATES, entries, start, start_pod, submit, submit_with, template};
+use crate::kubernetes_claims::{
+    GATES, entries, start, start_pod, submit, submit_with, template, wait_for_event,
+};
 use crate::kubernetes_dra::{add_classes, submit_exported_pod};
 use crate::kubernetes_plugin::{count_numbered, machine};
 
@@ -189,6 +191,29 @@ const ADD_EFAS: &str = r#"devagent demo trn3 donor >/dev/null
         mknod root/dev/infiniband/$verbs c 120 $((200 + n))
     done"#;
 
+/// Submits a pod whose claim has a device already, as if the scheduler had yet to hear that the
+/// device is taken.
+fn submit_with_stale_allocation(rig: &Rig<'_>, name: &str, device: &Value) {
+    let template = rig.json("kubectl get resourceclaimtemplate rdma-1 -o json");
+    rig.apply(&json!({
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": template["spec"]["spec"],
+    }));
+    let result =
+        json!({"request": "devices", "driver": "devagent.io", "pool": "rig", "device": device});
+    let patch = json!({"status": {"allocation": {"devices": {"results": [result]}}}});
+    rig.ok(&format!(
+        "kubectl patch resourceclaim {name} --subresource status --type merge -p '{patch}'"
+    ));
+    submit_with(
+        rig,
+        name,
+        &[json!({"name": "c", "resourceClaimName": name})],
+    );
+}
+
 #[test]
 #[ignore = "needs a rig"]
 fn a_plain_pod_or_the_exported_one_takes_a_whole_p5() {
@@ -215,7 +240,10 @@ fn a_plain_pod_or_the_exported_one_takes_a_whole_p5() {
         node.device("efa0")["holders"][0]["id"].clone()
     });
     assert!(!node.ok("devagent ls").contains("withheld"));
-    rig.ok("kubectl delete pod plain");
+
+    submit_with_stale_allocation(&rig, "late", &node.device("efa0")["id"]);
+    wait_for_event(&rig, "late", "pod default/plain got efa0 first");
+    rig.ok("kubectl delete pod late; kubectl delete resourceclaim late; kubectl delete pod plain");
     wait_for(40, || entries(&rig).len());
 
     // A claim and a plain pod that come at once get different EFAs.

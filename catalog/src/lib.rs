@@ -27,6 +27,7 @@ pub use family::environment::{Environment, Preferences, Site, Visibility};
 pub use family::log_reader::LogReader;
 pub use family::nvidia;
 pub use family::registry::{node_folders, udev_subsystems, vendor_labels};
+pub use family::reset::{ResetMethod, ResetScope};
 pub use family::selftest::{TestRun, Tester};
 pub use kernel::log::record::{LogRecord, LogSplitter};
 pub use kernel::pci::recovery::{RecoveryStep, RecoveryWatch};

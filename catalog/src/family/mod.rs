@@ -12,6 +12,7 @@ pub(crate) mod log_reader;
 pub(crate) mod neuron;
 pub mod nvidia;
 pub(crate) mod registry;
+pub(crate) mod reset;
 pub(crate) mod rules;
 pub(crate) mod selftest;
 pub(crate) mod serial;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::nvidia::report::NvmlReport;
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
@@ -16,7 +17,7 @@ use crate::model::device::Device;
 use crate::model::family::{FamilySpec, Grouping, Tenancy};
 use crate::model::health::Health;
 use crate::model::holder::{Holder, HolderKind};
-use crate::model::inventory::Node;
+use crate::model::inventory::{Inventory, Node};
 use crate::model::mount::Mount;
 use crate::model::pci::PciAddress;
 use crate::model::problem::Problem;
@@ -166,6 +167,19 @@ pub(crate) trait Rules: Sync {
     /// into the folder in which it runs.
     fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
         None
+    }
+
+    /// The ways to reset the device's card, the best first. With none, it takes a reboot.
+    fn reset_methods(&self, _device: &Device, _scope: &ResetScope) -> Vec<ResetMethod> {
+        Vec::new()
+    }
+
+    /// Adds the other cards that a reset of the device's card hits.
+    fn widen_reset(&self, _device: &Device, _inventory: &Inventory, _scope: &mut ResetScope) {}
+
+    /// The vendor's daemons that keep a device open while no job uses it.
+    fn vendor_daemons(&self) -> &'static [&'static str] {
+        &[]
     }
 
     /// Removes what identifies the machine from the text of a file that discovery reads. `None`

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Rules, Sampling, Scan, process_holder, unreadable};
 use crate::kernel::hwmon::Hwmon;
 use crate::kernel::pci;
@@ -129,6 +130,14 @@ impl Rules for Tenstorrent {
             return None;
         }
         Some(format!("{:016X}\n", alias(text.trim())))
+    }
+
+    /// A plain number means another chip to each release of the program, so this gives the address.
+    fn reset_methods(&self, _device: &Device, scope: &ResetScope) -> Vec<ResetMethod> {
+        vec![ResetMethod::Program {
+            name: "tt-smi",
+            arguments: vec!["-r".to_owned(), scope.card.to_string()],
+        }]
     }
 
     fn resource_name(&self, _device: &Device) -> String {

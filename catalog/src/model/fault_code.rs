@@ -30,6 +30,8 @@ pub enum FaultCode {
     Sxid(u32),
     /// The card has had too many faults that need a reset or a reboot.
     Repeats,
+    /// devagent has tried what it may to cure the card, and has given up.
+    RepairFailed,
     /// It was here, and is gone.
     Missing,
     /// It is listed, but its PCI function does not answer.

@@ -16,6 +16,7 @@ mod variables;
 use std::path::Path;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Labelling, Labels, Rules, Sampling, Scan, process_holder};
 use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
@@ -24,6 +25,7 @@ use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{Family, FamilySpec, Tenancy};
 use crate::model::health::Health;
+use crate::model::inventory::Inventory;
 use crate::model::sample::Sample;
 use crate::model::selftest::{TestSuite, Tested};
 use crate::root::{Entry, Root};
@@ -124,6 +126,27 @@ impl Rules for Amd {
 
     fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
         Some(&["amd-smi", "metric"])
+    }
+
+    /// The driver does not expect the PCI core to reset a card, so that is no method.
+    fn reset_methods(&self, device: &Device, scope: &ResetScope) -> Vec<ResetMethod> {
+        let address = scope.card.to_string();
+        let arguments = ["reset", "--gpureset", "--gpu", &address];
+        let mut methods = vec![ResetMethod::Program {
+            name: "amd-smi",
+            arguments: arguments.map(str::to_owned).to_vec(),
+        }];
+        if let Some(card) = device.number(Numbering::Card) {
+            let file = format!("/sys/kernel/debug/dri/{card}/amdgpu_gpu_recover");
+            methods.push(ResetMethod::Read { file });
+        }
+        methods
+    }
+
+    /// A reset takes the card's whole XGMI hive, and ends every process that has `/dev/kfd` open,
+    /// whichever card it uses.
+    fn widen_reset(&self, device: &Device, inventory: &Inventory, scope: &mut ResetScope) {
+        scope.add_family(device, inventory);
     }
 
     fn resource_name(&self, _device: &Device) -> String {

@@ -9,6 +9,7 @@ mod readings;
 use itertools::Itertools;
 
 use crate::family::environment::{Environment, Inherited, Site, View, Visibility};
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan, unreadable};
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
@@ -131,6 +132,16 @@ impl Rules for Habana {
 
     fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
         Some(&["hl-smi", "-q"])
+    }
+
+    fn reset_methods(&self, device: &Device, _scope: &ResetScope) -> Vec<ResetMethod> {
+        let Some(folder) = &device.sysfs else {
+            return Vec::new();
+        };
+        vec![ResetMethod::Write {
+            file: format!("{folder}/hard_reset"),
+            ready: Some((format!("{folder}/status"), "operational")),
+        }]
     }
 
     fn resource_name(&self, device: &Device) -> String {

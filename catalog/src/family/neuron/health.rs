@@ -14,11 +14,11 @@ const COMPONENT_FILES: [&str; 2] = [
     "health_status/unhealthy_components",
     "stats/hardware/health_status/unhealthy_components",
 ];
-const RESET_FILES: [&str; 2] = ["ctrl/reset", "reset"];
+pub(super) const RESET_FILES: [&str; 2] = ["ctrl/reset", "reset"];
 
 // The values of a reset file.
 const RESET_RUNNING: &str = "0";
-const RESET_SUCCEEDED: &str = "1";
+pub(super) const RESET_SUCCEEDED: &str = "1";
 const RESET_FAILED: &str = "2";
 
 const UNREPAIRABLE_ERRORS: &str = "mem_ecc_uncorrected";

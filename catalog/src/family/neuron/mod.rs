@@ -14,6 +14,7 @@ use itertools::Itertools;
 use self::chips::Chip;
 use self::variables::{LOGICAL_CORES, can_pair_cores};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Rules, SampleSource, Sampling, Scan};
 use crate::kernel::pci::{self, Function};
 use crate::model::announcement::Announcement;
@@ -89,6 +90,18 @@ impl Rules for Neuron {
 
     fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
         Some(&["neuron-ls", "--wide"])
+    }
+
+    fn reset_methods(&self, device: &Device, _scope: &ResetScope) -> Vec<ResetMethod> {
+        let Some(folder) = &device.sysfs else {
+            return Vec::new();
+        };
+        let files = health::RESET_FILES.map(|name| format!("{folder}/{name}"));
+        let methods = files.map(|file| ResetMethod::Write {
+            ready: Some((file.clone(), health::RESET_SUCCEEDED)),
+            file,
+        });
+        methods.to_vec()
     }
 
     fn resource_name(&self, _device: &Device) -> String {

@@ -14,6 +14,7 @@ mod mounts;
 mod nodes;
 mod readings;
 pub(crate) mod report;
+mod reset;
 mod selftest;
 mod signs;
 mod sleep;
@@ -37,9 +38,11 @@ pub(crate) use self::mounts::has_library_folder;
 pub use self::mounts::{is_imex_channel, nvml_path};
 pub use self::nodes::{modprobe_calls, modprobe_path, unannounced_nodes};
 pub use self::report::{NvmlReport, NvmlStatus};
+pub use self::reset::SMI;
 pub use self::sleep::SleepWatch;
 pub use self::xid::{XidClass, is_judged_by_log};
 use crate::family::environment::{Environment, Inherited, View, Visibility};
+use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Labelling, Labels, Rules, SampleSource, Sampling, Scan};
 use crate::family::selftest::Tester;
 use crate::kernel::log::counts::PrintedCounts;
@@ -47,6 +50,7 @@ use crate::kernel::log::line::Line;
 use crate::model::announcement::Announcement;
 use crate::model::device::Device;
 use crate::model::family::{Family, FamilySpec, Tenancy};
+use crate::model::inventory::Inventory;
 use crate::model::mount::Mount;
 use crate::model::problem::Problem;
 use crate::model::sample::Sample;
@@ -132,6 +136,18 @@ impl Rules for Nvidia {
 
     fn vendor_report(&self, _device: &Device) -> Option<&'static [&'static str]> {
         Some(&["nvidia-bug-report.sh"])
+    }
+
+    fn reset_methods(&self, _device: &Device, scope: &ResetScope) -> Vec<ResetMethod> {
+        reset::methods(scope)
+    }
+
+    fn widen_reset(&self, device: &Device, inventory: &Inventory, scope: &mut ResetScope) {
+        reset::widen(device, inventory, scope);
+    }
+
+    fn vendor_daemons(&self) -> &'static [&'static str] {
+        &reset::DAEMONS
     }
 
     fn resource_name(&self, device: &Device) -> String {

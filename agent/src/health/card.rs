@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use devagent_catalog::{Device, DeviceId, Health, HealthState};
+use devagent_catalog::{Device, DeviceId, Fault, FaultCode, Health, HealthState, TestLevel};
 use itertools::Itertools;
 
 /// The id that a device's card has while it is whole.
-pub(super) fn card_of(device: &Device) -> DeviceId {
+pub fn card_of(device: &Device) -> DeviceId {
     device.card_id().unwrap_or_else(|| device.id.clone())
 }
 
@@ -16,8 +16,26 @@ pub(super) fn covers(id: &DeviceId, device: &Device) -> bool {
     device.id == *id || device.card_id().as_ref() == Some(id)
 }
 
+/// Whether a device would be in service but for a fence.
+pub fn is_only_fenced(device: &Device) -> bool {
+    device.health().state == HealthState::Cordoned
+        && device.cordon.is_none()
+        && device.faults().is_empty()
+}
+
+/// The level of the tests that a card with these faults has to pass after its cure. The counts of
+/// `test-failed` are above 1 for a test that has failed at the level `full`.
+pub fn level_to_pass<'a>(faults: impl IntoIterator<Item = &'a Fault>) -> TestLevel {
+    for fault in faults {
+        if fault.code == FaultCode::TestFailed && fault.counts.values().any(|&level| level > 1) {
+            return TestLevel::Full;
+        }
+    }
+    TestLevel::Quick
+}
+
 /// The devices of each card, under the card's id.
-pub(super) fn by_card<'a>(
+pub fn by_card<'a>(
     devices: impl IntoIterator<Item = &'a Device>,
 ) -> BTreeMap<DeviceId, Vec<&'a Device>> {
     let mut cards: BTreeMap<DeviceId, Vec<&Device>> = BTreeMap::new();

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use devagent_catalog::{Device, DeviceId, FaultCode, HealthState, Inventory};
 use serde::{Deserialize, Serialize};
 
+use crate::health::card::is_only_fenced;
 use crate::health::round::Round;
 use crate::protocol::events::{Event, HealthChange, NamedDevice};
 
@@ -65,7 +66,10 @@ impl Changes {
                 .push(reported);
         }
 
-        if !before.is_empty() && device.faults().is_empty() {
+        if !before.is_empty() && is_only_fenced(device) {
+            // It has not recovered until it is back in service.
+            self.reported.insert(device.id.clone(), before);
+        } else if !before.is_empty() && device.faults().is_empty() {
             events.push(Event::Recovered(NamedDevice::of(device)));
         }
         events

@@ -2,10 +2,11 @@
 //! past can tell.
 
 mod announced;
-mod card;
+pub mod card;
 mod cards;
 mod changes;
 mod cordons;
+pub mod fences;
 mod known_devices;
 mod links;
 mod migration;

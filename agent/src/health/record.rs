@@ -9,6 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
+use crate::health::past::is_failure;
 
 pub(super) const CLEARS_WHEN_QUIET: &str = "no error follows";
 /// A fault within this time of a recovery doubles the wait for the next recovery.
@@ -93,6 +94,26 @@ impl Record {
 
     pub fn has_latched(&self) -> bool {
         self.announced.iter().any(|fault| fault.latched)
+    }
+
+    /// Whether it has a fault that needs a reset or a reboot.
+    pub fn has_failure(&self) -> bool {
+        self.announced.iter().chain(&self.polled).any(is_failure)
+    }
+
+    /// Ends the faults that record a past event, and that a reset cures. Some drivers keep their
+    /// counters, so those are acknowledged. Any other fault ends once a reading disproves it.
+    pub fn note_reset(&mut self, reading: Option<&Health>) {
+        let is_cured = |fault: &Fault| fault.latched && fault.remedy == Remedy::Reset;
+        self.announced.retain(|fault| !is_cured(fault));
+
+        let remembered = self.polled.extract_if(.., |it| is_cured(it)).collect_vec();
+        let shown = reading.iter().flat_map(|reading| &reading.faults);
+        for fault in shown.chain(&remembered) {
+            if is_cured(fault) && !fault.counts.is_empty() && !self.is_acknowledged(fault) {
+                self.acknowledged_counts.push(fault.counts.clone());
+            }
+        }
     }
 
     /// Follows what a scan or a poll has found.

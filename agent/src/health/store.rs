@@ -208,6 +208,9 @@ fn stamp(path: &Path) -> Option<Stamp> {
 /// keeps out of service stays out.
 fn merge_copy(health: &mut SavedHealth, copy: SavedHealth) {
     health.cordons.merge(copy.cordons);
+    for (card, fence) in copy.fences {
+        health.fences.entry(card).or_insert(fence);
+    }
     for (slot, card) in copy.cards.in_slots {
         let own = health.cards.in_slots.entry(slot).or_default();
         if own.past.is_clean() && !card.past.is_clean() {

@@ -14,6 +14,7 @@ use crate::base::failure::{Code, Result};
 use crate::base::time::Moment;
 use crate::health::announced;
 use crate::health::card::{by_card, card_of, covers, reading_of_card};
+use crate::health::fences::RepairChange;
 use crate::health::node_cordons::NodeCordons;
 use crate::health::past::{Failure, is_failure};
 use crate::health::record::{Record, RecoveryTimer};
@@ -230,7 +231,8 @@ impl Tracker {
 
         let past = saved.cards.past_mut(card);
         let Some((fault, is_announced)) = faults.find(|(fault, _)| is_failure(fault)) else {
-            if reading.state == HealthState::Healthy {
+            // A cure that has yet to pass its test does not end the failure.
+            if reading.state == HealthState::Healthy && !saved.fences.contains_key(card) {
                 past.note_well();
             }
             return;
@@ -269,6 +271,10 @@ impl Tracker {
             device.set_cordon(cordon.clone(), "`devagent uncordon` is run");
         } else if cordoned_by_node.contains(&device.id) {
             NodeCordons::mark(device);
+        } else if device.usable()
+            && let Some(fence) = self.saved.fences.get(&card)
+        {
+            device.set_health(fence.health());
         }
 
         if !device.usable() {
@@ -406,6 +412,10 @@ impl Tracker {
             OperatorAction::Tested(report) => tested::apply(&mut self.saved, device, &report, now),
         }
         Ok(())
+    }
+
+    pub fn apply_repair(&mut self, change: RepairChange, reading: &Inventory, now: Moment) {
+        change.apply(&mut self.saved, reading, now.time);
     }
 
     pub fn forget(&mut self, device: &Device, reading: Option<&Health>) -> Result<()> {

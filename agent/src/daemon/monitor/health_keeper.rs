@@ -9,12 +9,14 @@ use devagent_exporters::kubernetes::ForgetRequest;
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
+use crate::base::sync::lock;
 use crate::base::time::Moment;
 use crate::config::keys::HealthConfig;
 use crate::daemon::input::OperatorRequest;
 use crate::daemon::peer;
 use crate::daemon::problems::Topic;
 use crate::daemon::state::Agent;
+use crate::health::fences::RepairChange;
 use crate::health::round::Round;
 use crate::health::saved::{History, LogCursor, SavedHealth};
 use crate::health::store::Store;
@@ -40,6 +42,7 @@ impl HealthKeeper {
             // listed yet, so there are no events to publish.
             let _ = tracker.follow_node(Vec::new(), &agent.published().inventory);
         }
+        lock(&agent.repairs.fences).clone_from(&tracker.saved().fences);
         Self {
             agent,
             tracker,
@@ -148,6 +151,16 @@ impl HealthKeeper {
     /// The cursor is saved in the next [`Self::judge`], in one write with the faults.
     pub fn advance_log_cursor(&mut self, sequence: Option<u64>) {
         self.tracker.advance_log_cursor(sequence);
+    }
+
+    /// Nothing changes unless it can be saved.
+    pub fn apply_repair(&mut self, change: RepairChange, reading: &Inventory) -> Result<()> {
+        let mut tracker = self.tracker.clone();
+        tracker.apply_repair(change, reading, Moment::now());
+        self.store.save(tracker.saved())?;
+        lock(&self.agent.repairs.fences).clone_from(&tracker.saved().fences);
+        self.tracker = tracker;
+        Ok(())
     }
 
     /// Carries out an operator's action. Nothing changes unless it can be saved. `reading` has the

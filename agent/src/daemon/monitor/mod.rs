@@ -195,6 +195,14 @@ impl Monitor {
                 let result = self.apply(request);
                 self.answers.push((reply, result));
             }
+            Input::Repair(change, reply) => {
+                // What the kernel has logged before a reset must not outlast it.
+                self.schedule.request_poll(Instant::now());
+                self.do_what_is_due();
+                let result = self.health.apply_repair(change, &self.reading);
+                self.schedule.mark_stale();
+                self.answers.push((reply, result));
+            }
             Input::Pause(time, reply) => self.set_pause(Some(time), reply),
             Input::Resume(reply) => self.set_pause(None, reply),
             Input::DriverRequest(label) => {

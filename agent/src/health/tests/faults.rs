@@ -20,6 +20,7 @@ impl Bench {
     fn fail_and_reboot(&mut self, seconds: u64) {
         self.announce(seconds, 79, Verdict::Fault(Remedy::Reboot));
         self.restart(&format!("boot after {seconds}"), |text| text);
+        self.lift_fences();
         self.observe(seconds + 1);
     }
 
@@ -354,5 +355,6 @@ fn a_switch_that_has_gone_is_remembered_until_a_reboot() {
     bench.read(1, Health::healthy());
     assert_eq!(bench.read(100, Health::healthy()), HealthState::Unhealthy);
     bench.restart("next", |text| text);
+    bench.lift_fences();
     assert_eq!(bench.unusable(), "");
 }

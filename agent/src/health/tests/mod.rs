@@ -15,6 +15,7 @@ use crate::base::failure::{Code, Result};
 use crate::base::testing::{inventory_of, seeded, xid};
 use crate::base::time::Moment;
 use crate::config::keys::HealthConfig;
+use crate::health::fences::{RepairChange, is_untested};
 use crate::health::round::Round;
 use crate::health::saved::SavedHealth;
 use crate::health::tracker::{OperatorAction, Tracker};
@@ -96,6 +97,12 @@ impl Bench {
     fn restart(&mut self, boot: &str, edit: impl Fn(String) -> String) {
         let text = edit(json!(self.tracker.saved()).to_string());
         self.tracker = Tracker::new(serde_json::from_str(&text).unwrap(), boot.to_owned());
+    }
+
+    /// Does what the repair thread does once the fenced cards have passed their tests.
+    fn lift_fences(&mut self) {
+        let change = RepairChange::Fence(Default::default());
+        self.tracker.apply_repair(change, &self.scan, Moment::at(0));
     }
 
     fn unusable(&mut self) -> String {
@@ -194,6 +201,11 @@ fn a_reboot_ends_latched_faults_and_keeps_cordons() {
     bench.restart("boot", |text| text);
     assert_eq!(bench.unusable(), "gpu0 gpu1");
     bench.restart("next", |text| text);
+    assert_eq!(bench.observe(0).len(), 1);
+    assert!(is_untested(&bench.published.devices[0]));
+
+    bench.lift_fences();
+    assert!(matches!(bench.observe(0)[..], [_, Event::Recovered(_)]));
     assert_eq!(bench.unusable(), "gpu1");
 }
 

@@ -85,20 +85,32 @@ impl NodeState {
         self.has_flag(&["DRAIN", "FAIL", "DOWN"])
     }
 
+    pub(super) fn is_drained(&self) -> bool {
+        self.has_flag(&["DRAIN"])
+    }
+
+    pub(super) fn is_rebooting(&self) -> bool {
+        self.has_flag(&["REBOOT"])
+    }
+
+    pub(super) fn has_own_reason(&self) -> bool {
+        self.reason.starts_with(MARK)
+    }
+
     pub fn has_jobs(&self) -> bool {
         self.has_flag(&["ALLOC", "MIX", "COMPLETING"])
     }
 
     /// `wanted` is the reason for which the node should be drained, if there is one.
     pub(super) fn action(&self, wanted: Option<String>) -> Action {
-        if self.is_out() && !self.reason.starts_with(MARK) {
+        if self.is_out() && !self.has_own_reason() {
             return Action::LeaveToOthers;
         }
         match wanted {
             Some(wanted) if self.is_out() && self.reason == wanted => Action::LeaveDrained(wanted),
             Some(wanted) => Action::Drain(wanted),
             None if !self.is_out() => Action::LeaveInService,
-            None if self.has_flag(&["REBOOT"]) => Action::LeaveForReboot,
+            None if self.is_rebooting() => Action::LeaveForReboot,
             None => Action::Resume,
         }
     }

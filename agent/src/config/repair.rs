@@ -1,0 +1,43 @@
+//! The config's `[repair]` section.
+
+use std::num::NonZeroU16;
+
+use serde::Deserialize;
+
+const DEFAULT_MAX_FAILURES: NonZeroU16 = NonZeroU16::new(3).unwrap();
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RepairConfig {
+    /// What the agent may do by itself.
+    pub allow: Vec<Cure>,
+    /// How many of the cluster's nodes may be in repair at once.
+    pub max_nodes: NonZeroU16,
+    /// Once a repair has failed on this many of the cluster's nodes, no agent begins another.
+    pub max_failures: NonZeroU16,
+}
+
+/// The remedies that devagent can apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Cure {
+    Reset,
+    Reboot,
+}
+
+impl Default for RepairConfig {
+    fn default() -> Self {
+        Self {
+            allow: Vec::new(),
+            max_nodes: NonZeroU16::MIN,
+            max_failures: DEFAULT_MAX_FAILURES,
+        }
+    }
+}
+
+impl RepairConfig {
+    pub fn allows(&self, cure: Cure) -> bool {
+        self.allow.contains(&cure)
+    }
+}

@@ -1,0 +1,242 @@
+//! The privileged process. It takes one order, checks for itself that nobody uses what the order
+//! hits, carries it out, and ends.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use devagent_catalog::nvidia::{self, NvmlReport, NvmlStatus};
+use devagent_catalog::{Device, Inventory, ResetMethod, ResetScope, Root, text};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::base::failure::{Code, Result, cannot};
+use crate::base::files::{self, Durability};
+use crate::base::{executable, process, program};
+use crate::repair::order::{self, Order, Receipt, Task};
+use crate::repair::state::ON_A_RECORDING;
+use crate::repair::users::{self, Daemons};
+
+const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
+const RESET_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
+const READY_INTERVAL: Duration = Duration::from_millis(250);
+/// Where a vendor's program may be that is not on the `PATH`.
+const VENDORS_FOLDERS: &str = "/opt/rocm/bin";
+
+/// The last order. It is written before the order is carried out, and again after.
+#[derive(Serialize, Deserialize)]
+struct Last {
+    id: String,
+    receipt: Receipt,
+}
+
+/// Serves the connection that is this process's standard input. `socket` is the agent's.
+pub fn serve(root: &Root, socket: &Path) -> Result<()> {
+    let failed = |error: io::Error| Code::Failed.because(format!("cannot take an order: {error}"));
+    let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().map_err(failed)?);
+    let peer = rustix::net::sockopt::socket_peercred(&stream).map_err(|it| failed(it.into()))?;
+    if !peer.uid.is_root() && peer.uid.as_raw() != process::own_uid() {
+        return Err(Code::Forbidden.because("only root and the agent may give an order"));
+    }
+
+    stream
+        .set_read_timeout(Some(ORDER_TIMEOUT))
+        .map_err(failed)?;
+    let order: Order = order::read_line(&stream).map_err(failed)?;
+    let receipt = match carry_out_once(&order, root, &socket.with_added_extension("order")) {
+        Ok(receipt) => receipt,
+        Err(failure) => Receipt::Failed(failure.message),
+    };
+    // The agent may have been killed. The next one asks again.
+    order::write_line(&stream, &receipt).map_err(failed)
+}
+
+fn carry_out_once(order: &Order, root: &Root, path: &Path) -> Result<Receipt> {
+    let _lock = files::lock(&path.with_added_extension("lock"), || {})?;
+    if let Some(bytes) = files::read(path)?
+        && let Ok(last) = serde_json::from_slice::<Last>(&bytes)
+        && last.id == order.id
+    {
+        return Ok(last.receipt);
+    }
+
+    write_down(order, &Receipt::Failed("it was cut off".to_owned()), path)?;
+    let receipt = match carry_out(&order.task, root) {
+        Ok(()) => Receipt::Done,
+        Err(failure) if failure.code == Code::Busy => Receipt::Busy(failure.message),
+        Err(failure) => Receipt::Failed(failure.message),
+    };
+    write_down(order, &receipt, path)?;
+    Ok(receipt)
+}
+
+fn write_down(order: &Order, receipt: &Receipt, path: &Path) -> Result<()> {
+    let last = serde_json::json!(Last {
+        id: order.id.clone(),
+        receipt: receipt.clone(),
+    });
+    files::replace(path, last.to_string().as_bytes(), 0o600, Durability::Power)
+}
+
+fn carry_out(task: &Task, root: &Root) -> Result<()> {
+    if !root.is_live() {
+        return Err(Code::Failed.because(ON_A_RECORDING));
+    }
+    let inventory = devagent_catalog::scan_devices(root, Some(&NvmlReport::empty(NvmlStatus::Off)));
+    match task {
+        Task::Reset(scope) => reset(scope, &inventory, root),
+        Task::Reboot => reboot(&inventory, root),
+    }
+}
+
+fn reboot(inventory: &Inventory, root: &Root) -> Result<()> {
+    if !root.is_host() {
+        return Err(Code::Failed.because("the agent reads another root than its own"));
+    }
+    let devices = inventory.devices.iter().collect_vec();
+    let opener = users::find_opener(&devices, inventory, root, Daemons::Ignored);
+    if let Some(obstacle) = opener.or_else(|| users::why_no_reboot(root)) {
+        return Err(Code::Busy.because(obstacle));
+    }
+    run(Path::new("systemctl"), &["reboot"], PROGRAM_TIMEOUT)?;
+    Ok(())
+}
+
+fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
+    let hits = scope.devices(inventory);
+    let card = hits.iter().find(|device| device.pci == Some(scope.card));
+    let Some(card) = card.filter(|card| card.reset_scope(inventory).is_some()) else {
+        let message = format!("there is no card at {} that devagent resets", scope.card);
+        return Err(Code::Failed.because(message));
+    };
+    if let Some(opener) = users::find_opener(&hits, inventory, root, Daemons::Ignored) {
+        return Err(Code::Busy.because(opener));
+    }
+
+    let persistent = end_persistence(card, scope);
+    let result = match users::find_opener(&hits, inventory, root, Daemons::Counted) {
+        Some(opener) => Err(Code::Failed.because(opener)),
+        None => apply_first_method(card, scope, root),
+    };
+    for address in persistent {
+        set_persistence(&address, "1");
+    }
+    result
+}
+
+/// NVIDIA's persistence daemon lets go of a card whose persistence mode is turned off. Returns the
+/// cards that had it on.
+fn end_persistence(card: &Device, scope: &ResetScope) -> Vec<String> {
+    let mut persistent = Vec::new();
+    if card.family != devagent_catalog::Family::Nvidia {
+        return persistent;
+    }
+    for address in scope.hits.iter().map(ToString::to_string) {
+        let query = "--query-gpu=persistence_mode";
+        let arguments = ["-i", &address, query, "--format=csv,noheader"];
+        match run(Path::new(nvidia::SMI), &arguments, PROGRAM_TIMEOUT) {
+            Ok(mode) if mode.trim() == "Enabled" => {
+                set_persistence(&address, "0");
+                persistent.push(address);
+            }
+            Ok(_) => {}
+            Err(failure) => tracing::debug!("the persistence mode is unknown: {failure}"),
+        }
+    }
+    persistent
+}
+
+fn set_persistence(address: &str, mode: &str) {
+    let arguments = ["-i", address, "-pm", mode];
+    if let Err(failure) = run(Path::new(nvidia::SMI), &arguments, PROGRAM_TIMEOUT) {
+        tracing::warn!("cannot set the persistence mode of {address}: {failure}");
+    }
+}
+
+fn apply_first_method(card: &Device, scope: &ResetScope, root: &Root) -> Result<()> {
+    let mut lacking = Vec::new();
+    for method in card.reset_methods(scope) {
+        match method {
+            ResetMethod::Program { name, arguments } => {
+                let Some(path) = find_program(name) else {
+                    lacking.push(name.to_owned());
+                    continue;
+                };
+                let arguments = arguments.iter().map(String::as_str).collect_vec();
+                run(&path, &arguments, RESET_TIMEOUT)?;
+            }
+            ResetMethod::Write { file, ready } => {
+                let Some(path) = existing(&file, root) else {
+                    lacking.push(file);
+                    continue;
+                };
+                let opened = File::options().write(true).truncate(true).open(&path);
+                let written = opened.and_then(|mut file| file.write_all(b"1"));
+                written.map_err(cannot("write", &path))?;
+                if let Some((file, wanted)) = ready {
+                    wait_until_ready(&file, wanted, root)?;
+                }
+            }
+            ResetMethod::Read { file } => {
+                let Some(path) = existing(&file, root) else {
+                    lacking.push(file);
+                    continue;
+                };
+                fs::read(&path).map_err(cannot("read", &path))?;
+            }
+        }
+        return Ok(());
+    }
+    let lacking = text::listed(lacking, "or");
+    Err(Code::Failed.because(format!("the node has no {lacking}")))
+}
+
+fn existing(file: &str, root: &Root) -> Option<PathBuf> {
+    root.locate(file).filter(|path| path.exists())
+}
+
+fn find_program(name: &str) -> Option<PathBuf> {
+    let mut folders = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
+    folders.push(format!(":{VENDORS_FOLDERS}"));
+    executable::find(name.as_ref(), Some(&folders)).ok()
+}
+
+fn wait_until_ready(file: &str, wanted: &str, root: &Root) -> Result<()> {
+    let path = root.locate(file).unwrap_or_else(|| file.into());
+    let start = Instant::now();
+    loop {
+        thread::sleep(READY_INTERVAL);
+        let state = fs::read_to_string(&path).map_err(cannot("read", &path))?;
+        if state.trim().eq_ignore_ascii_case(wanted) {
+            return Ok(());
+        }
+        if start.elapsed() > RESET_TIMEOUT {
+            let state = text::printable(state.trim());
+            return Err(Code::Failed.because(format!("{file} still says \"{state}\"")));
+        }
+    }
+}
+
+/// Returns what the program prints.
+fn run(path: &Path, arguments: &[&str], timeout: Duration) -> Result<String> {
+    let name = path.display();
+    let output = program::run(Command::new(path).args(arguments), timeout)
+        .map_err(|error| Code::Failed.because(format!("cannot run {name}: {error}")))?;
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    if output.status.success() {
+        return Ok(stdout.into_owned());
+    }
+
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let mut lines = stderr.lines().chain(stdout.lines());
+    let reason = lines.find(|line| !line.trim().is_empty());
+    let reason: String = reason.unwrap_or_default().chars().take(200).collect();
+    let (status, reason) = (output.status, text::printable(&reason));
+    Err(Code::Failed.because(format!("{name} ended with {status}: {reason}")))
+}

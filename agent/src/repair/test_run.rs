@@ -1,0 +1,71 @@
+//! Runs `devagent test` for a repair, and judges each card by its results.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use devagent_catalog::{Device, TestLevel, text};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::base::failure::{Code, Result};
+use crate::base::program;
+use crate::config::global::Global;
+use crate::protocol::selftest::{TestList, TestOutcome, TestResult};
+
+/// Each test has a deadline of its own. This one is only for the command around them.
+const TIMEOUT: Duration = Duration::from_secs(12 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Passed,
+    Failed(String),
+    NotRun(String),
+}
+
+impl Verdict {
+    pub(super) fn of(card: &[&Device], results: &[TestResult]) -> Self {
+        let results = results
+            .iter()
+            .filter(|result| card.iter().any(|device| device.name == result.device))
+            .collect_vec();
+        if let Some(failed) = results.iter().find(|it| it.outcome == TestOutcome::Failed) {
+            return Self::Failed(format!("it has failed the test {}", failed.test));
+        }
+        if results.iter().any(|it| it.outcome == TestOutcome::Passed) {
+            return Self::Passed;
+        }
+
+        match results.iter().find_map(|result| result.reason.as_ref()) {
+            Some(reason) => Self::NotRun(text::printable(reason)),
+            None => Self::NotRun("there is no test for it".to_owned()),
+        }
+    }
+}
+
+/// This very program, with the options that the agent has.
+pub fn own_command(global: &Global) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("devagent").args(global.arguments());
+    command.env_remove("NOTIFY_SOCKET");
+    command
+}
+
+/// The command tells the agent of its results, so they are in the devices' health when it ends.
+pub fn run(global: &Global, names: &[String], level: TestLevel) -> Result<Vec<TestResult>> {
+    let mut command = own_command(global);
+    command
+        .args(["test", "--json", "--level", &level.to_string(), "--"])
+        .args(names);
+    let output = program::run(&mut command, TIMEOUT)
+        .map_err(|error| Code::Failed.because(format!("cannot run the tests: {error}")))?;
+
+    let Ok(TestList { results, .. }) = serde_json::from_slice(&output.stdout) else {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let last_line = text::printable(stderr.lines().last().unwrap_or_default());
+        let status = output.status;
+        return Err(Code::Failed.because(format!("the tests ended with {status}: {last_line}")));
+    };
+    Ok(results)
+}

@@ -7,9 +7,10 @@
 //! 5. `slurm`
 //! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and
 //!    `export_files`
-//! 7. `daemon` and `client`
-//! 8. `selftest`
-//! 9. `cli`
+//! 7. `repair`
+//! 8. `daemon` and `client`
+//! 9. `selftest`
+//! 10. `cli`
 
 mod base;
 mod caller;
@@ -25,6 +26,7 @@ mod leases;
 mod machine;
 mod occupancy;
 mod protocol;
+mod repair;
 mod selftest;
 mod site_rules;
 mod slurm;

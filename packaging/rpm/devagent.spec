@@ -23,6 +23,8 @@ cp -a %{staged}/. %{buildroot}
 %config(noreplace) /etc/devagent/config.toml
 /usr/bin/devagent
 /usr/lib/systemd/system/devagent.service
+/usr/lib/systemd/system/devagent-repair.socket
+/usr/lib/systemd/system/devagent-repair@.service
 /usr/lib/systemd/system-generators/devagent
 /usr/share/bash-completion/completions/devagent
 /usr/share/devagent

@@ -9,7 +9,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::base::failure::Code;
 use crate::cli::commands::{
     alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml,
-    ping, rank, recover, run, serve, show, slurm, snapshot, test, ticket, top, topo,
+    ping, rank, recover, repair, run, serve, show, slurm, snapshot, test, ticket, top, topo,
 };
 use crate::config::global::Global;
 
@@ -93,6 +93,9 @@ pub enum Command {
     /// Save the evidence that a device's vendor asks for, as one archive
     #[command(after_help = examples(&["ticket gpu3 -o gpu3.tar.gz --vendor-report"]))]
     Ticket(ticket::Ticket),
+    /// Reset or reboot for each faulty device, test it, and return it to service
+    #[command(after_help = examples(&["repair --dry-run", "repair gpu3"]))]
+    Repair(repair::Repair),
     /// Go on without saved state that cannot be read, or that an agent has left for good
     #[command(after_help = examples(&["recover"]))]
     Recover(recover::Recover),

@@ -77,6 +77,7 @@ fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Forget(target) => target.forget(&global),
         Command::Test(options) => return options.execute(&global),
         Command::Ticket(options) => options.execute(&global),
+        Command::Repair(options) => return options.execute(&global),
         Command::Recover(options) => options.execute(&global),
         Command::Doctor(options) => return options.execute(&global),
         Command::Fleet(options) => return options.execute(),

@@ -197,6 +197,11 @@ impl Client {
         self.decode(&body)
     }
 
+    pub fn ask_for_repair<T: Serialize + Default>(&self, path: &str, body: &T) -> Result<()> {
+        self.send(&Method::POST, path, body)
+            .map_err(|failure| self.explain(failure, Feature::Repair))
+    }
+
     pub fn history(&self, query: &HistoryQuery) -> Result<HistoryList> {
         let feature = match query.types {
             Some(_) => Feature::HistoryType,

@@ -1,7 +1,7 @@
 //! How a command reaches the inventory and the ledger.
 
 mod absent_agent;
-mod agent;
+pub mod agent;
 pub mod backend;
 pub mod fleet;
 mod http;

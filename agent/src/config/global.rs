@@ -1,5 +1,6 @@
 //! The options that every command has, and the paths that they default to.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
@@ -69,6 +70,25 @@ pub enum LogLevel {
 impl Global {
     pub fn log_level(&self) -> Option<LogLevel> {
         self.log_level.filter(|&level| level != LogLevel::Unset)
+    }
+
+    /// The arguments that give another process of devagent's the same machine, config and agent.
+    pub fn arguments(&self) -> Vec<OsString> {
+        let mut arguments = Vec::new();
+        if let Some(demo) = &self.demo {
+            arguments.extend(["--demo".into(), demo.into()]);
+        }
+        for (option, path) in [
+            ("--root", &self.root),
+            ("--config", &self.config),
+            ("--socket", &self.socket),
+            ("--nvml-library", &self.nvml_library),
+        ] {
+            if let Some(path) = path {
+                arguments.extend([option.into(), path.into()]);
+            }
+        }
+        arguments
     }
 
     pub fn config_file(&self) -> ConfigFile {

@@ -19,6 +19,7 @@ use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
 use crate::config::period::{DAY, Period, deserialize_up_to};
+use crate::config::repair::RepairConfig;
 use crate::config::site_tests::{SiteTest, deserialize_tests};
 use crate::protocol::agent::{Requirement, SlurmPolicy};
 use crate::protocol::exports::ExportQuery;
@@ -34,6 +35,7 @@ pub struct Config {
     pub history: HistoryConfig,
     pub privacy: PrivacyConfig,
     pub leases: LeasePolicy,
+    pub repair: RepairConfig,
     pub slurm: SlurmSettings,
     containers: ContainerSettings,
     pub kubernetes: KubernetesSettings,

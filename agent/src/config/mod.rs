@@ -9,5 +9,6 @@ pub mod keys;
 pub mod launcher;
 pub mod leases;
 mod nvidia;
-mod period;
+pub mod period;
+pub mod repair;
 pub mod site_tests;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use crate::base::time::parse_time;
 
 const MIN_TIME: Duration = Duration::from_millis(10);
-pub(super) const DAY: Duration = Duration::from_secs(86_400);
+pub const DAY: Duration = Duration::from_secs(86_400);
 
 /// A time from 10 ms to a day.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -47,6 +47,7 @@ impl EventStream {
             | Event::Recovered(_)
             | Event::OperatorActed { .. }
             | Event::Tested { .. }
+            | Event::Repair { .. }
             | Event::Notice { .. }
             | Event::Degraded { .. }
             | Event::Trespass { .. } => self.recorder.record(event),

@@ -8,6 +8,7 @@ use devagent_exporters::kubernetes::{ForgetRequest, PodReport};
 use tokio::sync::oneshot;
 
 use crate::base::failure::Result;
+use crate::health::fences::RepairChange;
 use crate::health::tracker::OperatorAction;
 use crate::leases::credentials::Credentials;
 use crate::machine::probe_process::message::Message;
@@ -33,6 +34,7 @@ pub(super) enum Input {
     /// The Node's forget annotation. The answer says why any device was not forgotten.
     NodeForget(Option<ForgetRequest>, oneshot::Sender<Vec<String>>),
     Operator(OperatorRequest, Reply),
+    Repair(RepairChange, Reply),
     /// Lets go of the vendor's driver for this long.
     Pause(Duration, Reply),
     /// The Node's label by which the GPU Operator asks for its driver to be unused.

@@ -5,6 +5,7 @@
 //! - `export_threads.rs` writes the exported files;
 //! - `sample_thread.rs` takes the readings, and `recorder/` writes the history;
 //! - `hooks/` runs the site's hooks;
+//! - `repair_thread.rs` resets, reboots and tests;
 //! - `slurm_thread.rs` finds Slurm's jobs, drains the node and tells a fault's victims;
 //! - `summary_thread.rs` keeps the node's summary in Slurm;
 //! - `socket.rs` makes the socket again if it is deleted.
@@ -34,6 +35,8 @@ mod peer;
 mod privacy;
 mod problems;
 mod recorder;
+mod repair_desk;
+mod repair_thread;
 mod rousing;
 mod sample_thread;
 mod slurm_thread;
@@ -60,6 +63,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use self::input::Input;
 use self::lease_thread::LeaseThread;
 use self::monitor::Monitor;
+use self::repair_thread::RepairSettings;
 use self::slurm_thread::{RequestQueues, SlurmThread};
 use self::socket::SocketKeeper;
 use self::state::Agent;
@@ -67,7 +71,7 @@ use crate::base::failure::{Code, Failure, Result, cannot};
 use crate::base::{beacon, digest, files, private_folder};
 use crate::caller::job;
 use crate::config::file::ConfigFile;
-use crate::config::global::state_link;
+use crate::config::global::{Global, state_link};
 use crate::confine::guard::Guard;
 use crate::leases::binding::LayoutCache;
 use crate::leases::copy::LedgerCopy;
@@ -79,6 +83,7 @@ use crate::slurm::controller::Request;
 use crate::telemetry::source::SampleSource;
 
 pub struct ServeSettings {
+    pub global: Global,
     pub machine: Machine,
     /// The name of the built-in machine, if it is one.
     pub demo: Option<String>,
@@ -102,6 +107,13 @@ pub fn serve(settings: ServeSettings) -> Result<()> {
     }
     let config_copy = last_config::copy_in(&settings.state_dir);
 
+    let mut repair = RepairSettings {
+        machine: settings.machine.clone(),
+        global: settings.global.clone(),
+        state_dir: settings.state_dir.clone(),
+    };
+    repair.global.socket = Some(socket.clone());
+
     // Once the beacon is lit, no command keeps leases by itself. The leases that `start_threads`
     // takes over are therefore all that there are.
     let beacon = beacon::bind(&socket)
@@ -123,6 +135,9 @@ pub fn serve(settings: ServeSettings) -> Result<()> {
     };
     keeper.listen()?;
     spawn_with("socket", &agent, move |agent| keeper.run(&agent.problems))?;
+    spawn_with("repair", &agent, move |agent| {
+        repair_thread::run(agent, &repair)
+    })?;
 
     let devices = text::counted(agent.published().inventory.devices.len(), "device");
     tracing::info!("serving {devices} at {}", socket.display());

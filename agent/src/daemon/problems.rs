@@ -30,6 +30,7 @@ pub(super) enum Topic {
     Metrics,
     Summary,
     Drain,
+    Repair,
     Kubernetes(Part),
 }
 

@@ -25,6 +25,7 @@ use crate::daemon::limits::Limits;
 use crate::daemon::privacy::Privacy;
 use crate::daemon::problems::Problems;
 use crate::daemon::recorder::RecorderHandle;
+use crate::daemon::repair_desk::RepairDesk;
 use crate::daemon::waiting_room::WaitingRoom;
 use crate::health::saved::History;
 use crate::leases::credentials::Credentials;
@@ -55,6 +56,7 @@ pub(super) struct Agent {
     lease_thread: mpsc::Sender<LeaseJob>,
     pub events: EventStream,
     pub hooks: Hooks,
+    pub repairs: RepairDesk,
 
     config: Mutex<Arc<Config>>,
     published: Mutex<PublishedInventory>,
@@ -94,6 +96,7 @@ impl Agent {
             lease_thread,
             events: EventStream::new(recorder),
             hooks: Hooks::default(),
+            repairs: RepairDesk::default(),
             config: Mutex::default(),
             published: Mutex::new(PublishedInventory::new(no_devices, Arc::default())),
             health_history: Mutex::default(),

@@ -28,6 +28,7 @@ impl Class {
             RecordKind::Fault | RecordKind::Recovered | RecordKind::Added | RecordKind::Removed => {
                 Self::Faults
             }
+            RecordKind::Repair => Self::Faults,
             RecordKind::Cordoned
             | RecordKind::Uncordoned
             | RecordKind::Forgotten
@@ -43,6 +44,7 @@ impl Class {
             Event::Notice { .. } | Event::Degraded { .. } | Event::Trespass { .. } => {
                 Some(Self::Notices)
             }
+            Event::Repair { .. } => Some(Self::Faults),
             Event::OperatorActed { .. } | Event::Tested { .. } => Some(Self::Acts),
             Event::DevicesChanged { .. }
             | Event::HealthChanged { .. }

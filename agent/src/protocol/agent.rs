@@ -50,6 +50,7 @@ pub enum Feature {
     RankCpus,
     Recover,
     Tests,
+    Repair,
 }
 
 impl Status {
@@ -60,7 +61,7 @@ impl Status {
             return self.takes_readings
                 && !matches!(
                     feature,
-                    Feature::Recover | Feature::HistoryType | Feature::Tests
+                    Feature::Recover | Feature::HistoryType | Feature::Tests | Feature::Repair
                 );
         }
         self.features.iter().any(|name| name == feature.as_ref())

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::protocol::history::{Actor, EndCause, RecordKind};
+use crate::protocol::repairs::{Outcome, RepairEntry};
 use crate::protocol::selftest::TestReport;
 use crate::protocol::usage::Interval;
 
@@ -61,6 +62,12 @@ pub enum Event {
         device: NamedDevice,
         report: TestReport,
         by: Actor,
+    },
+    /// A reset or a reboot is about to be made, or a repair has ended.
+    Repair {
+        device: NamedDevice,
+        entry: RepairEntry,
+        by: Option<Actor>,
     },
     /// An error that a driver has announced, and that does not change the devices' health.
     Notice {
@@ -243,6 +250,14 @@ impl Event {
                 Some(actor) => format!("{name} was {kind} by uid {}", actor.uid),
                 None => format!("{name} was {kind} through its Node"),
             },
+            Self::Repair { device, entry, .. } => {
+                let line = format!("{} {}", device.name, entry.describe());
+                if matches!(entry.progress.outcome, Outcome::Failed | Outcome::Untested) {
+                    tracing::warn!("{}", text::printable(&line));
+                    return;
+                }
+                line
+            }
             Self::Trespass { name, process, .. } => {
                 let description = trespass(process).unwrap_or_default();
                 tracing::warn!("{name}: {}", text::printable(&description));

@@ -8,6 +8,7 @@ use strum::IntoEnumIterator;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::base::failure::{Code, Result};
+use crate::protocol::repairs::RepairProgress;
 use crate::protocol::selftest::TestResult;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -93,6 +94,8 @@ pub enum RecordKind {
     Trespass,
     Added,
     Removed,
+    /// A reset or a reboot begins, or a repair ends.
+    Repair,
     /// One that only a newer release knows.
     #[serde(other)]
     Unrecognised,
@@ -182,6 +185,8 @@ pub struct Record {
     /// What a device's tests have found.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<TestResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repair: Option<RepairProgress>,
 }
 
 /// What a hold's accelerators did while it lasted. What they cannot tell is `null`.

@@ -10,5 +10,6 @@ pub mod leases;
 pub mod limits;
 pub mod privacy;
 pub mod recovery;
+pub mod repairs;
 pub mod selftest;
 pub mod usage;

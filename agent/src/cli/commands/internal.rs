@@ -13,9 +13,11 @@ use crate::cli::commands::run;
 use crate::cli::terminal;
 use crate::config::global::{Global, STATE_DIR};
 use crate::daemon::last_config;
+use crate::machine::host::Machine;
 use crate::machine::nvidia::device_files;
 use crate::machine::probe_process::child;
 use crate::protocol::leases::AWAIT_CONTAINER;
+use crate::repair::{executor, order};
 use crate::selftest;
 
 #[derive(Debug, Subcommand)]
@@ -40,6 +42,9 @@ pub enum Internal {
         #[arg(last = true)]
         engine: Vec<String>,
     },
+    /// Takes one order to reset a card or to reboot, from the socket that is its standard input.
+    #[command(name = order::COMMAND, hide = true)]
+    Repair,
     /// Lists the DeviceClasses that the Helm chart makes.
     #[command(name = "internal-device-classes", hide = true)]
     DeviceClasses,
@@ -72,6 +77,7 @@ impl Internal {
                 run::await_container(command, &lease, &engine);
                 Ok(())
             }
+            Self::Repair => executor::serve(&Machine::open(global)?.root, &global.socket_path()),
             Self::DeviceClasses => {
                 let classes = devagent_exporters::device_classes();
                 terminal::print(&(classes.join("\n") + "\n"))

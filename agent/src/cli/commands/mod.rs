@@ -15,6 +15,7 @@ pub mod nvml;
 pub mod ping;
 pub mod rank;
 pub mod recover;
+pub mod repair;
 pub mod run;
 pub mod serve;
 pub mod show;

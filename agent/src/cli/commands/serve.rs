@@ -59,6 +59,7 @@ impl Serve {
         );
 
         let result = daemon::serve(ServeSettings {
+            global: global.clone(),
             machine,
             demo: global.demo.clone(),
             config_file,

@@ -5,6 +5,7 @@ mod devices;
 mod extract;
 mod leases;
 mod recovery;
+mod repairs;
 mod usage;
 
 use std::sync::Arc;
@@ -37,6 +38,8 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
         .routes(routes!(leases::release, leases::renew))
         .routes(routes!(leases::hand_over))
         .routes(routes!(recovery::recover))
+        .routes(routes!(repairs::list_repairs, repairs::repair))
+        .routes(routes!(repairs::resume_repairs))
         .routes(routes!(usage::usage))
         .routes(routes!(usage::history))
         .routes(routes!(agent::events))

@@ -108,6 +108,14 @@ impl Chronicle {
                     .devices
                     .record_card(saved, RecordKind::Tested, device, now.time)
             }),
+            Event::Repair { device, entry, by } => Some(Record {
+                reason: Some(format!("it {}", entry.describe())),
+                repair: Some(entry.progress),
+                by,
+                ..self
+                    .devices
+                    .record_card(saved, RecordKind::Repair, device, now.time)
+            }),
             Event::Notice {
                 devices,
                 announcement,

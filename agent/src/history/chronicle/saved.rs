@@ -105,6 +105,7 @@ impl Saved {
             serial: None,
             uuid: None,
             results: Vec::new(),
+            repair: None,
         }
     }
 

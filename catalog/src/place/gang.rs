@@ -34,6 +34,25 @@ pub fn place_gang<'a>(
         request,
         wish,
         ranks,
+        is_launched: true,
+    };
+    place_or_refuse(offers, |offers, node_state| gang.place(offers, node_state))
+}
+
+/// As [`place_gang`], for ranks that have yet to be started. Only a refusal's advice differs.
+pub fn place_plan<'a>(
+    inventory: &'a Inventory,
+    offers: &[Offer],
+    request: &Request,
+    wish: PlacementOptions<'_>,
+    ranks: u32,
+) -> Result<Vec<Placement<'a>>, Refusal> {
+    let gang = Gang {
+        inventory,
+        request,
+        wish,
+        ranks,
+        is_launched: false,
     };
     place_or_refuse(offers, |offers, node_state| gang.place(offers, node_state))
 }
@@ -96,6 +115,8 @@ struct Gang<'a, 'r> {
     request: &'r Request,
     wish: PlacementOptions<'r>,
     ranks: u32,
+    /// The ranks are running, and their launcher has said how many they are.
+    is_launched: bool,
 }
 
 impl<'a> Gang<'a, '_> {
@@ -153,6 +174,9 @@ impl<'a> Gang<'a, '_> {
         } else {
             ""
         };
+        if !self.is_launched {
+            return format!("{shortage}; start fewer{or_share}");
+        }
         format!(
             "{shortage}; start fewer{or_share}; if only some ranks ask, pass --local-size, and if \
              each has devices of its own, --no-gang"

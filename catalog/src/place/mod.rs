@@ -18,7 +18,7 @@ mod units;
 
 pub use self::cpus::{Binding, RankSite, plan_cores};
 pub use self::fabric::{lost_fabric, usual_nics};
-pub use self::gang::{count_fits, place_bound_gang, place_gang};
+pub use self::gang::{count_fits, place_bound_gang, place_gang, place_plan};
 pub use self::offer::{Offer, Units};
 pub use self::outcome::{Outlook, Placement, PlacementOptions, Refusal};
 pub use self::rule::{broken_group, broken_rule};

@@ -51,6 +51,7 @@ pub enum Feature {
     Recover,
     Tests,
     Repair,
+    Ranks,
 }
 
 impl Status {
@@ -59,9 +60,9 @@ impl Status {
             // An agent before 0.3.0 sends no list. If it takes readings, it has all the features
             // that came in the same release.
             return self.takes_readings
-                && !matches!(
+                && matches!(
                     feature,
-                    Feature::Recover | Feature::HistoryType | Feature::Tests | Feature::Repair
+                    Feature::Usage | Feature::History | Feature::HandOver | Feature::RankCpus
                 );
         }
         self.features.iter().any(|name| name == feature.as_ref())

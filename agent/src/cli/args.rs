@@ -5,12 +5,14 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use itertools::Itertools;
 
 use crate::base::failure::Code;
 use crate::cli::commands::{
     alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml,
     ping, rank, recover, repair, run, serve, show, slurm, snapshot, test, ticket, top, topo,
 };
+use crate::cli::terminal;
 use crate::config::global::Global;
 
 /// Finds a node's accelerators and RDMA NICs, publishes them to Kubernetes, Slurm and Docker, and
@@ -57,6 +59,7 @@ pub enum Command {
     #[command(after_help = examples(&[
         "alloc gpu:2 rdma:2 --ttl 1h",
         "alloc gpu:1 --dry-run --json",
+        "alloc --ranks 8 gpu:1 rdma:1 --json",
     ]))]
     Alloc(alloc::Alloc),
     /// List the leases, and the requests that wait
@@ -164,12 +167,30 @@ pub fn parse() -> Result<Cli, ExitCode> {
     // A failure to print has nowhere else to be reported.
     let _ = error.print();
     if error.exit_code() == 0 {
-        Err(ExitCode::SUCCESS)
-    } else if is_run_command() {
+        return Err(ExitCode::SUCCESS);
+    }
+
+    if asks_for_json() {
+        terminal::print_json_failure(&Code::Usage.because(summary_of(&error)));
+    }
+    if is_run_command() {
         Err(run::OWN_FAILURE.into())
     } else {
         Err(Code::Usage.exit_status().into())
     }
+}
+
+/// Whether devagent's own arguments have `--json`, whatever else is wrong with them.
+pub fn asks_for_json() -> bool {
+    let mut own = std::env::args_os().take_while(|argument| argument != "--");
+    own.any(|argument| argument == "--json")
+}
+
+/// The first paragraph of an error as one line. The others have hints and the usage.
+fn summary_of(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let lines = text.trim_start_matches("error: ").lines().map(str::trim);
+    lines.take_while(|line| !line.is_empty()).join(" ")
 }
 
 /// Whether the arguments name the command `run`, whatever else is wrong with them.

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anstyle::{AnsiColor, Style};
@@ -9,7 +10,7 @@ use devagent_catalog::{HealthState, text};
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::base::failure::{Code, Result};
+use crate::base::failure::{Code, Failure, Result};
 use crate::client::notice::Notice;
 
 pub const BOLD: Style = Style::new().bold();
@@ -23,6 +24,8 @@ const MIN_WIDTH: u16 = 40;
 
 const GIB: u64 = 1 << 30;
 const MIB: u64 = 1 << 20;
+
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
 
 pub fn health_style(state: HealthState) -> Style {
     match state {
@@ -55,8 +58,18 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&json(value)?)
 }
 
+/// Prints a failure as the API gives it, unless the command has printed a result of its own.
+pub fn print_json_failure(failure: &Failure) {
+    if !HAS_PRINTED.load(Ordering::Relaxed)
+        && let Err(unprinted) = print_json(failure)
+    {
+        error(unprinted);
+    }
+}
+
 /// Prints like [`print`], and returns whether anybody still reads the output.
 pub fn deliver(text: &str) -> Result<bool> {
+    HAS_PRINTED.store(true, Ordering::Relaxed);
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Ok(()) => Ok(true),

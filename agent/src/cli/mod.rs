@@ -32,6 +32,9 @@ pub fn main() -> ExitCode {
         Ok(status) => status,
         Err(failure) => {
             terminal::error(&failure.message);
+            if args::asks_for_json() {
+                terminal::print_json_failure(&failure);
+            }
             let status = if is_run {
                 OWN_FAILURE
             } else {

@@ -171,6 +171,9 @@ impl Client {
         {
             return self.lease(&request, deadline);
         }
+        if failure.code == Code::Usage && request.ranks.is_some() {
+            return Err(self.explain(failure, Feature::Ranks));
+        }
         Err(failure)
     }
 

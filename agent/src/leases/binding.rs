@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::leases::ledger::lease::{Hold, Lease};
 use crate::leases::ledger::request::Decision;
-use crate::protocol::leases::{BindRequest, LeaseRequest};
+use crate::protocol::leases::{BindRequest, Grant, LeaseRequest};
 
 /// Reads the layout when it is first needed, and again once CPUs have gone offline or come back.
 #[derive(Default)]
@@ -94,6 +94,40 @@ pub(super) fn choose(
         .into_iter()
         .nth(own_index)
         .unwrap_or_default()
+}
+
+/// Divides the CPUs among the ranks of a plan. With no `bind`, the job may use the whole machine.
+pub(super) fn add_to_plan(
+    grant: &mut Grant,
+    layout: &CpuLayout,
+    inventory: &Inventory,
+    bind: Option<&BindRequest>,
+    shares: &[Vec<Hold>],
+) {
+    let allowed = match bind {
+        Some(bind) => bind.cpus.clone(),
+        None => CpuList::union(&inventory.node.socket_cpus),
+    };
+    let sites = shares
+        .iter()
+        .map(|share| RankSite::new(allowed.clone(), local_cpus(share, inventory)))
+        .collect_vec();
+    let bindings = place::plan_cores(layout, &sites);
+
+    if bindings.iter().any(|binding| binding.is_crowded) {
+        let warning = "some ranks share a core: the job has fewer cores than ranks";
+        grant.warnings.push(warning.to_owned());
+    }
+    if bindings.iter().any(|binding| binding.is_remote) {
+        let warning = "some ranks' CPUs are remote: the job has too few cores near their devices";
+        grant.warnings.push(warning.to_owned());
+    }
+    for (rank, binding) in grant.ranks.iter_mut().zip(bindings) {
+        if !binding.cpus.is_empty() {
+            rank.cpus = Some(binding.cpus);
+            rank.numa_nodes = binding.numa_nodes;
+        }
+    }
 }
 
 /// For each seat of a gang, the CPUs that its rank may use and those that are near its devices.

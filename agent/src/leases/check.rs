@@ -32,6 +32,30 @@ pub(super) fn check(request: &LeaseRequest) -> Result<()> {
     if let Some(gang) = &request.gang {
         check_gang(gang)?;
     }
+    check_plan(request)
+}
+
+fn check_plan(request: &LeaseRequest) -> Result<()> {
+    let Some(ranks) = request.ranks else {
+        if request.visible.is_some() {
+            return Err(Code::Usage.because("visible needs ranks; a gang has its own"));
+        }
+        return Ok(());
+    };
+
+    if ranks.get() > MAX_RANKS {
+        return Err(Code::Limit.because(format!("a plan may have {MAX_RANKS} ranks")));
+    }
+    if request.gang.is_some()
+        || request.join.is_some()
+        || request.container
+        || request.runtime.is_some()
+        || request.count_fits
+    {
+        return Err(Code::Usage.because(
+            "ranks cannot be combined with gang, join, container, runtime or count_fits",
+        ));
+    }
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use crate::leases::ledger::lease::Hold;
 use crate::leases::ledger::request::Decision;
 use crate::leases::published::PublishedInventory;
 use crate::leases::{binding, export};
-use crate::protocol::leases::{Grant, LeaseRequest, Visible, container_mark};
+use crate::protocol::leases::{Grant, LeaseRequest, RankPlan, Visible, container_mark};
 
 const SHIFTING_NUMBERS: &str = "these devices go by numbers that shift as other users lease \
                                 theirs; open them soon after the start";
@@ -48,9 +48,13 @@ pub(super) fn build(
     };
 
     let mut warnings = decision.warnings.clone();
+    let ranks = plan_ranks(&subject, request, &lease.shares, &mut warnings);
     let shown = shown_devices(&subject, request, decision, &mut warnings);
     let environment = host_environment(&subject, &shown, subject.hidden);
-    warnings.extend(environment.warnings);
+    // A plan's warnings are those of its ranks, since no process is given the whole of it.
+    if ranks.is_empty() {
+        warnings.extend(environment.warnings);
+    }
     if numbers_may_shift(&subject, &shown, request) {
         warnings.push(SHIFTING_NUMBERS.to_owned());
     }
@@ -77,6 +81,7 @@ pub(super) fn build(
         warnings,
         output: None,
         container_args: Vec::new(),
+        ranks,
     };
     if request.container {
         adapt_to_docker(&mut grant, &subject, &published.settings, name);
@@ -94,6 +99,55 @@ pub(super) fn build(
         grant.output = Some(render(&grant, &subject, &published.settings, format)?);
     }
     Ok(grant)
+}
+
+/// The devices and variables of each rank of a plan. Their CPUs are chosen afterwards.
+fn plan_ranks(
+    whole: &Subject<'_>,
+    request: &LeaseRequest,
+    shares: &[Vec<Hold>],
+    warnings: &mut Vec<String>,
+) -> Vec<RankPlan> {
+    let inventory = whole.inventory;
+    let sees_job =
+        shares.len() > 1 && Visible::resolve(request.visible, &whole.held) == Visible::Job;
+    let of_job = if sees_job {
+        Some(distinct_devices(inventory, shares.iter(), warnings))
+    } else {
+        None
+    };
+
+    let mut ranks = Vec::new();
+    for share in shares {
+        let subject = Subject {
+            held: Hold::resolve(share, inventory),
+            ..whole.clone()
+        };
+        let shown = of_job.as_ref().unwrap_or(&subject.held);
+        let environment = host_environment(&subject, shown, subject.hidden);
+        warnings.extend(environment.warnings);
+        if numbers_may_shift(&subject, shown, request) {
+            warnings.push(SHIFTING_NUMBERS.to_owned());
+        }
+
+        let devices = subject.held.iter().map(|held| held.device).collect_vec();
+        ranks.push(RankPlan {
+            devices: devices.iter().copied().map(without_holders).collect(),
+            units: Hold::units_by_device(share),
+            nodes: device_files(&devices),
+            env: environment.set,
+            unset: environment.unset,
+            cpus: None,
+            numa_nodes: Vec::new(),
+        });
+    }
+    ranks
+}
+
+fn without_holders(device: &Device) -> Device {
+    let mut device = device.clone();
+    device.occupancy.holders.clear();
+    device
 }
 
 fn leak_warning(device: &Device) -> Option<String> {
@@ -132,8 +186,7 @@ fn shown_devices<'a>(
     }
 }
 
-/// The job's devices in local-rank order. A runtime takes no device twice, so ranks that share one
-/// see it once.
+/// The job's devices in local-rank order.
 fn job_devices<'a>(
     inventory: &'a Inventory,
     request: &LeaseRequest,
@@ -152,7 +205,17 @@ fn job_devices<'a>(
         }
     }
 
-    let holds = shares.into_iter().flatten().cloned().collect_vec();
+    distinct_devices(inventory, shares.into_iter(), warnings)
+}
+
+/// The devices of these shares, in order. A runtime takes no device twice, so ranks that share one
+/// see it once.
+fn distinct_devices<'a, 's>(
+    inventory: &'a Inventory,
+    shares: impl Iterator<Item = &'s Vec<Hold>>,
+    warnings: &mut Vec<String>,
+) -> Vec<Held<'a>> {
+    let holds = shares.flatten().cloned().collect_vec();
     let all = Hold::resolve(&holds, inventory);
     let distinct = all
         .iter()

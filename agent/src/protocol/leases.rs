@@ -69,6 +69,11 @@ pub struct LeaseRequest {
     /// Takes one device that has no holder, whatever its health and its owner. For operators only.
     pub maintenance: bool,
     pub gang: Option<GangRequest>,
+    /// Takes one lease for this many ranks, each of which gets the request.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub ranks: Option<NonZeroU32>,
+    /// What each of the `ranks` sees.
+    pub visible: Option<Visible>,
     /// The caller's batch job, as in `slurm:1234`. By default it is read from the caller's
     /// environment.
     pub job: Option<BatchJob>,
@@ -104,6 +109,17 @@ pub struct BindRequest {
     /// How many such ranks there are, if that is known.
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub size: Option<NonZeroU32>,
+}
+
+impl BindRequest {
+    /// For a plan, which knows its own ranks.
+    pub fn within(cpus: CpuList) -> Self {
+        Self {
+            cpus,
+            rank: None,
+            size: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -224,6 +240,26 @@ pub struct Grant {
     /// How many such requests could be granted now, up to 1,024.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fits: Option<usize>,
+    /// Each rank's part of the grant, if the request had `ranks`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<RankPlan>,
+}
+
+/// What a launcher gives one of its ranks.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RankPlan {
+    /// Their holders are listed only in the grant's own `devices`.
+    pub devices: Vec<Device>,
+    /// For devices that are held by the unit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub units: BTreeMap<DeviceId, Vec<u32>>,
+    pub nodes: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub unset: BTreeSet<String>,
+    /// The rank's own cores. `None` if the machine lists none that the caller may use.
+    pub cpus: Option<CpuList>,
+    /// The NUMA nodes whose memory is near those cores.
+    pub numa_nodes: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

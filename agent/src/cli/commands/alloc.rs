@@ -1,8 +1,10 @@
 //! `alloc`: takes a lease, and prints the grant.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use clap::Args;
+use devagent_catalog::text;
 use devagent_exporters::shell_quote;
 
 use crate::base::failure::Result;
@@ -10,12 +12,12 @@ use crate::base::process;
 use crate::base::time::parse_time;
 use crate::caller::scope::User;
 use crate::cli::request::{self, RequestOptions, Requester};
-use crate::cli::values::{parse_format, user_of};
+use crate::cli::values::{parse_count, parse_format, user_of};
 use crate::cli::{terminal, words};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
-use crate::protocol::leases::{Grant, LeaseRequest};
+use crate::protocol::leases::{Grant, LeaseRequest, RankPlan};
 
 #[derive(Debug, Args)]
 pub struct Alloc {
@@ -28,6 +30,14 @@ pub struct Alloc {
     /// Print the grant in an export's format, and the lease's id on stderr
     #[arg(long, conflicts_with = "json")]
     format: Option<String>,
+    /// Take one lease for N ranks, each with the request, and print each rank's part
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = parse_count,
+        conflicts_with_all = ["format", "local_size", "no_gang"]
+    )]
+    ranks: Option<NonZeroU32>,
     /// Say what would be granted, and hold nothing
     #[arg(long)]
     dry_run: bool,
@@ -66,6 +76,7 @@ impl Alloc {
             dry_run: self.dry_run,
             ttl_seconds: self.ttl.map(|ttl| ttl.as_secs_f64()),
             pid: self.pid,
+            ranks: self.ranks,
             format,
             ..LeaseRequest::default()
         };
@@ -111,11 +122,39 @@ fn describe(grant: &Grant) -> String {
         ("lease", Some(lease.to_owned())),
         ("devices", Some(words::held(devices))),
         ("reason", Some(grant.reason.clone())),
+    ];
+    if !grant.ranks.is_empty() {
+        return words::rows(rows) + &describe_ranks(&grant.ranks);
+    }
+
+    rows.extend([
         ("cpus", grant.cpus.as_ref().map(ToString::to_string)),
         ("nodes", Some(grant.nodes.join(" "))),
-    ];
+    ]);
     for (name, value) in &grant.env {
         rows.push(("env", Some(format!("{name}={}", shell_quote(value)))));
     }
     words::rows(rows)
+}
+
+/// A line for each rank with its devices and CPUs, and then one for each of its variables.
+fn describe_ranks(ranks: &[RankPlan]) -> String {
+    let mut text = String::new();
+    for (number, rank) in ranks.iter().enumerate() {
+        let devices = rank
+            .devices
+            .iter()
+            .map(|device| (device.name.as_str(), rank.units.get(&device.id)));
+        let mut line = format!("rank {number:<3} {}", words::held(devices));
+        if let Some(cpus) = &rank.cpus {
+            line += &format!(" on CPUs {cpus}");
+        }
+        text += &format!("{}\n", text::printable(&line));
+
+        for (name, value) in &rank.env {
+            let assignment = format!("{name}={}", shell_quote(value));
+            text += &format!("         {}\n", text::printable(&assignment));
+        }
+    }
+    text
 }

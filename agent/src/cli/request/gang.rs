@@ -7,7 +7,7 @@ use crate::caller::cpus::{CpuUse, RankCpus};
 use crate::cli::request::limits::Limits;
 use crate::cli::request::options::RequestOptions;
 use crate::cli::request::requester::Requester;
-use crate::protocol::leases::{GangRequest, LeaseRequest, Visible};
+use crate::protocol::leases::{BindRequest, GangRequest, LeaseRequest, Visible};
 
 /// How the ranks on this node are granted their devices.
 pub(super) struct Grouping {
@@ -29,6 +29,7 @@ impl Grouping {
         let is_one_by_one = options.no_gang
             || request.join.is_some()
             || request.count_fits
+            || request.ranks.is_some()
             || launcher.binds_devices()
             || limits
                 .ctest
@@ -62,6 +63,10 @@ impl Grouping {
 
         if requester.binds_cores {
             request.bind = Some(cpus.bind_request(&launcher.ranks, launch.as_ref()));
+        }
+        if request.ranks.is_some() {
+            request.visible = self.visible;
+            request.bind = cpus.bound.clone().map(BindRequest::within);
         }
         request.near_cpus = cpus.bound;
 

@@ -24,7 +24,7 @@ pub(super) fn print(
         return;
     }
 
-    if grouping.visible == Some(Visible::Job) && request.gang.is_none() {
+    if grouping.visible == Some(Visible::Job) && request.gang.is_none() && request.ranks.is_none() {
         warn_of_missing_gang(grouping);
     }
     for warning in &grant.warnings {

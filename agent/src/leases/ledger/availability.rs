@@ -173,7 +173,7 @@ impl<'a> Availability<'a> {
         offer.recency = turn.map_or(0, |turn| turn + 1);
 
         for Competitor { claim, leases } in self.competitors_on(device) {
-            let count = u32::try_from(leases.len()).unwrap_or(u32::MAX);
+            let count = claim.holders_among(leases);
             if device.tenancy() == Tenancy::Shared {
                 offer.load += count;
             } else if self.context.sharing.is_shared() && claim.sharing.is_shared() {

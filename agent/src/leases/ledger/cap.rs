@@ -184,7 +184,7 @@ impl<'a> Cap<'a> {
         request: &Request,
     ) -> Option<Vec<&'a DeviceId>> {
         let context = availability.context;
-        let ranks = context.gang().map_or(1, |gang| gang.local_size.get());
+        let ranks = context.rank_count();
         let offers = availability.offers_when_idle();
         let placements = place::place_gang(
             context.inventory,

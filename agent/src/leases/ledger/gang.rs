@@ -10,7 +10,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use crate::base::digest;
-use crate::base::failure::{Code, Failure};
+use crate::base::failure::Code;
 use crate::leases::ledger::availability::Availability;
 use crate::leases::ledger::job::TakenIn;
 use crate::leases::ledger::lease::{Gang, Hold, Lease, Seat};
@@ -113,6 +113,9 @@ impl Ledger {
         availability: &Availability<'_>,
         request: &Request,
     ) -> Result<Decision, Refused> {
+        if availability.context.request.ranks.is_some() {
+            return availability.place_plan(request);
+        }
         let Some(member) = Member::of(availability, request) else {
             return availability.place_alone(request);
         };
@@ -232,7 +235,7 @@ impl<'a> Member<'a> {
     /// Grants the first rank of a gang its share, and reserves the shares of its peers.
     fn start_gang(&self) -> Result<Decision, Refused> {
         let availability = self.availability;
-        self.check_size()?;
+        availability.check_size(self.request, "gang", MAX_GANG_HOLDS)?;
         let placements = match self.place_all_ranks() {
             Ok(placements) => placements,
             // A launcher that binds devices to tasks leaves each rank just enough for itself.
@@ -356,41 +359,16 @@ impl<'a> Member<'a> {
             && accelerators
                 .iter()
                 .all(|held| !within.contains(&held.device.id));
-        if !is_apart || self.check_size().is_err() {
+        let size = self
+            .availability
+            .check_size(self.request, "gang", MAX_GANG_HOLDS);
+        if !is_apart || size.is_err() {
             return None;
         }
 
         let placements = self.place_all_ranks().ok()?;
         let own = placements.into_iter().nth(self.rank.local_rank as usize)?;
         Some(self.availability.decision(self.request, own))
-    }
-
-    /// Refuses a gang that would be slow to place and to save, before any of that work is done.
-    fn check_size(&self) -> Result<(), Failure> {
-        let context = self.availability.context;
-        let ranks = self.rank.local_size.get() as usize;
-        if ranks * context.inventory.devices.len() <= MAX_GANG_HOLDS {
-            return Ok(());
-        }
-
-        // If not even one rank can be placed, the placement of the gang will say why.
-        let offers = self.availability.offers_when_idle();
-        let Ok(share) = place::place(
-            context.inventory,
-            &offers,
-            self.request,
-            context.placement_options(),
-        ) else {
-            return Ok(());
-        };
-        let per_rank = share.held.len();
-        if ranks * per_rank > MAX_GANG_HOLDS {
-            return Err(Code::Limit.because(format!(
-                "a gang's ranks times the devices of each may come to {MAX_GANG_HOLDS}, and \
-                 {ranks} ranks ask for {per_rank} each"
-            )));
-        }
-        Ok(())
     }
 
     /// Refuses the request if the caller's scope could never serve so many ranks.

@@ -25,6 +25,9 @@ pub struct Lease {
     pub uid: u32,
     pub request: String,
     pub holds: Vec<Hold>,
+    /// Each rank's part of `holds`, if the lease is a plan for several ranks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<Vec<Hold>>,
     pub sharing: Sharing,
     pub reason: String,
     #[serde(with = "humantime_serde")]
@@ -203,6 +206,17 @@ impl Hold {
         held
     }
 
+    /// The units of each of these holds that is not on a whole device.
+    pub fn units_by_device(holds: &[Self]) -> BTreeMap<DeviceId, Vec<u32>> {
+        let mut by_device = BTreeMap::new();
+        for hold in holds {
+            if let Some(units) = &hold.units {
+                by_device.insert(hold.device.clone(), units.clone());
+            }
+        }
+        by_device
+    }
+
     fn is_same_hardware(&self, device: &Device) -> bool {
         let has_same_address = self.pci.is_some() && self.pci == device.pci;
         has_same_address
@@ -239,13 +253,14 @@ impl Sharing {
 impl Lease {
     /// The lease's units on each device that it does not hold whole.
     pub fn units(&self) -> BTreeMap<DeviceId, Vec<u32>> {
-        let mut by_device = BTreeMap::new();
-        for hold in &self.holds {
-            if let Some(units) = &hold.units {
-                by_device.insert(hold.device.clone(), units.clone());
-            }
-        }
-        by_device
+        Hold::units_by_device(&self.holds)
+    }
+
+    /// How many holders the lease counts as on a device. Each rank of a plan is one.
+    pub(super) fn holders_on(&self, device: &DeviceId) -> u32 {
+        let holds = self.shares.iter().flatten();
+        let ranks = holds.filter(|hold| hold.device == *device).count();
+        u32::try_from(ranks).unwrap_or(u32::MAX).max(1)
     }
 
     /// The lease as a holder. The user's name is left out, because it takes a look-up.

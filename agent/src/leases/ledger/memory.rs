@@ -16,6 +16,8 @@ use crate::leases::ledger::table::LeaseTable;
 pub(super) struct MemoryBudget<'a> {
     /// The size of the nearest lease around the request that has one.
     pub enclosing_size: Option<u64>,
+    /// That lease's size on each device where it is a plan with several ranks.
+    planned: HashMap<DeviceId, u64>,
     /// What other leases have already taken from the same budget, on each device.
     set_aside: HashMap<&'a DeviceId, u64>,
 }
@@ -30,13 +32,15 @@ impl<'a> MemoryBudget<'a> {
         let enclosing = ancestors.find(|lease| lease.memory_bytes.is_some());
         Self {
             enclosing_size: enclosing.and_then(|lease| lease.memory_bytes),
+            planned: enclosing.map(planned_sizes).unwrap_or_default(),
             set_aside: set_aside_within(table, context, enclosing),
         }
     }
 
     /// The memory that the caller and its competitors may set aside on a device, if that is known.
     pub fn total(&self, device: &Device) -> Option<u64> {
-        self.enclosing_size.or(device.memory_bytes)
+        let planned = self.planned.get(&device.id).copied();
+        planned.or(self.enclosing_size).or(device.memory_bytes)
     }
 
     pub fn remaining(&self, device: &Device) -> u64 {
@@ -56,6 +60,16 @@ impl<'a> MemoryBudget<'a> {
         let leaked = self.leaked(device).unwrap_or(0);
         self.remaining(device).saturating_sub(leaked)
     }
+}
+
+/// What the ranks of a plan have together set aside on each device.
+fn planned_sizes(lease: &Lease) -> HashMap<DeviceId, u64> {
+    let mut sizes: HashMap<DeviceId, u64> = HashMap::new();
+    for hold in lease.shares.iter().flatten() {
+        let sum = sizes.entry(hold.device.clone()).or_default();
+        *sum = sum.saturating_add(lease.memory_bytes.unwrap_or(0));
+    }
+    sizes
 }
 
 /// Adds up, for each device, the sizes that count against the lease `enclosing`. With `None`, it
@@ -83,7 +97,7 @@ fn set_aside_within<'a>(
             let Some(size) = claim.memory_bytes else {
                 continue;
             };
-            let bytes = size.saturating_mul(leases.len() as u64);
+            let bytes = size.saturating_mul(claim.holders_among(leases).into());
             for device in devices.of(&claim.hold) {
                 let sum = set_aside.entry(&device.id).or_default();
                 *sum = sum.saturating_add(bytes);

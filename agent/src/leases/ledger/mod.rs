@@ -16,6 +16,7 @@ mod maintenance;
 mod memory;
 mod obstacles;
 mod placement;
+mod plan;
 mod queue;
 pub mod request;
 mod sanitize;

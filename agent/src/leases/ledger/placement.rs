@@ -28,6 +28,39 @@ impl Availability<'_> {
         Ok(self.decision(request, placement))
     }
 
+    /// Refuses ranks that would be slow to place and to save, before any of that work is done.
+    /// `what` is the noun for them all.
+    pub fn check_size(
+        &self,
+        request: &Request,
+        what: &str,
+        max_holds: usize,
+    ) -> Result<(), Failure> {
+        let context = self.context;
+        let ranks = context.rank_count() as usize;
+        if ranks * context.inventory.devices.len() <= max_holds {
+            return Ok(());
+        }
+
+        // If not even one rank can be placed, the placement of them all will say why.
+        let Ok(share) = place::place(
+            context.inventory,
+            &self.offers_when_idle(),
+            request,
+            context.placement_options(),
+        ) else {
+            return Ok(());
+        };
+        let per_rank = share.held.len();
+        if ranks * per_rank > max_holds {
+            return Err(Code::Limit.because(format!(
+                "a {what}'s ranks times the devices of each may come to {max_holds}, and {ranks} \
+                 ranks ask for {per_rank} each"
+            )));
+        }
+        Ok(())
+    }
+
     /// The decision that grants a placement to the caller.
     pub fn decision(&self, request: &Request, placement: Placement<'_>) -> Decision {
         let holds = placement.held.iter().map(Hold::of).collect();

@@ -1,5 +1,6 @@
 //! What the ledger is asked, and what it answers.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -144,8 +145,9 @@ impl RequestContext<'_> {
             number: 0,
             role: LeaseState::Held,
             uid: self.caller.uid,
-            request: truncate(request),
+            request: self.describe(request),
             holds,
+            shares: Vec::new(),
             sharing: self.sharing,
             reason,
             since: self.now.time,
@@ -189,7 +191,10 @@ impl RequestContext<'_> {
         let request = self.request;
         request.token.as_ref()?;
 
-        let terms = json!([request.terms, self.sharing, request.join]);
+        let terms = match request.ranks {
+            Some(ranks) => json!([request.terms, self.sharing, ranks]),
+            None => json!([request.terms, self.sharing, request.join]),
+        };
         Some(digest::of(&terms.to_string()))
     }
 
@@ -223,6 +228,20 @@ impl RequestContext<'_> {
             .gang
             .as_ref()
             .filter(|gang| gang.local_size.get() > 1)
+    }
+
+    /// How many ranks the request is placed for at once.
+    pub(super) fn rank_count(&self) -> u32 {
+        let gang_size = self.gang().map(|gang| gang.local_size);
+        self.request.ranks.or(gang_size).map_or(1, NonZeroU32::get)
+    }
+
+    /// The terms, as a lease or a waiter is listed with them.
+    pub(super) fn describe(&self, terms: &str) -> String {
+        match self.request.ranks {
+            Some(ranks) if ranks.get() > 1 => truncate(&format!("{ranks} ranks of {terms}")),
+            _ => truncate(terms),
+        }
     }
 
     /// The key under which the ledger keeps one of the caller's gangs.

@@ -12,6 +12,7 @@ use crate::leases::ledger::job::{Job, TakenIn};
 use crate::leases::ledger::lease::{
     Gang, HeldDevices, Hold, Lease, Seat, Waiter, earliest, is_owned_by_slurm, truncate,
 };
+use crate::leases::ledger::plan::MAX_PLAN_HOLDS;
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::waiting::RECONNECT_TIMEOUT;
 use crate::protocol::leases::{BatchJob, LeaseState};
@@ -39,7 +40,7 @@ impl Ledger {
         }
 
         let job = job_of(lease, process);
-        let holds = adoption.holds_of(lease, job.as_ref());
+        let holds = adoption.rewrite(lease.claimed_holds(), lease, job.as_ref());
         if holds.is_empty() {
             return None;
         }
@@ -61,6 +62,7 @@ impl Ledger {
             role,
             uid: adoption.uid,
             request: truncate(&lease.request),
+            shares: adoption.shares_of(lease, &holds, job.as_ref()),
             holds,
             sharing: lease.sharing,
             reason: truncate(&lease.reason),
@@ -158,11 +160,32 @@ impl Ledger {
 }
 
 impl Adoption<'_> {
-    /// The holds that a lease may keep on this node, written anew from the inventory.
-    fn holds_of(&self, lease: &Lease, job: Option<&BatchJob>) -> Vec<Hold> {
+    /// The shares of a plan, as far as they are on the devices that its lease has `kept`.
+    fn shares_of(&self, lease: &Lease, kept: &[Hold], job: Option<&BatchJob>) -> Vec<Vec<Hold>> {
+        let size: usize = lease.shares.iter().map(Vec::len).sum();
+        if lease.shares.len() > MAX_RANKS as usize || size > MAX_PLAN_HOLDS {
+            return Vec::new();
+        }
+
+        let mut shares = Vec::new();
+        for share in &lease.shares {
+            let mut holds = self.rewrite(share.iter(), lease, job);
+            holds.retain(|hold| kept.iter().any(|other| other.device == hold.device));
+            shares.push(holds);
+        }
+        shares
+    }
+
+    /// Those of a lease's holds that it may keep on this node, written anew from the inventory.
+    fn rewrite<'h>(
+        &self,
+        claimed: impl Iterator<Item = &'h Hold>,
+        lease: &Lease,
+        job: Option<&BatchJob>,
+    ) -> Vec<Hold> {
         let devices = HeldDevices::new(self.inventory);
         let mut holds = Vec::new();
-        for hold in lease.claimed_holds() {
+        for hold in claimed {
             for device in devices.of(hold) {
                 if self.may_keep(device, lease, job) {
                     let units = hold

@@ -29,10 +29,20 @@ pub enum Key {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Claim {
     pub hold: Hold,
+    /// How many holders each of the leases counts as.
+    pub holders: u32,
     pub sharing: Sharing,
     pub memory_bytes: Option<u64>,
     pub is_joined: bool,
     pub taken_in: TakenIn,
+}
+
+impl Claim {
+    /// How many holders the leases that make this claim count as.
+    pub fn holders_among(&self, leases: &LeaseNumbers) -> u32 {
+        let count = u32::try_from(leases.len()).unwrap_or(u32::MAX);
+        count.saturating_mul(self.holders)
+    }
 }
 
 /// A set of leases, each given by its number.
@@ -234,6 +244,7 @@ fn keys_of(lease: &Lease) -> Vec<Key> {
 fn claims_of(lease: &Lease) -> impl Iterator<Item = Claim> {
     lease.claimed_holds().map(|hold| Claim {
         hold: hold.clone(),
+        holders: lease.holders_on(&hold.device),
         sharing: lease.sharing,
         memory_bytes: lease.memory_bytes,
         is_joined: lease.role == LeaseState::Joined,

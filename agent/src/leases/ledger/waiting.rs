@@ -9,7 +9,7 @@ use crate::base::digest;
 use crate::base::process::Process;
 use crate::base::time::Moment;
 use crate::leases::ledger::change::{Change, Outcome};
-use crate::leases::ledger::lease::{Waiter, truncate};
+use crate::leases::ledger::lease::Waiter;
 use crate::leases::ledger::request::{Refused, RequestContext};
 use crate::leases::ledger::state::Ledger;
 use crate::protocol::leases::LeaseRequest;
@@ -38,7 +38,7 @@ impl Ledger {
             ticket: ticket.to_owned(),
             number,
             uid: context.caller.uid,
-            request: truncate(&request.terms.join(" ")),
+            request: context.describe(&request.terms.join(" ")),
             since,
             process,
             deadline: None,
@@ -111,7 +111,8 @@ fn request_digest(request: &LeaseRequest, gang_key: Option<&str>) -> String {
         request.parent,
         request.job,
         gang_key,
-        request.memory_bytes
+        request.memory_bytes,
+        request.ranks
     ]);
     digest::of(&parts.to_string())
 }

@@ -154,7 +154,15 @@ impl LeaseService {
             text::printable(&device_names(&grant))
         );
 
-        if let Some(bind) = &request.bind {
+        if !grant.ranks.is_empty() {
+            binding::add_to_plan(
+                &mut grant,
+                &self.layout.get(context.inventory),
+                context.inventory,
+                request.bind.as_ref(),
+                &decision.lease.shares,
+            );
+        } else if let Some(bind) = &request.bind {
             let layout = self.layout.get(context.inventory);
             grant.binding = Some(binding::choose(
                 &layout,

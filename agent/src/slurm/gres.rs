@@ -167,7 +167,7 @@ pub fn lists(all: &[Gres<'_>], device: &Device) -> bool {
 }
 
 /// Whether a device serves Slurm alone.
-pub(super) fn is_slurms(device: &Device) -> bool {
+pub fn is_slurms(device: &Device) -> bool {
     device.policy.dedicated && device.policy.owner == Owner::Slurm
 }
 

@@ -108,11 +108,16 @@ fn cannot_have_devices(summary: &str) -> bool {
     shares_nodes && !summary.contains("gres")
 }
 
-/// Asks about the job that this process runs in, unless another of its tasks on this node has done
+/// Asks about the job that a process runs in, unless another of its tasks on this node has done
 /// so. `named` is the id in the process's variables.
-pub(super) fn of_own_job(node: &SlurmNode, named: &str, timeout: Duration) -> Result<JobReport> {
+pub(super) fn of_own_job(
+    node: &SlurmNode,
+    pid: u32,
+    named: &str,
+    timeout: Duration,
+) -> Result<JobReport> {
     let host = node.host();
-    let step = step::find(host, host.own_pid());
+    let step = step::find(host, pid);
     let Some(job) = step.and_then(|step| step.job).or(named.parse().ok()) else {
         return Err(Code::Failed.because("that is not a job's number"));
     };
@@ -296,9 +301,9 @@ mod tests {
         bench.host.enter_step("12.0");
         bench.host.answer(ASK_JOB, job_json("npu:1(IDX:3)"));
         // The variable of a heterogeneous job names its first part.
-        assert_eq!(npus(of_own_job(&bench.node(), "11", TIMEOUT)), [3]);
+        assert_eq!(npus(of_own_job(&bench.node(), OWN_PID, "11", TIMEOUT)), [3]);
         bench.host.wait(86_400);
-        assert_eq!(npus(of_own_job(&bench.node(), "11", TIMEOUT)), [3]);
+        assert_eq!(npus(of_own_job(&bench.node(), OWN_PID, "11", TIMEOUT)), [3]);
         assert_eq!(bench.host.take_commands(), [ASK_JOB]);
 
         bench.host.end(STEPD);
@@ -307,7 +312,7 @@ mod tests {
             .host
             .start(OWN_PID, MadeUpProcess::of_user(STEPD + 1, ""));
         bench.host.answer(ASK_JOB, job_json("npu:1(IDX:7)"));
-        assert_eq!(npus(of_own_job(&bench.node(), "11", TIMEOUT)), [7]);
+        assert_eq!(npus(of_own_job(&bench.node(), OWN_PID, "11", TIMEOUT)), [7]);
     }
 
     #[test]
@@ -324,7 +329,7 @@ mod tests {
             (0, TIMEOUT * 2, &[ASK_JOB]),
         ] {
             bench.host.wait(seconds);
-            assert!(of_own_job(&node, "12", timeout).is_err());
+            assert!(of_own_job(&node, OWN_PID, "12", timeout).is_err());
             assert_eq!(bench.host.take_commands(), commands);
         }
     }
@@ -335,7 +340,7 @@ mod tests {
         let folder = bench.host.cache_folder().unwrap();
         bench.host.enter_step("12.0");
         bench.host.answer(ASK_JOB, job_json(""));
-        of_own_job(&bench.node(), "12", TIMEOUT).unwrap();
+        of_own_job(&bench.node(), OWN_PID, "12", TIMEOUT).unwrap();
         assert!(folder.join("job-12").exists());
 
         bench.host.end(STEPD);
@@ -343,7 +348,7 @@ mod tests {
         bench
             .host
             .start(OWN_PID, MadeUpProcess::of_user(STEPD + 1, ""));
-        of_own_job(&bench.node(), "13", TIMEOUT).unwrap_err();
+        of_own_job(&bench.node(), OWN_PID, "13", TIMEOUT).unwrap_err();
         assert!(!folder.join("job-12").exists() && !folder.join("job-12.lock").exists());
     }
 }

@@ -122,21 +122,23 @@ pub(super) fn named_job(variables: &Variables) -> Option<&str> {
 
 /// Puts back this process's Slurm variables where Flux, `env -i` or an ssh login has dropped them.
 pub fn with_slurm_variables(host: &dyn Host, variables: &Variables) -> Variables {
+    with_slurm_variables_of(host, host.own_pid(), variables)
+}
+
+/// The same for any process.
+pub fn with_slurm_variables_of(host: &dyn Host, pid: u32, variables: &Variables) -> Variables {
     let mut variables = variables.clone();
     if named_job(&variables).is_some() {
         return variables;
     }
-    let Some(step) = find(host, host.own_pid()) else {
+    let Some(step) = find(host, pid) else {
         return variables;
     };
 
     if let Some(job) = step.job {
         variables.insert(SLURM_JOB_ID.to_owned(), job.to_string());
     }
-    let mut of_ancestors = host
-        .lineage(host.own_pid())
-        .skip(1)
-        .filter_map(|pid| host.environment(pid));
+    let mut of_ancestors = host.lineage(pid).filter_map(|pid| host.environment(pid));
     if let Some(inherited) = of_ancestors.find(|variables| named_job(variables).is_some()) {
         variables.extend(
             inherited

@@ -7,6 +7,7 @@
 mod tests;
 
 use std::cell::OnceCell;
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use devagent_catalog::{Device, DeviceId, Inventory, Owner};
 use devagent_exporters::slurm::confines_every_name;
 use itertools::Itertools;
 
-use crate::base::failure::Result;
+use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
 use crate::config::launcher::FIRST_RESERVED_STEP;
 use crate::protocol::leases::LEASE_VARIABLE;
@@ -33,13 +34,26 @@ pub struct SlurmCaller<'a> {
     root: Option<&'a Path>,
     pub(super) variables: &'a Variables,
     job: &'a str,
+    pid: u32,
+    cgroup: Cgroup<'a>,
     /// How long the controller may take.
     timeout: Duration,
     report: OnceCell<Result<JobReport>>,
 }
 
+/// What is known of the caller's device cgroup.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cgroup<'a> {
+    /// The caller is this process, which can try each file.
+    Own,
+    Denies(&'a HashSet<String>),
+    Unreadable,
+}
+
 #[derive(Default)]
 pub struct Share {
+    /// The devices that an unreadable cgroup must deny the caller, by Slurm's config.
+    pub denied: Vec<DeviceId>,
     /// The devices that are Slurm's to give, and that it has not given to the caller.
     pub foreign: Vec<DeviceId>,
     /// The variables in which Slurm has put indices that mean other devices to their runtime.
@@ -69,6 +83,13 @@ pub(super) fn set_by_prolog(variables: &Variables) -> Vec<&str> {
     }
 }
 
+/// The devices of all gres but those at these places.
+fn devices_outside(named: &[&Gres<'_>], places: &[usize]) -> Vec<DeviceId> {
+    let others = (0..named.len()).filter(|place| !places.contains(place));
+    let devices = others.filter_map(|place| named[place].device);
+    devices.map(|device| device.id.clone()).collect()
+}
+
 impl<'a> SlurmCaller<'a> {
     /// `None` outside a job. `find_node` is then not called.
     pub fn new(
@@ -78,14 +99,26 @@ impl<'a> SlurmCaller<'a> {
         find_node: impl FnOnce() -> SlurmNode,
     ) -> Option<Self> {
         let job = step::named_job(variables)?;
+        let node = find_node();
         Some(Self {
-            node: find_node(),
+            pid: node.host().own_pid(),
+            cgroup: Cgroup::Own,
+            node,
             root,
             variables,
             job,
             timeout,
             report: OnceCell::new(),
         })
+    }
+
+    /// For a caller that is another process than this one.
+    pub fn of_process(self, pid: u32, cgroup: Cgroup<'a>) -> Self {
+        Self {
+            pid,
+            cgroup,
+            ..self
+        }
     }
 
     pub fn share(&self, inventory: &Inventory) -> Share {
@@ -99,6 +132,9 @@ impl<'a> SlurmCaller<'a> {
             }
             match self.given(name, &named, Some(inventory)) {
                 Ok(Given::ByCgroup(places)) => {
+                    if self.cgroup == Cgroup::Unreadable {
+                        share.denied.extend(devices_outside(&named, &places));
+                    }
                     own.extend(self.devices_in_cgroup(inventory, &named, &places, &mut share));
                 }
                 Ok(Given::ByIndex(indices)) => {
@@ -142,7 +178,7 @@ impl<'a> SlurmCaller<'a> {
     pub(super) fn report(&self) -> Result<&JobReport> {
         let answer = self
             .report
-            .get_or_init(|| report::of_own_job(&self.node, self.job, self.timeout));
+            .get_or_init(|| report::of_own_job(&self.node, self.pid, self.job, self.timeout));
         answer.as_ref().map_err(Clone::clone)
     }
 
@@ -153,6 +189,10 @@ impl<'a> SlurmCaller<'a> {
         named: &[&Gres<'_>],
         inventory: Option<&Inventory>,
     ) -> Result<Given> {
+        if self.cgroup == Cgroup::Unreadable && self.is_confined(name) {
+            return Ok(Given::ByCgroup(self.infer_cgroup(name)?));
+        }
+
         let permitted = named
             .iter()
             .positions(|gres| !self.is_denied(gres))
@@ -189,16 +229,37 @@ impl<'a> SlurmCaller<'a> {
         )))
     }
 
+    /// The places of the gres that Slurm says that it has put into a cgroup which cannot be read.
+    fn infer_cgroup(&self, name: &str) -> Result<Vec<usize>> {
+        let places = match self.gpus_in_variables() {
+            Some(indices) if name == GPU => indices,
+            _ => report::indices_named(&self.report()?.indices, name),
+        };
+
+        // Where each task is bound to some of its step's GPUs, all are told the first task's.
+        let of_step = self.variables.get("SLURM_GPUS_ON_NODE");
+        let is_bound = of_step.is_some_and(|count| count.parse() != Ok(places.len()));
+        if name == GPU && is_bound && self.variables.contains_key(SLURM_STEP_GPUS) {
+            return Err(Code::Failed.because(
+                "only the task's cgroup says which of the step's it has, and the agent cannot read \
+                 that; use the `devagent` command, or send the ids of the devices as `within`",
+            ));
+        }
+        Ok(places)
+    }
+
     fn is_denied(&self, gres: &Gres<'_>) -> bool {
-        gres.files
-            .iter()
-            .any(|file| self.node.host().is_denied(file, self.root))
+        gres.files.iter().any(|file| match self.cgroup {
+            Cgroup::Own => self.node.host().is_denied(file, self.root),
+            Cgroup::Denies(denied) => denied.contains(file),
+            Cgroup::Unreadable => false,
+        })
     }
 
     /// Whether a cgroup would deny the caller any device of this name that is not its own.
     fn is_confined(&self, name: &str) -> bool {
         let host = self.node.host();
-        if !self.node.constrains_devices() || step::find(host, host.own_pid()).is_none() {
+        if !self.node.constrains_devices() || step::find(host, self.pid).is_none() {
             return false;
         }
         if name == GPU {

@@ -25,6 +25,7 @@ const LARGE_ANSWER: usize = 512 << 10;
 
 pub(super) struct Account {
     turns: Arc<Semaphore>,
+    inspections: Arc<Semaphore>,
     unread_bytes: watch::Sender<usize>,
     /// It has a permit for each byte that the user's requests may still take.
     request_memory: Arc<Semaphore>,
@@ -68,6 +69,7 @@ impl Default for Account {
     fn default() -> Self {
         Self {
             turns: Arc::new(Semaphore::new(TURNS)),
+            inspections: Arc::new(Semaphore::new(1)),
             unread_bytes: watch::Sender::new(0),
             request_memory: Arc::new(Semaphore::new(MAX_PENDING_BYTES)),
         }
@@ -90,6 +92,15 @@ impl Account {
                 });
             }
         }
+    }
+
+    /// Waits until the limits of one more of this user's processes may be looked for.
+    pub async fn inspection_turn(self: &Arc<Self>) -> Result<Turn> {
+        let permit = self.inspections.clone().acquire_owned().await;
+        Ok(Turn {
+            _permit: permit.map_err(|error| Code::Failed.because(error))?,
+            _account: self.clone(),
+        })
     }
 
     /// Waits until the user's unread answers are within their limit.

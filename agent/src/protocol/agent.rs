@@ -52,6 +52,7 @@ pub enum Feature {
     Tests,
     Repair,
     Ranks,
+    CallerLimits,
 }
 
 impl Status {

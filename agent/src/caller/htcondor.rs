@@ -10,6 +10,7 @@ const ASSIGNED_PREFIX: &str = "_CONDOR_ASSIGNED";
 /// HTCondor's own discovery can give GPUs names that start with these. It then limits the GPUs with
 /// their runtime's variable.
 const RUNTIME_PREFIXES: [&str; 2] = ["CUDA", "OCL"];
+const MACHINE_AD: &str = "_CONDOR_MACHINE_AD";
 const LONGEST_JOB_ID: usize = 128;
 
 pub struct Slot {
@@ -59,7 +60,7 @@ impl Slot {
         }
 
         // A slot that has none of a resource may get no variable for it.
-        let detected = match variables.get("_CONDOR_MACHINE_AD") {
+        let detected = match variables.get(MACHINE_AD) {
             Some(path) => read_detected_entries(path),
             None => Vec::new(),
         };
@@ -99,6 +100,12 @@ impl Slot {
             .iter()
             .any(|resource| resource.entries == entries && resource.has_exported_id(inventory))
     }
+}
+
+/// Removes the path of the machine's ad, for a reader that must not open it. Returns whether only
+/// that path told of a slot, which then has no device.
+pub(super) fn drop_machine_ad(variables: &mut Variables) -> bool {
+    variables.remove(MACHINE_AD).is_some() && Slot::of(variables).is_none()
 }
 
 /// The entries of the `Detected…` attributes in the machine's ad.

@@ -3,8 +3,11 @@
 pub mod container;
 pub mod cpus;
 pub mod ctest;
+pub mod device_cgroup;
 mod htcondor;
 pub mod job;
 pub mod launcher;
+pub mod limits;
+pub mod peer;
 pub mod roll_call;
 pub mod scope;

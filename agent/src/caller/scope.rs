@@ -74,9 +74,20 @@ impl Scope {
         user: User,
         leased: Leased,
     ) -> Self {
+        Self::behind(inventory, slurm, |device| {
+            barrier(global, inventory, device, user, leased)
+        })
+    }
+
+    /// What Slurm and these barriers leave a process.
+    pub(super) fn behind(
+        inventory: &Inventory,
+        slurm: Option<&SlurmCaller<'_>>,
+        barrier_to: impl Fn(&Device) -> Option<Barrier>,
+    ) -> Self {
         let mut scope = Self::default();
         for device in &inventory.devices {
-            if let Some(barrier) = barrier(global, inventory, device, user, leased) {
+            if let Some(barrier) = barrier_to(device) {
                 let reason = describe(barrier, inventory).to_owned();
                 scope.hidden.push(device.id.clone());
                 scope.exclusions.push(Exclusion {
@@ -97,7 +108,7 @@ impl Scope {
         scope
     }
 
-    /// The same, narrowed by an HTCondor slot and by the visibility variables.
+    /// What this process is granted, narrowed by its environment.
     pub fn of(
         global: &Global,
         inventory: &Inventory,
@@ -114,13 +125,19 @@ impl Scope {
             find_slurm_node(global, inventory, variables)
         });
         let mut scope = Self::granted(global, inventory, slurm.as_ref(), user, leased);
-        scope.job = job::batch_job(variables);
+        scope.keep_to_environment(inventory, variables);
+        scope
+    }
+
+    /// Keeps to an HTCondor slot and to the visibility variables.
+    pub(super) fn keep_to_environment(&mut self, inventory: &Inventory, variables: &Variables) {
+        self.job = job::batch_job(variables);
 
         // These variables have been obeyed already, and a runtime would take them for other
         // devices.
-        let mut ignored: Vec<&str> = scope.misleading.clone();
+        let mut ignored: Vec<&str> = self.misleading.clone();
         if let Some(slot) = Slot::of(variables) {
-            scope.keep("not assigned to this HTCondor slot", |id| {
+            self.keep("not assigned to this HTCondor slot", |id| {
                 inventory
                     .device(id)
                     .is_some_and(|device| slot.allows(device, inventory))
@@ -131,12 +148,10 @@ impl Scope {
                 }
             }
         }
-        scope
-            .obeyed
+        self.obeyed
             .extend(ignored.iter().map(|&name| name.to_owned()));
 
-        scope.keep_to_variables(inventory, variables, &ignored);
-        scope
+        self.keep_to_variables(inventory, variables, &ignored);
     }
 
     fn keep_to_slurm(&mut self, share: Share) {
@@ -145,6 +160,7 @@ impl Scope {
             .as_deref()
             .unwrap_or("not given to this Slurm job or step");
         self.keep(reason, |device| !share.foreign.contains(device));
+        self.hidden.extend(share.denied);
         self.slurm_error = share.error;
         self.misleading = share.misleading;
     }

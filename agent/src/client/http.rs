@@ -23,6 +23,7 @@ use tokio::net::unix::WriteHalf;
 use tokio::time;
 
 use crate::base::runtime;
+use crate::protocol::leases::{LIMITS_GIVEN, LIMITS_HEADER};
 
 /// How long the socket is still watched once a timeout has passed.
 const LAST_LOOK: Duration = Duration::from_millis(10);
@@ -62,7 +63,8 @@ pub(super) fn request(
         .method(method)
         .uri(path)
         .header(header::HOST, "devagent")
-        .header(header::CONNECTION, "close");
+        .header(header::CONNECTION, "close")
+        .header(LIMITS_HEADER, LIMITS_GIVEN);
     if is_minimal {
         request = request.header("prefer", "return=minimal");
     }

@@ -8,7 +8,7 @@ const MAX_TERMS: usize = 256;
 /// The limit on the length of all terms together.
 const MAX_TERM_BYTES: usize = 16 << 10;
 
-pub(super) fn check(request: &LeaseRequest) -> Result<()> {
+pub fn check(request: &LeaseRequest) -> Result<()> {
     check_terms(&request.terms)?;
     check_ttl(request.ttl_seconds)?;
     check_rank_counts(request)?;

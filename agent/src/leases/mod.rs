@@ -6,7 +6,7 @@
 
 mod attribution;
 pub mod binding;
-mod check;
+pub mod check;
 pub mod copy;
 pub mod credentials;
 pub mod enforcement;

@@ -12,6 +12,10 @@ use utoipa::ToSchema;
 
 /// The variable that names the lease which a process runs under.
 pub const LEASE_VARIABLE: &str = "DEVAGENT_LEASE";
+/// A request with this header has all of its caller's limits, even if it has no `within`. It is no
+/// field, because an older agent would refuse that.
+pub const LIMITS_HEADER: &str = "devagent-limits";
+pub const LIMITS_GIVEN: &str = "given";
 /// Where a container that holds a lease has a mount, by which its processes are found.
 pub const CONTAINER_MARK: &str = "/run/devagent-lease";
 /// The command of the process that keeps a lease while an engine restarts its container.
@@ -57,7 +61,9 @@ pub struct LeaseRequest {
     pub ttl_seconds: Option<f64>,
     /// The lease ends with this process.
     pub pid: Option<u32>,
-    /// The devices among which to choose.
+    /// The caller's environment, in place of the one that its process started with.
+    pub variables: Option<BTreeMap<String, String>>,
+    /// The devices among which to choose. Without it, the agent finds the caller's limits.
     pub within: Option<Vec<DeviceId>>,
     /// The units among which to choose, for devices of which the caller has only part.
     pub within_units: BTreeMap<DeviceId, Vec<u32>>,

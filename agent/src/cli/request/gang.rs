@@ -4,7 +4,7 @@ use devagent_catalog::Inventory;
 use itertools::Itertools;
 
 use crate::caller::cpus::{CpuUse, RankCpus};
-use crate::cli::request::limits::Limits;
+use crate::caller::limits::Limits;
 use crate::cli::request::options::RequestOptions;
 use crate::cli::request::requester::Requester;
 use crate::protocol::leases::{BindRequest, GangRequest, LeaseRequest, Visible};

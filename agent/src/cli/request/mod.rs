@@ -1,7 +1,6 @@
 //! What `alloc` and `run` share: the way from a request and the caller's surroundings to a grant.
 
 mod gang;
-mod limits;
 mod options;
 mod requester;
 mod warnings;
@@ -10,16 +9,17 @@ use devagent_catalog::Inventory;
 use devagent_exporters::Format;
 
 use self::gang::Grouping;
-use self::limits::Limits;
 pub use self::options::RequestOptions;
 pub use self::requester::Requester;
 use crate::base::failure::Result;
 use crate::base::id::new_id;
 use crate::caller::container::apptainer::ExportSupplement;
 use crate::caller::ctest::Groups;
+use crate::caller::limits::Limits;
+use crate::caller::scope::{Leased, Scope};
 use crate::cli::terminal;
 use crate::client::backend::Backend;
-use crate::protocol::leases::{Grant, LeaseRequest};
+use crate::protocol::leases::{Grant, LEASE_VARIABLE, LeaseRequest};
 
 /// A grant, and what it was chosen from.
 pub struct Allocation {
@@ -37,7 +37,7 @@ pub fn take(
 ) -> Result<Allocation> {
     options.check_for_stray_value(&request.terms)?;
     let inventory = backend.devices_for(&request.terms)?;
-    let limits = Limits::find(requester, &request, &inventory)?;
+    let limits = find_limits(requester, &request, &inventory)?;
     let supplement = find_supplement(backend, requester, &request)?;
     let grouping = Grouping::choose(requester, options, &request, &limits);
 
@@ -49,7 +49,7 @@ pub fn take(
     let timeout = options.queue_timeout(&request);
     let mut grant = backend
         .take(requester.global, &request, timeout, terminal::notify)
-        .map_err(|failure| limits.explain(failure, &request, &inventory))?;
+        .map_err(|failure| limits.explain(failure, &request.terms, &inventory))?;
 
     if let (Some(supplement), Some(output)) = (supplement, &mut grant.output) {
         supplement.add_to(output);
@@ -60,6 +60,34 @@ pub fn take(
         inventory,
         ctest: limits.ctest,
     })
+}
+
+fn find_limits(
+    requester: &Requester<'_>,
+    request: &LeaseRequest,
+    inventory: &Inventory,
+) -> Result<Limits> {
+    let variables = requester.variables;
+    // The indices that a parent lease has written count only the devices that its holder can open.
+    let leased = if variables.contains_key(LEASE_VARIABLE) {
+        Leased::Hidden
+    } else {
+        Leased::Busy
+    };
+    let scope = Scope::of(
+        requester.global,
+        inventory,
+        variables,
+        requester.user,
+        leased,
+    );
+    Limits::new(
+        scope,
+        request,
+        inventory,
+        variables,
+        &requester.launcher.ranks,
+    )
 }
 
 /// The site's config may refuse a grant in Apptainer's format, so it is read before a lease is

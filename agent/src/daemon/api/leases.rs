@@ -1,7 +1,7 @@
 //! `/v1/leases`.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -12,10 +12,12 @@ use crate::caller::job;
 use crate::daemon::api::extract::{Client, CountedBody, Segment, State};
 use crate::daemon::state::Agent;
 use crate::daemon::waiting_room::{self, Reply, WaitingRoom};
-use crate::daemon::{peer, rousing};
+use crate::daemon::{peer, peer_limits, rousing};
 use crate::leases::credentials::Credentials;
 use crate::leases::service::{Granted, LeaseService};
-use crate::protocol::leases::{Grant, HandOver, LeaseList, LeaseRequest, RenewRequest, TakenOver};
+use crate::protocol::leases::{
+    Grant, HandOver, LIMITS_GIVEN, LIMITS_HEADER, LeaseList, LeaseRequest, RenewRequest, TakenOver,
+};
 use crate::protocol::limits::seconds;
 use crate::protocol::privacy::Viewer;
 
@@ -142,7 +144,8 @@ pub(super) async fn take(
     peer: Credentials,
     viewer: Viewer,
     Client(client): Client,
-    CountedBody(request, _memory): CountedBody<LeaseRequest>,
+    headers: HeaderMap,
+    CountedBody(mut request, _memory): CountedBody<LeaseRequest>,
 ) -> Result<Json<Grant>> {
     let wait = seconds("wait_seconds", request.wait_seconds)?.unwrap_or_default();
     let deadline = Instant::now() + wait;
@@ -150,6 +153,14 @@ pub(super) async fn take(
         && !excess.allows_lease(wait)
     {
         return Err(excess.refusal());
+    }
+
+    let mut limits = None;
+    if !has_its_limits(&request, &headers) {
+        let (completed, found) =
+            peer_limits::complete(&agent, &client.account, peer, request).await?;
+        request = completed;
+        limits = Some(found);
     }
 
     let unanswered = rousing::rouse_for(&agent, &request).await;
@@ -181,7 +192,12 @@ pub(super) async fn take(
         mut grant,
         new_lease,
         ..
-    } = pending.answer_by(deadline).await?;
+    } = match (pending.answer_by(deadline).await, limits) {
+        (Err(failure), Some(limits)) => {
+            return Err(limits.explain(failure, &agent.published().inventory));
+        }
+        (answer, _) => answer?,
+    };
 
     rousing::warn_of(&agent, &unanswered, &mut grant);
     if let Err(error) = viewer.hide_in_grant(&mut grant, format) {
@@ -192,6 +208,13 @@ pub(super) async fn take(
     }
     client.set_unsent_lease(new_lease);
     Ok(Json(grant))
+}
+
+fn has_its_limits(request: &LeaseRequest, headers: &HeaderMap) -> bool {
+    let has_header = headers
+        .get(LIMITS_HEADER)
+        .is_some_and(|value| value == LIMITS_GIVEN);
+    request.variables.is_none() && (request.within.is_some() || has_header)
 }
 
 /// Returns once the lease thread has tried a request for the first time.

@@ -2,15 +2,17 @@
 
 use devagent_catalog::{Device, Inventory, Request, text};
 use devagent_exporters::Format;
+use itertools::Itertools;
 
 use crate::base::failure::{Code, Failure, Result};
+use crate::base::process::Variables;
 use crate::caller::container::vendor_runtime;
 use crate::caller::ctest::Groups;
-use crate::caller::scope::{Leased, Scope};
-use crate::cli::request::requester::Requester;
+use crate::caller::launcher::Ranks;
+use crate::caller::scope::Scope;
 use crate::protocol::leases::{LEASE_VARIABLE, LeaseRequest};
 
-pub(super) struct Limits {
+pub struct Limits {
     pub scope: Scope,
     pub ctest: Option<Groups>,
     /// The lease that the caller runs under.
@@ -19,34 +21,19 @@ pub(super) struct Limits {
 
 impl Limits {
     /// Fails if the caller's variables are ambiguous, or would undo the format that is asked for.
-    pub fn find(
-        requester: &Requester<'_>,
+    pub fn new(
+        mut scope: Scope,
         request: &LeaseRequest,
         inventory: &Inventory,
+        variables: &Variables,
+        ranks: &Ranks,
     ) -> Result<Self> {
-        let variables = requester.variables;
-        let parent = variables.get(LEASE_VARIABLE).cloned();
-        // The indices that a parent lease has written count only the devices that its holder can
-        // open.
-        let leased = if parent.is_some() {
-            Leased::Hidden
-        } else {
-            Leased::Busy
-        };
-        let mut scope = Scope::of(
-            requester.global,
-            inventory,
-            variables,
-            requester.user,
-            leased,
-        );
-
         scope.require_unambiguous(inventory, |device| is_asked_for(device, request, inventory))?;
         if request.format == Some(Format::Enroot) {
             vendor_runtime::check_for_enroot(inventory, &[], &scope.hidden, variables)?;
         }
 
-        let ctest = scope.keep_to_ctest(inventory, variables, &requester.launcher.ranks);
+        let ctest = scope.keep_to_ctest(inventory, variables, ranks);
         if tracing::enabled!(tracing::Level::DEBUG) {
             for limit in scope.explain(inventory, |_| true) {
                 tracing::debug!("passed over {}", text::printable(&limit));
@@ -55,29 +42,44 @@ impl Limits {
         Ok(Self {
             scope,
             ctest,
-            parent,
+            parent: variables.get(LEASE_VARIABLE).cloned(),
         })
     }
 
+    /// The limits that the request has already stay in force too.
     pub fn add_to(&self, request: &mut LeaseRequest, inventory: &Inventory) {
         let scope = &self.scope;
-        // A caller without limits sends no list, so that a device which appears during a wait is in
-        // scope too.
-        if scope.within.len() < inventory.devices.len() || scope.job.is_some() {
-            let ids = scope.within.iter().map(|visible| visible.device.clone());
-            request.within = Some(ids.collect());
+        let mut ids = scope
+            .within
+            .iter()
+            .map(|one| one.device.clone())
+            .collect_vec();
+        if let Some(given) = &request.within {
+            ids.retain(|id| given.contains(id));
         }
+        // A caller without limits gets no list, so that a device which appears during a wait is in
+        // scope too.
+        if ids.len() < inventory.devices.len() || scope.job.is_some() {
+            request.within = Some(ids);
+        }
+
         for visible in &scope.within {
             if let Some(units) = &visible.units {
                 request
                     .within_units
-                    .insert(visible.device.clone(), units.clone());
+                    .entry(visible.device.clone())
+                    .and_modify(|given| given.retain(|unit| units.contains(unit)))
+                    .or_insert_with(|| units.clone());
             }
         }
 
-        request.hidden = scope.hidden.clone();
-        request.job = scope.job.clone();
-        request.parent = self.parent.clone();
+        request.hidden.extend_from_slice(&scope.hidden);
+        if request.job.is_none() {
+            request.job.clone_from(&scope.job);
+        }
+        if request.parent.is_none() {
+            request.parent.clone_from(&self.parent);
+        }
     }
 
     /// If a request can never be granted, adds to its refusal the limits that have taken matching
@@ -85,13 +87,13 @@ impl Limits {
     pub fn explain(
         &self,
         mut failure: Failure,
-        request: &LeaseRequest,
+        terms: &[String],
         inventory: &Inventory,
     ) -> Failure {
         if failure.code != Code::Never {
             return failure;
         }
-        let Ok(parsed) = Request::parse(&request.terms, inventory) else {
+        let Ok(parsed) = Request::parse(terms, inventory) else {
             return failure;
         };
 

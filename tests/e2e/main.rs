@@ -4,6 +4,7 @@
 
 mod amd;
 mod api;
+mod api_callers;
 mod api_limits;
 mod binding;
 mod builds;

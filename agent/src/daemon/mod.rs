@@ -32,6 +32,7 @@ mod limits;
 mod metrics;
 mod monitor;
 mod peer;
+mod peer_limits;
 mod privacy;
 mod problems;
 mod recorder;

@@ -9,6 +9,7 @@ use clap_complete::Shell;
 
 use crate::base::failure::{Code, Result, cannot};
 use crate::base::time::parse_time;
+use crate::caller::device_cgroup;
 use crate::cli::commands::run;
 use crate::cli::terminal;
 use crate::config::global::{Global, STATE_DIR};
@@ -45,6 +46,8 @@ pub enum Internal {
     /// Takes one order to reset a card or to reboot, from the socket that is its standard input.
     #[command(name = order::COMMAND, hide = true)]
     Repair,
+    #[command(name = device_cgroup::TRY_FILES, hide = true)]
+    TryFiles { tasks: PathBuf, files: Vec<PathBuf> },
     /// Lists the DeviceClasses that the Helm chart makes.
     #[command(name = "internal-device-classes", hide = true)]
     DeviceClasses,
@@ -78,6 +81,9 @@ impl Internal {
                 Ok(())
             }
             Self::Repair => executor::serve(&Machine::open(global)?.root, &global.socket_path()),
+            Self::TryFiles { tasks, files } => {
+                terminal::print(&device_cgroup::try_files_in(&tasks, &files)?)
+            }
             Self::DeviceClasses => {
                 let classes = devagent_exporters::device_classes();
                 terminal::print(&(classes.join("\n") + "\n"))

@@ -79,6 +79,14 @@ impl Process {
         pids.any(|pid| self.may_have_pid(pid) && self.may_share_namespace_with(pid))
     }
 
+    /// Whether the process is seen to be there, and not suspended.
+    pub fn is_running(self) -> bool {
+        self.is_in_own_namespace()
+            && stat(self.pid).is_some_and(|stat| {
+                stat.starttime == self.start && !has_ended(&stat) && stat.state != 'T'
+            })
+    }
+
     fn may_have_pid(self, pid: u32) -> bool {
         match try_parse::<Stat>(pid, "stat") {
             Ok(Some(stat)) => !has_ended(&stat) && stat.starttime == self.start,

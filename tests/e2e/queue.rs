@@ -156,3 +156,81 @@ fn many_unlike_waiters_all_run_and_never_together() {
         assert_eq!(node.read("ran").len(), 40);
     });
 }
+
+/// Like [`line_up`], for requests that write their user's name to `order` once they are served.
+fn line_up_users(node: &Node, users: &[&str]) -> Vec<Background> {
+    let mut waiters = Vec::new();
+    for (number, user) in users.iter().enumerate() {
+        let prefix = if *user == "nobody" { "nobody" } else { "" };
+        let count = || {
+            node.json(&format!("{prefix} devagent leases --json"))["waiting"]
+                .as_array()
+                .unwrap()
+                .len()
+        };
+        let before = count();
+        waiters.push(node.spawn(&format!(
+            "exec {prefix} devagent run --wait gpu0 -- echo {user}{number} >>order"
+        )));
+        wait_for(before + 1, count);
+    }
+    waiters
+}
+
+#[test]
+fn users_take_turns_and_each_keeps_its_own_order() {
+    if !is_root() {
+        return;
+    }
+    with_and_without_agent("h100", |node| {
+        node.admit_nobody();
+        let lease = node.alloc("gpu0");
+        let waiters = line_up_users(node, &["root", "root", "root", "nobody", "nobody"]);
+        node.ok(&format!("devagent release {lease}"));
+        for waiter in waiters {
+            waiter.wait().ok();
+        }
+        assert_eq!(
+            node.read("order").lines().join(" "),
+            "nobody3 root0 nobody4 root1 root2"
+        );
+    });
+}
+
+#[test]
+fn without_an_agent_another_users_waiter_counts_only_while_it_runs() {
+    if !is_root() {
+        return;
+    }
+    for signal in [Signal::STOP, Signal::KILL] {
+        let node = Node::demo("h100");
+        node.admit_nobody();
+        node.alloc("gpu0");
+        let large = node.spawn("exec nobody devagent alloc --wait gpu:8");
+        wait_for(4, || node.run("devagent alloc --dry-run gpu1").status);
+
+        let small = line_up(&node, ["alloc --wait gpu1".to_owned()]).remove(0);
+        large.signal(signal);
+        small.wait().ok();
+    }
+}
+
+#[test]
+fn the_agent_remembers_over_a_restart_who_was_served_last() {
+    if !is_root() {
+        return;
+    }
+    let mut node = Node::demo("h100");
+    node.admit_nobody();
+    let agent = node.serve();
+    let lease = node.alloc("gpu0");
+    let waiters = line_up_users(&node, &["root", "nobody"]);
+    drop(agent);
+
+    let _agent = node.serve();
+    node.ok(&format!("devagent release {lease}"));
+    for waiter in waiters {
+        waiter.wait().ok();
+    }
+    assert_eq!(node.read("order").lines().join(" "), "nobody1 root0");
+}

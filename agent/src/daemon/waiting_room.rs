@@ -1,5 +1,5 @@
-//! The requests that wait at the agent. When something changes, the lease thread tries them again
-//! in the queue's order.
+//! The requests that wait at the agent. When something changes, the lease thread tries them again,
+//! and the ledger refuses those whose turn has not come.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

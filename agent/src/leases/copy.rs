@@ -27,7 +27,7 @@ struct WholeCopy {
     mode: u32,
 }
 
-/// A user's copy. It has only the leases, in one file that anyone may read.
+/// A user's copy. It has only the leases and the standing, in one file that anyone may read.
 struct PublicCopy {
     is_current: bool,
 }
@@ -119,7 +119,7 @@ impl WholeCopy {
 
 impl PublicCopy {
     fn update(&mut self, path: &Path, original: &Journal, edits: &Edits) -> Result<()> {
-        if self.is_current && !format::has_lease(edits) {
+        if self.is_current && !format::has_public_edit(edits) {
             return Ok(());
         }
         let result = write_public(path, original);

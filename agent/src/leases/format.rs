@@ -11,9 +11,11 @@ use crate::base::journal::{Edits, Entries, Journal, raw};
 use crate::base::versioned::{self, Unreadable};
 use crate::leases::ledger::change::Change;
 use crate::leases::ledger::lease::Lease;
+use crate::leases::ledger::standing::Standing;
 use crate::leases::ledger::state::Ledger;
 
 const VERSION: u32 = 2;
+const STANDING: &str = "standing";
 
 /// What a ledger's two files hold.
 pub(super) struct Stored {
@@ -44,6 +46,8 @@ pub(super) fn edits(changes: &[Change]) -> Edits {
             Change::Served(key, ranks) => (format!("served {key}"), ranks.as_ref().map(raw)),
             Change::Turns(turns) if turns.is_empty() => ("turns".to_owned(), None),
             Change::Turns(turns) => ("turns".to_owned(), Some(raw(turns))),
+            Change::Users(users) => ("users".to_owned(), Some(raw(users))),
+            Change::Standing(standing) => (STANDING.to_owned(), Some(raw(standing))),
             Change::Adopted(id) => (format!("adopted {id}"), Some(raw(&true))),
         };
         edits.insert(key, value);
@@ -61,6 +65,8 @@ fn parse_entry(key: &str, json: &str) -> serde_json::Result<Option<Change>> {
         "gang" => Change::Gang(name, serde_json::from_str(json)?),
         "served" => Change::Served(name, serde_json::from_str(json)?),
         "turns" => Change::Turns(serde_json::from_str(json)?),
+        "users" => Change::Users(serde_json::from_str(json)?),
+        STANDING => Change::Standing(serde_json::from_str(json)?),
         "adopted" => Change::Adopted(name),
         _ => return Ok(None),
     };
@@ -71,13 +77,13 @@ fn is_lease(key: &str) -> bool {
     key.starts_with("lease ")
 }
 
-/// Whether any of these edits is of a lease.
-pub(super) fn has_lease(edits: &Edits) -> bool {
-    edits.keys().any(|key| is_lease(key))
+/// Whether any of these edits concerns other users.
+pub(super) fn has_public_edit(edits: &Edits) -> bool {
+    edits.keys().any(|key| is_lease(key) || key == STANDING)
 }
 
-/// A whole ledger of only the leases, without what their user may not want others to read. `None`
-/// if there are none.
+/// A whole ledger of only the leases and the standing, without what their user may not want others
+/// to read. `None` if the user neither holds nor waits.
 pub(super) fn public_part(entries: &Entries) -> serde_json::Result<Option<Entries>> {
     let mut public = Entries::new();
     for (key, value) in entries.iter().filter(|(key, _)| is_lease(key)) {
@@ -86,11 +92,15 @@ pub(super) fn public_part(entries: &Entries) -> serde_json::Result<Option<Entrie
             public.insert(key.clone(), raw(&lease));
         }
     }
-    if public.is_empty() {
+    let standing = match entries.get(STANDING) {
+        Some(standing) => serde_json::from_str(standing.get())?,
+        None => Standing::default(),
+    };
+    if public.is_empty() && standing.leaders.is_empty() {
         return Ok(None);
     }
 
-    for key in ["version", "boot"] {
+    for key in ["version", "boot", STANDING] {
         if let Some(value) = entries.get(key) {
             public.insert(key.to_owned(), value.clone());
         }

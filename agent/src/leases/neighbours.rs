@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use devagent_catalog::DeviceId;
 
 use crate::leases::ledger::change::Change;
+use crate::leases::ledger::standing::Standing;
 use crate::leases::ledger::state::Ledger;
 
 /// Whose ledger a neighbour's lease is in.
@@ -22,6 +23,8 @@ pub struct Neighbours {
     homes: HashMap<String, Home>,
     /// The ids of all leases that those ledgers had when they were read, copied or not.
     seen: HashSet<String>,
+    /// Each other user's standing, with only the waiters that still run.
+    pub(super) standings: Vec<(u32, Standing)>,
 }
 
 impl Neighbours {
@@ -32,6 +35,23 @@ impl Neighbours {
 
     pub(super) fn add_lease(&mut self, id: String, home: Home) {
         self.homes.insert(id, home);
+    }
+
+    pub(super) fn add_standing(&mut self, uid: u32, standing: &Standing) {
+        let mut standing = standing.clone().within_limits();
+        standing
+            .leaders
+            .retain(|leader| leader.process.is_running());
+        self.standings.push((uid, standing));
+    }
+
+    /// Whether one of the other users' waiters has ended or been suspended since it was read.
+    pub fn has_lost_waiter(&self) -> bool {
+        let mut leaders = self
+            .standings
+            .iter()
+            .flat_map(|(_, standing)| &standing.leaders);
+        leaders.any(|leader| !leader.process.is_running())
     }
 
     /// Who keeps a lease, if it is a neighbour's.

@@ -38,12 +38,21 @@ const SHORT_QUEUE: usize = 32;
 /// The user's ledger while this command has its lock.
 pub(super) struct LockedLedger {
     pub service: LeaseService,
+    /// A grant has yet to be counted in the user's standing.
+    has_had_turn: bool,
     _lock: File,
 }
 
 impl LockedLedger {
+    pub fn publish_standing(&mut self) {
+        let has_had_turn = std::mem::take(&mut self.has_had_turn);
+        self.service
+            .publish_standing(process::own_uid(), has_had_turn);
+    }
+
     /// Returns the service as it was left, or the failure of its last write.
-    pub fn unlock(self) -> Result<LeaseService> {
+    pub fn unlock(mut self) -> Result<LeaseService> {
+        self.publish_standing();
         if let Some(failure) = self.service.store.write_error() {
             return Err(failure.clone());
         }
@@ -123,6 +132,7 @@ impl Local {
             service.discard(id);
             return Ok(Answer::Overtaken);
         }
+        ledger.has_had_turn = granted.is_turn;
         Ok(Answer::Granted(Box::new(granted.grant)))
     }
 
@@ -226,6 +236,7 @@ impl Local {
         self.add_neighbours(&mut service)?;
         Ok(LockedLedger {
             service,
+            has_had_turn: false,
             _lock: lock,
         })
     }

@@ -51,6 +51,7 @@ pub(in crate::client) fn wait(
         presence.send_heartbeat()?;
         let answer = local.try_lease(&mut ledger, request, caller, Some(&ticket));
         let place = Place::find(&mut ledger.service, &folder, &ticket);
+        ledger.publish_standing();
         let own_stamp = ledger.service.store.stamp();
         let service = ledger.unlock()?;
 
@@ -138,6 +139,7 @@ impl Holders {
         self.service.store.stamp() != self.own_stamp
             || self.others.stamp() != self.others_stamp
             || self.service.is_outdated()
+            || self.service.neighbours().has_lost_waiter()
             || self.service.published.running_processes() != self.running_processes
     }
 }

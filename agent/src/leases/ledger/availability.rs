@@ -4,13 +4,11 @@ use std::collections::HashSet;
 
 use devagent_catalog::place::{Offer, Units};
 use devagent_catalog::{Device, DeviceId, Holder, Obstacle, Owner, Tenancy};
-use itertools::Itertools;
 
 use crate::leases::ledger::competitors::{self, Competitor, Competitors, Search};
-use crate::leases::ledger::job::Job;
+use crate::leases::ledger::fairness::Ahead;
 use crate::leases::ledger::lease::Lease;
 use crate::leases::ledger::memory::MemoryBudget;
-use crate::leases::ledger::queue::Ahead;
 use crate::leases::ledger::request::RequestContext;
 use crate::leases::ledger::state::Ledger;
 use crate::leases::ledger::table::LeaseTable;
@@ -25,7 +23,8 @@ pub(super) struct Availability<'a> {
     /// The only accelerators that the cap on each user's devices leaves the caller. `None` allows
     /// them all.
     pub allowed: Option<HashSet<&'a DeviceId>>,
-    ahead: Ahead<'a>,
+    pub ahead: Ahead<'a>,
+    yielded: &'a [DeviceId],
     /// The ledger's order of turns. It is empty for an exclusive request, which goes by list order.
     turns: &'a [DeviceId],
     /// The caller's limits leave it only part of the node's accelerators.
@@ -38,8 +37,6 @@ impl<'a> Availability<'a> {
         context: &'a RequestContext<'a>,
         parent: Option<&'a Lease>,
     ) -> Self {
-        let job = &context.caller.job;
-        let audiences = [Job::None, job.as_named(), job.clone()].into_iter().dedup();
         let parent_id = parent.map(|parent| &parent.id);
         let mut availability = Self {
             context,
@@ -48,7 +45,8 @@ impl<'a> Availability<'a> {
             competitors: competitors::find(&ledger.leases, context, parent, Search::All),
             memory: MemoryBudget::new(&ledger.leases, context, parent),
             allowed: None,
-            ahead: ledger.queue.ahead_of(context.ticket, parent_id, audiences),
+            ahead: ledger.ahead_of(context, parent_id),
+            yielded: &ledger.yielded,
             turns: if context.sharing.is_shared() {
                 &ledger.turns
             } else {
@@ -103,7 +101,7 @@ impl<'a> Availability<'a> {
 
         if !self.obstacles_on(device).is_empty()
             || !device.usable()
-            || self.ahead.wants(&device.id)
+            || self.is_kept_for_waiter(device)
             || !self.is_allowed_by_cap(device)
         {
             offer.free = Units::NONE;
@@ -207,6 +205,13 @@ impl<'a> Availability<'a> {
         let is_from_job =
             self.context.source_of(device) == Owner::Slurm && self.context.request.within.is_some();
         device.serves(Owner::Local) || is_from_job
+    }
+
+    fn is_kept_for_waiter(&self, device: &Device) -> bool {
+        let is_yielded = self.parent.is_none()
+            && self.context.source_of(device) == Owner::Local
+            && self.yielded.contains(&device.id);
+        is_yielded || self.ahead.wants(&device.id)
     }
 
     fn is_allowed_by_cap(&self, device: &Device) -> bool {

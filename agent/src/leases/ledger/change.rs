@@ -6,6 +6,7 @@ use std::sync::Arc;
 use devagent_catalog::DeviceId;
 
 use crate::leases::ledger::lease::{Gang, Lease, Waiter};
+use crate::leases::ledger::standing::Standing;
 use crate::protocol::events::Event;
 
 /// Sets one record of the ledger. `None` removes it.
@@ -18,6 +19,9 @@ pub enum Change {
     Served(String, Option<Vec<u32>>),
     /// The devices that shared leases were given, the latest last.
     Turns(Vec<DeviceId>),
+    /// The users who have had a turn, the latest last.
+    Users(Vec<u32>),
+    Standing(Standing),
     /// This lease or ticket was taken over from a user's own ledger.
     Adopted(String),
 }
@@ -38,7 +42,7 @@ impl Change {
 pub struct Outcome {
     pub changes: Vec<Change>,
     pub events: Vec<Event>,
-    /// A new request has joined the end of the queue. That frees no device, so the other waiters
+    /// A new request has joined the queue. That frees no device, so the other waiters
     /// need not be tried again.
     pub only_enqueued: bool,
 }

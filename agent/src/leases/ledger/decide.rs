@@ -3,6 +3,7 @@
 
 use devagent_catalog::place::count_fits;
 use devagent_catalog::{DeviceId, Request};
+use itertools::Itertools;
 
 use crate::base::failure::{Code, Failure};
 use crate::leases::ledger::availability::Availability;
@@ -203,6 +204,10 @@ impl Ledger {
             None => self.place_unreserved(&availability, &request)?,
         };
 
+        if parent.is_none() {
+            let taken = decision.all_holds().map(|hold| &hold.device).unique();
+            decision.passed = Some(availability.ahead.passed_by_taking(taken));
+        }
         if context.request.count_fits {
             if let Some(cap) = &cap {
                 availability.allowed =
@@ -244,6 +249,9 @@ impl Ledger {
             changes.push(Change::Served(seat.gang.clone(), Some(served)));
         }
 
+        if let Some(passed) = &decision.passed {
+            changes.extend(self.queue.changes_for_turn(lease.uid, passed));
+        }
         if lease.sharing.is_shared() && lease.role != LeaseState::Joined {
             changes.push(Change::Turns(self.turns_after(decision)));
         }

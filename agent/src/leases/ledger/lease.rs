@@ -28,6 +28,9 @@ pub struct Lease {
     /// Each rank's part of `holds`, if the lease is a plan for several ranks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<Vec<Hold>>,
+    /// How many holds on accelerators it was granted, where each rank's count. An earlier release's
+    /// lease has no number.
+    pub(super) accelerators: Option<usize>,
     pub sharing: Sharing,
     pub reason: String,
     #[serde(with = "humantime_serde")]
@@ -151,6 +154,9 @@ pub struct Waiter {
     /// The request waits for its own user to hold fewer devices.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_capped: bool,
+    /// How many later requests have been given a device that this one wants.
+    #[serde(default)]
+    pub passes: u32,
 }
 
 /// Finds the devices that holds are on.
@@ -204,6 +210,13 @@ impl Hold {
             }
         }
         held
+    }
+
+    pub(super) fn count_accelerators(holds: &[Self], inventory: &Inventory) -> usize {
+        let devices = holds
+            .iter()
+            .filter_map(|hold| inventory.device(&hold.device));
+        devices.filter(|device| !device.is_nic()).count()
     }
 
     /// The units of each of these holds that is not on a whole device.
@@ -261,6 +274,19 @@ impl Lease {
         let holds = self.shares.iter().flatten();
         let ranks = holds.filter(|hold| hold.device == *device).count();
         u32::try_from(ranks).unwrap_or(u32::MAX).max(1)
+    }
+
+    /// How much the lease counts against its user's next turn. A child takes nothing from other
+    /// users, and neither does a lease that blocks only its own job.
+    pub(super) fn weight(&self) -> u64 {
+        if self.parent.is_some() || self.only_blocks().is_some() {
+            return 0;
+        }
+        let mut weight = self.accelerators.unwrap_or(self.holds.len());
+        if self.role == LeaseState::Ended {
+            weight = weight.min(self.holds.len());
+        }
+        weight as u64
     }
 
     /// The lease as a holder. The user's name is left out, because it takes a look-up.

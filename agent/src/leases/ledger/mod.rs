@@ -9,6 +9,7 @@ mod cap;
 pub mod change;
 mod competitors;
 pub mod decide;
+mod fairness;
 mod gang;
 pub mod job;
 pub mod lease;
@@ -21,6 +22,7 @@ mod queue;
 pub mod request;
 mod sanitize;
 mod seating;
+pub mod standing;
 pub mod state;
 pub mod table;
 #[cfg(test)]

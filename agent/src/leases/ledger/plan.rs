@@ -39,6 +39,10 @@ impl Availability<'_> {
         let holds = union(&shares, context.inventory);
         let reason = reasons.iter().unique().join("; ");
         let mut lease = context.new_lease(&request.to_string(), self.parent, holds, reason);
+        let counts = shares
+            .iter()
+            .map(|share| Hold::count_accelerators(share, context.inventory));
+        lease.accelerators = Some(counts.sum());
         lease.shares = shares;
         Ok(Decision {
             warnings: warnings.into_iter().unique().collect(),

@@ -1,4 +1,4 @@
-//! The requests that wait, and the devices that are kept for them.
+//! The requests that wait, and the devices that are kept for them. `fairness.rs` has their order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -10,8 +10,11 @@ use itertools::Itertools;
 use crate::leases::ledger::job::Job;
 use crate::leases::ledger::lease::Waiter;
 
-/// The places of the waiters that want each device.
-type Wants = HashMap<DeviceId, BTreeSet<u64>>;
+/// A request that later ones have passed this often is overdue, and is passed no more.
+pub const MAX_PASSES: u32 = 8;
+
+/// The places of the waiters that want each device, by their user.
+pub(super) type Wants = HashMap<DeviceId, HashMap<u32, BTreeSet<u64>>>;
 
 /// The waiters that keep devices from the same later requests.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -30,14 +33,10 @@ pub struct Queue {
     wants: HashMap<Group, Wants>,
     /// The deadline of each waiter that has one, with the waiter's place.
     deadlines: BTreeSet<(Duration, u64)>,
-}
-
-/// The waiters that one request must let go first.
-pub(super) struct Ahead<'a> {
-    /// The wants of each group that the request must respect.
-    groups: Vec<&'a Wants>,
-    /// The request's own place.
-    place: u64,
+    /// The user and the place of each waiter that has been passed [`MAX_PASSES`] times.
+    overdue: BTreeSet<(u32, u64)>,
+    /// For each user who has been served, a number from 1 that is highest for the latest.
+    pub(super) recency: HashMap<u32, usize>,
 }
 
 impl Group {
@@ -49,28 +48,8 @@ impl Group {
     }
 }
 
-impl Ahead<'_> {
-    /// Whether any of these waiters wants the device.
-    pub fn wants(&self, device: &DeviceId) -> bool {
-        let mut first_places = self
-            .groups
-            .iter()
-            .filter_map(|wants| wants.get(device)?.first());
-        first_places.any(|first| *first < self.place)
-    }
-
-    /// The place of the last of these waiters that wants the device.
-    fn last_to_want(&self, device: &DeviceId) -> Option<u64> {
-        let places = self.groups.iter().filter_map(|wants| wants.get(device));
-        places
-            .filter_map(|places| places.range(..self.place).next_back())
-            .max()
-            .copied()
-    }
-}
-
 impl Queue {
-    /// The waiters in their order, from this place on.
+    /// The waiters in the order in which they came, from this place on.
     pub fn from(&self, place: u64) -> impl Iterator<Item = &Arc<Waiter>> {
         self.waiters.range(place..).map(|(_, waiter)| waiter)
     }
@@ -85,6 +64,10 @@ impl Queue {
 
     pub fn get(&self, ticket: &str) -> Option<&Arc<Waiter>> {
         self.waiters.get(self.places.get(ticket)?)
+    }
+
+    pub(super) fn at(&self, place: u64) -> Option<&Arc<Waiter>> {
+        self.waiters.get(&place)
     }
 
     pub(super) fn next_place(&self) -> u64 {
@@ -106,42 +89,51 @@ impl Queue {
         self.waiters.get(place)
     }
 
-    /// The waiters ahead of a request that has this parent and belongs to these audiences. A
-    /// request that is not in the queue comes last.
-    pub(super) fn ahead_of(
+    /// The wants that a request must respect which has this parent and belongs to these audiences.
+    pub(super) fn groups(
         &self,
-        ticket: Option<&str>,
         parent: Option<&String>,
         audiences: impl IntoIterator<Item = Job>,
-    ) -> Ahead<'_> {
+    ) -> Vec<&Wants> {
         let mut groups = Vec::new();
         for audience in audiences {
             let group = Group {
                 parent: parent.cloned(),
                 audience,
             };
-            if let Some(wants) = self.wants.get(&group) {
-                groups.push(wants);
-            }
+            groups.extend(self.wants.get(&group));
         }
-
-        let place = ticket.and_then(|ticket| self.places.get(ticket));
-        Ahead {
-            groups,
-            place: place.copied().unwrap_or(u64::MAX),
-        }
+        groups
     }
 
-    fn ahead_of_waiter(&self, waiter: &Waiter) -> Ahead<'_> {
-        let audiences = [Job::None, waiter.audience.clone()];
-        self.ahead_of(Some(&waiter.ticket), waiter.parent.as_ref(), audiences)
+    pub(super) fn groups_of(&self, waiter: &Waiter) -> Vec<&Wants> {
+        let audiences = [Job::None, waiter.audience.clone()].into_iter().dedup();
+        self.groups(waiter.parent.as_ref(), audiences)
     }
 
-    /// Whether earlier waiters want every device that this one does, so that the end of a lease can
-    /// give it nothing.
-    pub(super) fn is_held_back(&self, waiter: &Waiter) -> bool {
-        let ahead = self.ahead_of_waiter(waiter);
-        waiter.wanted.iter().all(|device| ahead.wants(device))
+    /// Whether a user's request at this place has been passed too often, or a later one of the
+    /// user's has, which must not go first.
+    pub(super) fn is_overdue(&self, uid: u32, place: u64) -> bool {
+        self.overdue
+            .range((uid, place)..=(uid, u64::MAX))
+            .next()
+            .is_some()
+    }
+
+    /// 0 for a user who has not been served, and higher for one who was served later.
+    pub(super) fn recency_of(&self, uid: u32) -> usize {
+        self.recency.get(&uid).copied().unwrap_or(0)
+    }
+
+    /// Sets the users who have been served, the latest last.
+    pub(super) fn set_served(&mut self, users: Vec<u32>) {
+        self.recency = users.into_iter().zip(1..).collect();
+    }
+
+    /// Whether a grant can change the order of the waiters.
+    pub fn has_several_users(&self) -> bool {
+        let by_device = self.wants.values().flat_map(Wants::values);
+        !by_device.flat_map(HashMap::keys).all_equal()
     }
 
     /// The nearest earlier waiter with the same request and limits.
@@ -150,28 +142,35 @@ impl Queue {
         earlier.rfind(|other| other.request_digest == waiter.request_digest)
     }
 
-    /// For each device that a waiter wants, the nearest earlier waiter that wants it too.
+    /// For each device that a waiter wants, its user's nearest earlier waiter that wants it too.
     pub fn predecessors(&self, waiter: &Waiter) -> Vec<&Arc<Waiter>> {
-        let ahead = self.ahead_of_waiter(waiter);
-        let places = waiter
-            .wanted
-            .iter()
-            .filter_map(|device| ahead.last_to_want(device))
-            .unique();
+        let groups = self.groups_of(waiter);
+        let mut places = BTreeSet::new();
+        for device in &waiter.wanted {
+            let nearest = groups
+                .iter()
+                .filter_map(|wants| wants.get(device)?.get(&waiter.uid))
+                .filter_map(|places| places.range(..waiter.number).next_back())
+                .max();
+            places.extend(nearest);
+        }
         places
-            .filter_map(|place| self.waiters.get(&place))
+            .into_iter()
+            .filter_map(|place| self.at(place))
             .collect()
     }
 
-    /// The waiters that are the first to want some device.
+    /// The waiters that are their user's first to want some device.
     pub fn leaders(&self) -> Vec<&Arc<Waiter>> {
         let places = self
             .wants
             .values()
             .flat_map(Wants::values)
+            .flat_map(HashMap::values)
             .filter_map(BTreeSet::first)
-            .unique();
-        places.filter_map(|place| self.waiters.get(place)).collect()
+            .sorted()
+            .dedup();
+        places.filter_map(|place| self.at(*place)).collect()
     }
 
     pub(super) fn insert(&mut self, mut waiter: Arc<Waiter>) {
@@ -185,8 +184,13 @@ impl Queue {
                 wants
                     .entry(device.clone())
                     .or_default()
+                    .entry(waiter.uid)
+                    .or_default()
                     .insert(waiter.number);
             }
+        }
+        if waiter.passes >= MAX_PASSES {
+            self.overdue.insert((waiter.uid, waiter.number));
         }
         if let Some(deadline) = waiter.deadline {
             self.deadlines.insert((deadline, waiter.number));
@@ -204,6 +208,7 @@ impl Queue {
         };
 
         self.remove_wants(&waiter);
+        self.overdue.remove(&(waiter.uid, waiter.number));
         if let Some(deadline) = waiter.deadline {
             self.deadlines.remove(&(deadline, waiter.number));
         }
@@ -214,9 +219,14 @@ impl Queue {
         let Some(wants) = self.wants.get_mut(&group) else {
             return;
         };
-        wants.retain(|_, places| {
-            places.remove(&waiter.number);
-            !places.is_empty()
+        wants.retain(|_, users| {
+            if let Some(places) = users.get_mut(&waiter.uid) {
+                places.remove(&waiter.number);
+                if places.is_empty() {
+                    users.remove(&waiter.uid);
+                }
+            }
+            !users.is_empty()
         });
         if wants.is_empty() {
             self.wants.remove(&group);

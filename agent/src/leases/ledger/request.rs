@@ -75,6 +75,9 @@ pub struct Decision {
     pub(super) replaces: Option<String>,
     /// The leases that must end to keep the user within the limit on leases.
     pub evicts: Vec<String>,
+    /// The tickets of the earlier requests that want these devices, if the grant is a turn of its
+    /// user's. It is none if the devices were that user's already.
+    pub(super) passed: Option<Vec<String>>,
 }
 
 #[derive(Debug)]
@@ -146,6 +149,7 @@ impl RequestContext<'_> {
             role: LeaseState::Held,
             uid: self.caller.uid,
             request: self.describe(request),
+            accelerators: Some(Hold::count_accelerators(&holds, self.inventory)),
             holds,
             shares: Vec::new(),
             sharing: self.sharing,
@@ -276,6 +280,7 @@ impl Decision {
             new_gang: None,
             replaces: None,
             evicts: Vec::new(),
+            passed: None,
         }
     }
 
@@ -286,6 +291,11 @@ impl Decision {
             .iter()
             .flat_map(|reservation| &reservation.holds);
         self.lease.holds.iter().chain(reserved)
+    }
+
+    /// Whether the grant counts as its user's turn.
+    pub fn is_turn(&self) -> bool {
+        self.passed.is_some()
     }
 
     /// The devices that become held when the decision is recorded.

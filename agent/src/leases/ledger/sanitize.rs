@@ -63,6 +63,7 @@ impl Ledger {
             uid: adoption.uid,
             request: truncate(&lease.request),
             shares: adoption.shares_of(lease, &holds, job.as_ref()),
+            accelerators: Some(Hold::count_accelerators(&holds, adoption.inventory)),
             holds,
             sharing: lease.sharing,
             reason: truncate(&lease.reason),
@@ -155,6 +156,7 @@ impl Ledger {
             gang: None,
             request_digest: String::new(),
             is_capped: false,
+            passes: 0,
         })
     }
 }

@@ -12,6 +12,7 @@ use crate::base::time::Moment;
 use crate::leases::ledger::change::{Change, Outcome};
 use crate::leases::ledger::lease::{Gang, Heir, Lease, earliest};
 use crate::leases::ledger::queue::Queue;
+use crate::leases::ledger::standing::Standing;
 use crate::leases::ledger::table::{Key, LeaseTable};
 use crate::protocol::events::Event;
 use crate::protocol::history::EndCause;
@@ -30,6 +31,11 @@ pub struct Ledger {
     /// The leases and tickets that were taken over from users' own ledgers. They are remembered so
     /// that one that has ended is not taken over again.
     pub(super) adopted: HashSet<String>,
+    /// What a user's own ledger tells the other users. An agent's ledger has the default.
+    pub standing: Standing,
+    /// The devices for which a user waits who has another ledger, and whose turn comes before that
+    /// of this ledger's user. They are never saved.
+    pub yielded: Vec<DeviceId>,
 }
 
 impl Ledger {
@@ -72,6 +78,8 @@ impl Ledger {
             Change::Gang(key, gang) => set_or_remove(&mut self.gangs, key, gang),
             Change::Served(key, ranks) => set_or_remove(&mut self.served, key, ranks),
             Change::Turns(turns) => self.turns = turns,
+            Change::Users(users) => self.queue.set_served(users),
+            Change::Standing(standing) => self.standing = standing,
             Change::Adopted(id) => {
                 self.adopted.insert(id);
             }

@@ -56,6 +56,8 @@ pub struct LeaseTable {
     claims: HashMap<Option<String>, BTreeMap<Claim, LeaseNumbers>>,
     /// The next deadline of each lease that has one, with the lease's number.
     deadlines: BTreeSet<(Duration, u64)>,
+    /// The sum of [`Lease::weight`] for each user who has any.
+    weights: HashMap<u32, u64>,
 }
 
 impl LeaseTable {
@@ -121,6 +123,19 @@ impl LeaseTable {
         claims.keys().any(|claim| claim.hold.device == *device)
     }
 
+    /// How much a user holds.
+    pub(super) fn weight_of(&self, uid: u32) -> u64 {
+        self.weights.get(&uid).copied().unwrap_or(0)
+    }
+
+    fn set_weight(&mut self, uid: u32, weight: u64) {
+        if weight == 0 {
+            self.weights.remove(&uid);
+        } else {
+            self.weights.insert(uid, weight);
+        }
+    }
+
     pub(super) fn next_number(&self) -> u64 {
         self.leases
             .last_key_value()
@@ -158,6 +173,8 @@ impl LeaseTable {
         {
             self.deadlines.insert((deadline, lease.number));
         }
+        let weight = self.weight_of(lease.uid).saturating_add(lease.weight());
+        self.set_weight(lease.uid, weight);
         self.leases.insert(lease.number, lease);
     }
 
@@ -171,6 +188,8 @@ impl LeaseTable {
         if let Some(deadline) = lease.next_deadline() {
             self.deadlines.remove(&(deadline, lease.number));
         }
+        let weight = self.weight_of(lease.uid).saturating_sub(lease.weight());
+        self.set_weight(lease.uid, weight);
         self.leases.remove(&lease.number);
     }
 
@@ -211,6 +230,7 @@ impl LeaseTable {
             && self.index.is_empty()
             && self.claims.is_empty()
             && self.deadlines.is_empty()
+            && self.weights.is_empty()
     }
 }
 

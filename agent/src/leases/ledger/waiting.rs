@@ -49,6 +49,7 @@ impl Ledger {
             request_digest: request_digest(request, gang.as_deref()),
             gang,
             is_capped: refused.is_capped,
+            passes: queued.map_or(0, |queued| queued.passes),
         };
 
         let mut outcome = Outcome {
@@ -98,7 +99,7 @@ impl Ledger {
             .gang
             .as_ref()
             .is_some_and(|key| self.gangs.contains_key(key));
-        !has_lost_parent && !has_gang && !waiter.is_capped && self.queue.is_held_back(waiter)
+        !has_lost_parent && !has_gang && !waiter.is_capped && self.is_held_back(waiter)
     }
 }
 

@@ -7,6 +7,7 @@ use crate::leases::check::check_ttl;
 use crate::leases::credentials::Credentials;
 use crate::leases::exits::Depth;
 use crate::leases::holdings::no_such_lease;
+use crate::leases::ledger::change::Change;
 use crate::leases::ledger::state::Ledger;
 use crate::leases::neighbours::Home;
 use crate::leases::service::{LeaseService, is_users_own};
@@ -95,6 +96,19 @@ impl LeaseService {
     pub fn leave_queue(&mut self, ticket: &str) {
         let outcome = self.ledger.leave_queue(ticket);
         self.commit(outcome);
+    }
+
+    /// Tells the other users how this ledger's user stands, where there is no agent.
+    pub fn publish_standing(&mut self, uid: u32, has_had_turn: bool) {
+        let mut standing = self.ledger.present_standing(uid);
+        if has_had_turn {
+            standing = standing.with_turn_at(Moment::now().time);
+        }
+        if standing != self.ledger.standing {
+            let change = Change::Standing(standing);
+            self.store.save_or_defer(std::slice::from_ref(&change));
+            self.ledger.apply(change);
+        }
     }
 
     /// Keeps the places of the last agent's waiters until they have had time to ask again.

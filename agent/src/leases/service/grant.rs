@@ -69,6 +69,7 @@ impl LeaseService {
             grant,
             new_lease: None,
             new_devices: Vec::new(),
+            is_turn: false,
         };
         if !request.dry_run {
             self.record(&decision, ticket, &mut granted)?;
@@ -110,9 +111,11 @@ impl LeaseService {
 
     /// Asks the ledger, and queues a request that may wait.
     fn decide(&mut self, context: &RequestContext<'_>) -> Result<Decision> {
+        self.yield_to_neighbours(context);
         let mut answer = self.ledger.decide(context);
         // No request is refused for the sake of a holder that has exited.
         if answer.is_err() && self.exits.is_sampled() && self.refresh(Depth::Thorough)? {
+            self.yield_to_neighbours(context);
             answer = self.ledger.decide(context);
         }
 
@@ -128,6 +131,14 @@ impl LeaseService {
                 self.enqueue_if_busy(context, &refused);
                 Err(refused.failure)
             }
+        }
+    }
+
+    fn yield_to_neighbours(&mut self, context: &RequestContext<'_>) {
+        let others = &self.neighbours.standings;
+        if !others.is_empty() {
+            let uid = context.caller.uid;
+            self.ledger.yielded = self.ledger.devices_to_yield(uid, others, context.now.time);
         }
     }
 
@@ -189,8 +200,12 @@ impl LeaseService {
         granted: &mut Granted,
     ) -> Result<()> {
         self.save_and_apply(self.ledger.changes_for(decision, ticket))?;
-        // Waiters may get in once one before them has left the queue, or once their gang has begun.
-        if ticket.is_some() || decision.lease.seat.is_some() {
+        // Waiters may get in once one before them has left the queue, once their gang has begun, or
+        // once another user holds more than before.
+        if ticket.is_some()
+            || decision.lease.seat.is_some()
+            || self.ledger.queue.has_several_users()
+        {
             self.queue_generation += 1;
         }
         if !self.enforce() {
@@ -201,6 +216,7 @@ impl LeaseService {
             self.events.push(Event::LeaseBegan(decision.lease.facts()));
             granted.new_lease = Some(decision.lease.id.clone());
             granted.new_devices = decision.new_devices();
+            granted.is_turn = decision.is_turn();
         }
         for id in &decision.evicts {
             self.end(id, EndCause::Evicted);

@@ -58,6 +58,8 @@ pub struct Granted {
     pub new_lease: Option<String>,
     /// The devices that the grant has added to the ledger, reservations included.
     pub new_devices: Vec<DeviceId>,
+    /// The grant counts as a turn of its user's.
+    pub is_turn: bool,
 }
 
 /// Whether a lease that is bound to this process ends with a program of its user, as under `run`.
@@ -225,7 +227,7 @@ impl LeaseService {
         }
         Holdings::new(
             self.ledger.current().cloned().collect(),
-            self.ledger.queue.from(0).cloned().collect(),
+            self.ledger.waiters_in_turn(),
             &self.published,
             &self.sampled,
         )

@@ -130,7 +130,10 @@ impl LeaseService {
     pub fn add_neighbour(&mut self, home: Home, ledger: &Ledger) {
         self.neighbours.mark_seen(ledger);
         match home {
-            Home::User(uid) => self.add_users_leases(uid, ledger),
+            Home::User(uid) => {
+                self.add_users_leases(uid, ledger);
+                self.neighbours.add_standing(uid, &ledger.standing);
+            }
             Home::AbsentAgent => self.add_agents_leases(ledger),
         }
     }

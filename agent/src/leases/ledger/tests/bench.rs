@@ -103,6 +103,28 @@ impl Bench {
         self.ledger = ledger;
     }
 
+    /// Tries a request that may wait. Returns its lease, or queues it and returns `None`.
+    pub fn try_waiting(&mut self, uid: u32, ticket: &str, request: Value) -> Option<String> {
+        self.uid = uid;
+        let mut ledger = std::mem::take(&mut self.ledger);
+        let lease = self.with_context(request, Some(ticket), |context| {
+            let decision = match ledger.decide(context) {
+                Ok(decision) => decision,
+                Err(refused) => {
+                    assert_eq!(refused.failure.code, Code::Busy);
+                    drop(ledger.enqueue(context, ticket, Some(Process::made_up(uid)), &refused));
+                    return None;
+                }
+            };
+            for change in ledger.changes_for(&decision, Some(ticket)) {
+                ledger.apply(change);
+            }
+            Some(decision.lease.id)
+        });
+        self.ledger = ledger;
+        lease
+    }
+
     pub fn end(&mut self, id: &str) -> Vec<String> {
         describe_ends(self.ledger.end(id, EndCause::Released).events)
     }

@@ -4,6 +4,7 @@ mod adoption;
 mod bench;
 mod cap;
 mod ends;
+mod fairness;
 mod grants;
 mod invariants;
 mod jobs;

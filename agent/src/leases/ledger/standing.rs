@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::process::Process;
 use crate::leases::ledger::job::Job;
-use crate::leases::ledger::queue::MAX_PASSES;
-use crate::leases::ledger::state::Ledger;
+use crate::leases::ledger::queue::{MAX_PASSES, Queue};
 
 /// The most waiters that a standing names.
 const MAX_LEADERS: usize = 64;
@@ -21,7 +20,7 @@ const MAX_LEADERS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Standing {
-    /// How much the user holds, while the user waits.
+    /// How much the user holds.
     held: u64,
     /// When the user's last turns were, the latest first.
     turns: Vec<SystemTime>,
@@ -78,13 +77,11 @@ impl Standing {
             since,
         }
     }
-}
 
-impl Ledger {
-    /// The standing of the user whose own ledger this is, as it should be published now.
-    pub fn present_standing(&self, uid: u32) -> Standing {
+    /// This standing, brought up to date with its user's queue and with how much that user holds.
+    pub(super) fn updated(&self, queue: &Queue, held: u64) -> Self {
         let mut leaders = Vec::new();
-        for waiter in self.queue.leaders() {
+        for waiter in queue.leaders() {
             if let Some(process) = waiter.process
                 && waiter.parent.is_none()
                 && waiter.audience == Job::None
@@ -97,34 +94,25 @@ impl Ledger {
             }
         }
 
-        let held = if leaders.is_empty() {
-            0
-        } else {
-            self.leases.weight_of(uid)
-        };
-        let standing = Standing {
+        let standing = Self {
             held,
-            turns: self.standing.turns.clone(),
+            turns: self.turns.clone(),
             leaders,
         };
         standing.within_limits()
     }
 
-    /// The devices that this ledger's user must leave to the `others`, who are given with their
-    /// uids.
+    /// The devices that the user who has this standing must leave to the `others`, who are given
+    /// with their uids.
     pub fn devices_to_yield(
         &self,
         uid: u32,
-        others: &[(u32, Standing)],
+        others: &[(u32, Self)],
         now: SystemTime,
     ) -> Vec<DeviceId> {
-        let own = Standing {
-            held: self.leases.weight_of(uid),
-            ..self.present_standing(uid)
-        };
         let others_turns = others.iter().flat_map(|(_, standing)| &standing.turns);
-        let all_turns = others_turns.chain(&own.turns).copied().collect_vec();
-        let own_turn = (own.turn(&all_turns, now), uid);
+        let all_turns = others_turns.chain(&self.turns).copied().collect_vec();
+        let own_turn = (self.turn(&all_turns, now), uid);
 
         others
             .iter()

@@ -11,6 +11,7 @@ use crate::base::time::Moment;
 use crate::leases::ledger::change::{Change, Outcome};
 use crate::leases::ledger::lease::Waiter;
 use crate::leases::ledger::request::{Refused, RequestContext};
+use crate::leases::ledger::standing::Standing;
 use crate::leases::ledger::state::Ledger;
 use crate::protocol::leases::LeaseRequest;
 
@@ -87,6 +88,12 @@ impl Ledger {
             self.record(change, &mut outcome);
         }
         outcome
+    }
+
+    /// The standing of the user whose own ledger this is, as it should be published now.
+    pub fn present_standing(&self, uid: u32) -> Standing {
+        self.standing
+            .updated(&self.queue, self.leases.weight_of(uid))
     }
 
     /// Whether a waiter is sure to be refused again, for as long as the inventory is the same.

@@ -138,7 +138,8 @@ impl LeaseService {
         let others = &self.neighbours.standings;
         if !others.is_empty() {
             let uid = context.caller.uid;
-            self.ledger.yielded = self.ledger.devices_to_yield(uid, others, context.now.time);
+            let own = self.ledger.present_standing(uid);
+            self.ledger.yielded = own.devices_to_yield(uid, others, context.now.time);
         }
     }
 

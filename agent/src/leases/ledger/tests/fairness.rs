@@ -178,7 +178,7 @@ fn of_two_users_with_no_agent_exactly_one_gives_way() {
         for turn in turns {
             bench.ledger.standing = bench.ledger.standing.clone().with_turn_at(*turn);
         }
-        bench.ledger
+        bench.ledger.present_standing(uid)
     };
 
     for (held, turns, second_goes_first) in [
@@ -189,8 +189,8 @@ fn of_two_users_with_no_agent_exactly_one_gives_way() {
     ] {
         let first = waiting_user(1, held[0], &turns[0]);
         let second = waiting_user(2, held[1], &turns[1]);
-        let by_first = first.devices_to_yield(1, &[(2, second.present_standing(2))], now);
-        let by_second = second.devices_to_yield(2, &[(1, first.present_standing(1))], now);
+        let by_first = first.devices_to_yield(1, &[(2, second.clone())], now);
+        let by_second = second.devices_to_yield(2, &[(1, first)], now);
         assert_eq!(
             by_second.is_empty(),
             second_goes_first,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
-use devagent_catalog::SelectError;
+use devagent_catalog::{Holder, SelectError};
 use devagent_exporters::RenderError;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -30,9 +30,62 @@ pub struct Failure {
     /// The place in the request, from 0, of the term that could not be met.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub term_index: Option<usize>,
+    /// What stands in the way of a request for busy devices.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy: Option<Box<Busy>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Busy {
+    /// The position in the queue, from 1, that the request has or would have.
+    pub place: usize,
+    pub holders: Vec<BusyHolder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct BusyHolder {
+    #[serde(flatten)]
+    pub holder: Holder,
+    /// The names of its devices that the request could use.
+    pub names: Vec<String>,
+    /// How much of each one's memory a lease has set aside.
+    pub memory_bytes: Option<u64>,
 }
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+impl Busy {
+    /// The end of a refusal's message.
+    pub fn describe_place(&self, is_waiting: bool) -> String {
+        let place = self.place;
+        let suffix = match (place % 10, place % 100) {
+            (_, 11..=13) => "th",
+            (1, _) => "st",
+            (2, _) => "nd",
+            (3, _) => "rd",
+            _ => "th",
+        };
+
+        if is_waiting {
+            format!("; you are {place}{suffix} in line")
+        } else if place > 1 {
+            format!("; you would be {place}{suffix} in line")
+        } else {
+            String::new()
+        }
+    }
+}
+
+impl Failure {
+    /// The message of a refusal, for a caller that goes on to wait.
+    pub fn as_wait(&self) -> String {
+        let Some(busy) = &self.busy else {
+            return self.message.clone();
+        };
+        let causes = self.message.strip_suffix(&busy.describe_place(false));
+        causes.unwrap_or(&self.message).to_owned() + &busy.describe_place(true)
+    }
+}
 
 impl Code {
     pub fn because(self, message: impl Display) -> Failure {
@@ -40,6 +93,7 @@ impl Code {
             code: self,
             message: message.to_string(),
             term_index: None,
+            busy: None,
         }
     }
 

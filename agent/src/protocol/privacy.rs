@@ -10,7 +10,7 @@ use crate::protocol::leases::{Grant, LeaseList};
 use crate::protocol::usage::DeviceUsage;
 
 /// Stands for the id of a job or a process that the viewer may not see.
-const HIDDEN_ID: &str = "hidden";
+pub const HIDDEN_ID: &str = "hidden";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Viewer {

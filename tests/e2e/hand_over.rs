@@ -26,7 +26,7 @@ fn a_starting_agent_takes_over_every_users_leases_once() {
         .unwrap()
         .to_owned();
     let agent = node.serve();
-    node.fails("devagent alloc gpu", 4, &["(uid 65534"]);
+    node.fails("devagent alloc gpu", 4, &["gpu0-7 held by nobody"]);
     node.ok(&format!("devagent release {unbound}"));
     drop(agent);
     let _agent = node.serve();
@@ -41,12 +41,8 @@ fn a_command_hands_over_what_the_agent_cannot_find() {
     let private = "DEVAGENT_LOCAL_DIR=$PWD/private";
     let _holder = node.hold(private, "gpu:all");
     let _agent = node.serve();
-    node.fails(
-        &format!("{private} devagent alloc gpu"),
-        4,
-        &["held by lease"],
-    );
-    node.fails("devagent alloc gpu", 4, &["held by lease"]);
+    node.fails(&format!("{private} devagent alloc gpu"), 4, &["held by"]);
+    node.fails("devagent alloc gpu", 4, &["held by"]);
     assert_eq!(node.ok("find private -name 'ledger.*'"), "");
 }
 
@@ -88,7 +84,7 @@ fn a_gang_keeps_its_reservations_whichever_way_it_reaches_the_agent() {
         let _first = node.hold(&rank(0), "gpu:1");
         let _agent = node.serve();
         let _second = node.hold(&rank(1), "gpu:1");
-        node.fails("devagent alloc gpu", 4, &["reserved for a rank"]);
+        node.fails("devagent alloc gpu", 4, &["gpu0-7 held by"]);
     }
 }
 
@@ -132,7 +128,7 @@ fn a_deleted_socket_is_made_again_before_anything_is_granted() {
         node.fails(
             &format!("rm -r {deleted}; devagent alloc gpu"),
             4,
-            &["held by lease"],
+            &["held by"],
         );
     }
     agent.wait_to_say("was deleted, and has been made again");

@@ -23,7 +23,11 @@ fn a_lease_excludes_others_until_it_is_released() {
     with_and_without_agent("h100", |node| {
         let lease = node.alloc("gpu:6");
         assert_eq!(node.device("gpu0")["holders"][0]["id"], lease);
-        node.fails("devagent alloc gpu:3", 4, &["2 of 8 GPUs free", &lease]);
+        node.fails(
+            "devagent alloc gpu:3",
+            4,
+            &["2 of 8 GPUs free", "gpu0-5 held by"],
+        );
         node.fails("devagent alloc gpu:9", 3, &["only 8 GPUs"]);
         assert_eq!(
             node.json("devagent alloc --json --dry-run gpu:2")["lease"],
@@ -112,8 +116,8 @@ fn sharing_spreads_holders_and_keeps_to_every_cap() {
         node.alloc("gpu7");
         node.ok("for i in $(seq 14); do devagent alloc --shared=2 gpu; done");
         assert_eq!(loads(), [2, 2, 2, 2, 2, 2, 2, 1]);
-        node.fails("devagent alloc --shared=5 gpu", 4, &["held by lease"]);
-        node.fails("devagent alloc gpu0", 4, &["held by lease"]);
+        node.fails("devagent alloc --shared=5 gpu", 4, &["held by"]);
+        node.fails("devagent alloc gpu0", 4, &["held by"]);
     });
     let node = Node::demo("h100");
     node.configure("[[devices]]\nmatch = 'gpu'\nslots = 3\n");
@@ -165,9 +169,7 @@ fn a_large_request_is_not_starved() {
     with_and_without_agent("h100", |node| {
         let first = node.alloc("gpu:1");
         let large = node.spawn("devagent alloc --json --wait gpu:8");
-        large.wait_to_say(&format!(
-            "waiting for gpu:8: 7 of 8 GPUs free, 8 needed; gpu0 held by lease {first}"
-        ));
+        large.wait_to_say("waiting for gpu:8: 7 of 8 GPUs free, 8 needed; gpu0 held by");
         wait_for(1, || waiting(node));
         node.fails("devagent alloc gpu:1", 4, &["earlier request"]);
         node.fails("devagent alloc --wait=100ms gpu:1", 4, &["waiting for"]);
@@ -293,11 +295,9 @@ fn leases_survive_a_killed_agent_but_not_a_reboot() {
 fn a_program_left_in_the_background_keeps_the_lease() {
     with_and_without_agent("h100", |node| {
         node.ok("devagent run gpu:all -- sh -c 'setsid sleep 600 >/dev/null 2>&1 & echo $! >pid'");
-        node.fails(
-            "devagent alloc gpu",
-            4,
-            &[&format!("pid {}", node.read("pid").trim())],
-        );
+        let refusal = node.fails("devagent alloc --json gpu", 4, &[]);
+        let heir = format!("\"pid\": {},", node.read("pid").trim());
+        assert_has(&refusal.stdout, &[&heir]);
         node.ok("kill $(cat pid)");
         wait_for(0, || node.leases().len());
     });
@@ -396,13 +396,14 @@ fn a_device_stays_held_when_its_id_changes() {
     let node = Node::new("mi300x");
     let lease = node.alloc("18:00.0");
     node.ok("rm -r root; devagent demo mi300x-cpx root");
-    node.fails("devagent alloc gpu3", 4, &[&lease]);
+    let refusal = node.fails("devagent alloc --json gpu3", 4, &[]);
+    assert_has(&refusal.stdout, &[&lease]);
     assert_eq!(node.device("gpu7")["holders"][0]["id"], lease);
     node.alloc("gpu8");
 
     let node = Node::new("trn1.32xlarge");
     node.ok("devagent alloc neuron0; : >root/sys/class/neuron_device/neuron0/info/serial_number");
-    node.fails("devagent alloc neuron0", 4, &["held by lease"]);
+    node.fails("devagent alloc neuron0", 4, &["held by"]);
 }
 
 #[test]

@@ -234,3 +234,29 @@ fn the_agent_remembers_over_a_restart_who_was_served_last() {
     }
     assert_eq!(node.read("order").lines().join(" "), "nobody1 root0");
 }
+
+#[test]
+fn a_refusal_or_a_wait_is_one_short_line_with_the_details_in_json() {
+    with_and_without_agent("h100", |node| {
+        let leases = [(); 8].map(|()| node.alloc("gpu"));
+        let waiters = line_up(node, ["run --wait gpu -- true"; 3].map(str::to_owned));
+        let line = waiters[2].stderr();
+        let user = node.ok("id -un");
+        let start = format!(
+            "devagent: waiting for gpu:1: 0 of 8 GPUs free, 1 needed; gpu0-7 held by {user} for "
+        );
+        assert!(line.starts_with(&start), "{line}");
+        assert!(line.ends_with(" s; you are 3rd in line\n"), "{line}");
+        assert_eq!(line.lines().count(), 1);
+
+        let refusal = node.fails(
+            "devagent alloc --json gpu",
+            4,
+            &["you would be 4th in line"],
+        );
+        let details = serde_json::from_str::<Value>(&refusal.stdout).unwrap()["busy"].clone();
+        assert_eq!(details["place"], 4);
+        assert_eq!(column(&details["holders"], "id"), leases);
+        assert_eq!(details["holders"][5]["names"], json!(["gpu5"]));
+    });
+}

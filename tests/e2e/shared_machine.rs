@@ -81,7 +81,7 @@ fn sizes_never_add_up_to_more_than_a_device_has() {
     both_ways("", |node| {
         let first = node.alloc("gpu0 --memory 50G");
         node.alloc("gpu0 --memory 20gib");
-        node.fails("devagent alloc gpu0 --memory 20GB", 4, &["with 50.0 GiB"]);
+        node.fails("devagent alloc gpu0 --memory 20GB", 4, &["with 70.0 GiB"]);
         node.fails("devagent alloc gpu0", 4, &[]);
         node.fails(
             "devagent alloc gpu --memory 81G",
@@ -119,11 +119,12 @@ fn a_refusal_says_who_since_when_and_why_unless_that_is_private() {
     let _agent = node.serve();
     let id = node.alloc("gpu0 --note $'thesis, until \\e[31mFriday'");
     let since = node.leases()[0]["since"].as_str().unwrap()[..19].to_owned();
-    node.fails(
-        "nobody devagent alloc gpu0",
+    let refusal = node.fails(
+        "nobody devagent alloc --json gpu0",
         4,
-        &[&format!("of root since {since}"), "thesis, until"],
+        &["gpu0 held by root for ", "thesis, until"],
     );
+    assert_has(&refusal.stdout, &[&id, &since]);
     assert!(
         !node
             .run("devagent alloc gpu0; devagent leases; devagent show gpu0")

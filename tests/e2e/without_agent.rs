@@ -83,7 +83,7 @@ fn another_users_damaged_or_hidden_record_harms_nobody() {
     node.fails(
         &format!("unshare --mount sh -c '{hidden}'"),
         4,
-        &["held by lease"],
+        &["held by"],
     );
 
     for damage in [
@@ -109,7 +109,7 @@ fn what_an_agent_has_left_stays_in_force() {
     node.fails(
         "nobody devagent alloc gpu:2",
         4,
-        &["gpu0-2 held by lease", "gpu4-6 cordoned: fans"],
+        &["gpu0-3 held by root", "gpu4-6 cordoned: fans"],
     );
     node.fails(
         &format!("devagent release {unbound}"),

@@ -237,7 +237,7 @@ impl Backend {
         let deadline = wait.map(|wait| Instant::now() + wait);
         match self.lease(global, request, None, notify) {
             Err(busy) if busy.code == Code::Busy && deadline.is_some() => {
-                notify(Notice::Note(format!("waiting for {busy}")));
+                notify(Notice::Note(format!("waiting for {}", busy.as_wait())));
                 self.lease(global, request, deadline, notify)
             }
             answer => answer,

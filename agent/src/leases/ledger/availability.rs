@@ -207,6 +207,13 @@ impl<'a> Availability<'a> {
         device.serves(Owner::Local) || is_from_job
     }
 
+    /// The request's likely position, from 1, among those that wait for these devices. The waiters
+    /// in other users' own ledgers count as one.
+    pub fn place_in_line(&self, wanted: &[DeviceId]) -> usize {
+        let yields = self.parent.is_none() && wanted.iter().any(|id| self.yielded.contains(id));
+        self.ahead.position(wanted) + usize::from(yields)
+    }
+
     fn is_kept_for_waiter(&self, device: &Device) -> bool {
         let is_yielded = self.parent.is_none()
             && self.context.source_of(device) == Owner::Local

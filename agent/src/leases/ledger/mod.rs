@@ -19,6 +19,7 @@ mod obstacles;
 mod placement;
 mod plan;
 mod queue;
+mod refusal;
 pub mod request;
 mod sanitize;
 mod seating;

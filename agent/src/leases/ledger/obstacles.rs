@@ -1,76 +1,59 @@
 //! Explains to a refused caller what stands in its way.
 
-use std::time::SystemTime;
-
 use bytesize::ByteSize;
 use devagent_catalog::place::Units;
-use devagent_catalog::{
-    Device, DeviceId, Grouping, Held, HolderKind, Obstacle, Owner, Request, text,
-};
+use devagent_catalog::{Device, Grouping, Held, Holder, Obstacle, Owner, Request, text};
 use itertools::Itertools;
 
 use crate::leases::ledger::availability::Availability;
 use crate::leases::ledger::lease::Lease;
 use crate::leases::ledger::request::selects;
-use crate::protocol::leases::{BatchJob, LeaseState};
+use crate::protocol::leases::BatchJob;
 
-/// The most holders that a refusal names.
-const MAX_NAMED_HOLDERS: usize = 8;
+/// The most leases that are looked at on one device.
+const MAX_LEASES: usize = 16;
+
+/// One thing that keeps a caller from a device.
+pub(super) enum Blocker<'a> {
+    Lease(&'a Lease),
+    Holder(&'a Holder),
+    /// Any other cause, in words that follow the device's name.
+    Remark(String),
+}
 
 impl<'a> Availability<'a> {
-    /// Says what stands in the way on these devices: `gpu0-3 held by lease 1f… (uid 1000, pid 77)`.
-    pub fn explain_busy(&self, wanted: &[DeviceId]) -> Vec<String> {
-        let mut remarks = Vec::new();
-        for id in wanted {
-            let Some(device) = self.context.inventory.device(id) else {
-                continue;
-            };
-            for remark in self.why_busy(device) {
-                remarks.push((remark, device.name.as_str()));
-            }
-        }
-        let grouped = text::by_remark(remarks.into_iter());
-
-        let mut lines = Vec::new();
-        for (names, remark) in grouped.iter().take(MAX_NAMED_HOLDERS) {
-            lines.push(format!("{names} {remark}"));
-        }
-        if grouped.len() > MAX_NAMED_HOLDERS {
-            lines.push("and more".to_owned());
-        }
-        lines
-    }
-
-    /// One remark for each thing that keeps the caller from a device.
-    fn why_busy(&self, device: &Device) -> Vec<String> {
+    pub fn blockers_on(&self, device: &Device) -> Vec<Blocker<'a>> {
         if !device.usable() {
-            return vec![describe_health(device)];
+            return vec![Blocker::Remark(describe_health(device))];
         }
-        let limits = self.describe_limits(device);
+        let limits = self
+            .describe_limits(device)
+            .into_iter()
+            .map(Blocker::Remark);
         if self.offer(device).available() == self.idle_offer(device).scope {
-            return limits;
+            return limits.collect();
         }
 
-        // One lease more than can be named is enough to know that there are more.
         let leases = self
             .competitors_on(device)
             .iter()
             .flat_map(|competitor| self.table.by_numbers(competitor.leases))
-            .take(MAX_NAMED_HOLDERS + 1)
+            .take(MAX_LEASES)
             .sorted_by_key(|lease| lease.number);
-        let mut remarks = leases.map(|lease| self.describe_lease(lease)).collect_vec();
+        let mut blockers = leases.map(|lease| Blocker::Lease(lease)).collect_vec();
         for obstacle in self.obstacles_on(device) {
-            remarks.push(self.describe_obstacle(obstacle));
+            blockers.push(match obstacle {
+                Obstacle::Holder(holder) => Blocker::Holder(holder),
+                Obstacle::Doubt(_) => Blocker::Remark(obstacle.to_string()),
+            });
         }
-        for process in self.unleased_processes_on(device) {
-            remarks.push(self.describe_obstacle(Obstacle::Holder(process)));
-        }
-        remarks.extend(limits);
+        blockers.extend(self.unleased_processes_on(device).map(Blocker::Holder));
+        blockers.extend(limits);
 
-        if remarks.is_empty() {
-            return vec!["kept for an earlier request that is waiting".to_owned()];
+        if blockers.is_empty() {
+            blockers.push(Blocker::Remark("kept for an earlier request".to_owned()));
         }
-        remarks.into_iter().unique().collect()
+        blockers
     }
 
     /// Says what makes a device take fewer holders like the caller than it otherwise would.
@@ -85,51 +68,6 @@ impl<'a> Availability<'a> {
             limits.push(format!("with {} of leaked memory", ByteSize(leaked)));
         }
         limits
-    }
-
-    fn describe_obstacle(&self, obstacle: Obstacle<'_>) -> String {
-        if let Obstacle::Holder(holder) = obstacle
-            && holder.kind != HolderKind::Pod
-            && !self.context.caller.viewer.sees_identity_of(holder.uid)
-        {
-            return format!("held by another user's {}", holder.kind);
-        }
-        text::printable(&obstacle.to_string())
-    }
-
-    /// Says who holds a lease, since when and what for, as far as the caller may know.
-    fn describe_lease(&self, lease: &Lease) -> String {
-        let Lease { id, uid, .. } = lease;
-        let viewer = self.context.caller.viewer;
-        let since = humantime::format_rfc3339_seconds(lease.since.max(SystemTime::UNIX_EPOCH));
-        let memory = match lease.memory_bytes {
-            Some(bytes) => format!(", with {}", ByteSize(bytes)),
-            None => String::new(),
-        };
-        if !viewer.sees_identity_of(Some(*uid)) {
-            return text::printable(&format!(
-                "held by lease {id} of another user since {since}{memory}"
-            ));
-        }
-
-        let mut line = match (lease.role, lease.process) {
-            (LeaseState::Ended, _) => {
-                format!("held by the children of the ended lease {id} (uid {uid})")
-            }
-            (LeaseState::Reserved, _) => format!("reserved for a rank by lease {id} (uid {uid})"),
-            (_, Some(process)) => format!("held by lease {id} (uid {uid}, pid {})", process.pid),
-            (_, None) => format!("held by lease {id} (uid {uid})"),
-        };
-        if let Some(user) = (self.context.user_name)(*uid) {
-            line += &format!(" of {user}");
-        }
-        line += &format!(" since {since}{memory}");
-        if let Some(note) = &lease.note
-            && viewer.sees_commands_of(Some(*uid))
-        {
-            line += &format!(", for {note:?}");
-        }
-        text::printable(&line)
     }
 
     /// Says which of the devices that a request selects have too little memory for its size.
@@ -254,8 +192,9 @@ impl<'a> Availability<'a> {
             return Some(format!("{name}, which is {}", describe_health(device)));
         }
         if offer.available().is_empty() {
-            let reasons = self.explain_busy(std::slice::from_ref(&device.id));
-            return Some(reasons.join("; "));
+            let blockers = self.blockers_on(device);
+            let mut reasons = blockers.iter().map(describe_for_log).unique();
+            return Some(format!("{name} {}", reasons.join(", ")));
         }
         if device.is_passed_over(self.context.inventory.devices.iter()) {
             return Some(format!(
@@ -268,6 +207,14 @@ impl<'a> Availability<'a> {
     fn selected_by(&self, request: &Request) -> impl Iterator<Item = &'a Device> {
         let devices = &self.context.inventory.devices;
         devices.iter().filter(|device| selects(request, device))
+    }
+}
+
+fn describe_for_log(blocker: &Blocker<'_>) -> String {
+    match blocker {
+        Blocker::Lease(lease) => format!("held by lease {}", lease.id),
+        Blocker::Holder(holder) => format!("held by a {}", holder.kind),
+        Blocker::Remark(remark) => remark.clone(),
     }
 }
 

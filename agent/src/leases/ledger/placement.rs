@@ -92,9 +92,9 @@ impl Availability<'_> {
             Err(refusal) => refusal,
         };
 
-        let mut reasons = vec![why];
         match outlook {
             Outlook::Never => {
+                let mut reasons = vec![why];
                 reasons.extend(self.explain_exclusions(request));
                 reasons.extend(self.explain_memory_shortfall(request));
                 let failure = Code::Never.because(reasons.join("; "));
@@ -105,8 +105,7 @@ impl Availability<'_> {
                 .into())
             }
             Outlook::NotNow { wanted } => {
-                reasons.extend(self.explain_busy(&wanted));
-                let failure = Code::Busy.because(reasons.join("; "));
+                let failure = self.refuse_as_busy(why, &wanted);
                 // A request that waits for a repair must not hold up those that can be served.
                 let awaits_repair = place(&self.offers_when_idle()).is_err();
                 Err(Refused {

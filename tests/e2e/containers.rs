@@ -406,7 +406,7 @@ fn a_lease_lasts_as_long_as_its_container() {
         rig.fails(
             &format!("devagent run habana:2 -- {engine} run --name refused {IMAGE}"),
             125,
-            &["held by lease"],
+            &["held by"],
         );
         assert_eq!(
             sorted(&rig.ok(&format!("{engine} ps -a --format '{{{{.Names}}}}'"))),

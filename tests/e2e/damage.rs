@@ -121,7 +121,7 @@ fn a_users_own_ledger_is_restored_or_stops_that_user() {
     node.alloc("gpu:8");
     for damage in DAMAGES {
         node.ok(&format!("f=$(echo local/*/*/ledger.journal); {damage}"));
-        node.fails("devagent alloc gpu", 4, &["held by lease"]);
+        node.fails("devagent alloc gpu", 4, &["held by"]);
     }
     node.ok("truncate -s 9 local/*/*/ledger.json local/*.held");
     node.fails(

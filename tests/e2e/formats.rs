@@ -47,7 +47,7 @@ fn version_1_opens_whole() {
             && leases[5]["gang"].is_string()
             && leases[5]["pid"] == std::process::id()
     );
-    node.fails("devagent alloc gpu0", 4, &["held by lease"]);
+    node.fails("devagent alloc gpu0", 4, &["held by"]);
     assert_eq!(
         names(&node.json("CUDA_VISIBLE_DEVICES=5,6 devagent alloc --json --dry-run --shared gpu")),
         "gpu6"

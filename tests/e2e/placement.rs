@@ -49,7 +49,7 @@ fn cores_are_consecutive_and_fill_a_device_first() {
         [cores(1), cores(2), cores(8), cores(2)],
         ["0", "2,3", "4,5,6,7,8,9,10,11", "12,13"]
     );
-    node.fails("devagent alloc neuron", 4, &["held by lease"]);
+    node.fails("devagent alloc neuron", 4, &["held by"]);
     node.fails("devagent alloc neuroncore:5", 3, &["whole devices"]);
     node.fails(
         "devagent alloc --shared neuroncore:1",

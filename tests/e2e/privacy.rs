@@ -75,10 +75,7 @@ fn hidepid_hides_other_users_unless_the_config_says_otherwise() {
     let hidden = answers(&node, "nobody", &lease);
     assert_has(
         &hidden,
-        &[
-            &format!("held by lease {lease} of another user"),
-            "held by another user's process",
-        ],
+        &["held by another user for", "held by another user's process"],
     );
     let devices = node.json("nobody devagent ls --json")["devices"].clone();
     assert_eq!(
@@ -207,8 +204,5 @@ fn with_no_agent_other_users_are_hidden_too() {
     node.write("root/proc/1/mounts", "proc /proc proc rw,hidepid=2 0 0\n");
     let hidden = answers(&node, "nobody", &lease);
     assert_eq!(found(&hidden, &secrets), [""; 0], "{hidden}");
-    assert_has(
-        &hidden,
-        &[&format!("held by lease {lease} of another user")],
-    );
+    assert_has(&hidden, &["held by another user for"]);
 }

@@ -115,7 +115,8 @@ impl Soak<'_> {
     fn allocate(&self) {
         let output = self.node.run("devagent alloc --json gpu");
         assert!([0, 4].contains(&output.status), "{output}");
-        if let Ok(grant) = serde_json::from_str::<Value>(&output.stdout) {
+        if output.status == 0 {
+            let grant: Value = serde_json::from_str(&output.stdout).unwrap();
             let lease = grant["lease"].as_str().unwrap();
             self.check_while_held(lease);
             // An agent that is killed just after a release leaves the retry nothing to find.

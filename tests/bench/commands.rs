@@ -88,6 +88,7 @@ pub fn launch(machines: &Machines) {
     let _agent = node.serve();
 
     measure_run(&node, &node_without_agent);
+    measure_plan(&node);
     measure_dry_run(&node);
     measure_many_launchers(&node);
 }
@@ -110,6 +111,24 @@ fn measure_run(node: &Node, node_without_agent: &Node) {
     ] {
         row_under(what, Duration::from_millis(limit_ms), taken - plain);
     }
+}
+
+fn measure_plan(node: &Node) {
+    // The lease of each round ends with the shell that has become the command.
+    let line = "exec devagent alloc --ranks 8 gpu:1 rdma:1 --json --pid $$";
+    let plan = node.json(line);
+    assert_eq!(plan["ranks"].as_array().unwrap().len(), 8);
+
+    let mut shell = bare_command(node, "sh -c");
+    shell.arg("exec /bin/true");
+    let mut planning = bare_command(node, "sh -c");
+    planning.arg(line);
+    let [plain, planned] = race([shell, planning]);
+    row_under(
+        "A plan for 8 ranks from `alloc --ranks`, with an agent",
+        Duration::from_millis(10),
+        planned.saturating_sub(plain),
+    );
 }
 
 fn measure_dry_run(node: &Node) {

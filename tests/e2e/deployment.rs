@@ -306,7 +306,7 @@ fn one_index_has_an_image_for_each_architecture() {
         ));
         assert_has(
             &node.ok(&format!("tar -tf {layer}")),
-            &["ld-linux", "libudev"],
+            &["ld-linux", "libgcc_s"],
         );
     }
 

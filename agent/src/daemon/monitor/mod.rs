@@ -8,6 +8,7 @@ mod publisher;
 mod repeats;
 mod rescan_trigger;
 mod schedule;
+mod uevent;
 
 use std::path::Path;
 use std::sync::atomic::Ordering;

@@ -1,7 +1,6 @@
 //! Says when to rescan. udev and inotify only announce that something has changed; the scan finds
 //! out what. Only the uevents of a PCIe error tell something that no scan can, and are passed on.
 
-use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
@@ -11,11 +10,11 @@ use devagent_catalog::{RecoveryStep, RecoveryWatch, Root};
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use udev::{MonitorBuilder, MonitorSocket};
 
 use crate::base::sync::lock;
 use crate::daemon::input::Input;
 use crate::daemon::monitor::debouncer::Debouncer;
+use crate::daemon::monitor::uevent::{Sender, Uevent, UeventSocket};
 
 pub(super) struct RescanTrigger {
     handle: TriggerHandle,
@@ -173,101 +172,83 @@ fn new_watcher(handle: TriggerHandle, paths: WatchedPaths) -> notify::Result<Rec
     )
 }
 
-/// Returns once the thread is listening.
-fn start_udev_thread(root: Root, handle: TriggerHandle) -> io::Result<()> {
-    let (started, outcome) = mpsc::channel();
-    // A udev socket cannot move between threads, so the thread opens its own.
-    thread::Builder::new()
-        .name("udev".to_owned())
-        .spawn(move || match open_udev_sockets() {
-            Ok(sockets) => {
-                let recovery = RecoveryWatch::new(root);
-                if started.send(Ok(())).is_ok() {
-                    follow_udev(&sockets, recovery, &handle);
-                }
-            }
-            Err(error) => {
-                // The receiver is waiting below.
-                let _ = started.send(Err(error));
-            }
-        })?;
-    outcome.recv().map_err(io::Error::other)?
-}
-
 /// Listens to the kernel, which needs no udevd, and to udevd, whose events come after its rules
-/// have run. The kernel's socket is the first.
-fn open_udev_sockets() -> io::Result<Vec<MonitorSocket>> {
-    let mut sockets = vec![listen_to_subsystems(MonitorBuilder::new_kernel()?)?];
-    match MonitorBuilder::new().and_then(listen_to_subsystems) {
+/// have run.
+fn start_udev_thread(root: Root, handle: TriggerHandle) -> io::Result<()> {
+    let mut sockets = vec![UeventSocket::open(Sender::Kernel)?];
+    match UeventSocket::open(Sender::Udevd) {
         Ok(socket) => sockets.push(socket),
         Err(error) => tracing::debug!("cannot listen to udevd: {error}"),
     }
-    Ok(sockets)
+
+    let mut recovery = RecoveryWatch::new(root);
+    thread::Builder::new()
+        .name("udev".to_owned())
+        .spawn(move || {
+            if let Err(error) = follow_udev(&sockets, &mut recovery, &handle) {
+                tracing::warn!("cannot listen to udev any longer: {error}");
+            }
+        })?;
+    Ok(())
 }
 
-fn listen_to_subsystems(mut builder: MonitorBuilder) -> io::Result<MonitorSocket> {
-    for subsystem in devagent_catalog::udev_subsystems() {
-        builder = builder.match_subsystem(subsystem)?;
-    }
-    builder.listen()
-}
-
-fn follow_udev(sockets: &[MonitorSocket], mut recovery: RecoveryWatch, handle: &TriggerHandle) {
+fn follow_udev(
+    sockets: &[UeventSocket],
+    recovery: &mut RecoveryWatch,
+    handle: &TriggerHandle,
+) -> Result<(), Errno> {
+    let subsystems = devagent_catalog::udev_subsystems();
     let mut polled: Vec<PollFd<'_>> = sockets
         .iter()
-        .map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN))
+        .map(|socket| PollFd::new(socket, PollFlags::IN))
         .collect();
 
     loop {
-        if let Err(error) = poll(&mut polled, None)
-            && error != Errno::INTR
-        {
-            tracing::warn!("cannot listen to udev any longer: {error}");
-            return;
-        }
+        rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
 
-        let has_overflowed = polled
-            .iter()
-            .any(|socket| socket.revents().contains(PollFlags::ERR));
-        let mut has_relevant_event = false;
-        for (position, socket) in sockets.iter().enumerate() {
-            for event in socket.iter() {
-                // udevd only repeats what the kernel has said.
-                if position == 0 {
-                    report_pcie_error(&event, &mut recovery, handle);
+        for socket in sockets {
+            let event = match socket.receive() {
+                Ok(Some(event)) if subsystems.contains(&event.subsystem.as_str()) => event,
+                Ok(_) => continue,
+                // The events that were lost may have told of any change.
+                Err(Errno::NOBUFS) => {
+                    handle.fire();
+                    continue;
                 }
-                has_relevant_event |= !is_virtual_network_device(&event);
+                Err(error) => return Err(error),
+            };
+
+            // udevd only repeats what the kernel has said.
+            if socket.sender == Sender::Kernel {
+                report_pcie_error(&event, recovery, handle);
             }
-        }
-        if has_relevant_event || has_overflowed {
-            handle.fire();
+            if !is_virtual_network_device(&event) {
+                handle.fire();
+            }
         }
     }
 }
 
-fn report_pcie_error(event: &udev::Event, recovery: &mut RecoveryWatch, handle: &TriggerHandle) {
-    let Some(step) = event.property_value("ERROR_EVENT") else {
+fn report_pcie_error(event: &Uevent, recovery: &mut RecoveryWatch, handle: &TriggerHandle) {
+    let Some(step) = &event.error_event else {
         return;
     };
-    let devpath = event.devpath().to_string_lossy();
-    let Ok(step) = step.to_string_lossy().parse::<RecoveryStep>() else {
+    let devpath = &event.devpath;
+    let Ok(step) = step.parse::<RecoveryStep>() else {
         tracing::debug!("{devpath:?} has had the unknown error event {step:?}");
         return;
     };
 
     tracing::debug!(?step, "the kernel tells of a PCIe error at {devpath:?}");
-    if let Some(announcement) = recovery.judge(&devpath, step, Instant::now()) {
+    if let Some(announcement) = recovery.judge(devpath, step, Instant::now()) {
         // This fails only while the agent is stopping.
         let _ = handle.monitor.send(Input::PcieRecovery(announcement));
     }
 }
 
 /// Every pod brings one of these, and none of them changes the inventory.
-fn is_virtual_network_device(event: &udev::Event) -> bool {
-    event
-        .devpath()
-        .to_string_lossy()
-        .starts_with("/devices/virtual/net/")
+fn is_virtual_network_device(event: &Uevent) -> bool {
+    event.devpath.starts_with("/devices/virtual/net/")
 }
 
 #[cfg(test)]

@@ -10,4 +10,5 @@ pub mod launcher;
 pub mod limits;
 pub mod peer;
 pub mod roll_call;
+pub mod runtime;
 pub mod scope;

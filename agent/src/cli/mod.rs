@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod cut;
 mod log;
+mod orphan;
 mod request;
 mod table;
 mod terminal;

@@ -13,7 +13,7 @@ use crate::base::time::parse_time;
 use crate::caller::scope::User;
 use crate::cli::request::{self, RequestOptions, Requester};
 use crate::cli::values::{parse_count, parse_format, user_of};
-use crate::cli::{terminal, words};
+use crate::cli::{orphan, terminal, words};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
@@ -53,6 +53,9 @@ pub struct Alloc {
 
 impl Alloc {
     pub fn execute(self, global: &Global) -> Result<()> {
+        if let Some(pid) = self.pid {
+            orphan::exit_with(pid)?;
+        }
         let format = self.format.as_deref().map(parse_format).transpose()?;
         let purpose = if self.dry_run {
             Purpose::Inspect

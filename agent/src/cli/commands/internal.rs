@@ -10,6 +10,7 @@ use clap_complete::Shell;
 use crate::base::failure::{Code, Result, cannot};
 use crate::base::time::parse_time;
 use crate::caller::device_cgroup;
+use crate::cli::commands::process_lease::ProcessLease;
 use crate::cli::commands::run;
 use crate::cli::terminal;
 use crate::config::global::{Global, STATE_DIR};
@@ -48,6 +49,9 @@ pub enum Internal {
     Repair,
     #[command(name = device_cgroup::TRY_FILES, hide = true)]
     TryFiles { tasks: PathBuf, files: Vec<PathBuf> },
+    /// Takes a lease for the Python package.
+    #[command(name = "internal-lease", hide = true)]
+    Lease(ProcessLease),
     /// Lists the DeviceClasses that the Helm chart makes.
     #[command(name = "internal-device-classes", hide = true)]
     DeviceClasses,
@@ -84,6 +88,7 @@ impl Internal {
             Self::TryFiles { tasks, files } => {
                 terminal::print(&device_cgroup::try_files_in(&tasks, &files)?)
             }
+            Self::Lease(lease) => lease.execute(global),
             Self::DeviceClasses => {
                 let classes = devagent_exporters::device_classes();
                 terminal::print(&(classes.join("\n") + "\n"))

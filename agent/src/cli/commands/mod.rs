@@ -13,6 +13,7 @@ pub mod leases;
 pub mod ls;
 pub mod nvml;
 pub mod ping;
+pub mod process_lease;
 pub mod rank;
 pub mod recover;
 pub mod repair;

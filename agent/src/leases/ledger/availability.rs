@@ -101,7 +101,7 @@ impl<'a> Availability<'a> {
 
         if !self.obstacles_on(device).is_empty()
             || !device.usable()
-            || self.is_kept_for_waiter(device)
+            || (self.is_kept_for_waiter(device) && !self.is_used_by_caller(device))
             || !self.is_allowed_by_cap(device)
         {
             offer.free = Units::NONE;
@@ -270,7 +270,21 @@ impl<'a> Availability<'a> {
     pub fn unleased_processes_on(&self, device: &Device) -> impl Iterator<Item = &'a Holder> {
         let is_unleased = self.parent.is_none() && self.competitors_on(device).is_empty();
         let processes = self.context.occupancy.processes(&device.id);
-        processes.filter(move |process| is_unleased && self.is_still_there(process))
+        processes.filter(move |process| {
+            is_unleased && !self.is_caller(process) && self.is_still_there(process)
+        })
+    }
+
+    /// Whether the process that the lease is for is on the device already, as a notebook is after
+    /// its last lease. The waiters then wait for that process, so it must not wait behind them.
+    fn is_used_by_caller(&self, device: &Device) -> bool {
+        let mut processes = self.context.occupancy.processes(&device.id);
+        self.parent.is_none() && processes.any(|process| self.is_caller(process))
+    }
+
+    fn is_caller(&self, holder: &Holder) -> bool {
+        let own = self.context.caller.process;
+        own.is_some_and(|own| holder.pid == Some(own.pid))
     }
 
     fn is_still_there(&self, holder: &Holder) -> bool {

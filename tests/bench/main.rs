@@ -8,6 +8,7 @@ mod ledger;
 mod machines;
 mod placement;
 mod process;
+mod python;
 mod report;
 mod slurm;
 mod timing;
@@ -20,10 +21,11 @@ use crate::machines::Machines;
 type Part = fn(&Machines);
 
 /// Each part of the benchmark, with the name that selects it.
-const PARTS: [(&str, Part); 14] = [
+const PARTS: [(&str, Part); 15] = [
     ("scan", commands::scan),
     ("placement", placement::measure),
     ("launch", commands::launch),
+    ("python", python::measure),
     ("leases", ledger::leases),
     ("waiters", ledger::waiters),
     ("slurm", slurm::hooks),

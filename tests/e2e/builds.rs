@@ -38,7 +38,7 @@ fn the_demo_shows_an_inventory_and_an_allocation() {
 }
 
 #[test]
-#[ignore = "compiles for minutes, and needs libudev-dev"]
+#[ignore = "compiles for minutes"]
 fn cargo_installs_a_binary_that_needs_no_checkout() {
     let node = with_clone();
     let install =
@@ -50,6 +50,23 @@ fn cargo_installs_a_binary_that_needs_no_checkout() {
     assert_has(
         &node.ok("installed/bin/devagent --demo h100 ls"),
         &["8 GPUs"],
+    );
+}
+
+#[test]
+#[ignore = "compiles for minutes"]
+fn pip_installs_the_package_from_a_git_url() {
+    let node = with_clone();
+    let install =
+        shown("docs/python.md", "pip install \"git+").replace("/path/to/checkout", "$PWD/clone");
+    build(
+        &node,
+        &format!("python3 -m venv venv; venv/bin/{install}; rm -rf clone bin"),
+    );
+    assert_eq!(
+        node.ok("DEVAGENT_DEMO=h100 venv/bin/python -c \
+                 'import devagent; print(devagent.lease(\"gpu:2\"))'"),
+        "<Grant gpu0 gpu1>"
     );
 }
 
@@ -67,6 +84,7 @@ fn the_packages_need_no_glibc_newer_than_rhel_8s() {
             shown("docs/install.md", "packaging/build")
         ),
     );
+    node.ok("ls clone/target/packages/*-manylinux_2_28_x86_64.whl");
     node.ok("dpkg-deb --extract clone/target/packages/*.deb tree");
     assert_has(
         &node.ok("tree/usr/bin/devagent --demo h100 ls"),

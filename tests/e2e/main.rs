@@ -67,6 +67,7 @@ mod placement;
 mod plans;
 mod privacy;
 mod prometheus;
+mod python;
 mod queue;
 mod readings;
 mod real_kernel;

@@ -6,7 +6,7 @@ use devagent_tests::*;
 #[ignore = "needs a rig"]
 fn the_three_packages_hold_the_same_files() {
     let mut node = Node::empty();
-    if !tools(&mut node) {
+    if !tools(&mut node) || !programs("python", &mut node) {
         return;
     }
     node.ok("$CHECKOUT/packaging/build --binary $BINARY --out out");
@@ -29,7 +29,11 @@ fn the_three_packages_hold_the_same_files() {
     );
     assert_has(
         &node.ok("rpm --dbpath $PWD/db -qp --requires out/*.rpm"),
-        &["libudev.so.1"],
+        &["libc.so.6"],
+    );
+
+    node.ok(
+        "python3 -m zipfile -e out/*-manylinux_*.whl wheel; cmp $BINARY wheel/*/scripts/devagent",
     );
 
     node.ok("mkdir tree; tar -C tree -xf out/*.tar.gz");
@@ -60,7 +64,7 @@ fn the_shipped_config_is_valid_with_every_line_turned_on() {
 #[ignore = "needs a rig"]
 fn the_packages_install_upgrade_and_go_under_real_systemd() {
     let mut node = Node::empty();
-    if !tools(&mut node) || !can_run("vm") {
+    if !tools(&mut node) || !programs("python", &mut node) || !can_run("vm") {
         return;
     }
     node.use_nvml_stand_in();

@@ -68,6 +68,13 @@ def test_each_refusal_has_its_error_and_prints_nothing(any_node, capfd):
     assert "waiting for gpu:1" in capfd.readouterr().err
 
 
+def test_sizes_and_times_may_be_numbers_or_text(node):
+    for memory, size in [(10**9 + 1, 10**9 + 1), ("10G", 10 << 30)]:
+        with devagent.lease("gpu:1", memory=memory, ttl="1h", wait=0.5):
+            (lease,) = node.leases()
+            assert (lease["memory_bytes"], lease["shared"], bool(lease["expires"])) == (size, True, True)
+
+
 def test_an_inner_lease_chooses_among_the_outer_ones_devices(any_node):
     with devagent.lease("gpu4", "gpu5") as outer:
         with devagent.lease("gpu:1") as inner:

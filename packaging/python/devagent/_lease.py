@@ -218,6 +218,8 @@ def _options(**values: bool | Time | None) -> list[str]:
         option = "--" + name.replace("_", "-")
         if value is True or (name == "wait" and value == math.inf):
             options.append(option)
+        elif name == "memory" and isinstance(value, int):
+            options.append(f"{option}={value / 1024}K")  # The command takes no size without a unit.
         elif value is not None and value is not False:
             options.append(f"{option}={value.total_seconds() if hasattr(value, 'total_seconds') else value}")
     return options

@@ -6,6 +6,7 @@ pub mod devices;
 pub mod events;
 pub mod exports;
 pub mod history;
+pub mod job_report;
 pub mod leases;
 pub mod limits;
 pub mod privacy;

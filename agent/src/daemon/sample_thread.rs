@@ -23,7 +23,8 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
     let mut due = Instant::now();
     loop {
         let is_full = agent.demand.wait(due);
-        due = Instant::now() + agent.config().telemetry.interval.0;
+        let config = agent.config();
+        due = Instant::now() + config.telemetry.interval.0;
 
         let inventory = agent.published().inventory;
         let holdings = agent.holdings();
@@ -37,7 +38,9 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
         let problems = overdue.follow(&inventory, &samples);
         agent.problems.replace(Topic::Readings, problems);
 
-        let interval = readings.add(&inventory, samples, Moment::now());
+        let mut interval = readings.add(&inventory, samples, Moment::now());
+        interval.period = config.telemetry.interval.0;
+        interval.idle_after = config.telemetry.idle_after;
         agent.events.publish(Event::Sampled(interval));
 
         let processes = readings.processes();

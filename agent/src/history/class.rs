@@ -24,7 +24,10 @@ impl Class {
     pub fn of(kind: RecordKind) -> Self {
         match kind {
             RecordKind::Held | RecordKind::Released => Self::Holds,
-            RecordKind::Notice | RecordKind::Trespass | RecordKind::Unrecognised => Self::Notices,
+            RecordKind::Notice
+            | RecordKind::Trespass
+            | RecordKind::Idle
+            | RecordKind::Unrecognised => Self::Notices,
             RecordKind::Fault | RecordKind::Recovered | RecordKind::Added | RecordKind::Removed => {
                 Self::Faults
             }

@@ -92,6 +92,8 @@ pub enum RecordKind {
     Tested,
     Notice,
     Trespass,
+    /// A held device has done nothing for the config's time.
+    Idle,
     Added,
     Removed,
     /// A reset or a reboot begins, or a repair ends.

@@ -168,7 +168,7 @@ impl Viewer {
 
         let is_about_holders = matches!(
             record.kind,
-            RecordKind::Held | RecordKind::Released | RecordKind::Trespass
+            RecordKind::Held | RecordKind::Released | RecordKind::Trespass | RecordKind::Idle
         );
         if is_about_holders && record.holders.is_empty() {
             return None;

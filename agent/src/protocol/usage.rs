@@ -1,7 +1,7 @@
 //! `/v1/usage`: what the devices are doing.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{Counts, DeviceId, Fault, HealthState, Holder, Kind, ProblemCode, Throttle};
 use serde::{Deserialize, Serialize};
@@ -88,15 +88,35 @@ pub struct ProcessEntry {
 }
 
 /// What the accelerators did between two rounds.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
     pub seconds: f64,
+    /// The config's time between two rounds.
+    pub period: Duration,
+    /// The config's time after which a held device that is idle gives an event.
+    pub idle_after: Option<Duration>,
     pub devices: BTreeMap<DeviceId, Work>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+impl Interval {
+    /// The longest time that one reading may stand for. An agent that was stopped or starved for
+    /// longer does not know what happened meanwhile.
+    pub fn reach(&self) -> f64 {
+        const MAX_DELAY_SECONDS: f64 = 3.0;
+
+        self.period.as_secs_f64() + MAX_DELAY_SECONDS
+    }
+
+    /// The time that this round's readings stand for.
+    pub fn measured_seconds(&self) -> f64 {
+        self.seconds.min(self.reach())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Work {
     pub busy: Option<f64>,
+    pub is_idle: Option<bool>,
     pub memory_bytes: Option<u64>,
     pub joules: Option<f64>,
 }

@@ -61,12 +61,17 @@ impl Readings {
             };
             let work = Work {
                 busy: sample.busy,
+                is_idle: is_idle(sample),
                 memory_bytes: sample.memory_used_bytes,
                 joules: self.joules_used(device, sample, seconds),
             };
             devices.insert(device.id.clone(), work);
         }
-        Interval { seconds, devices }
+        Interval {
+            seconds,
+            devices,
+            ..Interval::default()
+        }
     }
 
     /// The energy since the last round, by the device's counter or else by its power.
@@ -212,16 +217,11 @@ impl Activity {
     }
 
     fn follow_idleness(&mut self, sample: &Sample, now: Moment) {
-        let has_processes = sample
-            .processes
-            .as_ref()
-            .is_some_and(|processes| !processes.is_empty());
-        match sample.is_idle() {
+        match is_idle(sample) {
             Some(true) => {
                 self.idle_since.get_or_insert(now.uptime);
             }
             Some(false) => self.idle_since = None,
-            None if has_processes => self.idle_since = None,
             // A reading that fails neither starts nor ends an idle time.
             None => {}
         }
@@ -253,6 +253,15 @@ impl Activity {
             Some(&first_seen) => taken.uptime.saturating_sub(first_seen),
             None => Duration::ZERO,
         }
+    }
+}
+
+/// A device that does not tell its load is taken to be at work while it has a process.
+fn is_idle(sample: &Sample) -> Option<bool> {
+    let processes = sample.processes.as_deref().unwrap_or_default();
+    match sample.is_idle() {
+        None if !processes.is_empty() => Some(false),
+        is_idle => is_idle,
     }
 }
 

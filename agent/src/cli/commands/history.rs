@@ -46,7 +46,7 @@ pub struct History {
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Only these events: held, released, fault, recovered, notice, cordoned, uncordoned,
-    /// forgotten, tested, trespass, added, removed
+    /// forgotten, tested, trespass, idle, added, removed
     #[arg(
         long = "type",
         value_name = "TYPE[,TYPE]",

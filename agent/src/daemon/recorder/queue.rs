@@ -109,8 +109,6 @@ impl QueueState {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use devagent_catalog::{Holder, HolderKind};
 
     use super::*;
@@ -171,10 +169,7 @@ mod tests {
     #[test]
     fn a_dropped_round_of_readings_is_no_lost_event_and_keeps_out_no_flush() {
         let mut queue = QueueState::default();
-        let round = input(Event::Sampled(Interval {
-            seconds: 1.0,
-            devices: BTreeMap::new(),
-        }));
+        let round = input(Event::Sampled(Interval::default()));
         assert!((0..BACKLOG).all(|_| queue.admit(&round)));
 
         assert!(!queue.admit(&round));

@@ -11,7 +11,7 @@ use crate::base::{heap, users};
 use crate::history::chronicle::{Chronicle, Saved};
 use crate::history::log::{Log, VERSION};
 use crate::protocol::events::{Event, LeaseFacts};
-use crate::protocol::history::Record;
+use crate::protocol::history::{Record, RecordKind};
 
 /// How often the open holds' sums are saved.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
@@ -109,6 +109,10 @@ impl Writer {
 
         // Only the saved file tells the next agent which devices are recorded as listed.
         if is_inventory && (!records.is_empty() || !self.holds_file.content.knows_devices()) {
+            self.must_save_holds = true;
+        }
+        // Nor does anything else tell it which idle spells have had their event.
+        if records.iter().any(|record| record.kind == RecordKind::Idle) {
             self.must_save_holds = true;
         }
 
@@ -224,7 +228,6 @@ mod tests {
     use devagent_catalog::{Holder, HolderKind};
 
     use super::*;
-    use crate::protocol::history::RecordKind;
 
     const BOUND: u64 = 1 << 20;
 

@@ -79,6 +79,19 @@ impl DeviceEvents {
         }
     }
 
+    pub fn record_idle(
+        &self,
+        saved: &Saved,
+        device: DeviceId,
+        limit: Duration,
+        now: SystemTime,
+    ) -> Record {
+        Record {
+            reason: Some(format!("idle for {}", humantime::format_duration(limit))),
+            ..self.record(saved, RecordKind::Idle, vec![device], now)
+        }
+    }
+
     /// Records an error that a driver has announced, unless the same one has just been recorded.
     pub fn record_notice(
         &mut self,

@@ -112,7 +112,7 @@ impl OpenHold {
         }
     }
 
-    fn began(&self) -> SystemTime {
+    pub fn began(&self) -> SystemTime {
         self.began.or(self.holder.since).unwrap_or(self.last_seen)
     }
 

@@ -4,6 +4,7 @@
 
 mod devices;
 mod hold;
+mod idle;
 mod jobs;
 mod leases;
 mod saved;
@@ -167,10 +168,19 @@ impl Chronicle {
             }
         }
 
-        if !self.jobs.is_past_deadline(now) {
-            return Vec::new();
+        let mut records = Vec::new();
+        if self.jobs.is_past_deadline(now) {
+            records = self
+                .jobs
+                .end_unconfirmed(&mut self.saved, EndCause::Exited, now.time);
         }
-        self.jobs
-            .end_unconfirmed(&mut self.saved, EndCause::Exited, now.time)
+        for device in self.saved.follow_idleness(interval, now.time) {
+            let limit = interval.idle_after.unwrap_or_default();
+            records.push(
+                self.devices
+                    .record_idle(&self.saved, device, limit, now.time),
+            );
+        }
+        records
     }
 }

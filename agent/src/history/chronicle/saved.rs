@@ -1,6 +1,6 @@
 //! The part of the chronicle that outlives the agent: the open holds, and the devices' names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::SystemTime;
 
 use devagent_catalog::{DeviceId, Holder};
@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
 use crate::history::chronicle::hold::{OpenHold, key_of};
+use crate::history::chronicle::idle::IdleSpells;
 use crate::history::log::Position;
 use crate::protocol::history::{EndCause, HoldUsage, Record, RecordKind};
+use crate::protocol::usage::Interval;
 
 /// A smaller change of the offset between the two clocks comes from reading one after the other.
 const MIN_CLOCK_STEP_SECONDS: f64 = 0.1;
@@ -24,6 +26,7 @@ pub struct Saved {
     pub(super) holds: BTreeMap<String, OpenHold>,
     /// The name of each device that is listed. This is `None` before the first inventory.
     pub(super) devices: Option<DeviceNames>,
+    idle: IdleSpells,
     /// The wall clock less the uptime, in seconds. It changes when the wall clock is set.
     clock_offset: Option<f64>,
     /// The end of the log when this was saved. A file of the first release has none.
@@ -59,6 +62,22 @@ impl Saved {
         for hold in self.holds.values_mut().filter(|hold| hold.is_lease()) {
             hold.last_seen = hold.last_seen.max(time);
         }
+    }
+
+    /// Returns the held devices that have been idle for too long, each once in a spell.
+    pub(super) fn follow_idleness(
+        &mut self,
+        interval: &Interval,
+        now: SystemTime,
+    ) -> Vec<DeviceId> {
+        let mut held_since = HashMap::new();
+        for hold in self.holds.values() {
+            for device in &hold.devices {
+                let since = held_since.entry(device).or_insert(hold.began());
+                *since = hold.began().min(*since);
+            }
+        }
+        self.idle.follow(interval, &held_since, now)
     }
 
     /// Shifts the open holds if the wall clock has been set, and returns whether it has.

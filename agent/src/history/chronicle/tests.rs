@@ -1,6 +1,7 @@
 //! Which records come of events, restarts and changes of the clock.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use devagent_catalog::{Holder, HolderKind, Inventory, Verdict};
 use itertools::Itertools;
@@ -54,9 +55,12 @@ fn sampled(inventory: &Inventory, busy: [Option<f64>; 2]) -> Event {
         busy,
         memory_bytes: Some(10),
         joules: Some(100.0),
+        ..Work::default()
     });
     Event::Sampled(Interval {
         seconds: 10.0,
+        period: Duration::from_secs(10),
+        idle_after: None,
         devices: ids.zip(readings).collect(),
     })
 }

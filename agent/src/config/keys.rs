@@ -18,7 +18,7 @@ use crate::config::hooks::{Hook, deserialize_hooks};
 use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
-use crate::config::period::{DAY, Period, deserialize_up_to};
+use crate::config::period::{DAY, Period, deserialize_or_off, deserialize_up_to};
 use crate::config::repair::RepairConfig;
 use crate::config::site_tests::{SiteTest, deserialize_tests};
 use crate::protocol::agent::{Requirement, SlurmPolicy};
@@ -91,6 +91,9 @@ pub struct MetricsConfig {
 #[serde(default, deny_unknown_fields)]
 pub struct TelemetryConfig {
     pub interval: Period,
+    /// How long a held device may do nothing before it gives an `idle` event. `None` for never.
+    #[serde(deserialize_with = "deserialize_or_off")]
+    pub idle_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -133,6 +136,7 @@ impl Default for TelemetryConfig {
     fn default() -> Self {
         Self {
             interval: Period::from_secs(5),
+            idle_after: Some(Duration::from_secs(30 * 60)),
         }
     }
 }

@@ -26,6 +26,19 @@ impl<'de> Deserialize<'de> for Period {
     }
 }
 
+/// Reads a time of up to a year, or 0, which turns a setting off.
+pub(super) fn deserialize_or_off<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    if value.as_integer() == Some(0) || matches!(value.as_str(), Some("0" | "0s")) {
+        return Ok(None);
+    }
+    let time =
+        deserialize_up_to(value, 365 * DAY).map_err(|error| D::Error::custom(error.message()))?;
+    Ok(Some(time))
+}
+
 /// Reads a time from 10 ms to `max`, which is written as text or as a number of seconds.
 pub(super) fn deserialize_up_to<'de, D: Deserializer<'de>>(
     deserializer: D,

@@ -43,3 +43,10 @@ pub struct JobHold {
     /// The job is known to have no other device.
     pub is_complete: bool,
 }
+
+impl JobHold {
+    /// The job's `SLURM_JOB_ID`.
+    pub fn number(&self) -> Option<u64> {
+        self.holder.job_number()?.parse().ok()
+    }
+}

@@ -17,7 +17,7 @@ pub enum HolderKind {
     Pod,
     /// Use without a lease.
     Process,
-    /// A scheduler's job. The holder's id is the scheduler's.
+    /// A scheduler's job. The holder's id is the one that the scheduler shows.
     Job,
     /// One that only a newer release knows.
     #[serde(other)]
@@ -47,6 +47,15 @@ pub struct Holder {
     /// The id of the batch job that a lease was taken in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
+    /// Slurm's own number of that job or of this one, where its id is like `4711_3` or `4711+1`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<String>,
+    /// The account that a Slurm job is charged to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
+    /// How often a Slurm job has been requeued, if it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarts: Option<u32>,
     /// For a process: the exclusive lease of another user that has this device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trespass_on: Option<String>,
@@ -87,7 +96,19 @@ impl Holder {
             command: None,
             note: None,
             job: None,
+            number: None,
+            account: None,
+            restarts: None,
             trespass_on: None,
         }
+    }
+
+    /// What the variables of the holder's job call it, as in `SLURM_JOB_ID`.
+    pub fn job_number(&self) -> Option<&str> {
+        let id = match self.kind {
+            HolderKind::Job => Some(&self.id),
+            _ => self.job.as_ref(),
+        };
+        self.number.as_ref().or(id).map(String::as_str)
     }
 }

@@ -158,10 +158,7 @@ fn holder_labels(device: &Device, holder: &Holder) -> Labels {
         Some(name) => name.clone(),
         None => or_empty(holder.uid),
     };
-    let job = match holder.kind {
-        HolderKind::Job => holder.id.clone(),
-        _ => or_empty(holder.job.as_ref()),
-    };
+    let job = or_empty(holder.job_number());
     let (namespace, pod) = match holder.kind {
         HolderKind::Pod => holder.id.split_once('/').unwrap_or_default(),
         _ => ("", ""),

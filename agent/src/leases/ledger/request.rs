@@ -120,7 +120,7 @@ impl RequestContext<'_> {
         let holders = self.occupancy.holders(&device.id);
         let is_held_by_job = holders
             .iter()
-            .any(|holder| holder.kind == HolderKind::Job && holder.id == job.id());
+            .any(|holder| holder.kind == HolderKind::Job && holder.job_number() == Some(job.id()));
         if is_owned_by_slurm(device) || (device.policy.dedicated && is_held_by_job) {
             Owner::Slurm
         } else {

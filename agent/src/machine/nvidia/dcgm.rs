@@ -123,7 +123,7 @@ fn holder_labels(holder: &Holder) -> Option<Labels> {
             labels.push(("pod", pod.to_owned()));
             Some(labels)
         }
-        HolderKind::Job => Some(vec![("hpc_job", holder.id.clone())]),
+        HolderKind::Job => Some(vec![("hpc_job", holder.job_number()?.to_owned())]),
         _ => None,
     }
 }

@@ -93,7 +93,7 @@ impl Victims {
     pub fn follow(&mut self, holds: &[JobHold], now: Duration) {
         let mut running = Vec::new();
         for hold in holds {
-            let Ok(id) = hold.holder.id.parse() else {
+            let Some(id) = hold.number() else {
                 continue;
             };
             let job = self.jobs.entry(id).or_default();

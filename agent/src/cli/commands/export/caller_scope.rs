@@ -151,7 +151,7 @@ struct Caller<'a> {
 impl Caller<'_> {
     fn is(&self, holder: &Holder) -> bool {
         if holder.kind == HolderKind::Job {
-            return self.job == Some(holder.id.as_str());
+            return self.job == holder.job_number();
         }
         let is_own_lease = self.lease == Some(&holder.id);
         let is_own_process = holder.pid.is_some_and(|pid| self.lineage.contains(&pid));

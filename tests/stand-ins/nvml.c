@@ -19,6 +19,7 @@
  *   whole                   MIG mode is off
  *   processN                holds the pids of processes on GPU N. On the last GPU, they are on GPU instance 2
  *   busyN, throttleN        hold GPU N's utilisation in percent, and the bits of its throttle reasons
+ *   loadsN                  holds pairs of a pid and its utilisation of GPU N in percent
  *   mute, stall             the readings are refused, or never come
  *   gpm                     the GPUs have GPM, by which each GPU instance is busy for 10 times its id in percent
  *   xid                     holds "GPU XID INSTANCE"; delivered once. XID 0 is a double-bit ECC event
@@ -253,6 +254,18 @@ int nvmlDeviceGetClockInfo(Device *device, unsigned clock, unsigned *mhz) { retu
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device *device, u64 *bits) { return *bits = held("throttle", device->gpu), reading(device); }
 int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) { return rates[0] = rates[1] = held("busy", device->gpu), reading(device); }
 
+typedef struct { unsigned pid; u64 time; unsigned sm, others[3]; } ProcessLoad;
+
+int nvmlDeviceGetProcessUtilization(Device *device, ProcessLoad *loads, unsigned *count, u64 since) {
+    const char *pairs = content("loads", device->gpu);
+    unsigned room = loads ? *count : 0, pid, percent;
+    int length;
+    if (!pairs) return UNSUPPORTED;
+    for (*count = 0; sscanf(pairs, "%u %u%n", &pid, &percent, &length) == 2; pairs += length, ++*count)
+        if (*count < room) loads[*count] = (ProcessLoad){pid, since + 1, percent};
+    return room < *count ? TOO_SMALL : OK;
+}
+
 /* nvitop, which the benchmark runs, prints an error for each of these that is absent. */
 #define REFUSED(name) int name(void) { return UNSUPPORTED; }
 #if !DRIVER
@@ -267,7 +280,6 @@ REFUSED(nvmlDeviceGetFanSpeed)
 REFUSED(nvmlDeviceGetPerformanceState)
 REFUSED(nvmlDeviceGetPersistenceMode)
 REFUSED(nvmlDeviceGetPowerManagementLimit)
-REFUSED(nvmlDeviceGetProcessUtilization)
 REFUSED(nvmlSystemGetCudaDriverVersion)
 REFUSED(nvmlSystemGetDriverVersion)
 

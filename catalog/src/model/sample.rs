@@ -32,6 +32,9 @@ pub struct Sample {
     /// The error counters, by the driver's names for them.
     pub errors: Counts,
     pub processes: Option<Vec<ProcessUse>>,
+    /// How busy each process has kept a device that has several, after its pid. An idle one is
+    /// left out.
+    pub process_loads: Vec<(u32, f64)>,
     /// The card is asleep, and was not woken for the sample.
     pub is_suspended: bool,
     /// The readings, or the driver's files, that have not answered in time for this round.
@@ -133,6 +136,7 @@ impl Sample {
         self.sent_bytes = self.sent_bytes.or(part.sent_bytes);
         self.received_bytes = self.received_bytes.or(part.received_bytes);
         self.processes = self.processes.take().or(part.processes);
+        self.process_loads.extend(part.process_loads);
         self.errors.extend(part.errors);
         self.vendor_fields.extend(part.vendor_fields);
     }
@@ -143,6 +147,7 @@ impl Sample {
         sample.busy = None;
         sample.memory_used_bytes = None;
         sample.processes = None;
+        sample.process_loads.clear();
         sample.vendor_fields.clear();
 
         // The readings that are summed over devices go to the first partition alone.

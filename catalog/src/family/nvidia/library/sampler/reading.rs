@@ -4,6 +4,7 @@
 //! `pcie_throughput` is never called, because it measures for 20 ms.
 
 use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
 
 use itertools::Itertools;
 use nvml_wrapper::Device;
@@ -40,6 +41,8 @@ pub(super) enum Reading {
     Memory,
     Load,
     Processes,
+    #[strum(to_string = "load of each process")]
+    ProcessLoads,
     #[strum(to_string = "engine activity")]
     Activity,
     #[strum(to_string = "video load")]
@@ -74,7 +77,7 @@ impl Reading {
             | Self::Memory
             | Self::Load
             | Self::Processes => Effort::Cheap,
-            Self::Activity => Effort::Held,
+            Self::Activity | Self::ProcessLoads => Effort::Held,
             Self::Video
             | Self::Traffic
             | Self::Replays
@@ -109,7 +112,7 @@ impl Reading {
             Self::Activity if is_divided(card) => return activity_of_instances(card, gpm),
             Self::Memory if is_divided(card) => return memory_of_instances(card),
             Self::Processes if is_divided(card) => return processes_of_instances(card),
-            Self::Load | Self::Video if is_divided(card) => {}
+            Self::Load | Self::Video | Self::ProcessLoads if is_divided(card) => {}
 
             // A whole card tells its load itself, so only someone who watches needs its activity.
             Self::Activity if effort < Effort::Full => {}
@@ -117,6 +120,7 @@ impl Reading {
             Self::Memory => read_memory(device, &mut sample),
             Self::Processes => sample.processes = processes_of_card(device),
             Self::Load => read_load(device, &mut sample),
+            Self::ProcessLoads => sample.process_loads = process_loads(device),
             Self::Video => read_video_load(device, &mut sample),
         }
 
@@ -228,6 +232,25 @@ fn read_load(device: &Device<'_>, sample: &mut Sample) {
         sample.busy = Some(f64::from(rates.gpu) / 100.0);
         set_dcgm_field(sample, "DEV_MEM_COPY_UTIL", rates.memory);
     }
+}
+
+/// Only a GPU with several processes is asked. NVML may give several recent samples of each.
+fn process_loads(device: &Device<'_>) -> Vec<(u32, f64)> {
+    const WINDOW: Duration = Duration::from_secs(5);
+
+    if compute_processes(device).is_none_or(|processes| processes.len() < 2) {
+        return Vec::new();
+    }
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let since = u64::try_from(now.saturating_sub(WINDOW).as_micros()).unwrap_or(0);
+
+    let samples = device.process_utilization_stats(since).unwrap_or_default();
+    let valid = samples.iter().filter(|sample| sample.sm_util <= 100);
+    let loads = valid.map(|sample| (sample.pid, f64::from(sample.sm_util) / 100.0));
+    let by_pid = loads.into_group_map().into_iter();
+    by_pid
+        .map(|(pid, loads)| (pid, loads.iter().sum::<f64>() / loads.len() as f64))
+        .collect()
 }
 
 fn read_video_load(device: &Device<'_>, sample: &mut Sample) {

@@ -1,8 +1,10 @@
 //! What is known of one job on this node.
 
+use std::mem;
 use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{DeviceId, Holder, HolderKind, Inventory};
+use devagent_exporters::slurm::JobLabel;
 use itertools::Itertools;
 
 use crate::base::process::{Process, Variables};
@@ -11,6 +13,7 @@ use crate::base::users;
 use crate::occupancy::slurm_report::JobHold;
 use crate::slurm::faults;
 use crate::slurm::gres::{self, GPU, SLURM_JOB_GPUS, SLURM_STEP_GPUS};
+use crate::slurm::jobs::label;
 use crate::slurm::node::SlurmNode;
 use crate::slurm::report::{self, Indices, JobReport};
 use crate::slurm::step::StepKind;
@@ -31,6 +34,9 @@ pub(super) struct Job {
     /// The variables of its script have been read, and those name all of its `gpu` devices.
     pub has_all_gpus: bool,
     pub query: Query,
+    pub label: JobLabel,
+    /// The label is from variables that the job may have inherited.
+    pub has_doubtful_label: bool,
     identity: Option<Identity>,
     /// Slurm's numbers of its devices, until they have been resolved.
     indices: Indices,
@@ -70,6 +76,10 @@ impl Query {
     }
 }
 
+fn shortened(name: &str) -> String {
+    name.chars().take(NAME_LIMIT).collect()
+}
+
 impl Job {
     pub fn new(since: SystemTime, found: Duration) -> Self {
         Self {
@@ -80,6 +90,8 @@ impl Job {
                 uptime: found,
                 failures: 0,
             },
+            label: JobLabel::default(),
+            has_doubtful_label: false,
             identity: None,
             indices: Vec::new(),
             devices: Vec::new(),
@@ -92,6 +104,11 @@ impl Job {
         let name = holder.command.clone().unwrap_or_default();
         Self {
             query: Query::Settled,
+            label: JobLabel {
+                id: holder.number.as_ref().map(|_| holder.id.clone()),
+                account: holder.account.clone(),
+                restarts: holder.restarts.unwrap_or(0),
+            },
             identity: holder.uid.map(|uid| Identity { uid, name }),
             devices: hold.devices.clone(),
             ..Self::new(holder.since.unwrap_or(now.time), now.uptime)
@@ -105,11 +122,16 @@ impl Job {
     /// `stepd` is the job's oldest slurmstepd.
     pub fn hold(&self, id: u64, stepd: Option<Process>) -> JobHold {
         let mut holder = Holder::new(HolderKind::Job, id.to_string());
+        if let Some(shown) = &self.label.id {
+            holder.number = Some(mem::replace(&mut holder.id, shown.clone()));
+        }
+        holder.account = self.label.account.as_deref().map(shortened);
+        holder.restarts = Some(self.label.restarts).filter(|&count| count > 0);
         holder.since = Some(self.since);
         if let Some(identity) = &self.identity {
             holder.uid = Some(identity.uid);
             holder.user = users::name(identity.uid);
-            holder.command = Some(identity.name.chars().take(NAME_LIMIT).collect());
+            holder.command = Some(shortened(&identity.name));
         }
         JobHold {
             holder,
@@ -120,10 +142,12 @@ impl Job {
     }
 
     /// Takes the user and the variables of one of the job's tasks.
-    pub fn take_task(&mut self, step: StepKind, uid: Option<u32>, variables: &Variables) {
+    pub fn take_task(&mut self, id: u64, step: StepKind, uid: Option<u32>, variables: &Variables) {
         if self.identity.is_none() {
             let name = variables.get("SLURM_JOB_NAME").cloned().unwrap_or_default();
             self.identity = uid.map(|uid| Identity { uid, name });
+            self.label = label::from_variables(id, variables);
+            self.has_doubtful_label = label::may_be_inherited(id, variables);
         }
 
         // A step on another node inherits the job's variable from the first node, so for a step
@@ -147,6 +171,10 @@ impl Job {
         self.indices.extend(report.indices);
         if let Some((uid, name)) = report.owner {
             self.identity = Some(Identity { uid, name });
+        }
+        if let Some(label) = report.label {
+            self.label = label;
+            self.has_doubtful_label = false;
         }
         self.query = Query::Settled;
     }

@@ -2,14 +2,17 @@
 //! tasks' variables. The controller is asked only where those do not tell, and once for each job.
 
 mod job;
+mod label;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
 use devagent_catalog::Inventory;
+use devagent_exporters::slurm::JobLabel;
 
 use self::job::{Job, Query};
 use crate::base::failure::Result;
@@ -52,7 +55,7 @@ impl JobWatch {
     pub fn resume(host: Arc<dyn Host>, holds: &[JobHold]) -> Self {
         let mut jobs = BTreeMap::new();
         for hold in holds {
-            let Ok(id) = hold.holder.id.parse() else {
+            let Some(id) = hold.number() else {
                 continue;
             };
             if hold.is_complete && hold.stepd.is_some_and(|stepd| host.is_alive(stepd)) {
@@ -156,6 +159,29 @@ impl JobWatch {
             Err(failure) => {
                 tracing::warn!("the devices of Slurm job {id} are unknown, because {failure}");
                 job.query = Query::retry(self.host.now().uptime, failures);
+            }
+        }
+    }
+
+    /// The jobs whose devices are known, and whose ids only the controller can confirm. Each is
+    /// returned once.
+    pub fn take_label_questions(&mut self) -> Vec<u64> {
+        let mut due = Vec::new();
+        for (&id, job) in &mut self.jobs {
+            if job.is_settled() && mem::take(&mut job.has_doubtful_label) {
+                due.push(id);
+            }
+        }
+        due
+    }
+
+    /// Without an answer, the job's variables are believed.
+    pub fn take_label(&mut self, id: u64, answer: Result<JobLabel>) {
+        match (self.jobs.get_mut(&id), answer) {
+            (Some(job), Ok(label)) => job.label = label,
+            (None, Ok(_)) => {}
+            (_, Err(failure)) => {
+                tracing::debug!("cannot confirm the id of Slurm job {id}: {failure}")
             }
         }
     }
@@ -277,7 +303,7 @@ impl JobWatch {
             };
 
             step.is_read = true;
-            job.take_task(step.kind, self.host.real_uid(pid), &variables);
+            job.take_task(step.job, step.kind, self.host.real_uid(pid), &variables);
         }
     }
 }

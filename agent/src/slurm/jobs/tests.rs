@@ -267,3 +267,35 @@ fn the_next_agent_asks_again_only_about_a_job_that_it_may_not_know() {
     watcher.watch = JobWatch::resume(host, &saved);
     assert_eq!(watcher.jobs(), ["12: ?"]);
 }
+
+#[test]
+fn a_job_goes_by_the_id_that_squeue_shows() {
+    for (variables, id, is_asked) in [
+        ("", "12", false),
+        ("SLURM_ARRAY_JOB_ID=12 SLURM_ARRAY_TASK_ID=9", "12_9", false),
+        ("SLURM_ARRAY_JOB_ID=10 SLURM_ARRAY_TASK_ID=1", "10_1", true),
+        (
+            "SLURM_JOB_ID_HET_GROUP_0=11 SLURM_JOB_ID_HET_GROUP_1=12",
+            "11+1",
+            false,
+        ),
+        (
+            "SLURM_JOB_ID_HET_GROUP_0=3 SLURM_JOB_ID_HET_GROUP_1=4",
+            "12",
+            false,
+        ),
+    ] {
+        let mut watcher = Watcher::new(Bench::gpus());
+        watcher.start_step(STEPD, "batch", &format!("SLURM_JOB_GPUS=0 {variables}"));
+        let hold = watcher.holds().remove(0);
+        assert_eq!((hold.holder.id.as_str(), hold.number()), (id, Some(12)));
+        assert_eq!(
+            watcher.watch.take_label_questions().len(),
+            usize::from(is_asked)
+        );
+        assert!(watcher.watch.take_label_questions().is_empty());
+
+        watcher.watch.take_label(12, Ok(JobLabel::default()));
+        assert_eq!(watcher.jobs(), ["12: gpu0"]);
+    }
+}

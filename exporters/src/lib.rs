@@ -32,6 +32,7 @@ pub mod slurm {
     pub use crate::formats::slurm::hostlist::{expand as expand_hostlist, fold as fold_hostlist};
     pub use crate::formats::slurm::isolation::{IsolationGap, confines_every_name};
     pub use crate::formats::slurm::job::{JobGres, gres_of_job, owner_of_job};
+    pub use crate::formats::slurm::job_label::{JobLabel, label_of_job};
     pub use crate::formats::slurm::syntax::{node_of_host, setting};
     pub use crate::settings::slurm::{GresOverride, GresWord, SlurmSettings};
 }

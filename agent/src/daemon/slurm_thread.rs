@@ -43,7 +43,7 @@ pub(super) struct RequestQueues {
 impl RequestQueues {
     fn send(&self, request: Request) {
         let queue = match request {
-            Request::Job(..) => &self.questions,
+            Request::Job(..) | Request::Label(..) => &self.questions,
             Request::State(..) => &self.states,
             Request::Victim(..) => &self.victims,
         };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use devagent_catalog::text;
+use devagent_exporters::slurm::JobLabel;
 
 use crate::base::failure::{Failure, Result};
 use crate::slurm::drain::{self, Action, NodeState};
@@ -18,6 +19,8 @@ const JOB_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum Request {
     /// Find out which devices this job has on the node.
     Job(Arc<SlurmNode>, u64),
+    /// Find out what `squeue` calls this job.
+    Label(Arc<SlurmNode>, u64),
     /// Drain or resume the node, unless it is in that state.
     State(Arc<SlurmNode>, WantedState),
     /// Tell or requeue this job, whose device has a fault.
@@ -26,6 +29,7 @@ pub enum Request {
 
 pub enum Answer {
     Job(u64, Result<JobReport>),
+    Label(u64, Result<JobLabel>),
     State(WantedState, Result<ReachedState, UnreachedState>),
     Victim(u64, Result<VictimAnswer>),
 }
@@ -59,6 +63,7 @@ impl Request {
     pub fn send(self) -> Answer {
         match self {
             Self::Job(node, id) => Answer::Job(id, report::ask(&node, id, JOB_TIMEOUT)),
+            Self::Label(node, id) => Answer::Label(id, report::ask_label(&node, id, JOB_TIMEOUT)),
             Self::State(node, wanted) => {
                 let reached = set_state(&node, &wanted);
                 Answer::State(wanted, reached)

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use devagent_exporters::slurm::{gres_of_job, owner_of_job};
+use devagent_exporters::slurm::{JobLabel, gres_of_job, label_of_job, owner_of_job};
 use serde::{Deserialize, Serialize};
 
 use crate::base::failure::{Code, Result};
@@ -41,6 +41,7 @@ pub struct JobReport {
     /// The types of `gpu` that the job's request names. `None` if that is unknown, as it is in an
     /// answer that an earlier release has cached.
     pub gpu_types: Option<Vec<String>>,
+    pub label: Option<JobLabel>,
 }
 
 /// One question about a job. It may take several programs, which share one deadline.
@@ -69,6 +70,7 @@ impl Query<'_> {
             indices: gres.indices,
             owner: owner_of_job(&text, self.job),
             gpu_types: Some(gres.gpu_types),
+            label: label_of_job(&text, self.job),
         })
     }
 }
@@ -99,6 +101,15 @@ pub(super) fn ask(node: &SlurmNode, job: u64, timeout: Duration) -> Result<JobRe
 
     // To print this text, scontrol fetches every node.
     query.report("scontrol", &["-d", "show", "job", &id])
+}
+
+/// Asks only what a job is called, which costs the controller less than its devices do.
+pub(super) fn ask_label(node: &SlurmNode, job: u64, timeout: Duration) -> Result<JobLabel> {
+    let text = node
+        .tools
+        .run("scontrol", &["show", "job", &job.to_string()], timeout)?;
+    label_of_job(&text, job)
+        .ok_or_else(|| Code::Failed.because("Slurm's answer does not have that job"))
 }
 
 /// Whether `scontrol show job` tells of a job that neither asks for a gres nor has its nodes to

@@ -137,6 +137,9 @@ impl SlurmTracker {
             for id in self.watch.jobs.take_questions(inventory, &node) {
                 requests.push(Request::Job(node.clone(), id));
             }
+            for id in self.watch.jobs.take_label_questions() {
+                requests.push(Request::Label(node.clone(), id));
+            }
             if let Some(wanted) = self.follow_state(agent, &report.listed, &node) {
                 requests.push(Request::State(node.clone(), wanted));
             }
@@ -174,6 +177,7 @@ impl SlurmTracker {
     pub fn take_answer(&mut self, answer: Answer) {
         match answer {
             Answer::Job(id, report) => self.watch.jobs.take_answer(id, report),
+            Answer::Label(id, label) => self.watch.jobs.take_label(id, label),
             Answer::State(wanted, reached) => self.take_state(wanted, reached),
             Answer::Victim(id, answer) => {
                 self.victims.take_answer(id, answer, self.host.now().uptime);

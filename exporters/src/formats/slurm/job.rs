@@ -81,7 +81,7 @@ pub fn owner_of_job(report: &str, job: u64) -> Option<(u32, String)> {
     Some((uid.trim_end_matches(')').parse().ok()?, name.to_owned()))
 }
 
-fn is_json(report: &str) -> bool {
+pub(super) fn is_json(report: &str) -> bool {
     report.trim_start().starts_with('{')
 }
 
@@ -95,7 +95,7 @@ fn indices_in_json(job: &JsonJob, node: &str) -> Option<Vec<(String, usize)>> {
 }
 
 /// The lines of one job in a text report.
-fn text_record(report: &str, job: u64) -> Option<Vec<&str>> {
+pub(super) fn text_record(report: &str, job: u64) -> Option<Vec<&str>> {
     let id = job.to_string();
     let mut lines = report.lines();
     let first = lines.find(|line| starts_record(line) && value(line, "JobId=") == Some(&id))?;
@@ -110,7 +110,7 @@ fn starts_record(line: &str) -> bool {
 }
 
 /// What follows `key` in the first word of the line that starts with it.
-fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+pub(super) fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
     line.split_whitespace()
         .find_map(|word| word.strip_prefix(key))
 }

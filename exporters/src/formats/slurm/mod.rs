@@ -13,6 +13,7 @@ mod harm;
 pub(crate) mod hostlist;
 pub(crate) mod isolation;
 pub(crate) mod job;
+pub(crate) mod job_label;
 mod model;
 mod node;
 pub(crate) mod syntax;

@@ -121,6 +121,16 @@ impl Moment {
     }
 }
 
+/// A time as a record has it: in RFC 3339, with milliseconds.
+pub fn stamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+/// This is 0 if `to` is the earlier.
+pub fn seconds_between(from: SystemTime, to: SystemTime) -> f64 {
+    to.duration_since(from).unwrap_or_default().as_secs_f64()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -154,10 +154,12 @@ impl BatchJob {
         }
     }
 
+    pub fn scheduler(&self) -> Option<&str> {
+        self.0.split_once(':').map(|(scheduler, _)| scheduler)
+    }
+
     pub fn is_slurm(&self) -> bool {
-        self.0
-            .split_once(':')
-            .is_some_and(|(scheduler, _)| scheduler == Self::SLURM)
+        self.scheduler() == Some(Self::SLURM)
     }
 }
 

@@ -348,6 +348,13 @@ impl Lease {
             devices: self.holds.iter().map(|hold| hold.device.clone()).collect(),
             request: self.request.clone(),
             is_reservation: self.role == LeaseState::Reserved,
+            parent: self.parent.clone(),
+            scheduler: self
+                .taken_in
+                .job
+                .name()
+                .and_then(BatchJob::scheduler)
+                .map(str::to_owned),
         }
     }
 

@@ -1,12 +1,19 @@
 //! A hold that has not ended, and what its devices have done so far.
 
+use std::collections::BTreeMap;
+use std::mem;
 use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{DeviceId, Holder, HolderKind};
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::base::time::seconds_between;
+use crate::history::chronicle::series;
+use crate::history::chronicle::tally::{Tally, to_tenths, to_thousandths};
+use crate::protocol::events::LeaseFacts;
 use crate::protocol::history::HoldUsage;
+use crate::protocol::job_report::{JobPart, Sums, names_job};
+use crate::protocol::leases::BatchJob;
 use crate::protocol::usage::Interval;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,12 +27,35 @@ pub(super) struct OpenHold {
     /// The latest time at which the hold is known to have existed.
     #[serde(rename = "seen", with = "humantime_serde")]
     pub last_seen: SystemTime,
-    /// The time for which it was known how busy a device was, summed over the devices.
-    watched_seconds: f64,
-    /// The part of `watched_seconds` in which the devices were busy.
-    busy_seconds: f64,
+    /// The most that the devices had in use together.
     peak_memory_bytes: Option<u64>,
+    #[serde(flatten)]
+    totals: Totals,
+    /// `None` for a job or a pod, and for a lease of which only its record has been read.
+    #[serde(default)]
+    pub origin: Option<Origin>,
+    /// Whether a lease has been taken inside this one.
+    #[serde(default)]
+    pub has_children: bool,
+    /// A device that the hold no longer has keeps its tally.
+    #[serde(default)]
+    pub tallies: BTreeMap<DeviceId, Tally>,
+}
+
+/// The sums over all devices, which is all that earlier releases have saved.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Totals {
+    watched_seconds: f64,
+    busy_seconds: f64,
     energy_joules: Option<f64>,
+}
+
+/// What a lease was taken in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Origin {
+    /// The id of the nearest lease around it that has not ended.
+    pub parent: Option<String>,
+    pub scheduler: Option<String>,
 }
 
 /// The key under which a holder's open hold is saved.
@@ -33,8 +63,21 @@ pub(super) fn key(kind: HolderKind, id: &str) -> String {
     format!("{kind} {id}")
 }
 
+/// A job goes by its number, which is known before the id that `squeue` shows.
 pub(super) fn key_of(holder: &Holder) -> String {
-    key(holder.kind, &holder.id)
+    match (holder.kind, &holder.number) {
+        (HolderKind::Job, Some(number)) => key(holder.kind, number),
+        _ => key(holder.kind, &holder.id),
+    }
+}
+
+impl Origin {
+    pub fn of(lease: &LeaseFacts) -> Self {
+        Self {
+            parent: lease.parent.clone(),
+            scheduler: lease.scheduler.clone(),
+        }
+    }
 }
 
 impl OpenHold {
@@ -45,15 +88,45 @@ impl OpenHold {
             devices,
             began: None,
             last_seen: seen,
-            watched_seconds: 0.0,
-            busy_seconds: 0.0,
             peak_memory_bytes: None,
-            energy_joules: None,
+            totals: Totals::default(),
+            origin: None,
+            has_children: false,
+            tallies: BTreeMap::new(),
         }
     }
 
     pub fn is_lease(&self) -> bool {
         self.holder.kind == HolderKind::Lease
+    }
+
+    /// Whether `id` names the holder, or the job that it is in.
+    pub fn may_be_of(&self, id: &str) -> bool {
+        let holder = &self.holder;
+        let job = holder.job.as_ref().unwrap_or(&holder.id);
+        holder.id == id || names_job(id, job, holder.number.as_deref())
+    }
+
+    pub fn parent_key(&self) -> Option<String> {
+        let parent = self.origin.as_ref()?.parent.as_ref()?;
+        Some(key(HolderKind::Lease, parent))
+    }
+
+    /// The key of the Slurm job that this lease was taken in.
+    pub fn job_key(&self) -> Option<String> {
+        if self.origin.as_ref()?.scheduler.as_deref() != Some(BatchJob::SLURM) {
+            return None;
+        }
+        Some(key(HolderKind::Job, self.holder.job_number()?))
+    }
+
+    /// Takes what is known of the Slurm job that this lease was taken in.
+    pub fn take_job(&mut self, job: &Holder) {
+        let holder = &mut self.holder;
+        holder.job = Some(job.id.clone());
+        holder.number.clone_from(&job.number);
+        holder.account.clone_from(&job.account);
+        holder.restarts = job.restarts;
     }
 
     /// Keeps the hold's duration as it is, after the wall clock has been moved by these seconds.
@@ -62,54 +135,85 @@ impl OpenHold {
         self.last_seen = shifted(self.last_seen, seconds);
     }
 
-    /// Adds the readings of an interval that has ended at `now`.
-    pub fn add_readings(&mut self, interval: &Interval, now: SystemTime) {
-        // A hold that began in the middle of the interval gets its share of it.
-        let seconds = interval.seconds.min(self.seconds_until(now));
-        let share = if interval.seconds > 0.0 {
-            seconds / interval.seconds
-        } else {
-            0.0
+    pub fn begin_no_earlier_than(&mut self, time: SystemTime) {
+        if self.began() < time {
+            self.began = Some(time);
+        }
+    }
+
+    /// Divides the totals that an earlier release has saved among the accelerators' new tallies.
+    pub fn spread_totals(&mut self) {
+        let totals = mem::take(&mut self.totals);
+        if totals == Totals::default() {
+            return;
+        }
+
+        let seconds = self.seconds_until(self.last_seen);
+        let count = self
+            .tallies
+            .values()
+            .filter(|tally| !tally.part.nic)
+            .count() as f64;
+        let sums = Sums {
+            busy_seconds: totals.busy_seconds,
+            idle_seconds: (totals.watched_seconds - totals.busy_seconds).max(0.0),
+            unknown_seconds: (seconds * count - totals.watched_seconds).max(0.0),
+            energy_joules: totals.energy_joules,
         };
-        let readings = self
-            .devices
-            .iter()
-            .filter_map(|device| interval.devices.get(device))
-            .collect_vec();
+        for tally in self.tallies.values_mut().filter(|tally| !tally.part.nic) {
+            tally.add_sums(sums.scaled(1.0 / count), seconds);
+        }
+    }
 
-        for busy in readings.iter().filter_map(|work| work.busy) {
-            self.watched_seconds += seconds;
-            self.busy_seconds += seconds * busy;
+    /// Notes a round of readings, which the tallies have been given.
+    pub fn note_round(&mut self, interval: &Interval, now: SystemTime) {
+        let mut together = None;
+        for device in &self.devices {
+            let in_use = interval
+                .devices
+                .get(device)
+                .and_then(|work| work.memory_bytes);
+            let own_peak = self
+                .tallies
+                .get(device)
+                .and_then(|tally| tally.part.peak_memory_bytes);
+            if let Some(bytes) = in_use.min(own_peak) {
+                together = Some(bytes.saturating_add(together.unwrap_or(0)));
+            }
         }
 
-        let memory_bytes = readings
-            .iter()
-            .filter_map(|work| work.memory_bytes)
-            .reduce(u64::saturating_add);
-        self.peak_memory_bytes = self.peak_memory_bytes.max(memory_bytes);
-
-        let joules = readings.iter().filter_map(|work| work.joules);
-        if let Some(added) = joules.map(|joules| joules * share).sum1::<f64>() {
-            *self.energy_joules.get_or_insert(0.0) += added;
-        }
-
+        self.peak_memory_bytes = self.peak_memory_bytes.max(together);
         self.last_seen = now;
     }
 
-    /// The totals of a hold that has ended at this time.
+    /// The totals of a hold whose tallies have been counted up to its end.
     pub fn usage(&self, ended: SystemTime) -> HoldUsage {
-        let mean_busy = if self.watched_seconds > 0.0 {
-            Some(to_thousandths(self.busy_seconds / self.watched_seconds))
-        } else {
-            None
-        };
+        let parts = self.tallies.values().map(|tally| &tally.part);
+        let sums: Sums = parts.clone().map(|part| part.sums).sum();
+        let measured: f64 = parts.clone().map(|part| part.measured_seconds).sum();
 
         HoldUsage {
             seconds: to_thousandths(self.seconds_until(ended)),
-            mean_busy,
+            mean_busy: (measured > 0.0).then(|| to_thousandths(sums.busy_seconds / measured)),
             peak_memory_bytes: self.peak_memory_bytes,
-            energy_joules: self.energy_joules.map(to_tenths),
+            energy_joules: sums.energy_joules.map(to_tenths),
+            nested: parts.clone().any(|part| part.nested && !part.nic),
         }
+    }
+
+    /// The report of a hold whose tallies have been counted up to `end`.
+    pub fn into_part(self, node: String, end: SystemTime) -> JobPart {
+        let start = self.began();
+        let length = self.seconds_until(end);
+        let mut part = JobPart::of_holder(&self.holder, node, start, end.max(start));
+        if let Some(origin) = self.origin {
+            part.scheduler = origin.scheduler;
+        }
+
+        part.slice_seconds = series::slice_seconds(length);
+        let tallies = self.tallies.into_values();
+        part.devices = tallies.map(|tally| tally.into_part(length)).collect();
+        part
     }
 
     pub fn began(&self) -> SystemTime {
@@ -117,10 +221,8 @@ impl OpenHold {
     }
 
     /// How long the hold has lasted at this time, which is 0 for a time before it began.
-    fn seconds_until(&self, time: SystemTime) -> f64 {
-        time.duration_since(self.began())
-            .unwrap_or_default()
-            .as_secs_f64()
+    pub fn seconds_until(&self, time: SystemTime) -> f64 {
+        seconds_between(self.began(), time)
     }
 }
 
@@ -132,12 +234,4 @@ fn shifted(time: SystemTime, seconds: f64) -> SystemTime {
         time.checked_add(step)
     };
     moved.unwrap_or(time).max(SystemTime::UNIX_EPOCH)
-}
-
-fn to_thousandths(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
-}
-
-fn to_tenths(value: f64) -> f64 {
-    (value * 10.0).round() / 10.0
 }

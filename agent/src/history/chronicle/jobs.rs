@@ -9,7 +9,7 @@ use devagent_exporters::kubernetes::PodAllocation;
 use itertools::Itertools;
 
 use crate::base::time::Moment;
-use crate::history::chronicle::hold::{OpenHold, key_of};
+use crate::history::chronicle::hold::{self, OpenHold, key_of};
 use crate::history::chronicle::saved::Saved;
 use crate::protocol::history::{EndCause, Record};
 
@@ -21,6 +21,8 @@ pub(super) struct Jobs {
     unconfirmed: BTreeSet<String>,
     /// The uptime from which the unconfirmed ones are taken to have ended.
     deadline: Duration,
+    /// When each job was closed that an inventory may still list.
+    closed: BTreeMap<String, SystemTime>,
 }
 
 impl Jobs {
@@ -34,6 +36,7 @@ impl Jobs {
         Self {
             unconfirmed,
             deadline: now.uptime + CONFIRMATION_TIMEOUT,
+            closed: BTreeMap::new(),
         }
     }
 
@@ -58,6 +61,15 @@ impl Jobs {
             .collect()
     }
 
+    /// Ends a Slurm job now, though its processes may still be listed for a moment.
+    pub fn close(&mut self, saved: &mut Saved, number: u64, now: SystemTime) -> Option<Record> {
+        let key = hold::key(HolderKind::Job, &number.to_string());
+        let record = saved.end_hold(&key, EndCause::Exited, now)?;
+        self.unconfirmed.remove(&key);
+        self.closed.insert(key, now);
+        Some(record)
+    }
+
     /// Makes the open jobs and pods those of the inventory.
     pub fn update(
         &mut self,
@@ -65,7 +77,10 @@ impl Jobs {
         inventory: &Inventory,
         now: SystemTime,
     ) -> Vec<Record> {
-        let present = holds_in(inventory, now);
+        let mut present = holds_in(inventory, now);
+        self.closed
+            .retain(|key, closed| present.get(key).is_some_and(|hold| hold.began() <= *closed));
+        present.retain(|key, _| !self.closed.contains_key(key));
         self.unconfirmed.retain(|key| !present.contains_key(key));
 
         let gone = saved
@@ -81,14 +96,34 @@ impl Jobs {
             .filter_map(|key| saved.end_hold(key, cause_for(saved, key, EndCause::Exited), now))
             .collect_vec();
 
-        for (key, hold) in present {
-            match saved.holds.get_mut(&key) {
-                Some(known) => known.devices = hold.devices,
-                None => records.push(saved.begin_hold(hold, now)),
+        for (key, mut hold) in present {
+            if saved
+                .holds
+                .get(&key)
+                .is_some_and(|known| is_later_run(&hold, known))
+            {
+                records.extend(saved.end_hold_as_last_seen(&key, EndCause::Exited, now));
+            }
+
+            let Some(known) = saved.holds.get_mut(&key) else {
+                saved.meter.avoid_counted_time(&mut hold, now);
+                records.push(saved.begin_hold(hold, now, now));
+                continue;
+            };
+            hold.holder.since = known.holder.since;
+            if known.holder != hold.holder || known.devices != hold.devices {
+                known.holder = hold.holder;
+                known.devices = hold.devices;
+                saved.enter(&key, now);
             }
         }
         records
     }
+}
+
+/// Whether the job was requeued, and came back to this node while no agent ran.
+fn is_later_run(present: &OpenHold, known: &OpenHold) -> bool {
+    present.holder.restarts > known.holder.restarts && present.began() > known.last_seen
 }
 
 /// Of a pod, it is known only that it has ended, and not that its process exited.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use itertools::Itertools;
 
-use crate::history::chronicle::hold::{OpenHold, key_of};
+use crate::history::chronicle::hold::{OpenHold, Origin, key_of};
 use crate::history::chronicle::saved::Saved;
 use crate::protocol::events::LeaseFacts;
 use crate::protocol::history::{EndCause, Record};
@@ -43,6 +43,11 @@ impl Leases {
             .map(|(key, _)| key.clone())
             .collect_vec();
 
+        // A lease must be known to be inside another before that one ends.
+        for lease in leases {
+            complete(saved, lease, now);
+        }
+
         let mut records = Vec::new();
         for key in unlisted {
             if let Some(record) = saved.end_hold_as_last_seen(&key, self.unlisted_cause, now) {
@@ -73,6 +78,7 @@ impl Leases {
         if let Some(beginning) = begin_if_unrecorded(saved, &lease, now) {
             records.push(beginning);
         }
+        complete(saved, &lease, now);
 
         let key = key_of(&lease.holder);
         let end = if self.is_aligned && cause != EndCause::Rebooted {
@@ -89,14 +95,34 @@ impl Leases {
 }
 
 /// A reservation gets no record, since nobody has used it.
-pub(super) fn begin(saved: &mut Saved, lease: LeaseFacts, time: SystemTime) -> Option<Record> {
+pub(super) fn begin(
+    saved: &mut Saved,
+    lease: LeaseFacts,
+    time: SystemTime,
+    now: SystemTime,
+) -> Option<Record> {
     if lease.is_reservation {
         return None;
     }
 
-    let mut record = saved.begin_hold(OpenHold::new(lease.holder, lease.devices, time), time);
+    let origin = Origin::of(&lease);
+    let mut hold = OpenHold::new(lease.holder, lease.devices, time);
+    hold.origin = Some(origin);
+
+    let mut record = saved.begin_hold(hold, time, now);
     record.reason = Some(lease.request);
     Some(record)
+}
+
+/// Tells a hold that was read from the log what its lease was taken in.
+fn complete(saved: &mut Saved, lease: &LeaseFacts, now: SystemTime) {
+    let key = key_of(&lease.holder);
+    if let Some(hold) = saved.holds.get_mut(&key)
+        && hold.origin.is_none()
+    {
+        hold.origin = Some(Origin::of(lease));
+        saved.enter(&key, now);
+    }
 }
 
 /// Opens a lease whose beginning was not recorded, as of the time when it began.
@@ -106,5 +132,5 @@ fn begin_if_unrecorded(saved: &mut Saved, lease: &LeaseFacts, now: SystemTime) -
     }
 
     let began = lease.holder.since.unwrap_or(now).min(now);
-    begin(saved, lease.clone(), began)
+    begin(saved, lease.clone(), began, now)
 }

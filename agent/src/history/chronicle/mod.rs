@@ -7,11 +7,18 @@ mod hold;
 mod idle;
 mod jobs;
 mod leases;
+mod meter;
 mod saved;
+mod series;
+mod sharing;
+mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::time::SystemTime;
+
 use devagent_catalog::Inventory;
+use itertools::Itertools;
 
 use self::devices::DeviceEvents;
 use self::jobs::Jobs;
@@ -20,6 +27,7 @@ pub use self::saved::Saved;
 use crate::base::time::Moment;
 use crate::protocol::events::{Event, LeaseFacts};
 use crate::protocol::history::{EndCause, Record, RecordKind};
+use crate::protocol::job_report::JobPart;
 use crate::protocol::usage::Interval;
 
 pub struct Chronicle {
@@ -35,6 +43,15 @@ impl Chronicle {
     pub fn new(mut saved: Saved, boot: String, now: Moment) -> (Self, Vec<Record>) {
         let has_rebooted = !saved.boot.is_empty() && saved.boot != boot;
         saved.boot = boot;
+
+        // The ledger has yet to say what the other leases were taken in.
+        let known = saved
+            .holds
+            .iter()
+            .filter(|(_, hold)| !hold.is_lease() || hold.origin.is_some());
+        for key in known.map(|(key, _)| key.clone()).collect_vec() {
+            saved.enter(&key, now.time);
+        }
 
         let leases = Leases::new(if has_rebooted {
             EndCause::Rebooted
@@ -68,6 +85,51 @@ impl Chronicle {
         self.leases.align(&mut self.saved, &leases, now.time)
     }
 
+    /// Ends a Slurm job's hold now. `None` if it has none.
+    pub fn close_job(&mut self, number: u64, now: Moment) -> Option<Record> {
+        self.jobs.close(&mut self.saved, number, now.time)
+    }
+
+    /// Counts the open holds up to now, for an agent that stops.
+    pub fn settle(&mut self, now: Moment) {
+        let Saved { meter, holds, .. } = &mut self.saved;
+        for (_, hold) in holds
+            .iter_mut()
+            .filter(|(key, _)| !self.jobs.is_unconfirmed(key))
+        {
+            meter.count_rest(hold, now.time, now.time);
+            hold.last_seen = now.time;
+        }
+    }
+
+    /// The parts of the open holds so far. With an id, only those that may be of that job or lease.
+    pub fn running_parts(&mut self, id: Option<&str>, now: Moment) -> Vec<JobPart> {
+        let mut ends = Vec::new();
+        for (key, hold) in &self.saved.holds {
+            if id.is_none_or(|id| hold.may_be_of(id)) {
+                let is_gone = self.jobs.is_unconfirmed(key);
+                ends.push((key.clone(), if is_gone { hold.last_seen } else { now.time }));
+            }
+        }
+        ends.iter()
+            .filter_map(|(key, end)| self.saved.running_part(key, *end, now.time))
+            .collect()
+    }
+
+    /// The parts of the holds that an agent has left open.
+    pub fn parts_as_last_seen(mut saved: Saved, now: SystemTime) -> Vec<JobPart> {
+        let holds = saved.holds.iter();
+        let ends = holds
+            .map(|(key, hold)| (key.clone(), hold.last_seen))
+            .collect_vec();
+        for (key, _) in &ends {
+            saved.enter(key, now);
+        }
+        ends.iter()
+            .filter_map(|(key, end)| saved.running_part(key, *end, now))
+            .collect()
+    }
+
     pub fn on_event(&mut self, event: Event, now: Moment) -> Vec<Record> {
         let saved = &mut self.saved;
         let record = match event {
@@ -77,11 +139,12 @@ impl Chronicle {
                 is_settling,
             } => return self.on_inventory(&inventory, is_settling, now),
             Event::Sampled(interval) => return self.on_interval(&interval, now),
-            Event::LeaseBegan(lease) => leases::begin(saved, lease, now.time),
+            Event::LeaseBegan(lease) => leases::begin(saved, lease, now.time, now.time),
             Event::LeaseEnded(lease, cause) => {
                 return self.leases.end(saved, lease, cause, now.time);
             }
             Event::FaultBegan { device, fault, .. } => {
+                saved.add_fault(&device.id, &fault, now.time);
                 Some(self.devices.record_fault(saved, device, fault, now.time))
             }
             Event::Recovered(device) => {
@@ -155,18 +218,30 @@ impl Chronicle {
         }
 
         self.devices.update_processes(inventory);
+        saved.update_facts(inventory);
         records.extend(self.jobs.update(saved, inventory, now.time));
+
+        // A job may be found only after its device has failed.
+        for device in &inventory.devices {
+            for fault in device.faults() {
+                if let Some(since) = fault.since {
+                    saved.add_fault(&device.id, fault, since);
+                }
+            }
+        }
         records
     }
 
     /// Adds a round of readings to the open holds. The rounds also serve as the timer that ends the
     /// last agent's jobs and pods if they do not show again.
     fn on_interval(&mut self, interval: &Interval, now: Moment) -> Vec<Record> {
-        for (key, hold) in &mut self.saved.holds {
-            if !self.jobs.is_unconfirmed(key) {
-                hold.add_readings(interval, now.time);
-            }
-        }
+        let Saved { meter, holds, .. } = &mut self.saved;
+        meter.add_round(
+            holds,
+            interval,
+            |key| !self.jobs.is_unconfirmed(key),
+            now.time,
+        );
 
         let mut records = Vec::new();
         if self.jobs.is_past_deadline(now) {

@@ -3,14 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::SystemTime;
 
-use devagent_catalog::{DeviceId, Holder};
+use devagent_catalog::{DeviceId, Fault, Holder, HolderKind, Inventory};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::base::time::Moment;
 use crate::history::chronicle::hold::{OpenHold, key_of};
 use crate::history::chronicle::idle::IdleSpells;
+use crate::history::chronicle::meter::{Holds, Meter};
+use crate::history::device_facts::DeviceFacts;
 use crate::history::log::Position;
-use crate::protocol::history::{EndCause, HoldUsage, Record, RecordKind};
+use crate::protocol::history::{EndCause, Record, RecordKind};
+use crate::protocol::job_report::JobPart;
 use crate::protocol::usage::Interval;
 
 /// A smaller change of the offset between the two clocks comes from reading one after the other.
@@ -23,10 +27,14 @@ pub(super) type DeviceNames = BTreeMap<DeviceId, String>;
 pub struct Saved {
     pub(super) boot: String,
     /// The open holds, by their holders' types and ids.
-    pub(super) holds: BTreeMap<String, OpenHold>,
+    pub(super) holds: Holds,
     /// The name of each device that is listed. This is `None` before the first inventory.
     pub(super) devices: Option<DeviceNames>,
+    pub facts: DeviceFacts,
     idle: IdleSpells,
+    /// This is made anew from the holds.
+    #[serde(skip)]
+    pub(super) meter: Meter,
     /// The wall clock less the uptime, in seconds. It changes when the wall clock is set.
     clock_offset: Option<f64>,
     /// The end of the log when this was saved. A file of the first release has none.
@@ -36,6 +44,10 @@ pub struct Saved {
 impl Saved {
     pub fn knows_devices(&self) -> bool {
         self.devices.is_some()
+    }
+
+    pub fn has_holds(&self) -> bool {
+        !self.holds.is_empty()
     }
 
     /// Catches up with a record that was written after this was saved.
@@ -125,6 +137,7 @@ impl Saved {
             uuid: None,
             results: Vec::new(),
             repair: None,
+            part: None,
         }
     }
 
@@ -138,11 +151,64 @@ impl Saved {
         device.to_string()
     }
 
-    /// Opens a hold, and returns the record of its beginning.
-    pub(super) fn begin_hold(&mut self, hold: OpenHold, time: SystemTime) -> Record {
-        let holders = vec![hold.holder.clone()];
-        let record = self.new_record(RecordKind::Held, hold.devices.clone(), holders, time);
-        self.holds.insert(key_of(&hold.holder), hold);
+    /// Takes what an inventory says of the held devices.
+    pub(super) fn update_facts(&mut self, inventory: &Inventory) {
+        self.facts = DeviceFacts::of(inventory);
+        for tally in self
+            .holds
+            .values_mut()
+            .flat_map(|hold| hold.tallies.values_mut())
+        {
+            self.facts.fill_in(&mut tally.part);
+        }
+    }
+
+    /// Adds a fault to the holds that had the device when it began.
+    pub(super) fn add_fault(&mut self, device: &DeviceId, fault: &Fault, since: SystemTime) {
+        for hold in self.holds.values_mut().filter(|hold| hold.began() <= since) {
+            if let Some(tally) = hold.tallies.get_mut(device) {
+                tally.add_fault(fault, since);
+            }
+        }
+    }
+
+    /// Has a hold's devices counted, after the hold has begun or changed.
+    pub(super) fn enter(&mut self, key: &str, now: SystemTime) {
+        self.meter.enter(&mut self.holds, key, &self.facts, now);
+
+        // A job may be found after its first leases.
+        if self
+            .holds
+            .get(key)
+            .is_some_and(|hold| hold.holder.kind == HolderKind::Job)
+        {
+            let inner = self
+                .holds
+                .iter()
+                .filter(|(_, hold)| hold.job_key().as_deref() == Some(key));
+            for lease in inner.map(|(key, _)| key.clone()).collect_vec() {
+                self.meter.enter(&mut self.holds, &lease, &self.facts, now);
+            }
+        }
+    }
+
+    /// Opens a hold, and returns the record of its beginning, which has this time.
+    pub(super) fn begin_hold(
+        &mut self,
+        hold: OpenHold,
+        time: SystemTime,
+        now: SystemTime,
+    ) -> Record {
+        let key = key_of(&hold.holder);
+        let mut record = self.new_record(RecordKind::Held, hold.devices.clone(), Vec::new(), time);
+        if let Some(mut earlier) = self.holds.insert(key.clone(), hold) {
+            self.meter.leave(&mut self.holds, &mut earlier, now, now);
+        }
+
+        self.enter(&key, now);
+        record
+            .holders
+            .extend(self.holds.get(&key).map(|hold| hold.holder.clone()));
         record
     }
 
@@ -153,9 +219,7 @@ impl Saved {
         cause: EndCause,
         now: SystemTime,
     ) -> Option<Record> {
-        let hold = self.holds.remove(key)?;
-        let usage = hold.usage(now);
-        Some(self.record_of_end(hold, cause, usage, now))
+        self.end_hold_at(key, cause, now, now)
     }
 
     /// Closes a hold whose end no agent saw, so that it counts only for as long as it was seen.
@@ -165,22 +229,44 @@ impl Saved {
         cause: EndCause,
         now: SystemTime,
     ) -> Option<Record> {
-        let hold = self.holds.remove(key)?;
-        let usage = hold.usage(hold.last_seen);
-        Some(self.record_of_end(hold, cause, usage, now))
+        let end = self.holds.get(key)?.last_seen;
+        self.end_hold_at(key, cause, end, now)
     }
 
-    fn record_of_end(
-        &self,
-        hold: OpenHold,
+    fn end_hold_at(
+        &mut self,
+        key: &str,
         cause: EndCause,
-        usage: HoldUsage,
+        end: SystemTime,
         now: SystemTime,
-    ) -> Record {
-        Record {
+    ) -> Option<Record> {
+        // A hold that was read from the log may have no tallies yet.
+        self.meter.enter(&mut self.holds, key, &self.facts, now);
+        let mut hold = self.holds.remove(key)?;
+        self.meter.leave(&mut self.holds, &mut hold, end, now);
+
+        let holders = vec![hold.holder.clone()];
+        let record = self.new_record(RecordKind::Released, hold.devices.clone(), holders, now);
+        Some(Record {
             cause: Some(cause),
-            usage: Some(usage),
-            ..self.new_record(RecordKind::Released, hold.devices, vec![hold.holder], now)
-        }
+            usage: Some(hold.usage(end)),
+            part: Some(Box::new(hold.into_part(self.facts.node(), end))),
+            ..record
+        })
+    }
+
+    /// The part of an open hold, with its figures up to `end`.
+    pub(super) fn running_part(
+        &mut self,
+        key: &str,
+        end: SystemTime,
+        now: SystemTime,
+    ) -> Option<JobPart> {
+        let mut hold = self.holds.get(key)?.clone();
+        self.meter.count_rest(&mut hold, end, now);
+        Some(JobPart {
+            running: true,
+            ..hold.into_part(self.facts.node(), end)
+        })
     }
 }

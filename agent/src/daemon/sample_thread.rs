@@ -12,6 +12,7 @@ use crate::daemon::state::Agent;
 use crate::leases::holdings::SampledProcesses;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::protocol::events::Event;
+use crate::telemetry::interval;
 use crate::telemetry::overdue::Overdue;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
@@ -39,6 +40,9 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
         agent.problems.replace(Topic::Readings, problems);
 
         let mut interval = readings.add(&inventory, samples, Moment::now());
+        interval::add_processes(&mut interval, &readings.samples, |device| {
+            holdings.processes(device)
+        });
         interval.period = config.telemetry.interval.0;
         interval.idle_after = config.telemetry.idle_after;
         agent.events.publish(Event::Sampled(interval));
@@ -62,9 +66,11 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
 }
 
 fn effort_for(device: &Device, leased: &HashSet<&DeviceId>, is_full_round: bool) -> Effort {
-    if is_full_round {
+    let is_held = leased.contains(&device.id) || !device.occupancy.holders.is_empty();
+    // Only a full sample of a NIC has its traffic, which its holder's report needs.
+    if is_full_round || (is_held && device.is_nic()) {
         Effort::Full
-    } else if leased.contains(&device.id) || !device.occupancy.holders.is_empty() {
+    } else if is_held {
         Effort::Held
     } else {
         Effort::Cheap

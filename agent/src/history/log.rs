@@ -17,6 +17,7 @@ use crate::history::class::Class;
 pub use crate::history::segments::VERSION;
 use crate::history::segments::{self, Series};
 use crate::protocol::history::Record;
+use crate::protocol::job_report::JobPart;
 
 const MAX_SEGMENT_BYTES: u64 = 1 << 20;
 /// This much is left free on the disk, so that the history never takes the room that the ledger
@@ -24,7 +25,7 @@ const MAX_SEGMENT_BYTES: u64 = 1 << 20;
 const SPARE_BYTES: u64 = 16 << 20;
 
 /// A place between two records of the main series.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Position {
     segment: u64,
     offset: u64,
@@ -64,6 +65,15 @@ impl Position {
         segment: 0,
         offset: 0,
     };
+
+    /// The most bytes of a segment that lie before this place.
+    pub(super) fn bytes_before(self, segment: u64) -> u64 {
+        match segment.cmp(&self.segment) {
+            Ordering::Less => u64::MAX,
+            Ordering::Equal => self.offset,
+            Ordering::Greater => 0,
+        }
+    }
 }
 
 impl Log {
@@ -104,10 +114,7 @@ impl Log {
     }
 
     fn write(&mut self, records: &mut Vec<Record>, bound: u64) -> io::Result<()> {
-        let mut lines = records
-            .iter()
-            .map(serde_json::to_vec)
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut lines = records.iter().map(to_line).collect::<Result<Vec<_>, _>>()?;
         let size = segment_size(bound);
 
         while !lines.is_empty() {
@@ -242,6 +249,20 @@ impl KeptSeries {
         }
         Ok(())
     }
+}
+
+/// A job's part comes last, where [`segments::without_part`] finds it.
+fn to_line(record: &Record) -> serde_json::Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Line<'a> {
+        #[serde(flatten)]
+        record: &'a Record,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        part: Option<&'a JobPart>,
+    }
+
+    let part = record.part.as_deref();
+    serde_json::to_vec(&Line { record, part })
 }
 
 /// Visits the records whose lines start at `first_offset` or later. Damaged lines are skipped, and

@@ -80,6 +80,12 @@ pub(super) fn kind_of(line: &[u8]) -> Option<RecordKind> {
     Some(typed.kind)
 }
 
+/// The start of a line, up to the job's part if it has one.
+pub(super) fn without_part(line: &[u8]) -> &[u8] {
+    let start = memchr::memmem::find(line, b",\"part\":{");
+    &line[..start.unwrap_or(line.len())]
+}
+
 impl Segment {
     pub fn size(&self) -> io::Result<u64> {
         Ok(self.path.metadata()?.len())

@@ -167,6 +167,10 @@ pub struct LeaseFacts {
     pub request: String,
     /// The lease was only kept for a rank, so nobody has used it.
     pub is_reservation: bool,
+    /// The id of the lease that it was taken in.
+    pub parent: Option<String>,
+    /// The scheduler of the job that it was taken in.
+    pub scheduler: Option<String>,
 }
 
 /// A holder's user, as in `alice`, or as in `uid 1000` for a user who has no name.

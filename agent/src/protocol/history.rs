@@ -10,6 +10,8 @@ use utoipa::{IntoParams, ToSchema};
 use crate::base::failure::{Code, Result};
 use crate::protocol::repairs::RepairProgress;
 use crate::protocol::selftest::TestResult;
+pub use crate::base::time::stamp;
+use crate::protocol::job_report::JobPart;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
@@ -189,15 +191,22 @@ pub struct Record {
     pub results: Vec<TestResult>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repair: Option<RepairProgress>,
+    /// The report of a hold that has ended. It is stored in the record's line, and is not given out
+    /// with it.
+    #[serde(skip)]
+    pub part: Option<Box<JobPart>>,
 }
 
-/// What a hold's accelerators did while it lasted. What they cannot tell is `null`.
+/// A hold's share of what its accelerators did. What they cannot tell is `null`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct HoldUsage {
     pub seconds: f64,
     pub mean_busy: Option<f64>,
     pub peak_memory_bytes: Option<u64>,
     pub energy_joules: Option<f64>,
+    /// The job or the lease around this lease counts the same time and energy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nested: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -216,11 +225,6 @@ impl Actor {
             None => format!("uid {}", self.uid),
         }
     }
-}
-
-/// A time as a record has it: in RFC 3339, with milliseconds.
-pub fn stamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
 fn with_milliseconds<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {

@@ -21,17 +21,20 @@
 //! runs, and drops repeats. Its `fetch` is where the parts in the shared folder are added.
 
 use std::collections::BTreeMap;
+use std::iter::Sum;
 use std::ops::AddAssign;
 use std::time::SystemTime;
 
-use devagent_catalog::{DeviceId, Kind, Throttle};
+use devagent_catalog::{DeviceId, Holder, HolderKind, Kind, Throttle};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::protocol::history::stamp;
+use crate::base::time::{seconds_between, stamp};
+use crate::protocol::leases::BatchJob;
 
 /// The most slices that a device's series has.
 pub const MAX_SLICES: usize = 32;
+const KUBERNETES: &str = "kubernetes";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
@@ -125,6 +128,9 @@ pub struct DevicePart {
     /// For how long the device told how busy it was. This is not split among sharers.
     #[serde(default)]
     pub measured_seconds: f64,
+    /// How many readings have told whether the device was at work.
+    #[serde(default)]
+    pub readings: u32,
     /// Whether a reading has found the job at work on the device.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub used: bool,
@@ -187,6 +193,55 @@ pub struct JobFault {
 }
 
 impl JobPart {
+    /// A part that has no devices yet. Of a lease, the holder does not tell the scheduler.
+    pub fn of_holder(holder: &Holder, node: String, start: SystemTime, end: SystemTime) -> Self {
+        let mut part = Self {
+            job: holder.id.clone(),
+            number: holder.number.clone(),
+            scheduler: None,
+            lease: None,
+            run: holder.restarts.unwrap_or(0),
+            uid: holder.uid,
+            user: holder.user.clone(),
+            account: holder.account.clone(),
+            name: holder.command.clone(),
+            node,
+            start,
+            end,
+            running: false,
+            slice_seconds: seconds_between(start, end),
+            devices: Vec::new(),
+        };
+
+        match holder.kind {
+            HolderKind::Job => part.scheduler = Some(BatchJob::SLURM.to_owned()),
+            HolderKind::Pod => {
+                part.scheduler = Some(KUBERNETES.to_owned());
+                part.account = holder
+                    .id
+                    .split_once('/')
+                    .map(|(namespace, _)| namespace.to_owned());
+            }
+            _ => {
+                part.lease = Some(holder.id.clone());
+                if let Some(job) = &holder.job {
+                    part.job.clone_from(job);
+                }
+            }
+        }
+        part
+    }
+
+    pub fn is_of_pod(&self) -> bool {
+        self.lease.is_none() && self.scheduler.as_deref() == Some(KUBERNETES)
+    }
+
+    /// The part with the devices that no other part counts. `None` if it has none.
+    pub fn without_nested(mut self) -> Option<Self> {
+        self.devices.retain(|device| !device.nested);
+        (!self.devices.is_empty()).then_some(self)
+    }
+
     /// Tells this part from every other. It stays the same when a running part ends.
     pub fn key(&self) -> String {
         let hold = self.lease.as_ref().unwrap_or(&self.job);
@@ -197,12 +252,8 @@ impl JobPart {
         self.offset_of(self.end)
     }
 
-    /// Whether `id` names this part's job: by its own id, by Slurm's number, or as the array or the
-    /// heterogeneous job that it belongs to.
     pub fn is_of_job(&self, id: &str) -> bool {
-        self.job == id
-            || self.number.as_deref() == Some(id)
-            || (self.number.is_some() && whole_job(&self.job) == id)
+        names_job(id, &self.job, self.number.as_deref())
     }
 
     /// The part of a device's sums that lies between two times. A slice that one of them cuts counts
@@ -236,9 +287,51 @@ impl JobPart {
 
     /// The seconds from the start to this time, which is 0 for an earlier one.
     fn offset_of(&self, time: SystemTime) -> f64 {
-        let offset = time.duration_since(self.start).unwrap_or_default();
-        offset.as_secs_f64()
+        seconds_between(self.start, time)
     }
+}
+
+impl DevicePart {
+    pub fn new(id: DeviceId, name: String) -> Self {
+        Self {
+            id,
+            name,
+            kind: None,
+            model: None,
+            nic: false,
+            shared: false,
+            nested: false,
+            sums: Sums::default(),
+            measured_seconds: 0.0,
+            readings: 0,
+            used: false,
+            peak_memory_bytes: None,
+            memory_bytes: None,
+            slowed: None,
+            mean_clock_mhz: None,
+            sent_bytes: None,
+            received_bytes: None,
+            faults: Vec::new(),
+            series: Vec::new(),
+        }
+    }
+
+    /// Adds sums whose readings are not known.
+    pub fn add_sums(&mut self, sums: Sums) {
+        self.sums += sums;
+        self.measured_seconds += sums.known_seconds();
+        self.used |= sums.busy_seconds > 0.0;
+    }
+}
+
+/// Whether `asked` names a job: by its own id, by Slurm's `number`, as the array or the heterogeneous
+/// job that it belongs to, or without the server that PBS appends.
+pub fn names_job(asked: &str, id: &str, number: Option<&str>) -> bool {
+    if number.is_some() {
+        return id == asked || number == Some(asked) || whole_job(id) == asked;
+    }
+    let is_pbs = id.starts_with(|first: char| first.is_ascii_digit()) && !id.contains('/');
+    id == asked || (is_pbs && id.split_once('.').is_some_and(|(short, _)| short == asked))
 }
 
 /// `4711` for the array's task `4711_3`, and for the component `4711+1`.
@@ -259,6 +352,10 @@ impl Sums {
         self.busy_seconds + self.idle_seconds + self.unknown_seconds
     }
 
+    pub fn known_seconds(&self) -> f64 {
+        self.busy_seconds + self.idle_seconds
+    }
+
     pub fn scaled(&self, factor: f64) -> Self {
         Self {
             busy_seconds: self.busy_seconds * factor,
@@ -277,6 +374,16 @@ impl AddAssign for Sums {
         if let Some(joules) = other.energy_joules {
             *self.energy_joules.get_or_insert(0.0) += joules;
         }
+    }
+}
+
+impl Sum for Sums {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        for part in parts {
+            total += part;
+        }
+        total
     }
 }
 

@@ -76,6 +76,9 @@ impl Viewer {
                 holder.user = None;
                 holder.pid = None;
                 holder.job = None;
+                holder.number = None;
+                holder.account = None;
+                holder.restarts = None;
             }
         }
     }

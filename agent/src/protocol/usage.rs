@@ -87,7 +87,7 @@ pub struct ProcessEntry {
     pub trespass_on: Option<String>,
 }
 
-/// What the accelerators did between two rounds.
+/// What the devices did between two rounds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interval {
     pub seconds: f64,
@@ -119,4 +119,20 @@ pub struct Work {
     pub is_idle: Option<bool>,
     pub memory_bytes: Option<u64>,
     pub joules: Option<f64>,
+    pub throttled: Option<Vec<Throttle>>,
+    pub clock_mhz: Option<u32>,
+    pub sent_bytes: Option<u64>,
+    pub received_bytes: Option<u64>,
+    /// The processes whose holders are known.
+    pub processes: Vec<ProcessWork>,
+    /// The device has a process that it did not have in the last round.
+    pub has_new_process: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProcessWork {
+    /// The id of the lease, job or pod that it belongs to.
+    pub holder: String,
+    pub busy: Option<f64>,
+    pub memory_bytes: Option<u64>,
 }

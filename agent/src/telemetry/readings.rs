@@ -7,7 +7,8 @@ use std::time::Duration;
 use devagent_catalog::{Device, DeviceId, Holder, HolderKind, Inventory, Sample, Samples};
 
 use crate::base::time::Moment;
-use crate::protocol::usage::{DeviceUsage, Interval, ProcessEntry, Usage, Work};
+use crate::protocol::usage::{DeviceUsage, Interval, ProcessEntry, Usage};
+use crate::telemetry::interval::{self, is_idle};
 
 /// How many rounds a graph can show.
 const RECENT_ROUNDS: usize = 60;
@@ -33,7 +34,7 @@ struct Activity {
 }
 
 impl Readings {
-    /// Adds a round of samples, and returns what the accelerators did since the last round.
+    /// Adds a round of samples, and returns what the devices did since the last round.
     pub fn add(&mut self, inventory: &Inventory, samples: Samples, now: Moment) -> Interval {
         self.activity.retain(|id, _| inventory.device(id).is_some());
         for device in &inventory.devices {
@@ -41,56 +42,14 @@ impl Readings {
             activity.add(device, samples.get(&device.id), now);
         }
 
-        let interval = self.interval_until(inventory, &samples, now);
-        self.samples = samples;
-        self.taken = Some(now);
-        interval
-    }
-
-    /// What the accelerators did between the last round and this new one.
-    fn interval_until(&self, inventory: &Inventory, samples: &Samples, now: Moment) -> Interval {
         let seconds = match self.taken {
             Some(taken) => now.uptime.saturating_sub(taken.uptime).as_secs_f64(),
             None => 0.0,
         };
-
-        let mut devices = BTreeMap::new();
-        for device in inventory.devices.iter().filter(|device| !device.is_nic()) {
-            let Some(sample) = samples.get(&device.id) else {
-                continue;
-            };
-            let work = Work {
-                busy: sample.busy,
-                is_idle: is_idle(sample),
-                memory_bytes: sample.memory_used_bytes,
-                joules: self.joules_used(device, sample, seconds),
-            };
-            devices.insert(device.id.clone(), work);
-        }
-        Interval {
-            seconds,
-            devices,
-            ..Interval::default()
-        }
-    }
-
-    /// The energy since the last round, by the device's counter or else by its power.
-    fn joules_used(&self, device: &Device, sample: &Sample, seconds: f64) -> Option<f64> {
-        // A partition has no energy of its own.
-        if device.partition.is_some() {
-            return None;
-        }
-
-        let before = self
-            .samples
-            .get(&device.id)
-            .and_then(|last| last.energy_joules);
-        if let (Some(before), Some(after)) = (before, sample.energy_joules)
-            && after >= before
-        {
-            return Some(after - before);
-        }
-        sample.power_watts.map(|watts| watts * seconds)
+        let interval = interval::between(inventory, &self.samples, &samples, seconds);
+        self.samples = samples;
+        self.taken = Some(now);
+        interval
     }
 
     /// `inventory` must have its holders. `processes` gives a device's processes, each with its
@@ -253,15 +212,6 @@ impl Activity {
             Some(&first_seen) => taken.uptime.saturating_sub(first_seen),
             None => Duration::ZERO,
         }
-    }
-}
-
-/// A device that does not tell its load is taken to be at work while it has a process.
-fn is_idle(sample: &Sample) -> Option<bool> {
-    let processes = sample.processes.as_deref().unwrap_or_default();
-    match sample.is_idle() {
-        None if !processes.is_empty() => Some(false),
-        is_idle => is_idle,
     }
 }
 

@@ -14,6 +14,7 @@ use crate::base::failure::{Code, Result, cannot};
 use crate::base::time::parse_past;
 use crate::cli::{terminal, words};
 use crate::client::backend::{self, Backend};
+use crate::client::job_parts::agent_state_dir;
 use crate::config::global::Global;
 use crate::history::log;
 use crate::history::query::Reader;
@@ -134,15 +135,6 @@ pub(super) fn ask_agent(global: &Global, query: &HistoryQuery) -> Result<History
         return search_folder(global, query, &state_dir);
     }
     answer
-}
-
-/// The state folder of the agent that this command would ask, if that folder has a history.
-fn agent_state_dir(global: &Global) -> Option<PathBuf> {
-    let state_dir = global.agent_state_dir()?;
-    if !log::folder_in(&state_dir).exists() {
-        return None;
-    }
-    Some(state_dir)
 }
 
 /// Searches the folder that `--state-dir` names, which may not be a state folder at all.
@@ -313,10 +305,13 @@ fn describe_usage(usage: &HoldUsage) -> String {
     if let Some(joules) = usage.energy_joules {
         parts.push(describe_energy(joules));
     }
+    if usage.nested {
+        parts.push("counted in the hold around it".to_owned());
+    }
     parts.join(", ")
 }
 
-fn describe_energy(joules: f64) -> String {
+pub(super) fn describe_energy(joules: f64) -> String {
     if joules < JOULES_PER_KWH {
         format!("{:.1} Wh", joules / JOULES_PER_WH)
     } else {

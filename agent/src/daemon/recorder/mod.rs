@@ -1,6 +1,7 @@
 //! The thread that writes the history. No grant waits for it, so a slow, full or damaged disk stops
 //! none. It also hands each record to the hooks, before it writes it.
 
+mod finished;
 mod queue;
 mod replays;
 mod writer;
@@ -14,17 +15,20 @@ use std::time::Duration;
 use devagent_catalog::text;
 use tokio::sync::oneshot;
 
+use self::finished::FinishedParts;
 use self::queue::{BACKLOG, Input, QueueState};
 use self::replays::Replays;
 use self::writer::Writer;
-use crate::base::failure::Result;
+use crate::base::failure::{Code, Result};
 use crate::base::sync::lock;
 use crate::base::time::Moment;
 use crate::daemon::hooks::Hooks;
 use crate::daemon::problems::{Problems, Topic};
+use crate::history::parts::Snapshot;
 use crate::history::query::Reader;
 use crate::history::{backlog, log};
 use crate::protocol::events::{Event, LeaseFacts};
+use crate::protocol::job_report::JobPart;
 
 /// How soon records that could not be written are tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -47,6 +51,7 @@ pub(super) struct Recorder {
     boot: String,
     /// How many of the lost events the log has reported.
     logged_losses: usize,
+    finished: FinishedParts,
 }
 
 pub(super) fn channel(state_dir: &Path, boot: String) -> (RecorderHandle, Recorder) {
@@ -65,6 +70,7 @@ pub(super) fn channel(state_dir: &Path, boot: String) -> (RecorderHandle, Record
         folder,
         boot,
         logged_losses: 0,
+        finished: FinishedParts::default(),
     };
     (handle, recorder)
 }
@@ -100,44 +106,63 @@ impl RecorderHandle {
 
     /// Waits for the recorder to write what it has been sent. Returns false if that takes too long.
     pub async fn flush(&self) -> bool {
-        self.send_and_wait(Input::Flush).await
+        self.ask(Input::Flush).await.is_ok()
     }
 
     /// As [`Self::flush`], but the open holds are saved too, for the next agent.
     pub async fn final_flush(&self) {
-        self.send_and_wait(Input::FinalFlush).await;
+        if let Err(failure) = self.ask(Input::FinalFlush).await {
+            tracing::debug!("the open holds may not be saved: {failure}");
+        }
     }
 
-    async fn send_and_wait(&self, flush: fn(oneshot::Sender<()>) -> Input) -> bool {
-        let (done, written) = oneshot::channel();
-        self.send(flush(done));
-        matches!(
-            tokio::time::timeout(FLUSH_TIMEOUT, written).await,
-            Ok(Ok(()))
-        )
+    /// The parts that are not in the log. With an id, those of other jobs may be left out.
+    pub async fn snapshot(&self, id: Option<String>) -> Result<Snapshot> {
+        self.ask(|reply| Input::Snapshot(id, reply)).await?
+    }
+
+    /// Ends a Slurm job's hold unless it has ended, and returns the parts of its last run.
+    pub async fn close_job(&self, number: u64) -> Result<Vec<JobPart>> {
+        self.ask(|reply| Input::CloseJob(number, reply)).await
+    }
+
+    async fn ask<T>(&self, input: impl FnOnce(oneshot::Sender<T>) -> Input) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(input(reply));
+        match tokio::time::timeout(FLUSH_TIMEOUT, answer).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(_)) | Err(_) => {
+                Err(Code::Failed.because("the agent is behind with its history"))
+            }
+        }
+    }
+
+    /// Tells of the events that have been dropped, if any have.
+    pub fn loss(&self) -> Option<String> {
+        let lost = lock(&self.queue).lost;
+        (lost > 0).then(|| describe_loss(lost))
     }
 
     /// What a reader of the history must know of the events that are not in its files.
     pub fn warnings(&self) -> Vec<String> {
-        let queue = lock(&self.queue);
-        let mut warnings = Vec::new();
-        if let Some(delay) = &queue.delay {
-            warnings.push(delay.clone());
-        }
-        if queue.lost > 0 {
-            warnings.push(describe_loss(queue.lost));
-        }
-        warnings
+        let delay = lock(&self.queue).delay.clone();
+        delay.into_iter().chain(self.loss()).collect()
     }
 }
 
 impl Recorder {
+    /// Has each job's part handed to `sink` as it is finished. The sink must not block.
+    pub fn send_parts_to(&mut self, sink: impl Fn(JobPart) + Send + 'static) {
+        self.finished.add_sink(Box::new(sink));
+    }
+
     /// `is_restart` says whether another agent has run since the boot.
     pub fn run(mut self, problems: &Problems, hooks: &Hooks, is_restart: bool) {
         let mut writer = Writer::open(&self.folder, self.boot.clone());
         // These are the ends of the last boot's jobs and pods.
         for record in &writer.unwritten {
             hooks.deliver(record);
+            self.finished.take(record);
         }
 
         let mut replays = Replays::new(is_restart);
@@ -162,7 +187,7 @@ impl Recorder {
     /// Waits for inputs and hands them to the writer. Returns the flushes to answer after the next
     /// write.
     fn receive_batch(
-        &self,
+        &mut self,
         writer: &mut Writer,
         hooks: &Hooks,
         replays: &mut Replays,
@@ -187,10 +212,24 @@ impl Recorder {
                         if Some(record.kind) != replayed {
                             hooks.deliver(record);
                         }
+                        self.finished.take(record);
                     }
                 }
                 // The last agent has told the hooks of these leases, whatever its history lacks.
-                Input::Leases(leases) => writer.align_leases(leases, now),
+                Input::Leases(leases) => {
+                    for record in writer.align_leases(leases, now) {
+                        self.finished.take(record);
+                    }
+                }
+                // Whoever asks may have stopped waiting.
+                Input::Snapshot(id, reply) => drop(reply.send(writer.snapshot(id.as_deref(), now))),
+                Input::CloseJob(number, reply) => {
+                    for record in writer.close_job(number, now) {
+                        hooks.deliver(record);
+                        self.finished.take(record);
+                    }
+                    drop(reply.send(self.finished.of_slurm_job(number)));
+                }
                 Input::Bound(bytes) => writer.bound = Some(bytes),
                 Input::Flush(done) => flushes.push(done),
                 Input::FinalFlush(done) => {

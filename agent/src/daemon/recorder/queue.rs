@@ -4,8 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use tokio::sync::oneshot;
 
+use crate::base::failure::Result;
 use crate::history::class::Class;
+use crate::history::parts::Snapshot;
 use crate::protocol::events::{Event, LeaseFacts};
+use crate::protocol::job_report::JobPart;
 
 /// How many inputs of each lane, and how many records of each class, may wait for the disk.
 pub(super) const BACKLOG: usize = 8192;
@@ -20,6 +23,10 @@ pub(super) enum Input {
     Flush(oneshot::Sender<()>),
     /// The flush of an agent that is stopping, which saves the open holds too.
     FinalFlush(oneshot::Sender<()>),
+    /// Asks for the parts that are not in the log. With an id, those of other jobs are not needed.
+    Snapshot(Option<String>, oneshot::Sender<Result<Snapshot>>),
+    /// Ends the hold of the Slurm job with this number, and asks for the parts of its last run.
+    CloseJob(u64, oneshot::Sender<Vec<JobPart>>),
 }
 
 /// Inputs are counted by lane, so that a flood of one kind takes no other's place in the queue.
@@ -30,6 +37,8 @@ enum Lane {
     Intervals,
     Settings,
     Flushes,
+    Snapshots,
+    Closings,
 }
 
 impl Lane {
@@ -38,6 +47,8 @@ impl Lane {
             Input::Event(event) => Self::of_event(event),
             Input::Leases(_) | Input::Bound(_) => Self::Settings,
             Input::Flush(_) | Input::FinalFlush(_) => Self::Flushes,
+            Input::Snapshot(..) => Self::Snapshots,
+            Input::CloseJob(..) => Self::Closings,
         }
     }
 
@@ -123,6 +134,8 @@ mod tests {
             devices: Vec::new(),
             request: String::new(),
             is_reservation: false,
+            parent: None,
+            scheduler: None,
         }
     }
 

@@ -1,20 +1,24 @@
 //! Turns events into records, and writes them to the log and the open holds to `open.json`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::base::failure::Result;
-use crate::base::files::{self, Durability};
 use crate::base::time::Moment;
-use crate::base::versioned::{self, Leftovers, Unreadable};
 use crate::base::{heap, users};
-use crate::history::chronicle::{Chronicle, Saved};
-use crate::history::log::{Log, VERSION};
+use crate::history::chronicle::Chronicle;
+use crate::history::log::Log;
+use crate::history::open_holds::HoldsFile;
+use crate::history::parts::Snapshot;
 use crate::protocol::events::{Event, LeaseFacts};
 use crate::protocol::history::{Record, RecordKind};
 
-/// How often the open holds' sums are saved.
+/// How often the open holds' sums are synced to the disk.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+/// They are also written after each round, with a pause of this many times as long as that takes.
+const RECENT_SAVE_PAUSE: u32 = 50;
 
 pub(super) struct Writer {
     log: Log,
@@ -27,54 +31,15 @@ pub(super) struct Writer {
     holds_file: HoldsFile,
     must_save_holds: bool,
     last_save: Instant,
-}
-
-/// The file that has the open holds, and the place in the log up to which they are current.
-struct HoldsFile {
-    path: PathBuf,
-    content: Saved,
-    leftovers: Leftovers,
-}
-
-impl HoldsFile {
-    /// Without the file, the open holds are found in the log, and lose only their sums so far.
-    fn load(path: PathBuf) -> Self {
-        let (content, leftovers) = Self::read(&path).unwrap_or_else(|problem| {
-            tracing::warn!("{} is not used: {problem}", path.display());
-            Default::default()
-        });
-        Self {
-            path,
-            content,
-            leftovers,
-        }
-    }
-
-    fn read(path: &Path) -> Result<(Saved, Leftovers), Unreadable> {
-        match files::read(path)? {
-            Some(bytes) => versioned::decode(&bytes, VERSION),
-            None => Ok(Default::default()),
-        }
-    }
-
-    fn save(&mut self, saved: &Saved) -> Result<()> {
-        let bytes = versioned::encode(saved, VERSION, &self.leftovers);
-        files::replace(&self.path, &bytes, 0o600, Durability::Power)?;
-        self.content = saved.clone();
-        Ok(())
-    }
-
-    fn remove(&mut self) -> Result<()> {
-        self.content = Saved::default();
-        files::remove(&self.path)
-    }
+    has_unsaved_round: bool,
+    next_recent_save: Instant,
 }
 
 impl Writer {
     pub fn open(folder: &Path, boot: String) -> Self {
         let log = Log::new(folder.to_owned());
-        let holds_file = HoldsFile::load(folder.join("open.json"));
-        let open_holds = replay(&log, &holds_file.content);
+        let holds_file = HoldsFile::load(folder);
+        let open_holds = holds_file.replay(&log);
         heap::release_unused();
 
         let (chronicle, unwritten) = Chronicle::new(open_holds, boot, Moment::now());
@@ -87,6 +52,8 @@ impl Writer {
             holds_file,
             must_save_holds: true,
             last_save: Instant::now(),
+            has_unsaved_round: false,
+            next_recent_save: Instant::now(),
         }
     }
 
@@ -105,6 +72,9 @@ impl Writer {
             add_user_name(lease);
         }
         let is_inventory = matches!(event, Event::DevicesChanged { .. });
+        if matches!(event, Event::Sampled(_)) {
+            self.has_unsaved_round = self.chronicle.saved.has_holds();
+        }
         let records = self.chronicle.on_event(event, now);
 
         // Only the saved file tells the next agent which devices are recorded as listed.
@@ -116,23 +86,45 @@ impl Writer {
             self.must_save_holds = true;
         }
 
+        self.queue(records)
+    }
+
+    /// Makes the open leases those of the ledger, and returns the records of that.
+    pub fn align_leases(&mut self, mut leases: Vec<LeaseFacts>, now: Moment) -> &[Record] {
+        for lease in &mut leases {
+            add_user_name(lease);
+        }
+        let records = self.chronicle.align_leases(leases, now);
+        self.queue(records)
+    }
+
+    /// Ends a Slurm job's hold, and returns the record of that if it had one.
+    pub fn close_job(&mut self, number: u64, now: Moment) -> &[Record] {
+        let record = self.chronicle.close_job(number, now);
+        self.queue(record)
+    }
+
+    fn queue(&mut self, records: impl IntoIterator<Item = Record>) -> &[Record] {
         let first = self.unwritten.len();
         self.unwritten.extend(records);
         &self.unwritten[first..]
     }
 
-    /// Makes the open leases those of the ledger.
-    pub fn align_leases(&mut self, mut leases: Vec<LeaseFacts>, now: Moment) {
-        for lease in &mut leases {
-            add_user_name(lease);
-        }
-        self.unwritten
-            .extend(self.chronicle.align_leases(leases, now));
+    /// With an id, the parts of other jobs may be left out.
+    pub fn snapshot(&mut self, id: Option<&str>, now: Moment) -> Result<Snapshot> {
+        let mut parts = self.chronicle.running_parts(id, now);
+        let unwritten = self.unwritten.iter();
+        parts.extend(unwritten.filter_map(|record| record.part.as_deref().cloned()));
+        Ok(Snapshot {
+            parts,
+            end: self.log.end()?,
+            facts: self.chronicle.saved.facts.clone(),
+        })
     }
 
-    /// Has the next write save that the open leases have lasted until now.
+    /// Has the next write save that the open holds have lasted until now.
     pub fn prepare_to_stop(&mut self, now: Moment) {
-        self.chronicle.saved.note_leases_alive(now.time);
+        self.chronicle.settle(now);
         self.must_save_holds = true;
     }
 
@@ -150,6 +142,8 @@ impl Writer {
         self.append_records(bound)?;
         if self.must_save_holds || self.last_save.elapsed() > SAVE_INTERVAL {
             self.save_holds()?;
+        } else if self.has_unsaved_round && Instant::now() >= self.next_recent_save {
+            self.save_recent_holds()?;
         }
         Ok(())
     }
@@ -192,31 +186,28 @@ impl Writer {
         }
 
         self.must_save_holds = false;
+        self.has_unsaved_round = false;
         self.last_save = Instant::now();
+        Ok(())
+    }
+
+    /// No record may be waiting for this either.
+    fn save_recent_holds(&mut self) -> Result<()> {
+        let start = cpu_time();
+        let saved = &mut self.chronicle.saved;
+        saved.position = Some(self.log.end()?);
+        self.log.prepare()?;
+        self.holds_file.save_recent(saved)?;
+
+        self.has_unsaved_round = false;
+        self.next_recent_save =
+            Instant::now() + cpu_time().saturating_sub(start) * RECENT_SAVE_PAUSE;
         Ok(())
     }
 }
 
-/// Finds the holds that are open, from those that were last saved and the records written since.
-fn replay(log: &Log, last_saved: &Saved) -> Saved {
-    let mut open_holds = last_saved.clone();
-    let mut newest = None;
-    let result = log.replay(last_saved.position, |record| {
-        newest = Some(record.time);
-        open_holds.replay(record);
-    });
-    if let Err(failure) = result {
-        tracing::warn!("the history may repeat or lack the holds of the last agent: {failure}");
-    }
-
-    // Without a saved position, the log may have holds that lost their ends long before its last
-    // record.
-    if let Some(time) = newest
-        && last_saved.position.is_some()
-    {
-        open_holds.note_leases_alive(time);
-    }
-    open_holds
+fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }
 
 fn add_user_name(lease: &mut LeaseFacts) {
@@ -241,6 +232,8 @@ mod tests {
             devices: Vec::new(),
             request: "gpu".to_owned(),
             is_reservation: false,
+            parent: None,
+            scheduler: None,
         };
         writer.record(Event::LeaseBegan(lease), Moment::now());
     }

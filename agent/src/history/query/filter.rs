@@ -14,6 +14,7 @@ use crate::history::class::Class;
 use crate::history::query::selection::Selection;
 use crate::history::segments::LINE_START;
 use crate::protocol::history::{HistoryQuery, Record, RecordKind, stamp};
+use crate::protocol::job_report::names_job;
 
 /// Looking for more texts than this in a line takes longer than parsing the line.
 const MAX_NEEDLES: usize = 48;
@@ -128,10 +129,18 @@ fn parse_bound(text: Option<&str>, now: SystemTime) -> Result<Option<String>> {
     Ok(Some(stamp(time)))
 }
 
+/// A text that a line has if it names this job. The quote is left open, since the id in the line may
+/// go on, as that of an array's task does.
+pub fn job_needle(job: &str) -> String {
+    let mut needle = json!(job).to_string();
+    needle.pop();
+    needle
+}
+
 fn prefilters(query: &HistoryQuery, selection: Option<&Selection>) -> Vec<Prefilter> {
     let mut prefilters = Vec::new();
     if let Some(job) = &query.job {
-        prefilters.push(Prefilter::new(&[json!(job).to_string()]));
+        prefilters.push(Prefilter::new(&[job_needle(job)]));
     }
     if let Some(user) = &query.user {
         let as_name = json!(user).to_string();
@@ -172,6 +181,9 @@ fn involves_user(record: &Record, user: &str) -> bool {
 
 /// Whether the holder is this job or pod, or a lease that was taken in this job.
 fn is_of_job(holder: &Holder, job: &str) -> bool {
-    let is_job_or_pod = matches!(holder.kind, HolderKind::Job | HolderKind::Pod);
-    (is_job_or_pod && holder.id == job) || holder.job.as_deref() == Some(job)
+    let id = match holder.kind {
+        HolderKind::Job | HolderKind::Pod => Some(&holder.id),
+        _ => holder.job.as_ref(),
+    };
+    id.is_some_and(|id| names_job(job, id, holder.number.as_deref()))
 }

@@ -16,6 +16,7 @@ use std::time::SystemTime;
 use devagent_catalog::Inventory;
 
 use self::filter::Filter;
+pub(super) use self::filter::job_needle;
 use self::search::{Content, Search};
 use crate::base::failure::{Result, cannot};
 use crate::base::sync::lock;
@@ -27,7 +28,7 @@ use crate::protocol::privacy::Viewer;
 
 /// Searches one history's folder.
 pub struct Reader {
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// The segments that had only holds when they were last read, by their numbers. A search that
     /// wants no more holds skips them.
     only_holds: Mutex<HashMap<u64, FileStamp>>,

@@ -136,7 +136,7 @@ impl<'a> Search<'a> {
         if let Some(record) = self.viewer.redact_record(record)
             && self.filter.matches(&record)
         {
-            self.answer.add(record, line);
+            self.answer.add(record, segments::without_part(line));
         }
         Some(class)
     }

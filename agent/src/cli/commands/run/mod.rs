@@ -1,13 +1,15 @@
 //! `run`: takes a lease for this process, and becomes the command. No process stays between the
 //! command and its launcher, so the signals, the descriptors and the exit status are the command's
-//! own.
+//! own. Only with `--summary` does `run` stay as the parent.
 
 mod audit;
 mod bind;
 mod container;
 mod environment;
 mod jobserver;
+mod parent;
 mod report;
+mod summary;
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -83,6 +85,9 @@ pub struct Run {
     /// then optional
     #[arg(long)]
     report: bool,
+    /// Stay as the command's parent, and print what it did with its devices when it ends
+    #[arg(long, requires = "command", conflicts_with = "jobserver")]
+    summary: bool,
     /// Run a shell script even if it starts a container that would not get the leased devices
     #[arg(long)]
     no_script_check: bool,
@@ -349,6 +354,10 @@ impl Run {
 
         // The arguments are not logged, because they may hold a secret.
         tracing::debug!("starting {:?}", command.get_program());
+        if self.summary {
+            let status = summary::run(requester.global, grant, &mut command);
+            return Ok(status.unwrap_or_else(|error| cannot_run(command.get_program(), &error)));
+        }
         Ok(become_command(&mut command))
     }
 

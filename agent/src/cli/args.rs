@@ -9,8 +9,8 @@ use itertools::Itertools;
 
 use crate::base::failure::Code;
 use crate::cli::commands::{
-    alloc, cordon, demo, doctor, export, fleet, history, internal, kubernetes, leases, ls, nvml,
-    ping, rank, recover, repair, run, serve, show, slurm, snapshot, test, ticket, top, topo,
+    alloc, cordon, demo, doctor, export, fleet, history, internal, job, kubernetes, leases, ls,
+    nvml, ping, rank, recover, repair, run, serve, show, slurm, snapshot, test, ticket, top, topo,
 };
 use crate::cli::terminal;
 use crate::config::global::Global;
@@ -46,6 +46,9 @@ pub enum Command {
     /// List what has happened: holds, faults and cordons
     #[command(after_help = examples(&["history gpu3 --since 12h", "history --job 4711"]))]
     History(history::History),
+    /// Show what a job did with each of its devices
+    #[command(after_help = examples(&["job 4711", "job 4711_3 --json"]))]
+    Job(job::Job),
     /// Show how the devices are connected, as a tree, a matrix or a picture
     #[command(after_help = examples(&["topo --matrix gpu", "topo -o node.svg"]))]
     Topo(topo::Topo),

@@ -68,6 +68,7 @@ fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Show(options) => options.execute(&global),
         Command::Top(options) => options.execute(&global),
         Command::History(options) => options.execute(&global),
+        Command::Job(options) => options.execute(&global),
         Command::Topo(options) => options.execute(&global),
         Command::Export(options) => options.execute(&global),
         Command::Alloc(options) => options.execute(&global),

@@ -21,6 +21,7 @@ use crate::client::http::{self, Answer};
 use crate::protocol::agent::{Feature, Status};
 use crate::protocol::exports::ExportQuery;
 use crate::protocol::history::{HistoryList, HistoryQuery};
+use crate::protocol::job_report::{JobPart, PartList, PartsQuery};
 use crate::protocol::leases::{Grant, HandOver, LeaseRequest, TakenOver};
 use crate::protocol::recovery::Recovery;
 use crate::protocol::selftest::TestReport;
@@ -212,6 +213,20 @@ impl Client {
         };
         self.query("/v1/history", query)
             .map_err(|failure| self.explain(failure, feature))
+    }
+
+    pub(super) fn job_parts(&self, query: &PartsQuery) -> Result<PartList> {
+        self.query("/v1/jobs", query)
+            .map_err(|failure| self.explain(failure, Feature::Jobs))
+    }
+
+    /// Has the agent end a Slurm job's hold now, and returns the parts of the job's last run.
+    pub fn close_job(&self, number: u64) -> Result<Vec<JobPart>> {
+        let path = format!("/v1/jobs/{number}/close");
+        let body = self
+            .call(&Call::new(&Method::POST, &path, Value::Null))
+            .map_err(|failure| self.explain(failure, Feature::Jobs))?;
+        Ok(self.decode::<PartList>(&body)?.parts)
     }
 
     /// Whether the agent says that it lacks a feature. It is asked only after a refusal, so that a

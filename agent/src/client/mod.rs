@@ -5,6 +5,7 @@ pub mod agent;
 pub mod backend;
 pub mod fleet;
 mod http;
+pub mod job_parts;
 mod local;
 pub mod notice;
 mod other_users;

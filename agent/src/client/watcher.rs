@@ -15,7 +15,7 @@ use crate::config::global::Global;
 use crate::machine::probe_process::message::Message;
 use crate::machine::scanner::{Purpose, Scanner};
 use crate::protocol::agent::Feature;
-use crate::protocol::usage::{Usage, UsageQuery};
+use crate::protocol::usage::{Interval, Usage, UsageQuery};
 use crate::telemetry::overdue::Overdue;
 use crate::telemetry::readings::Readings;
 use crate::telemetry::source::SampleSource;
@@ -74,7 +74,7 @@ impl Watcher {
 }
 
 impl OwnWatch {
-    fn start(global: &Global, notify: Notify) -> Result<Self> {
+    pub fn start(global: &Global, notify: Notify) -> Result<Self> {
         let mut local = Local::open(global, global.config_file().load()?, Purpose::Watch, notify)?;
         // Watching changes nothing, so it makes no device files either.
         local.config.leave_machine_alone();
@@ -113,6 +113,13 @@ impl OwnWatch {
             }
             self.inventory = self.scanner.scan(&self.local.config);
         }
+    }
+
+    /// Takes a round of readings, and returns the devices with what they did since the last one.
+    pub fn take_round(&mut self) -> (Inventory, Interval) {
+        self.update_inventory();
+        self.local.publish(self.inventory.clone());
+        (self.inventory.clone(), self.take_samples())
     }
 
     fn usage(&mut self, selectors: &[String]) -> Result<Usage> {
@@ -159,7 +166,7 @@ impl OwnWatch {
         self.last_scan = Instant::now();
     }
 
-    fn take_samples(&mut self) {
+    fn take_samples(&mut self) -> Interval {
         let inventory = &self.local.published.inventory;
         let line = self.scanner.sample_channel();
         let samples = self
@@ -173,6 +180,6 @@ impl OwnWatch {
             }
         }
         self.problems = problems;
-        self.readings.add(inventory, samples, Moment::now());
+        self.readings.add(inventory, samples, Moment::now())
     }
 }

@@ -197,7 +197,7 @@ impl Agent {
 
     /// Has the lease thread end the leases that are over, and send its events to the recorder.
     /// Returns false if that takes too long.
-    async fn collect_lease_events(&self) -> bool {
+    pub async fn collect_lease_events(&self) -> bool {
         self.fresh_holdings().await;
         // The lease thread sends its events between two jobs, so a second job must have its turn.
         timeout(LEASE_THREAD_TIMEOUT, self.with_leases(|_| Ok(())))

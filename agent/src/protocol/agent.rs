@@ -53,6 +53,7 @@ pub enum Feature {
     Repair,
     Ranks,
     CallerLimits,
+    Jobs,
 }
 
 impl Status {

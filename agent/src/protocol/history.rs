@@ -8,10 +8,10 @@ use strum::IntoEnumIterator;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::base::failure::{Code, Result};
-use crate::protocol::repairs::RepairProgress;
-use crate::protocol::selftest::TestResult;
 pub use crate::base::time::stamp;
 use crate::protocol::job_report::JobPart;
+use crate::protocol::repairs::RepairProgress;
+use crate::protocol::selftest::TestResult;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]

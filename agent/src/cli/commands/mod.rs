@@ -8,6 +8,7 @@ pub mod export;
 pub mod fleet;
 pub mod history;
 pub mod internal;
+pub mod job;
 pub mod kubernetes;
 pub mod leases;
 pub mod ls;

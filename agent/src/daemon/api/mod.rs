@@ -3,6 +3,7 @@
 mod agent;
 mod devices;
 mod extract;
+mod jobs;
 mod leases;
 mod recovery;
 mod repairs;
@@ -42,6 +43,8 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
         .routes(routes!(repairs::resume_repairs))
         .routes(routes!(usage::usage))
         .routes(routes!(usage::history))
+        .routes(routes!(jobs::parts))
+        .routes(routes!(jobs::close))
         .routes(routes!(agent::events))
         .routes(routes!(agent::status))
         .routes(routes!(agent::pause, agent::resume))

@@ -33,6 +33,7 @@ mod metrics;
 mod monitor;
 mod peer;
 mod peer_limits;
+mod pod_remarks;
 mod privacy;
 mod problems;
 mod recorder;
@@ -56,10 +57,10 @@ use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 use devagent_catalog::text;
-use devagent_exporters::kubernetes::Mode;
+use devagent_exporters::kubernetes::{Mode, PodRemarks};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::mpsc::{Receiver, UnboundedReceiver, unbounded_channel};
 
 use self::input::Input;
 use self::lease_thread::LeaseThread;
@@ -120,12 +121,13 @@ pub fn serve(settings: ServeSettings) -> Result<()> {
     let beacon = beacon::bind(&socket)
         .inspect_err(|error| tracing::warn!("cannot announce the agent beside its socket: {error}"))
         .ok();
-    let agent = start_threads(settings, guard)?;
+    let (agent, remarks) = start_threads(settings, guard)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .map_err(cannot_serve)?;
     runtime.block_on(agent.wait_for_exports());
+    runtime.spawn(pod_remarks::record(agent.clone(), remarks));
 
     let (listener_sender, listeners) = unbounded_channel();
     let keeper = SocketKeeper {
@@ -211,7 +213,10 @@ fn cannot_serve(error: io::Error) -> Failure {
 }
 
 /// Returns once a first inventory and the ledger are published.
-fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
+fn start_threads(
+    settings: ServeSettings,
+    guard: Guard,
+) -> Result<(Arc<Agent>, Receiver<PodRemarks>)> {
     let ServeSettings {
         machine,
         demo,
@@ -223,7 +228,8 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
     let (input_sender, inputs) = mpsc::channel();
     let (job_sender, jobs) = mpsc::channel();
     let (slurm_sender, slurm_messages) = mpsc::channel();
-    let (history, recorder) = recorder::channel(&state_dir, machine.boot());
+    let (history, mut recorder) = recorder::channel(&state_dir, machine.boot());
+    let remarks = pod_remarks::follow(&mut recorder);
 
     let sample_source = SampleSource::new(machine.root.clone(), demo.is_some());
     let agent = Agent::new(
@@ -286,7 +292,7 @@ fn start_threads(settings: ServeSettings, guard: Guard) -> Result<Arc<Agent>> {
             lease_thread::follow_exits(agent, &signal)
         })?;
     }
-    Ok(agent)
+    Ok((agent, remarks))
 }
 
 /// Takes over the leases that users took while there was no agent. A ledger that is not in the

@@ -25,6 +25,7 @@ pub use self::kubelet::plugin_devices::PluginDevices;
 use self::kubelet::pod_resources::PodLister;
 pub use self::node::census::{Census, census};
 pub use self::node::cluster::{NodeSummary, clean, summaries};
+pub use self::node::pod_remarks::{PodRemarks, record_remarks};
 pub use self::node::uninstall::clean_after;
 pub use self::source::{ForgetRequest, Part, PodHold, PodReport, Source, View};
 pub use crate::settings::kubernetes::{Allocatable, KubernetesSettings, MAX_TOKENS};

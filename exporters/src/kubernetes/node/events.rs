@@ -139,7 +139,7 @@ pub(super) async fn run(
     }
 }
 
-async fn publish(
+pub(super) async fn publish(
     api: &ApiServer,
     node: ObjectReference,
     problem: &NodeProblem,

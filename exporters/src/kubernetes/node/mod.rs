@@ -10,6 +10,7 @@ mod event_log;
 mod events;
 mod forget;
 mod gpu_operator;
+pub(crate) mod pod_remarks;
 mod problems;
 mod rate_limiter;
 mod repair;

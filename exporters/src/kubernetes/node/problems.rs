@@ -16,6 +16,7 @@ pub(super) enum Reason {
     CordonMatchesNothing,
     DeviceCordoned,
     ForgetRefused,
+    DeviceUse,
 }
 
 /// A problem in the sense of Kubernetes' node problem detector. Each one becomes an Event, and some

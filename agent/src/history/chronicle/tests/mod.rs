@@ -1,5 +1,7 @@
 //! Which records come of events, restarts and changes of the clock.
 
+mod sums;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -74,6 +76,8 @@ fn lease(id: &str, since: u64) -> LeaseFacts {
         devices,
         request: "gpu0".to_owned(),
         is_reservation: false,
+        parent: None,
+        scheduler: None,
     }
 }
 
@@ -119,9 +123,10 @@ fn a_jobs_usage_is_summed_over_a_restart() {
         .remove(0);
     let usage = HoldUsage {
         seconds: 20.0,
-        mean_busy: Some(0.4),
+        mean_busy: Some(0.357),
         peak_memory_bytes: Some(20),
-        energy_joules: Some(300.0),
+        energy_joules: Some(400.0),
+        nested: false,
     };
     assert_eq!(end.cause, Some(EndCause::Exited));
     assert_eq!(end.usage, Some(usage));

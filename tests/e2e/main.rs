@@ -31,6 +31,8 @@ mod hooks;
 mod hotplug;
 mod hpc_containers;
 mod htcondor;
+mod jobs;
+mod jobs_scheduled;
 mod jobserver;
 mod json_failures;
 mod kernel_log;

@@ -15,7 +15,7 @@ const MAX_ROWS: usize = 16;
 const GRAPH_LEVELS: [char; 8] = ['_', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
 const GRAPH_UNKNOWN: char = '·';
 /// Less unknown time than this is not worth a word.
-const MIN_UNKNOWN_SHARE: f64 = 0.05;
+const MIN_UNKNOWN_SHARE: f64 = 0.1;
 
 pub fn render(report: &Report) -> String {
     let (nics, accelerators): (Vec<_>, Vec<_>) =
@@ -36,6 +36,7 @@ pub fn render(report: &Report) -> String {
         output += &describe_nics(&nics);
     }
 
+    output.extend(describe_unknown(report));
     if !report.remarks.is_empty() {
         output.push('\n');
     }
@@ -79,25 +80,18 @@ fn heading(report: &Report) -> String {
         [node] => node.clone(),
         _ => text::counted(nodes.len(), "node"),
     };
-    heading += &format!(": {verb} for {time} on {place}");
+    format!("{heading}: {verb} for {time} on {place}")
+}
 
-    let unknown: f64 = report
-        .devices
-        .iter()
-        .map(|device| device.unknown_seconds)
-        .sum();
-    let held: f64 = report
-        .devices
-        .iter()
-        .map(|device| device.held_seconds)
-        .sum();
-    if unknown > MIN_UNKNOWN_SHARE * held {
-        heading += &format!(
-            "; the load is unknown for {} of that",
-            terminal::percent(unknown / held)
-        );
+fn describe_unknown(report: &Report) -> Option<String> {
+    let devices = report.devices.iter();
+    let unknown: f64 = devices.clone().map(|device| device.unknown_seconds).sum();
+    let held: f64 = devices.map(|device| device.held_seconds).sum();
+    if unknown <= MIN_UNKNOWN_SHARE * held {
+        return None;
     }
-    heading
+    let share = terminal::percent(unknown / held);
+    Some(format!("The load is unknown for {share} of the time.\n"))
 }
 
 /// Of too many devices, those with a fault are shown, then those that were slowed most, then the

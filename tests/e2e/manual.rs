@@ -154,6 +154,7 @@ fn the_pages_for_one_node() {
         ("docs/install.md", "trn1.32xlarge"),
         ("docs/operating.md", "h100"),
         ("docs/monitoring.md", "h100"),
+        ("docs/jobs.md", "h100"),
         ("docs/allocation.md", "h100"),
         ("docs/shared-machines.md", "h100"),
         ("docs/formats.md", "h100"),

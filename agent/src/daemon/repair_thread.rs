@@ -27,9 +27,9 @@ use crate::repair::runner::{Node, Runner, Sight};
 use crate::repair::scheduler::Scheduler;
 use crate::repair::state::Repairs;
 use crate::repair::store::Store;
-use crate::repair::test_run;
 use crate::repair::under_slurm::UnderSlurm;
 use crate::repair::users::{self, Daemons};
+use crate::repair::{test_run, ticket};
 use crate::slurm::node::SlurmNode;
 use crate::slurm::{faults, maintenance};
 
@@ -252,9 +252,15 @@ impl Node for AgentNode<'_> {
     }
 
     fn before_giving_up(&mut self, card: &DeviceId) {
-        // TICKET: write the card's ticket here. Its faults, `repair-failed` among them, are
-        // published, and the history has each step but the repair's end.
-        tracing::debug!("giving up on {card}");
+        let inventory = self.agent.published().inventory;
+        let Some(card) = Card::find(card, &inventory) else {
+            return;
+        };
+        let name = &card.main_device().name;
+        match ticket::write(&self.settings.global, &self.settings.state_dir, &card) {
+            Ok(path) => tracing::warn!("the ticket of {name} is {}", path.display()),
+            Err(failure) => tracing::warn!("cannot write the ticket of {name}: {failure}"),
+        }
     }
 
     fn scheduler(&mut self) -> Box<dyn Scheduler + '_> {

@@ -17,5 +17,6 @@ pub mod store;
 pub mod test_run;
 #[cfg(test)]
 mod tests;
+pub mod ticket;
 pub mod under_slurm;
 pub mod users;

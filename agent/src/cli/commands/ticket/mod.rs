@@ -32,6 +32,7 @@ const EVENTS: &[RecordKind] = &[
     RecordKind::Recovered,
     RecordKind::Notice,
     RecordKind::Tested,
+    RecordKind::Repair,
     RecordKind::Forgotten,
     RecordKind::Added,
     RecordKind::Removed,

@@ -102,6 +102,7 @@ fn each_wrong_value_fails_its_own_gpu_until_that_passes_again() {
         names(&node.json("devagent alloc gpu:3 --dry-run --json")),
         "gpu0 gpu6 gpu7"
     );
+    assert_eq!(node.device("gpu4")["faults"][0]["remedy"], "inspect");
     assert!(node.leases().is_empty());
     assert_has(
         &node.ok("devagent history gpu2 --type tested"),
@@ -126,10 +127,11 @@ fn a_failure_of_our_own_is_skipped_and_a_hang_fails() {
         ("gpu1", "full"),
         ("gpu2", "hang"),
         ("gpu3", "apart"),
+        ("gpu5", "early"),
     ];
     break_devices(&mut node, &faults);
 
-    let run = test(&node, "devagent test gpu0-3");
+    let run = test(&node, "devagent test gpu0-3 gpu5");
     assert_eq!(run.with("failed"), ["gpu2 memory: it did no work for 15 s"]);
     assert_has(
         &run.with("skipped").join("\n"),
@@ -139,6 +141,7 @@ fn a_failure_of_our_own_is_skipped_and_a_hang_fails() {
             "gpu3 peer-copy: with gpu0, the two have no direct way",
         ],
     );
+    assert_eq!(run.of("gpu5", "memory")["unready"], true);
     assert_eq!(run.of("gpu0", "compute")["outcome"], "passed");
 
     let run = test(&node, "devagent test gpu4 --cuda-library /no/libcuda.so");
@@ -286,6 +289,7 @@ fn a_schedulers_device_is_tested_only_once_the_scheduler_cannot_hand_it_out() {
          [[export]]\nformat = 'gres'\npath = 'gres.conf'\n",
     );
     node.write("bin/sinfo", "#!/bin/sh\ncat slurm-state\n");
+    node.write("bin/squeue", "#!/bin/sh\n");
     node.write("slurm-state", "idle none\n");
     let _agent = node.serve();
 

@@ -23,7 +23,7 @@ struct place {
 };
 #include "kernels.inc"
 
-enum { OK = 0, NO_MEMORY = 2, NO_DEVICE = 100, ECC = 214, NO_PEER_ACCESS = 217, NOT_FOUND = 500 };
+enum { OK = 0, NO_MEMORY = 2, NO_DEVICE = 100, ECC = 214, NO_PEER_ACCESS = 217, NOT_FOUND = 500, NOT_READY = 802 };
 enum { MOST = 64, SMS = 2, MEMORY = 3 << 20 };
 
 static struct gpu {
@@ -67,7 +67,10 @@ CUresult cuDeviceGetByPCIBusId(CUdevice *device, const char *address) {
     return *device = count++, OK;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)&gpus[device], OK; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    return *context = (CUcontext)&gpus[device], has(&gpus[device], "early") ? NOT_READY : OK;
+}
+
 CUresult cuCtxSetCurrent(CUcontext context) { return current = (struct gpu *)context, OK; }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
@@ -141,6 +144,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
 int hipInit(unsigned flags) { return cuInit(flags); }
 int hipGetDeviceCount(int *answer) { return cuDeviceGetCount(answer); }
 int hipDeviceGetByPCIBusId(int *device, const char *address) { return cuDeviceGetByPCIBusId(device, address); }
+int hipDeviceGetAttribute(int *value, int attribute, int device) { return *value = 0, OK; }
 int hipSetDevice(int device) { return current = &gpus[device], OK; }
 int hipMemGetInfo(size_t *unused, size_t *total) { return cuMemGetInfo_v2(unused, total); }
 int hipMalloc(void **start, size_t bytes) { return cuMemAlloc_v2((CUdeviceptr *)start, bytes); }

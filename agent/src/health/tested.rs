@@ -1,7 +1,10 @@
 //! What a device's test results do to its health.
 
+use std::str::FromStr;
+
 use devagent_catalog::{
-    Counts, Device, Fault, FaultCode, FaultSource, ProblemCode, Remedy, TestLevel, text,
+    BuiltInTest, Counts, Device, Fault, FaultCode, FaultSource, ProblemCode, Remedy, TestLevel,
+    text,
 };
 use itertools::Itertools;
 
@@ -57,14 +60,16 @@ fn update_fault(record: &mut Record, report: &TestReport, now: Moment) {
     } else {
         "it passes `devagent test`"
     };
-    let mut fault = Fault::new(
-        FaultCode::TestFailed,
-        Remedy::Reset,
-        reasons.join("; "),
-        clears,
-    )
-    .with_source(FaultSource::Test)
-    .counted(failed);
+    // What fails only between two devices may be a cable, or the host's ACS or IOMMU.
+    let needs_peer = |test: &String| BuiltInTest::from_str(test).is_ok_and(BuiltInTest::needs_peer);
+    let remedy = if failed.keys().all(needs_peer) {
+        Remedy::Inspect
+    } else {
+        Remedy::Reset
+    };
+    let mut fault = Fault::new(FaultCode::TestFailed, remedy, reasons.join("; "), clears)
+        .with_source(FaultSource::Test)
+        .counted(failed);
     fault.since = Some(now.time);
     if let Some(earlier) = earlier {
         fault.since = earlier.since;

@@ -36,6 +36,9 @@ pub struct TestResult {
     /// It passed, but the device is slow.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
+    /// It was skipped because the device was in use or could not be reached.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unready: bool,
 }
 
 /// The one that says most about a device comes last.
@@ -76,10 +79,13 @@ impl TestOutcome {
 
 impl TestResult {
     pub fn new(device: &str, test: impl ToString, tested: Tested) -> Self {
+        let unready = matches!(tested, Err(TestError::Unready(_)));
         let (outcome, reason, figures) = match tested {
             Ok(figures) => (TestOutcome::Passed, None, figures),
             Err(TestError::Failed(reason)) => (TestOutcome::Failed, Some(reason), Figures::new()),
-            Err(TestError::Skipped(reason)) => (TestOutcome::Skipped, Some(reason), Figures::new()),
+            Err(TestError::Skipped(reason) | TestError::Unready(reason)) => {
+                (TestOutcome::Skipped, Some(reason), Figures::new())
+            }
         };
         Self {
             device: device.to_owned(),
@@ -88,6 +94,7 @@ impl TestResult {
             reason,
             figures,
             warning: None,
+            unready,
         }
     }
 

@@ -14,6 +14,7 @@ use crate::config::global::Global;
 use crate::config::keys::Config;
 use crate::protocol::leases::{BatchJob, Grant, LEASE_VARIABLE, LeaseRequest};
 use crate::slurm::drain::NodeState;
+use crate::slurm::maintenance;
 use crate::slurm::node::SlurmNode;
 
 pub(super) struct Leaser<'a> {
@@ -101,21 +102,26 @@ impl Leaser<'_> {
             return Ok(());
         }
 
-        match self.slurm_state.get_or_init(|| self.ask_slurm()) {
-            Ok(state) if state.is_out() => Ok(()),
-            Ok(_) => Err(Code::Never
-                .because("Slurm can hand it out; drain the node first, or test it in a job")),
+        let node = SlurmNode::of_slurmd(
+            self.global.root.as_deref(),
+            self.config.slurm.gres_conf.as_deref(),
+            self.inventory.node.hostname.as_deref(),
+        );
+        match self.why_slurm_may_use(&node, device) {
+            Ok(None) => Ok(()),
+            Ok(Some(reason)) => Err(Code::Busy.because(reason)),
             Err(failure) => Err(Code::Failed.because(format!(
-                "Slurm owns it, and does not say whether the node is drained: {failure}"
+                "Slurm owns it, and does not say whether a job may get it: {failure}"
             ))),
         }
     }
 
-    fn ask_slurm(&self) -> Result<NodeState> {
-        NodeState::ask(&SlurmNode::of_slurmd(
-            self.global.root.as_deref(),
-            self.config.slurm.gres_conf.as_deref(),
-            self.inventory.node.hostname.as_deref(),
-        ))
+    fn why_slurm_may_use(&self, node: &SlurmNode, device: &Device) -> Result<Option<String>> {
+        let state = self.slurm_state.get_or_init(|| NodeState::ask(node));
+        if !state.as_ref().map_err(Clone::clone)?.is_out() {
+            let reason = "Slurm can hand it out; drain the node first, or test it in a job";
+            return Ok(Some(reason.to_owned()));
+        }
+        maintenance::why_in_use(node, std::slice::from_ref(&device.id), self.inventory)
     }
 }

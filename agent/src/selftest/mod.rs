@@ -91,7 +91,7 @@ fn prepare<'a>(
     if subject.can_run_built_in_tests() || !subject.site_tests.is_empty() {
         match leaser.take(backend, device) {
             Ok(grant) => subject.grant = Some(grant),
-            Err(failure) => subject.end = Some(failure.message),
+            Err(failure) => subject.end = Some(TestError::Unready(failure.message)),
         }
     } else if subject.built_in_tests().is_empty() {
         let reason = "it has no built-in test, and no [[tests]] entry matches it";

@@ -46,8 +46,8 @@ pub(super) fn judge(device: usize, pairs: &[PairResult], names: &[&str]) -> Test
             Err(TestError::Failed(reason)) => {
                 return Err(TestError::Failed(format!("with {name}, {reason}")));
             }
-            Err(TestError::Skipped(reason)) => {
-                skipped.get_or_insert(format!("with {name}, {reason}"));
+            Err(error) => {
+                skipped.get_or_insert(format!("with {name}, {}", error.reason()));
             }
         }
     }
@@ -63,11 +63,14 @@ pub(super) fn judge(device: usize, pairs: &[PairResult], names: &[&str]) -> Test
 /// A device that has failed with several others, or has passed with none, is itself at fault.
 /// Otherwise it may be the link, and both of its ends fail.
 fn is_to_blame(device: usize, pairs: &[PairResult]) -> bool {
+    let mut own = pairs.iter().filter(|pair| pair.ends.contains(&device));
+    has_failed_with_several(device, pairs) || own.all(|pair| pair.tested.is_err())
+}
+
+pub(super) fn has_failed_with_several(device: usize, pairs: &[PairResult]) -> bool {
     let own = pairs.iter().filter(|pair| pair.ends.contains(&device));
-    let failures = own
-        .clone()
-        .filter(|pair| matches!(pair.tested, Err(TestError::Failed(_))));
-    failures.count() > 1 || own.clone().all(|pair| pair.tested.is_err())
+    let failures = own.filter(|pair| matches!(pair.tested, Err(TestError::Failed(_))));
+    failures.count() > 1
 }
 
 impl PairResult {

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::thread;
 
-use devagent_catalog::{BuiltInTest, Environment, Held, Preferences, Site, TestError, Tested};
+use devagent_catalog::{BuiltInTest, Environment, Held, Nic, Preferences, Site, TestError, Tested};
 use itertools::Itertools;
 
 use crate::base::sync::lock;
@@ -98,7 +98,9 @@ fn run_stage(
                 .filter(|subject| subject.device.partition.is_none())
                 .into_group_map_by(|subject| {
                     let nic = subject.device.nic.as_ref();
-                    (subject.device.family, nic.and_then(|nic| nic.fabric))
+                    // The slower end would make the faster look slow.
+                    let rate = nic.and_then(Nic::rate_gbps).map(f64::to_bits);
+                    (subject.device.family, nic.and_then(|nic| nic.fabric), rate)
                 });
             for group in groups.into_values().filter(|group| group.len() > 1) {
                 run_in_pairs(test, group, plan, scope, progress);
@@ -152,28 +154,30 @@ fn run_in_pairs(
 ) {
     let pairs = pairs::choose(test, group.len());
     let mut results = Vec::new();
-    let mut worker = start_worker(&group, plan, scope);
+    let mut worker = None;
     for (number, &ends) in pairs.iter().enumerate() {
-        let tested = match &mut worker {
-            Ok(running) => {
-                let order = Order {
-                    test,
-                    level: plan.level,
-                    device: ends[0],
-                    peer: ends[1],
-                };
-                let tested = running.run(&order, plan.cancel, &|_| {});
-                if running.is_lost {
-                    // Each further pair might take as long to fail.
-                    worker = Err(skipped("an earlier pair did not end"));
-                } else if let Err(TestError::Failed(_)) = tested {
-                    // An error of one GPU can spoil the whole process.
-                    drop(worker);
-                    worker = start_worker(&group, plan, scope);
-                }
-                tested
-            }
-            Err(TestError::Failed(reason) | TestError::Skipped(reason)) => Err(skipped(reason)),
+        if plan.cancel.load(Ordering::Relaxed) {
+            return;
+        }
+        // Each further pair with such a device might take as long as a hang to fail.
+        let is_hopeless = ends
+            .iter()
+            .any(|&end| pairs::has_failed_with_several(end, &results));
+        let tested = if is_hopeless {
+            Err(TestError::Skipped("one of them has failed".to_owned()))
+        } else {
+            let started = worker
+                .take()
+                .unwrap_or_else(|| start_worker(&group, plan, scope));
+            let order = Order {
+                test,
+                level: plan.level,
+                device: ends[0],
+                peer: ends[1],
+            };
+            let tested;
+            (tested, worker) = run_pair(started, &order, plan);
+            tested
         };
         results.push(PairResult { ends, tested });
         progress((number + 1) as f64 / pairs.len() as f64);
@@ -189,8 +193,27 @@ fn run_in_pairs(
     }
 }
 
-fn skipped(reason: &str) -> TestError {
-    TestError::Skipped(reason.to_owned())
+/// Also returns the worker for the next pair, unless a new one must be started.
+fn run_pair(
+    started: Tested<Worker>,
+    order: &Order,
+    plan: &Plan<'_>,
+) -> (Tested, Option<Tested<Worker>>) {
+    let mut worker = match started {
+        Ok(worker) => worker,
+        // Nothing says which of the devices is the cause.
+        Err(error) => {
+            let skipped = TestError::Skipped(error.reason().to_owned());
+            return (Err(skipped), Some(Err(error)));
+        }
+    };
+
+    let tested = worker.run(order, plan.cancel, &|_| {});
+    // An error of one GPU can spoil the whole process.
+    if worker.is_lost || matches!(tested, Err(TestError::Failed(_))) {
+        return (tested, None);
+    }
+    (tested, Some(Ok(worker)))
 }
 
 /// Starts a child that sees all of a group's devices, and no other.

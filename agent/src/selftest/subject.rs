@@ -18,9 +18,9 @@ pub(super) struct Subject<'a> {
     pub site_tests: Vec<&'a SiteTest>,
     pub grant: Option<Grant>,
     /// Why no further test is run.
-    pub end: Option<String>,
+    pub end: Option<TestError>,
     /// Why no further built-in test is run.
-    pub built_in_end: Option<String>,
+    pub built_in_end: Option<TestError>,
     /// The library that is named in place of the usual one.
     pub library: Option<PathBuf>,
     /// One child serves for as long as it can, since opening a GPU is slow.
@@ -47,7 +47,8 @@ impl<'a> Subject<'a> {
         if let Some(suite) = device.test_suite() {
             subject.library = plan.libraries.get(&suite.library).cloned();
             if plan.inventory.node.recorded && subject.library.is_none() {
-                subject.built_in_end = Some("this is a recording of a machine".to_owned());
+                let reason = "this is a recording of a machine".to_owned();
+                subject.built_in_end = Some(TestError::Skipped(reason));
             }
         }
         subject
@@ -77,7 +78,7 @@ impl<'a> Subject<'a> {
     pub fn add_result(&mut self, test: impl ToString, tested: Tested) {
         let result = TestResult::new(&self.device.name, test, tested.clone());
         if let Err(TestError::Failed(_)) = tested {
-            self.end = Some("it has already failed".to_owned());
+            self.end = Some(TestError::Skipped("it has already failed".to_owned()));
             self.worker = None;
         }
         self.results.push(result);
@@ -94,8 +95,8 @@ impl<'a> Subject<'a> {
         plan: &Plan<'_>,
         progress: &dyn Fn(f64),
     ) -> Tested {
-        if let Some(reason) = self.end.as_ref().or(self.built_in_end.as_ref()) {
-            return Err(TestError::Skipped(reason.clone()));
+        if let Some(end) = self.end.as_ref().or(self.built_in_end.as_ref()) {
+            return Err(end.clone());
         }
 
         let mut worker = match self.worker.take() {
@@ -124,15 +125,15 @@ impl<'a> Subject<'a> {
         };
 
         let started = Worker::start(command, &opening, plan.level, plan.cancel);
-        if let Err(TestError::Skipped(reason)) = &started {
-            self.built_in_end = Some(reason.clone());
+        if let Err(error) = &started {
+            self.built_in_end = Some(error.clone());
         }
         started
     }
 
     pub fn run_site_test(&mut self, test: &SiteTest, plan: &Plan<'_>) {
-        if let Some(reason) = self.end.clone() {
-            return self.add_result(&test.name, Err(TestError::Skipped(reason)));
+        if let Some(end) = self.end.clone() {
+            return self.add_result(&test.name, Err(end));
         }
 
         let mut command = Command::new(&test.run.program);

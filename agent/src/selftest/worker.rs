@@ -78,7 +78,7 @@ impl Worker {
         match worker.wait(timeout, timeout, cancel, &|_| {}) {
             Ok(tested) => tested.map(|_| worker),
             // The library may be waiting for another device, or for a slow host.
-            Err(Silence::Hung(time) | Silence::Overran(time)) => Err(TestError::Skipped(format!(
+            Err(Silence::Hung(time) | Silence::Overran(time)) => Err(TestError::Unready(format!(
                 "the library did not start within {} s",
                 time.as_secs()
             ))),

@@ -75,9 +75,19 @@ pub enum TestError {
     Failed(String),
     /// The test could not be made, which says nothing of the device.
     Skipped(String),
+    /// The device could not be reached or is in use, so a later try may get further.
+    Unready(String),
 }
 
 pub type Tested<T = Figures> = Result<T, TestError>;
+
+impl TestError {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Failed(reason) | Self::Skipped(reason) | Self::Unready(reason) => reason,
+        }
+    }
+}
 
 impl TestLevel {
     pub fn choose<T>(self, quick: T, full: T) -> T {

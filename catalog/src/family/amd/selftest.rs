@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::path::Path;
 
-use crate::family::selftest::gpu::{Calls, Gpu, Names};
+use crate::family::selftest::gpu::{Calls, Gpu, Names, check};
 use crate::family::selftest::library::Library;
 use crate::family::selftest::{TestRun, Tester, copies, not_offered};
 use crate::model::device::Device;
@@ -49,21 +49,28 @@ const NAMES: Names = Names {
     wait: "hipDeviceSynchronize",
 };
 
+/// `hipDeviceAttributeIntegrated`: the GPU works in the host's memory.
+const INTEGRATED: c_int = 16;
+
 struct Hip(Vec<Gpu<c_int>>);
 
 pub(crate) fn open(devices: &[Device], library: Option<&Path>) -> Tested<Box<dyn Tester>> {
     let library = Library::load(library, &LIBRARIES)?;
     // SAFETY: hip_runtime_api.h gives these functions those types, with an `int` for a GPU.
     let calls = unsafe { Calls::start(library, &NAMES)? };
+    // SAFETY: the same header gives it this type.
+    let attribute: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int =
+        unsafe { library.function("hipDeviceGetAttribute")? };
 
     let mut gpus = Vec::new();
     for device in devices {
         let ordinal = calls.ordinal_of(device)?;
-        let is_apu = device
-            .model
-            .as_ref()
-            .is_some_and(|model| model.contains("MI300A"));
-        let gpu = Gpu::new(calls, ordinal, ordinal, is_apu);
+        let mut is_integrated = 0;
+        // SAFETY: the pointer outlives the call.
+        let status = unsafe { attribute(&raw mut is_integrated, INTEGRATED, ordinal) };
+        check(status, "describe the GPU")?;
+
+        let gpu = Gpu::new(calls, ordinal, ordinal, is_integrated != 0);
         gpu.select()?;
         gpus.push(gpu);
     }

@@ -78,29 +78,26 @@ pub(crate) struct PinnedBuffer<'a, C> {
 
 /// Judges a call's status. Only an error that a sound device never gives is a failure.
 pub(crate) fn check(status: c_int, step: &str) -> Tested<()> {
-    let (is_fault, cause) = match status {
-        0 => return Ok(()),
-        214 => (true, "an uncorrectable ECC error"),
-        220 => (true, "an uncorrectable NVLink error"),
-        226 => (true, "an error that the GPU has contained"),
-        700 | 714..=719 => (true, "the GPU stopped the work"),
-        OUT_OF_MEMORY => (false, "there is not enough memory"),
-        34 => (false, "the library is a stub"),
-        46 => (false, "the GPU is busy, or its compute mode forbids it"),
-        100 | 101 => (false, "the library does not see the GPU"),
-        209 | 218 | 221..=223 => (false, "the driver cannot compile the test for this GPU"),
-        702 => (false, "the display's watchdog ended the work"),
-        802 => (false, "Fabric Manager is not ready"),
-        803 | 804 => (false, "the library does not match the driver"),
-        _ => (false, "the library refused"),
-    };
+    use TestError::{Failed, Skipped, Unready};
 
-    let reason = format!("cannot {step}: {cause} (error {status})");
-    if is_fault {
-        Err(TestError::Failed(reason))
-    } else {
-        Err(TestError::Skipped(reason))
-    }
+    let (error, cause): (fn(String) -> TestError, _) = match status {
+        0 => return Ok(()),
+        214 => (Failed, "an uncorrectable ECC error"),
+        220 => (Failed, "an uncorrectable NVLink error"),
+        226 => (Failed, "an error that the GPU has contained"),
+        700 | 714..=719 => (Failed, "the GPU stopped the work"),
+        46 => (Unready, "the GPU is busy, or its compute mode forbids it"),
+        100 | 101 => (Unready, "the library does not see the GPU"),
+        802 => (Unready, "Fabric Manager is not ready"),
+        3 | 999 => (Unready, "the driver does not answer as it should"),
+        OUT_OF_MEMORY => (Skipped, "there is not enough memory"),
+        34 => (Skipped, "the library is a stub"),
+        209 | 218 | 221..=223 => (Skipped, "the driver cannot compile the test for this GPU"),
+        702 => (Skipped, "the display's watchdog ended the work"),
+        803 | 804 => (Skipped, "the library does not match the driver"),
+        _ => (Skipped, "the library refused"),
+    };
+    Err(error(format!("cannot {step}: {cause} (error {status})")))
 }
 
 impl<C: Copy> Calls<C> {
@@ -373,7 +370,10 @@ mod tests {
         for status in [214, 220, 226, 700, 719] {
             assert!(matches!(check(status, "copy"), Err(TestError::Failed(_))));
         }
-        for status in [1, 2, 34, 46, 100, 217, 218, 221, 702, 802, 803, 999] {
+        for status in [46, 100, 802, 999] {
+            assert!(matches!(check(status, "copy"), Err(TestError::Unready(_))));
+        }
+        for status in [1, 2, 34, 217, 218, 221, 702, 803] {
             assert!(matches!(check(status, "copy"), Err(TestError::Skipped(_))));
         }
     }

@@ -16,7 +16,7 @@ use crate::repair::stages::MAX_TESTS;
 use crate::repair::state::{Attempt, Case, Operation, Repairs, Stage, Turn, View};
 use crate::repair::test_run::Verdict;
 
-/// How often an order may be turned down before its cure counts as failed.
+/// How often an order may be turned down before its cards are given up.
 const MAX_REFUSALS: u8 = 3;
 /// How long a request for a reboot may fail. The reboot itself may be what has cut off its answer.
 const REBOOT_RETRY_TIME: Duration = Duration::from_secs(120);
@@ -345,15 +345,26 @@ impl Repairs {
         }
     }
 
-    /// Nothing was done, since somebody has come at the last moment. The cure may be tried again.
+    /// Nothing was done, since somebody has come at the last moment. The cure may be tried again. It
+    /// never counts as failed, or a user could turn a reset into a reboot.
     fn call_off(&mut self, reason: &str) {
-        for case in self.cases.values_mut() {
-            if case.stage == Stage::Curing && case.false_starts + 1 < MAX_REFUSALS {
-                case.false_starts += 1;
-                case.steps.pop();
+        let mut stage = Stage::Faulty;
+        for (id, case) in &mut self.cases {
+            if case.stage != Stage::Curing {
+                continue;
+            }
+            let step = case.steps.pop();
+            let mut attempts = self.attempts.iter();
+            if let Some(last) = attempts.rposition(|it| it.card == *id && Some(it.step) == step) {
+                self.attempts.remove(last);
+            }
+
+            case.false_starts += 1;
+            if case.false_starts >= MAX_REFUSALS {
+                stage = Stage::GivingUp;
             }
         }
-        self.end_operation(Stage::Faulty, Some(reason));
+        self.end_operation(stage, Some(reason));
     }
 
     pub(super) fn take_test_results(
@@ -368,7 +379,7 @@ impl Repairs {
                 continue;
             };
             let verdict = match results {
-                Ok(results) => Verdict::of(&card.devices, results),
+                Ok(results) => Verdict::of(&card.devices, results, &case.failed_tests),
                 Err(_) if case.tests < MAX_TESTS => continue,
                 Err(failure) => Verdict::NotRun(failure.message.clone()),
             };

@@ -121,7 +121,10 @@ fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
 
     let persistent = end_persistence(card, scope);
     let result = match users::find_opener(&hits, inventory, root, Daemons::Counted) {
-        Some(opener) => Err(Code::Failed.because(opener)),
+        Some(opener) => match users::find_opener(&hits, inventory, root, Daemons::Ignored) {
+            Some(user) => Err(Code::Busy.because(user)),
+            None => Err(Code::Failed.because(opener)),
+        },
         None => apply_first_method(card, scope, root),
     };
     for address in persistent {

@@ -18,6 +18,9 @@ const SETTLE_TIME: Duration = Duration::from_secs(60);
 const REBOOT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// A test that brings the node down must not do so for ever.
 pub(super) const MAX_TESTS: u8 = 3;
+/// The wait before a second test, as for a Fabric Manager that is still starting. That before a third
+/// is four times as long.
+const RETEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// What becomes of a case.
 enum Next {
@@ -85,6 +88,11 @@ impl Repairs {
         };
         if let Some(card) = card {
             case.level = case.level.max(level_to_pass(card.faults(false)));
+            for fault in card.faults(false) {
+                if fault.code == FaultCode::TestFailed {
+                    case.failed_tests.extend(fault.counts.keys().cloned());
+                }
+            }
             if case.steps.is_empty() {
                 case.name.clone_from(&card.main_device().name);
             }
@@ -99,6 +107,7 @@ impl Repairs {
                 return true;
             }
             Next::Fail(stage, trouble) => {
+                case.owes_test |= matches!(stage, Stage::Settling(_));
                 case.stage = stage;
                 case.trouble = Some(trouble);
                 case.waits_for = None;
@@ -126,7 +135,10 @@ impl Repairs {
             Stage::Faulty => self.next_for_faulty(case, card, view),
             Stage::Settling(since) => while_settling(*since, case, card, view),
             Stage::Testing if case.tests >= MAX_TESTS => {
-                let trouble = format!("none of {MAX_TESTS} tests has found it well");
+                let mut trouble = format!("none of {MAX_TESTS} tests has found it well");
+                if let Some(last) = &case.trouble {
+                    trouble += &format!("; {last}");
+                }
                 Next::Fail(Stage::GivingUp, trouble)
             }
             Stage::Testing => Next::Stay,
@@ -219,6 +231,13 @@ fn while_settling(since: Duration, case: &Case, card: &Card<'_>, view: &View<'_>
     let waited = view.now.uptime.saturating_sub(since);
 
     let Some(worst) = faults.iter().max_by_key(|fault| fault.remedy) else {
+        if let Some(trouble) = &case.trouble
+            && case.tests < MAX_TESTS
+            && waited < RETEST_PAUSE * u32::from(case.tests).pow(2)
+        {
+            return Next::Wait(trouble.clone());
+        }
+
         let mut devices = card.devices.iter();
         if devices.all(|it| it.health().state != HealthState::Incomplete)
             || waited > health.startup_grace.0
@@ -255,6 +274,7 @@ fn after_test(verdict: &Verdict, case: &Case, card: &Card<'_>, view: &View<'_>) 
         Verdict::NotRun(reason) if faults.is_empty() => {
             Next::Fail(Stage::Returning(Outcome::Untested), reason.clone())
         }
+        Verdict::Incomplete(reason) => Next::Fail(Stage::Settling(view.now.uptime), reason.clone()),
         // A fault has begun during the test.
         _ => Next::Enter(Stage::Settling(view.now.uptime)),
     }

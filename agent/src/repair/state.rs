@@ -1,6 +1,6 @@
 //! All that the node's repairs must remember across a kill or a reboot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use devagent_catalog::{Device, DeviceId, Inventory, Remedy, ResetScope, TestLevel};
@@ -76,6 +76,9 @@ pub(super) struct Case {
     pub owes_test: bool,
     /// A card that has failed a full test must pass one.
     pub level: TestLevel,
+    /// The tests that the card has failed, which it must pass.
+    #[serde(default)]
+    pub failed_tests: BTreeSet<String>,
     /// How many tests have begun since the last cure.
     pub tests: u8,
     /// How often a cure was called off, because the card had got a user at the last moment.
@@ -155,6 +158,7 @@ impl Case {
             steps: Vec::new(),
             owes_test: false,
             level: TestLevel::Quick,
+            failed_tests: BTreeSet::new(),
             tests: 0,
             false_starts: 0,
             trouble: None,

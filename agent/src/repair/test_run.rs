@@ -1,5 +1,6 @@
 //! Runs `devagent test` for a repair, and judges each card by its results.
 
+use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -21,17 +22,28 @@ const TIMEOUT: Duration = Duration::from_secs(12 * 3600);
 pub enum Verdict {
     Passed,
     Failed(String),
+    /// A test that must pass could not be made this time.
+    Incomplete(String),
+    /// The node has no test for it.
     NotRun(String),
 }
 
 impl Verdict {
-    pub(super) fn of(card: &[&Device], results: &[TestResult]) -> Self {
+    /// `owed` has the tests that the card has failed before.
+    pub(super) fn of(card: &[&Device], results: &[TestResult], owed: &BTreeSet<String>) -> Self {
         let results = results
             .iter()
             .filter(|result| card.iter().any(|device| device.name == result.device))
             .collect_vec();
         if let Some(failed) = results.iter().find(|it| it.outcome == TestOutcome::Failed) {
             return Self::Failed(format!("it has failed the test {}", failed.test));
+        }
+        let incomplete = results.iter().find(|it| {
+            it.outcome == TestOutcome::Skipped && (it.unready || owed.contains(&it.test))
+        });
+        if let Some(skipped) = incomplete {
+            let reason = text::printable(skipped.reason.as_deref().unwrap_or_default());
+            return Self::Incomplete(format!("the test {} was skipped: {reason}", skipped.test));
         }
         if results.iter().any(|it| it.outcome == TestOutcome::Passed) {
             return Self::Passed;

@@ -93,6 +93,11 @@ impl NodeState {
         self.has_flag(&["REBOOT"])
     }
 
+    /// A reboot has been asked for, and has not begun.
+    pub(super) fn awaits_reboot(&self) -> bool {
+        self.has_flag(&["REBOOT_REQUESTED"])
+    }
+
     pub(super) fn has_own_reason(&self) -> bool {
         self.reason.starts_with(MARK)
     }

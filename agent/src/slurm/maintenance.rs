@@ -43,10 +43,8 @@ pub fn why_in_use(
     if !state.is_out() {
         return Ok(Some(NOT_DRAINED.to_owned()));
     }
-    if !state.has_jobs() {
-        return Ok(None);
-    }
 
+    // A suspended job leaves the node idle.
     for job in drain::jobs_on(node)? {
         let indices = report::ask(node, job, TIMEOUT)?.indices;
         for name in indices.iter().map(|(name, _)| name).unique() {
@@ -95,6 +93,11 @@ pub fn resume_after_reboot(node: &SlurmNode) -> Result<bool> {
     let state = NodeState::ask(node)?;
     if !state.is_out() || !state.has_own_reason() {
         return Ok(true);
+    }
+    if state.awaits_reboot() {
+        // The repair has given its reboot up, and the node no longer has its turn.
+        node.tools
+            .run("scontrol", &["cancel_reboot", &node.name], TIMEOUT)?;
     }
     if state.is_drained() {
         return Ok(false);

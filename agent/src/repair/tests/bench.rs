@@ -49,6 +49,8 @@ pub struct World {
     pub held: Vec<&'static str>,
     pub opener: Option<String>,
     pub has_tests: bool,
+    /// Why the tests cannot be made for now.
+    pub test_error: Option<TestError>,
     pub is_recording: bool,
     /// What the privileged process answers in place of a reset.
     pub reset_refusal: Option<Receipt>,
@@ -96,6 +98,7 @@ impl Bench {
             held: Vec::new(),
             opener: None,
             has_tests: true,
+            test_error: None,
             is_recording: false,
             reset_refusal: None,
             cluster_wait: None,
@@ -319,6 +322,8 @@ impl Node for World {
             assert!(!self.held.contains(&name.as_str()));
             let tested = if !self.has_tests {
                 Err(TestError::Skipped("no library".to_owned()))
+            } else if let Some(error) = &self.test_error {
+                Err(error.clone())
             } else if self.damage.contains_key(name) {
                 Err(TestError::Failed("a wrong bit".to_owned()))
             } else {

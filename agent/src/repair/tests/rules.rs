@@ -1,6 +1,6 @@
 //! What the agent does by itself, what it waits for, and where it stops.
 
-use devagent_catalog::{FaultCode, Remedy, TestLevel};
+use devagent_catalog::{FaultCode, Remedy, TestError, TestLevel};
 
 use crate::config::repair::Cure;
 use crate::health::tracker::OperatorAction;
@@ -224,4 +224,46 @@ fn a_person_is_told_why_nothing_is_done() {
     bench.run(5);
     assert!(bench.status().contains("have the card replaced"));
     assert_eq!(bench.world.acts, []);
+}
+
+#[test]
+fn a_user_who_keeps_opening_the_card_causes_no_reboot() {
+    let mut bench = broken(BOTH, Damage::CuredByReboot);
+    bench.world.reset_refusal = Some(Receipt::Busy("in use".into()));
+    bench.run(60);
+    assert_eq!(bench.world.acts, []);
+    assert_eq!(bench.world.unusable(), "gpu1");
+    assert!(!bench.world.has_counted_failure);
+}
+
+#[test]
+fn a_card_that_is_not_ready_is_tested_again_and_never_returns_untested() {
+    for (is_ready_later, tests, unusable) in [(true, 2, ""), (false, 3, "gpu1")] {
+        let mut bench = broken(&[], Damage::CuredByReboot);
+        bench.world.test_error = Some(TestError::Unready("no fabric".to_owned()));
+        bench.reboot();
+        bench.run(30);
+        assert_eq!(bench.world.acts, [Test]);
+        assert_eq!(bench.world.unusable(), "gpu1");
+
+        if is_ready_later {
+            bench.world.test_error = None;
+        }
+        bench.run(330);
+        assert_eq!(bench.world.acts, [Test].repeat(tests));
+        assert_eq!(bench.world.unusable(), unusable);
+    }
+}
+
+#[test]
+fn a_card_must_pass_the_test_that_it_has_failed() {
+    let mut bench = broken(&[Cure::Reset], Damage::CuredByReset);
+    bench
+        .world
+        .test(&["gpu1".into()], TestLevel::Quick)
+        .unwrap();
+    bench.world.test_error = Some(TestError::Skipped("it crashed".to_owned()));
+    bench.run(330);
+    assert_eq!(bench.world.unusable(), "gpu1");
+    assert!(bench.status().contains("memory was skipped: it crashed"));
 }

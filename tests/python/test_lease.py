@@ -182,3 +182,19 @@ def test_a_plan_is_one_lease_and_leaves_the_variables_alone(any_node):
         assert [lease["id"] for lease in any_node.leases()] == [plan.lease]
         assert dict(os.environ) == before
     assert any_node.leases() == []
+
+
+def test_a_second_lease_that_gets_nothing_new_says_so(node):
+    with devagent.lease("gpu:2"), devagent.lease("gpu:1") as part, devagent.lease("gpu:1") as same:
+        assert part.warnings == []
+        assert "has the same devices" in same.warnings[0]
+
+
+def test_a_block_keeps_its_own_exception_while_the_agent_is_down(node, capsys):
+    node.serve()
+    with pytest.raises(ValueError, match="mine"), devagent.lease("gpu:1", memory=10e9):
+        node.processes[0].kill()
+        node.processes[0].wait()
+        raise ValueError("mine")
+    assert "lasts until this process ends" in capsys.readouterr().err
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ

@@ -152,3 +152,13 @@ def test_in_process_a_started_runtime_keeps_its_devices(node):
     """
     output = run(node, suite, "--devices-in-process")
     assert "3 passed, 1 skipped, 1 error" in output and "already started" in output
+
+
+def test_the_markers_of_one_function_add_up_and_replace_its_modules(node):
+    suite = """
+        pytestmark = pytest.mark.devices("gpu:4")
+        @pytest.mark.devices("gpu:1")
+        @pytest.mark.devices("rdma:1")
+        def test_both(): assert leased() == ["gpu0", "mlx5_0"]
+    """
+    assert "1 passed" in run(node, suite)

@@ -81,7 +81,8 @@ impl Leaser<'_> {
     fn is_callers(&self, holder: &Holder) -> bool {
         let job = self.scope.job.as_ref();
         self.variables.get(LEASE_VARIABLE) == Some(&holder.id)
-            || (holder.owner == Some(Owner::Slurm) && job.is_some_and(|job| job.id() == holder.id))
+            || (holder.owner == Some(Owner::Slurm)
+                && job.is_some_and(|job| holder.job_number() == Some(job.id())))
     }
 
     /// An agent checks by itself who is asking, and what Kubernetes can hand out.

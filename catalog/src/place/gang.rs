@@ -139,7 +139,13 @@ impl<'a> Gang<'a, '_> {
 
             match take_share(self.inventory, &mut left, self.request, wish, node_state) {
                 Ok(share) => shares.push(share),
-                Err(failure) if rank == 0 => return Err(failure),
+                Err(failure) if rank == 0 && (self.is_launched || self.ranks == 1) => {
+                    return Err(failure);
+                }
+                Err(failure) if rank == 0 => {
+                    let why = format!("for each of {} ranks, {}", self.ranks, failure.why);
+                    return Err(FailedAttempt { why, ..failure });
+                }
                 Err(failure) => {
                     let why = self.why_no_room(rank, &failure.wanted, node_state);
                     return Err(FailedAttempt { why, ..failure });

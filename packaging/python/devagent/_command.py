@@ -69,6 +69,10 @@ def _parse(output: bytearray) -> Record:
 def _run(
     arguments: list[str], variables: Mapping[str, str] | None, line: str, output: bytearray, folder: str | None = None
 ) -> None:
+    for argument in arguments:
+        if not isinstance(argument, str):
+            raise TypeError(f'give each term as a string of its own, as in "gpu:2", "rdma:1", and not {argument!r}')
+
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(

@@ -21,6 +21,8 @@ HeldT = TypeVar("HeldT", bound="Held")
 
 # The leases that top-level statements have taken, each with that run of its statement.
 _top_level: dict[Held, FrameType] = {}
+# The live leases of `lease`, by their ids.
+_grants: dict[str, Grant] = {}
 
 
 class Caller:
@@ -100,7 +102,11 @@ class Held(Share):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.release()
+        try:
+            self.release()
+        except Error as error:
+            # The block's own result matters more, whether that is an exception or hours of work.
+            _warn(f"lease {self.lease} lasts until this process ends: {error}")
 
 
 class Grant(Held):
@@ -112,6 +118,7 @@ class Grant(Held):
 
     def release(self) -> None:
         """Restores os.environ, and ends the lease. A second call does nothing."""
+        _grants.pop(self.lease, None)
         _environ.remove(self._layer)
         super().release()
 
@@ -140,7 +147,7 @@ def lease(
     *request: str,
     wait: bool | Time | None = False,
     shared: bool | int | None = False,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     ttl: Time | None = None,
     note: str | None = None,
     indices: bool = False,
@@ -176,6 +183,8 @@ def lease(
         grant.release()
         raise
     _remember(grant, frame)
+    _grants[grant.lease] = grant
+    _warn_if_nothing_new(grant, _grants.get(caller.variables.get("DEVAGENT_LEASE", "")))
     return grant
 
 
@@ -184,7 +193,7 @@ def plan(
     ranks: int,
     wait: bool | Time | None = False,
     shared: bool | int | None = False,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     ttl: Time | None = None,
     note: str | None = None,
     indices: bool = False,
@@ -218,11 +227,24 @@ def _options(**values: bool | Time | None) -> list[str]:
         option = "--" + name.replace("_", "-")
         if value is True or (name == "wait" and value == math.inf):
             options.append(option)
-        elif name == "memory" and isinstance(value, int):
+        elif name == "memory" and isinstance(value, (int, float)):
             options.append(f"{option}={value / 1024}K")  # The command takes no size without a unit.
         elif value is not None and value is not False:
             options.append(f"{option}={value.total_seconds() if hasattr(value, 'total_seconds') else value}")
     return options
+
+
+def _warn_if_nothing_new(grant: Grant, outer: Grant | None) -> None:
+    """Whoever takes a second lease beside the first may expect other devices."""
+    if outer and outer.env == {**grant.env, "DEVAGENT_LEASE": outer.lease}:
+        message = f"this lease lies inside lease {outer.lease}, and has the same devices; for others, use `plan`"
+        grant.warnings.append(message)
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    if sys.stderr:
+        print(f"devagent: warning: {message}", file=sys.stderr, flush=True)
 
 
 def _remember(held: Held, frame: FrameType) -> None:

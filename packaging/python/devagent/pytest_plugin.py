@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -50,7 +51,16 @@ def request_of(item: pytest.Item | None) -> dict[str, Any] | None:
         return None
     if any(condition is True for mark in item.iter_markers("skipif") for condition in mark.args):
         return None
-    return {"request": marker.args, "options": {"wait": True, **marker.kwargs}}
+
+    # The markers of one function add up, and replace those of its class or module.
+    markers = list(item.iter_markers_with_node("devices"))
+    request: list[str] = []
+    options: dict[str, Any] = {"wait": True}
+    for node, mark in reversed(markers):
+        if node is markers[0][0]:
+            request += mark.args
+            options.update(mark.kwargs)
+    return {"request": tuple(request), "options": options}
 
 
 def refuse(message: str, is_never: bool) -> None:
@@ -123,7 +133,9 @@ class Runner:
             line = ""
         if line.endswith("\n"):
             return dict(json.loads(line))
-        return {"error": f"the test's process ended with status {self.process.wait()}", "is_never": False}
+        status = self.process.wait()
+        end = f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
+        return {"error": f"the test's process ended with {end}", "is_never": False}
 
     def stop(self) -> None:
         """Returns once the process has ended, and with it the lease."""

@@ -5,8 +5,8 @@
 //! 3. `config`
 //! 4. `occupancy`
 //! 5. `slurm`
-//! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine` and
-//!    `export_files`
+//! 6. `leases`, `health`, `machine`, `telemetry`, `history`, `caller`, `site_rules`, `confine`,
+//!    `export_files` and `reports`
 //! 7. `repair`
 //! 8. `daemon` and `client`
 //! 9. `selftest`
@@ -27,6 +27,7 @@ mod machine;
 mod occupancy;
 mod protocol;
 mod repair;
+mod reports;
 mod selftest;
 mod site_rules;
 mod slurm;

@@ -11,6 +11,7 @@ use crate::base::failure::Code;
 use crate::cli::commands::{
     alloc, cordon, demo, doctor, export, fleet, history, internal, job, kubernetes, leases, ls,
     nvml, ping, rank, recover, repair, run, serve, show, slurm, snapshot, test, ticket, top, topo,
+    usage,
 };
 use crate::cli::terminal;
 use crate::config::global::Global;
@@ -49,6 +50,12 @@ pub enum Command {
     /// Show what a job did with each of its devices
     #[command(after_help = examples(&["job 4711", "job 4711_3 --json"]))]
     Job(job::Job),
+    /// Sum the device hours that were held, busy and idle
+    #[command(after_help = examples(&[
+        "usage --since 7d",
+        "usage /shared/devagent --by account --csv",
+    ]))]
+    Usage(usage::Usage),
     /// Show how the devices are connected, as a tree, a matrix or a picture
     #[command(after_help = examples(&["topo --matrix gpu", "topo -o node.svg"]))]
     Topo(topo::Topo),

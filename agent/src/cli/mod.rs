@@ -69,6 +69,7 @@ fn execute(Cli { global, command }: Cli) -> Result<ExitCode> {
         Command::Top(options) => options.execute(&global),
         Command::History(options) => options.execute(&global),
         Command::Job(options) => options.execute(&global),
+        Command::Usage(options) => options.execute(&global),
         Command::Topo(options) => options.execute(&global),
         Command::Export(options) => options.execute(&global),
         Command::Alloc(options) => options.execute(&global),

@@ -15,6 +15,7 @@ use serde::{Deserialize, Deserializer};
 use crate::base::failure::{Code, Failure};
 use crate::config::extras::{HostPath, MountRule};
 use crate::config::hooks::{Hook, deserialize_hooks};
+use crate::config::jobs::JobsConfig;
 use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
@@ -33,6 +34,7 @@ pub struct Config {
     pub metrics: MetricsConfig,
     pub telemetry: TelemetryConfig,
     pub history: HistoryConfig,
+    pub jobs: JobsConfig,
     pub privacy: PrivacyConfig,
     pub leases: LeasePolicy,
     pub repair: RepairConfig,

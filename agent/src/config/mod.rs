@@ -5,6 +5,7 @@ pub mod file;
 pub mod global;
 pub mod gres_conf;
 pub mod hooks;
+pub mod jobs;
 pub mod keys;
 pub mod launcher;
 pub mod leases;

@@ -6,6 +6,7 @@
 //! - `sample_thread.rs` takes the readings, and `recorder/` writes the history;
 //! - `hooks/` runs the site's hooks;
 //! - `repair_thread.rs` resets, reboots and tests;
+//! - `job_reports.rs` has the jobs' reports written to the shared folder;
 //! - `slurm_thread.rs` finds Slurm's jobs, drains the node and tells a fault's victims;
 //! - `summary_thread.rs` keeps the node's summary in Slurm;
 //! - `socket.rs` makes the socket again if it is deleted.
@@ -22,7 +23,9 @@ mod demand;
 mod event_stream;
 mod export_threads;
 mod hooks;
+mod idle_time;
 mod input;
+mod job_reports;
 mod kubelet;
 pub mod last_config;
 mod last_holders;
@@ -39,6 +42,7 @@ mod problems;
 mod recorder;
 mod repair_desk;
 mod repair_thread;
+mod report_queue;
 mod rousing;
 mod sample_thread;
 mod slurm_thread;
@@ -273,6 +277,7 @@ fn start_threads(
     let is_restart = monitor.is_restart;
     let sample_channel = monitor.sample_channel();
     let root = machine.root.folder().map(Path::to_owned);
+    job_reports::start(&agent, &mut recorder, &machine.root, &state_dir).map_err(cannot_serve)?;
     spawn("monitor", move || monitor.run(&inputs))?;
     spawn("leases", move || leases.run(&jobs))?;
     spawn_with("history", &agent, move |agent| {

@@ -45,6 +45,9 @@ pub(super) fn run(agent: &Agent, mut source: SampleSource, line: &SampleChannel)
         });
         interval.period = config.telemetry.interval.0;
         interval.idle_after = config.telemetry.idle_after;
+        agent
+            .idle_time
+            .add(&interval, &holdings.devices(&inventory));
         agent.events.publish(Event::Sampled(interval));
 
         let processes = readings.processes();

@@ -20,12 +20,14 @@ use crate::daemon::demand::Demand;
 use crate::daemon::event_stream::EventStream;
 use crate::daemon::export_threads::ExportProgress;
 use crate::daemon::hooks::Hooks;
+use crate::daemon::idle_time::IdleTime;
 use crate::daemon::input::{Input, Reply};
 use crate::daemon::limits::Limits;
 use crate::daemon::privacy::Privacy;
 use crate::daemon::problems::Problems;
 use crate::daemon::recorder::RecorderHandle;
 use crate::daemon::repair_desk::RepairDesk;
+use crate::daemon::report_queue::ReportQueue;
 use crate::daemon::waiting_room::WaitingRoom;
 use crate::health::saved::History;
 use crate::leases::credentials::Credentials;
@@ -57,6 +59,7 @@ pub(super) struct Agent {
     pub events: EventStream,
     pub hooks: Hooks,
     pub repairs: RepairDesk,
+    pub reports: ReportQueue,
 
     config: Mutex<Arc<Config>>,
     published: Mutex<PublishedInventory>,
@@ -68,6 +71,7 @@ pub(super) struct Agent {
     pub vendor_facts: Mutex<CardFacts>,
     pub resting_cards: watch::Sender<RestingCards>,
     pub demand: Demand,
+    pub idle_time: IdleTime,
     /// What must yet happen before pods can get devices.
     pub awaited: Mutex<BTreeSet<String>>,
     pub exports: Mutex<ExportProgress>,
@@ -97,6 +101,7 @@ impl Agent {
             events: EventStream::new(recorder),
             hooks: Hooks::default(),
             repairs: RepairDesk::default(),
+            reports: ReportQueue::default(),
             config: Mutex::default(),
             published: Mutex::new(PublishedInventory::new(no_devices, Arc::default())),
             health_history: Mutex::default(),
@@ -106,6 +111,7 @@ impl Agent {
             vendor_facts: Mutex::default(),
             resting_cards: watch::Sender::default(),
             demand: Demand::default(),
+            idle_time: IdleTime::default(),
             awaited: Mutex::default(),
             exports: Mutex::default(),
             problems: Arc::default(),
@@ -192,6 +198,7 @@ impl Agent {
     pub async fn close_history(&self) {
         self.collect_lease_events().await;
         self.events.recorder.final_flush().await;
+        self.reports.save().await;
         self.hooks.stop().await;
     }
 

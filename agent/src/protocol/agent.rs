@@ -54,6 +54,7 @@ pub enum Feature {
     Ranks,
     CallerLimits,
     Jobs,
+    FlushReports,
 }
 
 impl Status {

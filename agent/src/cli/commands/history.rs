@@ -67,7 +67,7 @@ pub struct History {
 }
 
 /// A date is parsed here and not by the agent, which may be in another time zone.
-fn parse_moment(text: &str) -> Result<SystemTime> {
+pub(super) fn parse_moment(text: &str) -> Result<SystemTime> {
     parse_past(text, SystemTime::now()).map_err(|error| Code::Usage.because(error))
 }
 

@@ -20,6 +20,7 @@ use crate::machine::nvidia::device_files;
 use crate::machine::probe_process::child;
 use crate::protocol::leases::AWAIT_CONTAINER;
 use crate::repair::{executor, order};
+use crate::reports::worker::{self, Order};
 use crate::selftest;
 
 #[derive(Debug, Subcommand)]
@@ -52,6 +53,8 @@ pub enum Internal {
     /// Takes a lease for the Python package.
     #[command(name = "internal-lease", hide = true)]
     Lease(ProcessLease),
+    #[command(name = worker::COMMAND, hide = true)]
+    Reports { order: String },
     /// Lists the DeviceClasses that the Helm chart makes.
     #[command(name = "internal-device-classes", hide = true)]
     DeviceClasses,
@@ -89,6 +92,7 @@ impl Internal {
                 terminal::print(&device_cgroup::try_files_in(&tasks, &files)?)
             }
             Self::Lease(lease) => lease.execute(global),
+            Self::Reports { order } => terminal::print_json(&Order::carry_out(&order)?),
             Self::DeviceClasses => {
                 let classes = devagent_exporters::device_classes();
                 terminal::print(&(classes.join("\n") + "\n"))

@@ -27,3 +27,4 @@ pub mod test;
 pub mod ticket;
 pub mod top;
 pub mod topo;
+pub mod usage;

@@ -3,6 +3,7 @@
 mod agent;
 mod devices;
 mod extract;
+mod job_reports;
 mod jobs;
 mod leases;
 mod recovery;
@@ -45,6 +46,7 @@ fn routes() -> OpenApiRouter<Arc<Agent>> {
         .routes(routes!(usage::history))
         .routes(routes!(jobs::parts))
         .routes(routes!(jobs::close))
+        .routes(routes!(job_reports::flush))
         .routes(routes!(agent::events))
         .routes(routes!(agent::status))
         .routes(routes!(agent::pause, agent::resume))

@@ -38,6 +38,7 @@ pub(super) fn render(
     devices::add_fault_xids(&mut scrape, &inventory.devices);
     add_agent_counts(&mut scrape, agent, holdings);
     add_hook_events(&mut scrape, agent);
+    add_idle_time(&mut scrape, agent, viewer);
     if config.metrics.dcgm_names {
         add_dcgm_names(&mut scrape, agent, &inventory, &last_readings.samples);
     }
@@ -88,6 +89,14 @@ fn add_agent_counts(scrape: &mut Scrape, agent: &Agent, holdings: &Holdings) {
     scrape
         .counter("scans", "Full scans of the machine")
         .add_unlabelled(scans as f64);
+}
+
+fn add_idle_time(scrape: &mut Scrape, agent: &Agent, viewer: Viewer) {
+    let help = "The time for which a user's accelerators have been held and not at work";
+    let counter = scrape.counter("user_idle_device_seconds", help);
+    for ((user, namespace), seconds) in agent.idle_time.seen_by(viewer) {
+        counter.add(vec![("user", user), ("namespace", namespace)], seconds);
+    }
 }
 
 fn add_hook_events(scrape: &mut Scrape, agent: &Agent) {

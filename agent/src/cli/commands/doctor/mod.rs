@@ -3,6 +3,7 @@
 mod devices;
 mod expect;
 mod finding;
+mod job_reports;
 mod nvidia;
 mod set_up;
 mod slurm;
@@ -109,6 +110,7 @@ fn check_config(config: &Config, backend: &Backend, inventory: &Inventory) -> Ve
         }
     }
     findings.extend(set_up::check_hooks(config, backend));
+    findings.extend(job_reports::check(config, backend, inventory));
     findings.extend(nvidia::check_imex(config, inventory));
     findings.extend(expect::check(config, inventory));
     findings

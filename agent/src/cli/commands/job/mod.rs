@@ -1,5 +1,6 @@
 //! `job`: what one job did with each of its devices.
 
+pub(super) mod shared_folder;
 pub(super) mod view;
 
 use std::path::PathBuf;
@@ -87,6 +88,14 @@ impl Job {
 
     /// The parts of a job or a lease, from wherever they are kept.
     fn fetch(&self, global: &Global, id: &str) -> Result<Vec<JobPart>> {
+        let local = self.fetch_from_node(global, id);
+        if self.state_dir.is_some() {
+            return Ok(shared_folder::of_one_job(local?));
+        }
+        shared_folder::complete(global, id, local)
+    }
+
+    fn fetch_from_node(&self, global: &Global, id: &str) -> Result<Vec<JobPart>> {
         let mut parts = Vec::new();
         let state_dir = self.state_dir.as_deref();
         for warning in job_parts::each(global, state_dir, &query(id), &mut |part| parts.push(part))?

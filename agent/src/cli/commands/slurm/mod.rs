@@ -1,5 +1,6 @@
-//! `slurm`: the Prolog, the TaskProlog, the HealthCheckProgram, and a wait before slurmd starts.
+//! `slurm`: the Prolog, the Epilog, the TaskProlog, the HealthCheckProgram, and a wait for slurmd.
 
+mod epilog;
 mod health_check;
 mod prolog;
 mod task_prolog;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 
+use self::epilog::epilog;
 use self::health_check::health_check;
 use self::prolog::prolog;
 use self::task_prolog::task_prolog;
@@ -22,6 +24,8 @@ use crate::config::global::Global;
 pub enum Hook {
     /// For Prolog: requeue or stop a job that was given a faulty device, and then exit with 4
     Prolog,
+    /// For Epilog: end the job's report, and have it written to `jobs.reports`. It never fails
+    Epilog,
     /// For TaskProlog: print the variables for the devices that this job or step was given
     TaskProlog,
     /// For HealthCheckProgram: drain the node while a device is faulty, and resume it afterwards
@@ -43,6 +47,7 @@ impl Hook {
         let variables = process::own_environment();
         match self {
             Self::Prolog => prolog(global, variables),
+            Self::Epilog => epilog(global, variables),
             Self::TaskProlog => task_prolog(global, &variables),
             Self::HealthCheck { dry_run } => health_check(global, &variables, dry_run),
             Self::Wait { timeout } => wait(global, &variables, timeout),

@@ -160,9 +160,16 @@ fn between<'a>(line: &'a [u8], start: &str, end: &str) -> Option<&'a [u8]> {
 }
 
 fn diagnose(bytes: &[u8]) -> Defect {
-    match versioned::version_of(bytes, VERSION) {
-        Err(Unreadable::Newer { found, .. }) => Defect::Newer(found),
-        Err(Unreadable::Damaged(error)) if error.is_eof() => Defect::Cut,
-        _ => Defect::Damaged,
+    if let Err(Unreadable::Newer { found, .. }) = versioned::version_of(bytes, VERSION) {
+        return Defect::Newer(found);
     }
+
+    let starts_right = bytes
+        .iter()
+        .zip(FIRST_LINE_START.as_bytes())
+        .all(|(a, b)| a == b);
+    if starts_right && memchr::memchr_iter(b'\n', bytes).count() < 3 {
+        return Defect::Cut;
+    }
+    Defect::Damaged
 }

@@ -141,6 +141,8 @@ fn render(by: By, mut rows: Vec<Row>, total: Row) -> String {
         return "No device was held.\n".to_owned();
     }
     let has_unknown_time = total.unknown_hours > 0.0;
+    let decimals = decimals_for(total.held_hours);
+    let kwh_decimals = decimals_for(total.energy_joules.unwrap_or(0.0) / JOULES_PER_KWH);
     if rows.len() > 1 {
         rows.push(total);
     }
@@ -153,33 +155,40 @@ fn render(by: By, mut rows: Vec<Row>, total: Row) -> String {
     };
     let mut columns = vec![
         Column::new(title, Fit::Cut, &rows, |row| Some(row.name.clone())),
-        Column::new("HELD", Fit::Right, &rows, |row| hours(row.held_hours)),
-        Column::new("BUSY", Fit::Right, &rows, |row| hours(row.busy_hours)),
-        Column::new("IDLE", Fit::Right, &rows, |row| hours(row.idle_hours)),
+        Column::new("HELD", Fit::Right, &rows, |row| {
+            hours(row.held_hours, decimals)
+        }),
+        Column::new("BUSY", Fit::Right, &rows, |row| {
+            hours(row.busy_hours, decimals)
+        }),
+        Column::new("IDLE", Fit::Right, &rows, |row| {
+            hours(row.idle_hours, decimals)
+        }),
     ];
     if has_unknown_time {
         columns.push(Column::new("UNKNOWN", Fit::Right, &rows, |row| {
-            hours(row.unknown_hours)
+            hours(row.unknown_hours, decimals)
         }));
     }
     columns.push(Column::new("IDLE SHARE", Fit::Right, &rows, idle_share));
     columns.push(Column::new("ENERGY", Fit::Right, &rows, |row| {
-        Some(format!(
-            "{} kWh",
-            decimal(row.energy_joules? / JOULES_PER_KWH)
-        ))
+        energy(row, kwh_decimals)
     }));
     table::render(&columns, Some(terminal::width()))
 }
 
-fn hours(hours: f64) -> Option<String> {
-    Some(format!("{} h", decimal(hours)))
+/// A small total gets more decimals, so that a trial of a minute does not read as nothing.
+fn decimals_for(total: f64) -> usize {
+    if total < 10.0 { 3 } else { 1 }
 }
 
-/// A small number gets more decimals, so that a trial of a minute does not read as nothing.
-fn decimal(number: f64) -> String {
-    let decimals = if number > 0.0 && number < 1.0 { 3 } else { 1 };
-    format!("{number:.decimals$}")
+fn hours(hours: f64, decimals: usize) -> Option<String> {
+    Some(format!("{hours:.decimals$} h"))
+}
+
+fn energy(row: &Row, decimals: usize) -> Option<String> {
+    let kwh = row.energy_joules? / JOULES_PER_KWH;
+    Some(format!("{kwh:.decimals$} kWh"))
 }
 
 /// Of the time for which the load is known.

@@ -10,6 +10,7 @@ mod placement;
 mod process;
 mod python;
 mod report;
+mod reports;
 mod slurm;
 mod timing;
 mod watching;
@@ -21,7 +22,7 @@ use crate::machines::Machines;
 type Part = fn(&Machines);
 
 /// Each part of the benchmark, with the name that selects it.
-const PARTS: [(&str, Part); 15] = [
+const PARTS: [(&str, Part); 17] = [
     ("scan", commands::scan),
     ("placement", placement::measure),
     ("launch", commands::launch),
@@ -35,6 +36,8 @@ const PARTS: [(&str, Part); 15] = [
     ("sampling", watching::sampling),
     ("top", watching::top),
     ("history", watching::history),
+    ("epilog", reports::epilog),
+    ("reports", reports::many),
     ("fleet", fleet::measure),
     ("kubelet", agent::kubelet),
 ];

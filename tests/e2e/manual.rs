@@ -155,6 +155,7 @@ fn the_pages_for_one_node() {
         ("docs/operating.md", "h100"),
         ("docs/monitoring.md", "h100"),
         ("docs/jobs.md", "h100"),
+        ("docs/usage.md", "h100"),
         ("docs/allocation.md", "h100"),
         ("docs/shared-machines.md", "h100"),
         ("docs/formats.md", "h100"),

@@ -104,6 +104,7 @@ fn prometheus_scrapes_the_agent_and_answers_the_dashboard() {
             "query",
             query
                 .replace("$instance", ".*")
+                .replace("$__range", "1h")
                 .replace("$__rate_interval", "1m"),
         );
         let ask =

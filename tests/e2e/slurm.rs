@@ -55,7 +55,7 @@ fn install_hooks(node: &Node) {
         .filter(|(name, _)| name.starts_with("DEVAGENT_") || *name == "NVML_STAND_IN")
         .map(|(name, value)| format!("{name}={value}"))
         .join(" ");
-    for hook in ["prolog", "task-prolog", "health-check"] {
+    for hook in ["prolog", "epilog", "task-prolog", "health-check"] {
         let shipped =
             std::fs::read_to_string(checkout().join("packaging/slurm").join(hook)).unwrap();
         node.write(

@@ -91,6 +91,11 @@ impl<'a> Rig<'a> {
     pub const LIST_NODES: &'static str =
         r#"sh -c 'find /dev -type c | xargs stat -c "%t %n" | sed -n "s/^78 //p" | sort -V'"#;
 
+    /// A line that mounts a file system on `shared` that nobody serves. Every access to it then
+    /// hangs, for as long as the line's process lives.
+    pub const HANG_SHARED: &'static str = "mknod /dev/fuse c 10 229; exec 3<>/dev/fuse; \
+        mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0,allow_other hung shared";
+
     /// Starts a rig, and returns it with what `up` printed.
     pub fn up_with(
         name: &'static str,

@@ -29,6 +29,8 @@ enum Next {
     Enter(Stage),
     /// As `Enter`, with what has gone wrong.
     Fail(Stage, String),
+    /// The test was incomplete for this reason.
+    Retest(String),
     Close(Outcome, String),
     /// A person's request cannot be met, but the card is still to be tested.
     Refuse(String),
@@ -106,8 +108,17 @@ impl Repairs {
                 case.waits_for = None;
                 return true;
             }
+            Next::Retest(trouble) => {
+                let now = view.now.uptime;
+                if case.tests < MAX_TESTS {
+                    case.retest_at = now + RETEST_PAUSE * u32::from(case.tests).pow(2);
+                }
+                case.owes_test = true;
+                case.stage = Stage::Settling(now);
+                case.trouble = Some(trouble);
+                return true;
+            }
             Next::Fail(stage, trouble) => {
-                case.owes_test |= matches!(stage, Stage::Settling(_));
                 case.stage = stage;
                 case.trouble = Some(trouble);
                 case.waits_for = None;
@@ -231,11 +242,8 @@ fn while_settling(since: Duration, case: &Case, card: &Card<'_>, view: &View<'_>
     let waited = view.now.uptime.saturating_sub(since);
 
     let Some(worst) = faults.iter().max_by_key(|fault| fault.remedy) else {
-        if let Some(trouble) = &case.trouble
-            && case.tests < MAX_TESTS
-            && waited < RETEST_PAUSE * u32::from(case.tests).pow(2)
-        {
-            return Next::Wait(trouble.clone());
+        if view.now.uptime < case.retest_at {
+            return Next::Wait(case.trouble.clone().unwrap_or_default());
         }
 
         let mut devices = card.devices.iter();
@@ -274,7 +282,7 @@ fn after_test(verdict: &Verdict, case: &Case, card: &Card<'_>, view: &View<'_>) 
         Verdict::NotRun(reason) if faults.is_empty() => {
             Next::Fail(Stage::Returning(Outcome::Untested), reason.clone())
         }
-        Verdict::Incomplete(reason) => Next::Fail(Stage::Settling(view.now.uptime), reason.clone()),
+        Verdict::Incomplete(reason) => Next::Retest(reason.clone()),
         // A fault has begun during the test.
         _ => Next::Enter(Stage::Settling(view.now.uptime)),
     }

@@ -87,6 +87,9 @@ pub(super) struct Case {
     pub trouble: Option<String>,
     #[serde(skip)]
     pub waits_for: Option<String>,
+    /// The uptime before which a test that was incomplete is not made again.
+    #[serde(skip)]
+    pub retest_at: Duration,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,6 +166,7 @@ impl Case {
             false_starts: 0,
             trouble: None,
             waits_for: None,
+            retest_at: Duration::ZERO,
         }
     }
 

@@ -181,6 +181,9 @@ impl Node for AgentNode<'_> {
     }
 
     fn look(&self) -> Result<Option<Sight>> {
+        // `devagent test` reads the file, and would run none of the site's tests from a bad one.
+        self.settings.global.config_file().load()?;
+
         // The lease thread follows the newest inventory before it runs a job.
         let (reply, answer) = mpsc::channel();
         self.agent.send_lease_job(move |service, _| {
@@ -269,9 +272,13 @@ impl Node for AgentNode<'_> {
         if self.is_under_slurm && !is_in_kubernetes {
             let config = self.agent.config();
             let gres_conf = config.slurm.gres_conf.as_deref();
-            let hostname = self.agent.published().inventory.node.hostname.clone();
-            let node = SlurmNode::of_slurmd(root.folder(), gres_conf, hostname.as_deref());
-            return Box::new(UnderSlurm(node));
+            let inventory = self.agent.published().inventory;
+            let hostname = inventory.node.hostname.as_deref();
+            return Box::new(UnderSlurm {
+                node: SlurmNode::of_slurmd(root.folder(), gres_conf, hostname),
+                policy: config.slurm_policy(),
+                inventory,
+            });
         }
         Box::new(PlainNode {
             root,

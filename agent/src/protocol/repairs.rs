@@ -86,7 +86,7 @@ impl RepairEntry {
             Outcome::Planned => "would be repaired",
             Outcome::Waiting => "waits",
             Outcome::Resetting => "is being reset",
-            Outcome::Rebooting => "is having its node rebooted",
+            Outcome::Rebooting => "is being rebooted with its node",
             Outcome::Testing => "is being tested",
             Outcome::Repaired => "is repaired",
             Outcome::Untested => "came back untested",

@@ -25,6 +25,7 @@ use crate::repair::users::{self, Daemons};
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 const RESET_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
+const LET_GO_TIMEOUT: Duration = Duration::from_secs(10);
 const READY_INTERVAL: Duration = Duration::from_millis(250);
 /// Where a vendor's program may be that is not on the `PATH`.
 const VENDORS_FOLDERS: &str = "/opt/rocm/bin";
@@ -120,7 +121,7 @@ fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
     }
 
     let persistent = end_persistence(card, scope);
-    let result = match users::find_opener(&hits, inventory, root, Daemons::Counted) {
+    let result = match last_opener(&hits, inventory, root) {
         Some(opener) => match users::find_opener(&hits, inventory, root, Daemons::Ignored) {
             Some(user) => Err(Code::Busy.because(user)),
             None => Err(Code::Failed.because(opener)),
@@ -131,6 +132,18 @@ fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
         set_persistence(&address, "1");
     }
     result
+}
+
+/// Who still has a device open, once the daemons have had a moment to let go.
+fn last_opener(devices: &[&Device], inventory: &Inventory, root: &Root) -> Option<String> {
+    let start = Instant::now();
+    loop {
+        let opener = users::find_opener(devices, inventory, root, Daemons::Counted)?;
+        if start.elapsed() > LET_GO_TIMEOUT {
+            return Some(opener);
+        }
+        thread::sleep(READY_INTERVAL);
+    }
 }
 
 /// NVIDIA's persistence daemon lets go of a card whose persistence mode is turned off. Returns the

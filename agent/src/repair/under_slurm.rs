@@ -1,17 +1,25 @@
 //! Repairs on a Slurm node. A fence drains it as a fault does, and its end resumes it, so this only
 //! checks the drain.
 
+use std::sync::Arc;
+
 use devagent_catalog::Inventory;
 
 use crate::base::failure::Result;
+use crate::base::process::Variables;
 use crate::config::repair::RepairConfig;
+use crate::protocol::agent::SlurmPolicy;
 use crate::protocol::repairs::Step;
 use crate::repair::order::Receipt;
 use crate::repair::scheduler::{Need, Readiness, Scheduler};
 use crate::slurm::node::SlurmNode;
-use crate::slurm::{maintenance, turns};
+use crate::slurm::{faults, maintenance, turns};
 
-pub struct UnderSlurm(pub SlurmNode);
+pub struct UnderSlurm {
+    pub node: SlurmNode,
+    pub inventory: Arc<Inventory>,
+    pub policy: SlurmPolicy,
+}
 
 impl Scheduler for UnderSlurm {
     fn prepare(
@@ -20,7 +28,7 @@ impl Scheduler for UnderSlurm {
         inventory: &Inventory,
         limits: &RepairConfig,
     ) -> Result<Readiness> {
-        let node = &self.0;
+        let node = &self.node;
         if !need.is_vacant {
             return Ok(Readiness::Wait("a device has a holder".to_owned()));
         }
@@ -39,28 +47,32 @@ impl Scheduler for UnderSlurm {
     }
 
     fn reboot(&mut self, _order: &str) -> Receipt {
-        match maintenance::reboot(&self.0) {
+        match maintenance::reboot(&self.node) {
             Ok(()) => Receipt::Done,
             Err(failure) => Receipt::Failed(failure.message),
         }
     }
 
     fn end_turn(&mut self) -> Result<()> {
-        turns::end(&self.0)
+        turns::end(&self.node)
     }
 
     fn count_failure(&mut self) -> Result<()> {
-        turns::count_failure(&self.0)
+        turns::count_failure(&self.node)
     }
 
     fn forget_failures(&mut self) -> Result<()> {
-        turns::forget_failures(&self.0)
+        turns::forget_failures(&self.node)
     }
 
     fn return_node(&mut self) -> Result<Readiness> {
-        if maintenance::resume_after_reboot(&self.0)? {
+        // When a reboot times out, Slurm lifts the drain as it marks the node down.
+        let faults = faults::all(&self.inventory, &self.node, &self.policy, &Variables::new());
+        if faults.is_empty() && maintenance::resume_after_reboot(&self.node)? {
             return Ok(Readiness::Ready);
         }
-        Ok(Readiness::Wait("the node is still drained".to_owned()))
+        Ok(Readiness::Wait(
+            "the node is still out of service".to_owned(),
+        ))
     }
 }

@@ -98,6 +98,10 @@ impl NodeState {
         self.has_flag(&["REBOOT_REQUESTED"])
     }
 
+    pub(super) fn is_silent(&self) -> bool {
+        self.has_flag(&["NOT_RESPONDING"])
+    }
+
     pub(super) fn has_own_reason(&self) -> bool {
         self.reason.starts_with(MARK)
     }

@@ -88,18 +88,21 @@ pub fn reboot(node: &SlurmNode) -> Result<()> {
 }
 
 /// Slurm marks a node down that takes longer than `ResumeTimeout` to reboot, and the end of the drain
-/// leaves it so. Returns false while devagent's drain is still in force.
+/// leaves it so. Returns false while it is too early to mend that.
 pub fn resume_after_reboot(node: &SlurmNode) -> Result<bool> {
     let state = NodeState::ask(node)?;
     if !state.is_out() || !state.has_own_reason() {
         return Ok(true);
     }
+    // A node that is resumed before slurmd has registered counts as rebooted unexpectedly.
+    let is_back =
+        !state.is_silent() && !state.is_rebooting() && slurmd::find(node.host()).is_some();
     if state.awaits_reboot() {
         // The repair has given its reboot up, and the node no longer has its turn.
         node.tools
             .run("scontrol", &["cancel_reboot", &node.name], TIMEOUT)?;
     }
-    if state.is_drained() {
+    if state.is_drained() || !is_back {
         return Ok(false);
     }
     node.tools.update_node(&node.name, &["state=resume"])?;

@@ -73,6 +73,8 @@ mod python;
 mod queue;
 mod readings;
 mod real_kernel;
+mod repair;
+mod repair_slurm;
 mod reports;
 mod reports_cluster;
 mod sampling;

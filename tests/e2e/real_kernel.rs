@@ -1,4 +1,4 @@
-//! Xids, PCIe errors, lost cards and a reboot, on a real kernel with stand-in GPUs.
+//! Xids, PCIe errors, lost cards, repairs and reboots, on a real kernel with stand-in GPUs.
 
 use devagent_tests::*;
 
@@ -10,7 +10,7 @@ fn each_fault_that_a_real_kernel_tells_of_is_judged_rightly() {
     }
     let node = Node::empty();
     node.ok("mkdir vm; strip -o vm/devagent $BINARY
-         cp $CHECKOUT/tests/guest/lib.sh $CHECKOUT/packaging/systemd/devagent.service vm/
+         cp $CHECKOUT/tests/guest/{lib,gpus}.sh $CHECKOUT/packaging/systemd/devagent.service vm/
          cp $CHECKOUT/tests/guest/faults.sh vm/run.sh");
 
     let log = node.ok(&format!(
@@ -19,4 +19,24 @@ fn each_fault_that_a_real_kernel_tells_of_is_judged_rightly() {
     ));
     assert!(!log.contains("FAILED"), "{log}");
     assert_has(&log, &["passed a_well_node", "ran to the end"]);
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn repairs_reset_and_reboot_a_real_kernel_with_and_without_slurm() {
+    if !can_run("vm") || !can_run("slurm") {
+        return;
+    }
+    let node = Node::empty();
+    node.ok("mkdir vm; strip -o vm/devagent $BINARY
+         cp $CHECKOUT/tests/guest/{lib,gpus}.sh $CHECKOUT/packaging/systemd/devagent* vm/
+         cp $CHECKOUT/tests/guest/repair.sh vm/run.sh
+         $CHECKOUT/tests/guest/pack-slurm vm/slurm.tar");
+
+    let log = node.ok(&format!(
+        "RIG_OWNER={} VM_TIMEOUT=850 $CHECKOUT/tests/rigs/vm run-gpus vm",
+        std::process::id()
+    ));
+    assert!(!log.contains("FAILED"), "{log}");
+    assert_has(&log, &["passed the_node_ends_idle_and_tested"]);
 }

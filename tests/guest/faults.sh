@@ -5,36 +5,17 @@
 # gpu0 to gpu2 share a switch. Each of the others has a root port to itself.
 # shellcheck source=lib.sh
 . ./lib.sh
+# shellcheck source=gpus.sh
+. ./gpus.sh
 
 EXPECT_TIMEOUT=${EXPECT_TIMEOUT:-45}
 REBOOTED=/var/lib/rebooted
-FUNCTIONS=/sys/bus/pci/devices
 
-folder_of() { echo "$FUNCTIONS/0000:0$((${1#gpu} + 3)):00.0"; }
 qemu() { printf '%s\r' "$*" >&7; }
-raise_xid() { echo "${*:2}" >"$(folder_of "$1")/xid"; }
-
-# Prints a line for each GPU, such as "gpu0 unhealthy xid-79:reboot" or "gpu1 healthy warning:errors".
-describe() {
-    jq -r '.devices[] |
-        [.name, .health.state, (.faults[]? | "\(.code):\(.remedy)"), "warning:\(.warnings[].code)"] | join(" ")'
-}
-gpus() { devagent ls --json | describe; }
 gpus_in() { devagent --root "$1" ls --json | describe; }
 is_usable() { expect "^$1 healthy( warning:errors)?$" gpus; }
 count_healthy() { gpus | grep -c '^gpu. healthy$'; }
 count_faults() { devagent history --type fault --json | grep -c "$1"; }
-
-# Gives the driver each function that QEMU has put in a GPU's place.
-bind_gpus() {
-    local function
-    for function in "$FUNCTIONS"/*; do
-        [[ $(<"$function/device") == 0x1044 ]] || continue
-        echo nvidia >"$function/driver_override"
-        [[ ! -e $function/driver ]] || echo "${function##*/}" >"$function/driver/unbind"
-        echo "${function##*/}" >/sys/bus/pci/drivers_probe
-    done
-}
 
 # set_slot_power GPU on|off: writes the upper byte of Slot Control in the GPU's root port, behind the kernel's back.
 set_slot_power() {
@@ -45,18 +26,12 @@ set_slot_power() {
 
 # start_node REPEATS
 start_node() {
-    local minor
     # This comes first, since the port and the monitor would echo each other.
     stty -F /dev/ttyS2 raw -echo
     exec 7<>/dev/ttyS2
     cat <&7 >>monitor.log &
     qemu ''
-
-    insmod /mnt/rig/module/gpu_module.ko
-    bind_gpus
-    for minor in {3..8}; do mknod "/dev/nvidia$minor" c 195 "$minor"; done
-    mknod /dev/nvidiactl c 195 255
-    mknod /dev/nvidia-uvm c 195 254
+    add_gpus
 
     mkdir -p /etc/devagent
     cat >/etc/devagent/config.toml <<END
@@ -182,15 +157,6 @@ a_reboot_clears_the_xid_and_keeps_a_cordon() {
 the_xid_before_the_reboot_counts_as_a_repeat() {
     raise_xid gpu5 79 GPU has fallen off the bus.
     expect '^gpu5 unhealthy.* repeats:' gpus
-}
-
-# A background job keeps `set -e`, which a condition would turn off.
-check() {
-    local name
-    for name; do
-        "$name" &
-        if wait $!; then echo "passed $name at $SECONDS s"; else echo "FAILED $name"; fi
-    done
 }
 
 if [[ -e $REBOOTED ]]; then

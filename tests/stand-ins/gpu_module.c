@@ -1,9 +1,10 @@
 /* A kernel module for the vm rig's guest: a PCI driver called "nvidia" that makes whatever is bound
- * to it look like an H100 in sysfs and procfs. Each such function gains two files:
+ * to it look like an H100 in sysfs and procfs. Each such function gains three files:
  *
  *   xid       Write "79 GPU has fallen off the bus." and the kernel logs that Xid for this card.
  *   recovers  Write 1 and the card recovers from PCIe errors. Until then it answers as a driver with
  *             no error handler does.
+ *   resets    How often the PCI core has reset the function in this boot.
  */
 #include <linux/module.h>
 #include <linux/pci.h>
@@ -16,6 +17,7 @@
 struct card {
 	struct proc_dir_entry *folder;
 	bool recovers;
+	unsigned int resets;
 };
 
 static struct proc_dir_entry *driver_folder, *cards_folder;
@@ -45,7 +47,16 @@ static ssize_t recovers_store(struct device *dev, struct device_attribute *attri
 }
 static DEVICE_ATTR_WO(recovers);
 
-static struct attribute *card_attrs[] = { &dev_attr_xid.attr, &dev_attr_recovers.attr, NULL };
+static ssize_t resets_show(struct device *dev, struct device_attribute *attribute, char *output)
+{
+	struct card *card = dev_get_drvdata(dev);
+
+	return snprintf(output, PAGE_SIZE, "%u\n", card->resets);
+}
+static DEVICE_ATTR_RO(resets);
+
+static struct attribute *card_attrs[] = { &dev_attr_xid.attr, &dev_attr_recovers.attr,
+					  &dev_attr_resets.attr, NULL };
 ATTRIBUTE_GROUPS(card);
 
 /* The bus number serves as the minor and the UUID, so both outlast a reboot. */
@@ -113,9 +124,17 @@ static void finish_recovery(struct pci_dev *function)
 	pci_save_state(function);
 }
 
+static void count_reset(struct pci_dev *function)
+{
+	struct card *card = pci_get_drvdata(function);
+
+	card->resets++;
+}
+
 static const struct pci_error_handlers recovery = {
 	.error_detected = vote_on_error,
 	.resume = finish_recovery,
+	.reset_done = count_reset,
 };
 
 /* It has no ids of its own, so it takes only a function whose driver_override names it. */

@@ -6,7 +6,6 @@
 # shellcheck source=gpus.sh
 . ./gpus.sh
 
-EXPECT_TIMEOUT=${EXPECT_TIMEOUT:-60}
 BOOTS=/var/lib/boots
 
 resets_of() { cat "$(folder_of "$1")/resets"; }
@@ -90,9 +89,9 @@ a_person_has_it_reset_once_nothing_has_it_open() {
     python3 -c 'import os, time; os.open("/dev/nvidia6", os.O_PATH); time.sleep(600)' &
     opener=$!
     expect nvidia6 ls -l /proc/$opener/fd
-    devagent repair --json >repair.json &
+    devagent repair --json >repair.json 2>progress &
     command=$!
-    expect "pid $opener has gpu3 open" plan
+    expect "pid $opener has gpu3 open" cat progress
     [[ $(resets_of gpu3) == 0 ]]
 
     kill $opener

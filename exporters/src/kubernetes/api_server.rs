@@ -57,6 +57,7 @@ impl From<kube::Error> for ApiError {
 pub(super) struct ApiServer {
     client: Mutex<Option<Client>>,
     pub node_name: String,
+    retries: bool,
 }
 
 impl ApiServer {
@@ -64,7 +65,14 @@ impl ApiServer {
         Self {
             client: Mutex::default(),
             node_name: node_name(inventory),
+            retries: true,
         }
+    }
+
+    /// The client library would take an eviction's refusal for a busy server's, and try on.
+    pub fn without_retries(mut self) -> Self {
+        self.retries = false;
+        self
     }
 
     pub async fn client(&self) -> Result<Client, ApiError> {
@@ -73,8 +81,8 @@ impl ApiServer {
             return Ok(client.clone());
         }
 
-        let runtime = Handle::current();
-        let client = tokio::task::spawn_blocking(move || connect(&runtime))
+        let (runtime, retries) = (Handle::current(), self.retries);
+        let client = tokio::task::spawn_blocking(move || connect(&runtime, retries))
             .await
             .map_err(|error| ApiError::Client(error.into()))??;
         *cached = Some(client.clone());
@@ -121,7 +129,7 @@ pub(super) async fn connect_as_kubectl() -> Result<Client, ApiError> {
 }
 
 /// This reads the credentials' files, so it must not run on the runtime's thread.
-fn connect(runtime: &Handle) -> Result<Client, ApiError> {
+fn connect(runtime: &Handle, retries: bool) -> Result<Client, ApiError> {
     let mut config = if is_set("KUBECONFIG") {
         runtime.block_on(Config::from_kubeconfig(&KubeConfigOptions::default()))?
     } else if is_set("KUBERNETES_SERVICE_HOST") {
@@ -130,6 +138,7 @@ fn connect(runtime: &Handle) -> Result<Client, ApiError> {
         return Err(ApiError::NotConfigured);
     };
     config.read_timeout = Some(READ_TIMEOUT);
+    config.default_retry = retries;
     Client::try_from(config).map_err(|error| ApiError::Client(error.into()))
 }
 

@@ -13,6 +13,7 @@ mod node;
 mod plugin;
 mod retry;
 mod source;
+pub mod upkeep;
 
 use std::sync::Arc;
 

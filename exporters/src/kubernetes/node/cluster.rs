@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::kubernetes::api_server::{ApiError, connect_as_kubectl, with_timeout};
 use crate::kubernetes::node::conditions;
 use crate::kubernetes::node::desired::DesiredState;
+use crate::kubernetes::upkeep::remove_leases;
 use crate::shared::domain::SUMMARY_ANNOTATION;
 
 const PAGE_SIZE: u32 = 500;
@@ -46,12 +47,14 @@ pub async fn summaries() -> Result<Vec<NodeSummary>, impl std::error::Error> {
     Ok::<_, ApiError>(summaries)
 }
 
-/// Removes devagent's labels, annotations, condition and taint from the named Nodes, or from all if
-/// none is named. Returns how many Nodes had any.
+/// Removes devagent's labels, annotations, conditions and taints from the named Nodes, or from all
+/// if none is named, and then their repairs' Leases. Returns how many Nodes had any of the first.
 pub async fn clean(mut names: Vec<String>) -> Result<usize, impl std::error::Error> {
-    let nodes = Api::all(connect_as_kubectl().await?);
+    let client = connect_as_kubectl().await?;
+    let nodes = Api::all(client.clone());
+    let cleans_all = names.is_empty();
     let now = Time(Timestamp::now());
-    if names.is_empty() {
+    if cleans_all {
         visit_all(&nodes, |node| {
             if needs_cleaning(node, &now) {
                 names.push(node.name_any());
@@ -65,6 +68,15 @@ pub async fn clean(mut names: Vec<String>) -> Result<usize, impl std::error::Err
         if clean_with_retries(&nodes, name, &now).await? {
             cleaned += 1;
         }
+    }
+
+    match remove_leases(client, |node| {
+        cleans_all || names.iter().any(|it| it == node)
+    })
+    .await
+    {
+        Err(error @ ApiError::Forbidden(_)) => tracing::warn!("any repair's Lease stays: {error}"),
+        outcome => outcome?,
     }
     Ok::<_, ApiError>(cleaned)
 }

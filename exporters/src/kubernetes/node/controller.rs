@@ -226,6 +226,7 @@ impl<'a> NodeController<'a> {
                     .follow(self.source, self.api, node, &inventory)
                     .await;
             }
+            desired = desired.with_reboot_request(node, &settings.kubernetes);
             self.record_events(node, problems);
             if let Some(delay) = self.update_node(node, &desired).await? {
                 requeue_after = delay;

@@ -10,17 +10,20 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::kubernetes::node::conditions;
-use crate::kubernetes::node::problems::NodeProblem;
-use crate::kubernetes::node::repair::{self, Hardware};
+use crate::kubernetes::node::problems::{NodeProblem, Reason};
+use crate::kubernetes::node::repair::{self, Hardware, Repair};
+use crate::kubernetes::node::{conditions, reboot};
 use crate::quote;
 use crate::settings::kubernetes::KubernetesSettings;
-use crate::shared::domain::{DOMAIN, LABELS_ANNOTATION, OFFERS_ANNOTATION, SUMMARY_ANNOTATION};
+use crate::shared::domain::{
+    DOMAIN, LABELS_ANNOTATION, OFFERS_ANNOTATION, REBOOT_ANNOTATION, REPAIR_TAINT,
+    SUMMARY_ANNOTATION,
+};
 use crate::shared::labels::{self, INSTANCE_TYPE};
 use crate::shared::summary;
 
 /// A taint with this value is ours, whatever its key.
-const TAINT_VALUE: &str = "devagent";
+pub(crate) const TAINT_VALUE: &str = "devagent";
 
 /// Labels or annotations in a merge patch, where `None` removes a key.
 type Changes = BTreeMap<String, Option<String>>;
@@ -34,9 +37,12 @@ pub(super) struct DesiredState {
     summary: Option<String>,
     offers: Option<String>,
     taint: Option<Taint>,
+    /// A repair sets and lifts its own taint. That too must give way to a driver's installer.
+    keeps_repair_taint: bool,
     /// The conditions' times are filled in when they are written.
     accelerator_condition: Option<NodeCondition>,
     nic_condition: Option<NodeCondition>,
+    reboot_condition: Option<NodeCondition>,
 }
 
 impl DesiredState {
@@ -59,9 +65,11 @@ impl DesiredState {
         let needs_repair = problems.iter().any(|problem| {
             problem.hardware == Some(Hardware::Accelerators) && problem.repair.is_some()
         });
+        let needs_installer = repair::needs_installer(inventory);
+        desired.keeps_repair_taint = !needs_installer;
         if let Some(rule) = &settings.taint
             && needs_repair
-            && !repair::needs_installer(inventory)
+            && !needs_installer
         {
             desired.taint = Some(Taint {
                 key: rule.key.clone(),
@@ -85,6 +93,27 @@ impl DesiredState {
         self
     }
 
+    /// Has the conditions ask for a reboot for just as long as a repair does.
+    pub fn with_reboot_request(mut self, node: &Node, settings: &KubernetesSettings) -> Self {
+        if !reboot::is_requested(node) {
+            self.accelerator_condition
+                .take_if(|it| reboot::is_request(it));
+            return self;
+        }
+
+        let condition = reboot::condition();
+        let message = condition.message.as_deref().unwrap_or_default();
+        let request = NodeProblem {
+            hardware: Some(Hardware::Accelerators),
+            repair: Some(Repair::RebootRequested),
+            ..NodeProblem::new(Reason::DeviceFault, message)
+        };
+        self.accelerator_condition =
+            conditions::desired(Hardware::Accelerators, &[request], settings);
+        self.reboot_condition = Some(condition);
+        self
+    }
+
     /// A Node with nothing of devagent's at all.
     pub fn cleaned() -> Self {
         Self {
@@ -101,6 +130,7 @@ impl DesiredState {
             labels: None,
             summary: node.annotations().get(SUMMARY_ANNOTATION).cloned(),
             taint: None,
+            keeps_repair_taint: false,
             accelerator_condition: self.accelerator_condition.and_then(current),
             ..self
         }
@@ -173,6 +203,9 @@ impl DesiredState {
             (SUMMARY_ANNOTATION.to_owned(), self.summary.clone()),
             (OFFERS_ANNOTATION.to_owned(), self.offers.clone()),
         ]);
+        if self.reboot_condition.is_none() {
+            changes.insert(REBOOT_ANNOTATION.to_owned(), None);
+        }
         if let Some(desired) = &self.labels {
             changes.insert(
                 LABELS_ANNOTATION.to_owned(),
@@ -186,9 +219,10 @@ impl DesiredState {
 
     /// The Node's whole new list of taints, or `None` if ours is already right.
     fn changed_taints<'a>(&'a self, node: &'a Node) -> Option<Vec<&'a Taint>> {
-        let (own, mut others): (Vec<&Taint>, Vec<&Taint>) = taints(node)
-            .iter()
-            .partition(|taint| taint.value.as_deref() == Some(TAINT_VALUE));
+        let (own, mut others): (Vec<&Taint>, Vec<&Taint>) =
+            taints(node).iter().partition(|taint| {
+                is_own(taint) && !(self.keeps_repair_taint && is_repair_taint(taint))
+            });
         let is_right = match (own.as_slice(), &self.taint) {
             ([], None) => true,
             ([current], Some(desired)) => {
@@ -209,7 +243,11 @@ impl DesiredState {
     /// A strategic merge patch of the status, which leaves the other conditions alone. `None` if
     /// ours are already right.
     pub fn status_patch(&self, node: &Node, now: &Time) -> Option<Value> {
-        let desired = [&self.accelerator_condition, &self.nic_condition];
+        let desired = [
+            &self.accelerator_condition,
+            &self.nic_condition,
+            &self.reboot_condition,
+        ];
         let desired = desired.into_iter().flatten().collect_vec();
 
         let mut changes = Vec::new();
@@ -255,7 +293,15 @@ fn offers(inventory: &Inventory, settings: &KubernetesSettings) -> Option<String
     (!names.is_empty()).then(|| names.iter().join(","))
 }
 
-fn taints(node: &Node) -> &[Taint] {
+fn is_own(taint: &Taint) -> bool {
+    taint.value.as_deref() == Some(TAINT_VALUE)
+}
+
+pub(crate) fn is_repair_taint(taint: &Taint) -> bool {
+    is_own(taint) && taint.key == REPAIR_TAINT
+}
+
+pub(crate) fn taints(node: &Node) -> &[Taint] {
     match &node.spec {
         Some(spec) => spec.taints.as_deref().unwrap_or_default(),
         None => &[],

@@ -28,6 +28,8 @@ pub(super) enum Repair {
     Inspect,
     #[strum(to_string = "ReplacementRequired")]
     Replace,
+    /// The agent's own repair has handed its reboot to the cloud.
+    RebootRequested,
 }
 
 /// Tells whether a fault that should clear by itself has lasted too long.

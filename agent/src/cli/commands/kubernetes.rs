@@ -10,8 +10,8 @@ use crate::cli::terminal;
 
 #[derive(Debug, Subcommand)]
 pub enum Kubernetes {
-    /// Remove the labels, summary, condition and taint that agents have left on Nodes. Stop the
-    /// agents first
+    /// Remove the labels, summary, conditions and taints that agents have left on Nodes, and their
+    /// repairs' Leases. Stop the agents first
     Clean {
         /// Only these Nodes
         #[arg(value_name = "NODE")]

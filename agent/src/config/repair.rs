@@ -4,6 +4,8 @@ use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
+use crate::config::period::Period;
+
 const DEFAULT_MAX_FAILURES: NonZeroU16 = NonZeroU16::new(3).unwrap();
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -15,6 +17,20 @@ pub struct RepairConfig {
     pub max_nodes: NonZeroU16,
     /// Once a repair has failed on this many of the cluster's nodes, no agent begins another.
     pub max_failures: NonZeroU16,
+    /// Under Kubernetes, the pods that hold a repair's devices are evicted.
+    pub evict: bool,
+    pub reboot_by: Rebooter,
+    /// How long the node may stay up once its reboot has been asked for.
+    pub reboot_timeout: Option<Period>,
+}
+
+/// Who reboots a Kubernetes node.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rebooter {
+    Kured,
+    /// Whatever acts on the Node's conditions.
+    Cloud,
 }
 
 /// The remedies that devagent can apply.
@@ -32,6 +48,9 @@ impl Default for RepairConfig {
             allow: Vec::new(),
             max_nodes: NonZeroU16::MIN,
             max_failures: DEFAULT_MAX_FAILURES,
+            evict: false,
+            reboot_by: Rebooter::Kured,
+            reboot_timeout: None,
         }
     }
 }

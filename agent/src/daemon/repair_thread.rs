@@ -27,6 +27,7 @@ use crate::repair::runner::{Node, Runner, Sight};
 use crate::repair::scheduler::Scheduler;
 use crate::repair::state::Repairs;
 use crate::repair::store::Store;
+use crate::repair::under_kubernetes::UnderKubernetes;
 use crate::repair::under_slurm::UnderSlurm;
 use crate::repair::users::{self, Daemons};
 use crate::repair::{test_run, ticket};
@@ -66,6 +67,7 @@ pub(super) fn run(agent: &Agent, settings: &RepairSettings) {
             }
         }
     };
+    repairs.is_under_kubernetes = agent.kubernetes.is_some();
     let boot = settings.machine.boot();
     repairs.start(&boot, &lock(&agent.repairs.fences), Moment::now());
     agent.repairs.set_entries(repairs.entries());
@@ -278,6 +280,13 @@ impl Node for AgentNode<'_> {
                 node: SlurmNode::of_slurmd(root.folder(), gres_conf, hostname),
                 policy: config.slurm_policy(),
                 inventory,
+            });
+        }
+        if is_in_kubernetes && !self.is_under_slurm {
+            return Box::new(UnderKubernetes {
+                global: &self.settings.global,
+                config: self.agent.config(),
+                inventory: self.agent.published().inventory.clone(),
             });
         }
         Box::new(PlainNode {

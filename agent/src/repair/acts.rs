@@ -66,7 +66,8 @@ impl Repairs {
         }
 
         let needs = self.needs(view);
-        let can_cure = needs.iter().any(|it| it.is_vacant && it.step != Step::Test);
+        let may_evict = self.is_under_kubernetes && view.config.repair.evict;
+        let can_cure = needs.iter().any(|it| it.takes_turn(may_evict));
         let is_turn_useless = self.turn == Turn::Stalled || (self.turn != Turn::None && !can_cure);
         if is_turn_useless && !self.is_proving_cure(view) {
             return Some(Act::EndTurn);
@@ -81,7 +82,7 @@ impl Repairs {
         if need.is_vacant && agreed.as_ref() == Some(&need) {
             return self.begin(&need, view);
         }
-        if need.step != Step::Test && need.is_vacant && self.turn == Turn::None {
+        if need.takes_turn(may_evict) && self.turn == Turn::None {
             self.turn = Turn::Asked;
         }
         Some(Act::Prepare(need))
@@ -283,6 +284,10 @@ impl Repairs {
     /// Returns whether the step may begin.
     pub(super) fn take_readiness(&mut self, need: Need, readiness: Result<Readiness>) -> bool {
         let reason = match readiness {
+            Ok(Readiness::Stalled(reason)) => {
+                self.turn = Turn::Stalled;
+                reason
+            }
             // The holders are what the cards wait for.
             Ok(_) if !need.is_vacant => return false,
             Ok(Readiness::Ready) => {

@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use devagent_catalog::nvidia::{self, NvmlReport, NvmlStatus};
 use devagent_catalog::{Device, Inventory, ResetMethod, ResetScope, Root, text};
@@ -17,18 +17,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::failure::{Code, Result, cannot};
 use crate::base::files::{self, Durability};
-use crate::base::{executable, process, program};
+use crate::base::{process, program};
 use crate::repair::order::{self, Order, Receipt, Task};
 use crate::repair::state::ON_A_RECORDING;
 use crate::repair::users::{self, Daemons};
+use crate::repair::{sentinel, vendor_program};
 
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 const RESET_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
 const LET_GO_TIMEOUT: Duration = Duration::from_secs(10);
 const READY_INTERVAL: Duration = Duration::from_millis(250);
-/// Where a vendor's program may be that is not on the `PATH`.
-const VENDORS_FOLDERS: &str = "/opt/rocm/bin";
 
 /// The last order. It is written before the order is carried out, and again after.
 #[derive(Serialize, Deserialize)]
@@ -93,6 +92,8 @@ fn carry_out(task: &Task, root: &Root) -> Result<()> {
     match task {
         Task::Reset(scope) => reset(scope, &inventory, root),
         Task::Reboot => reboot(&inventory, root),
+        Task::RaiseSentinel => sentinel::raise(root),
+        Task::LowerSentinel => sentinel::lower(root),
     }
 }
 
@@ -105,7 +106,7 @@ fn reboot(inventory: &Inventory, root: &Root) -> Result<()> {
     if let Some(obstacle) = opener.or_else(|| users::why_no_reboot(root)) {
         return Err(Code::Busy.because(obstacle));
     }
-    run(Path::new("systemctl"), &["reboot"], PROGRAM_TIMEOUT)?;
+    run("systemctl", &["reboot"], PROGRAM_TIMEOUT, root)?;
     Ok(())
 }
 
@@ -120,7 +121,7 @@ fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
         return Err(Code::Busy.because(opener));
     }
 
-    let persistent = end_persistence(card, scope);
+    let persistent = end_persistence(card, scope, root);
     let result = match last_opener(&hits, inventory, root) {
         Some(opener) => match users::find_opener(&hits, inventory, root, Daemons::Ignored) {
             Some(user) => Err(Code::Busy.because(user)),
@@ -129,7 +130,7 @@ fn reset(scope: &ResetScope, inventory: &Inventory, root: &Root) -> Result<()> {
         None => apply_first_method(card, scope, root),
     };
     for address in persistent {
-        set_persistence(&address, "1");
+        set_persistence(&address, "1", root);
     }
     result
 }
@@ -148,7 +149,7 @@ fn last_opener(devices: &[&Device], inventory: &Inventory, root: &Root) -> Optio
 
 /// NVIDIA's persistence daemon lets go of a card whose persistence mode is turned off. Returns the
 /// cards that had it on.
-fn end_persistence(card: &Device, scope: &ResetScope) -> Vec<String> {
+fn end_persistence(card: &Device, scope: &ResetScope, root: &Root) -> Vec<String> {
     let mut persistent = Vec::new();
     if card.family != devagent_catalog::Family::Nvidia {
         return persistent;
@@ -156,9 +157,9 @@ fn end_persistence(card: &Device, scope: &ResetScope) -> Vec<String> {
     for address in scope.hits.iter().map(ToString::to_string) {
         let query = "--query-gpu=persistence_mode";
         let arguments = ["-i", &address, query, "--format=csv,noheader"];
-        match run(Path::new(nvidia::SMI), &arguments, PROGRAM_TIMEOUT) {
+        match run(nvidia::SMI, &arguments, PROGRAM_TIMEOUT, root) {
             Ok(mode) if mode.trim() == "Enabled" => {
-                set_persistence(&address, "0");
+                set_persistence(&address, "0", root);
                 persistent.push(address);
             }
             Ok(_) => {}
@@ -168,9 +169,9 @@ fn end_persistence(card: &Device, scope: &ResetScope) -> Vec<String> {
     persistent
 }
 
-fn set_persistence(address: &str, mode: &str) {
+fn set_persistence(address: &str, mode: &str, root: &Root) {
     let arguments = ["-i", address, "-pm", mode];
-    if let Err(failure) = run(Path::new(nvidia::SMI), &arguments, PROGRAM_TIMEOUT) {
+    if let Err(failure) = run(nvidia::SMI, &arguments, PROGRAM_TIMEOUT, root) {
         tracing::warn!("cannot set the persistence mode of {address}: {failure}");
     }
 }
@@ -180,12 +181,12 @@ fn apply_first_method(card: &Device, scope: &ResetScope, root: &Root) -> Result<
     for method in card.reset_methods(scope) {
         match method {
             ResetMethod::Program { name, arguments } => {
-                let Some(path) = find_program(name) else {
+                if vendor_program::command(name, root).is_none() {
                     lacking.push(name.to_owned());
                     continue;
-                };
+                }
                 let arguments = arguments.iter().map(String::as_str).collect_vec();
-                run(&path, &arguments, RESET_TIMEOUT)?;
+                run(name, &arguments, RESET_TIMEOUT, root)?;
             }
             ResetMethod::Write { file, ready } => {
                 let Some(path) = existing(&file, root) else {
@@ -217,12 +218,6 @@ fn existing(file: &str, root: &Root) -> Option<PathBuf> {
     root.locate(file).filter(|path| path.exists())
 }
 
-fn find_program(name: &str) -> Option<PathBuf> {
-    let mut folders = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
-    folders.push(format!(":{VENDORS_FOLDERS}"));
-    executable::find(name.as_ref(), Some(&folders)).ok()
-}
-
 fn wait_until_ready(file: &str, wanted: &str, root: &Root) -> Result<()> {
     let path = root.locate(file).unwrap_or_else(|| file.into());
     let start = Instant::now();
@@ -240,9 +235,9 @@ fn wait_until_ready(file: &str, wanted: &str, root: &Root) -> Result<()> {
 }
 
 /// Returns what the program prints.
-fn run(path: &Path, arguments: &[&str], timeout: Duration) -> Result<String> {
-    let name = path.display();
-    let output = program::run(Command::new(path).args(arguments), timeout)
+fn run(name: &str, arguments: &[&str], timeout: Duration, root: &Root) -> Result<String> {
+    let mut command = vendor_program::command(name, root).unwrap_or_else(|| Command::new(name));
+    let output = program::run(command.args(arguments), timeout)
         .map_err(|error| Code::Failed.because(format!("cannot run {name}: {error}")))?;
     let stdout = String::from_utf8_lossy(&output.stdout);
     if output.status.success() {

@@ -11,6 +11,7 @@ pub mod plain_node;
 pub mod plan;
 pub mod runner;
 pub mod scheduler;
+mod sentinel;
 mod stages;
 pub mod state;
 pub mod store;
@@ -18,5 +19,7 @@ pub mod test_run;
 #[cfg(test)]
 mod tests;
 pub mod ticket;
+pub mod under_kubernetes;
 pub mod under_slurm;
 pub mod users;
+mod vendor_program;

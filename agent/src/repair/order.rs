@@ -33,6 +33,9 @@ pub struct Order {
 pub enum Task {
     Reset(ResetScope),
     Reboot,
+    /// Asks kured for a reboot.
+    RaiseSentinel,
+    LowerSentinel,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

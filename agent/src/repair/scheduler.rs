@@ -20,10 +20,19 @@ pub struct Need {
     pub is_asked: bool,
 }
 
+impl Need {
+    /// A scheduler that evicts the holders takes the node's turn for that.
+    pub(super) fn takes_turn(&self, may_evict: bool) -> bool {
+        self.step != Step::Test && (self.is_vacant || may_evict)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Readiness {
     Ready,
     Wait(String),
+    /// As `Wait`, and the node has a turn that others could use meanwhile.
+    Stalled(String),
 }
 
 /// Each method may be called again after a kill, and must then do no harm. A method that fails or

@@ -16,6 +16,8 @@ use crate::repair::test_run::Verdict;
 const SETTLE_TIME: Duration = Duration::from_secs(60);
 /// How long a node may stay up once its reboot has been asked for.
 const REBOOT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// kured looks only once an hour, and then drains the node.
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 /// A test that brings the node down must not do so for ever.
 pub(super) const MAX_TESTS: u8 = 3;
 /// The wait before a second test, as for a Fabric Manager that is still starting. That before a third
@@ -38,8 +40,13 @@ enum Next {
 
 impl Repairs {
     pub(super) fn follow(&mut self, view: &View<'_>) {
+        let timeout = match view.config.repair.reboot_timeout {
+            Some(period) => period.0,
+            None if self.is_under_kubernetes => HAND_OVER_TIMEOUT,
+            None => REBOOT_TIMEOUT,
+        };
         if let Some(Operation::Reboot { since, .. }) = self.operation
-            && view.now.uptime > since + REBOOT_TIMEOUT
+            && view.now.uptime > since + timeout
         {
             self.end_operation(Stage::GivingUp, Some("the node has not rebooted"));
         }

@@ -57,6 +57,8 @@ pub struct Repairs {
     /// How each card's last repair has ended.
     ended: BTreeMap<DeviceId, RepairEntry>,
 
+    #[serde(skip)]
+    pub is_under_kubernetes: bool,
     /// What the scheduler has just agreed to.
     #[serde(skip)]
     pub(super) agreed: Option<Need>,

@@ -49,6 +49,14 @@ struct DeviceFile<'a> {
     identity: Identity,
 }
 
+impl DeviceFile<'_> {
+    /// The agent's pod has the host's `/dev` under another folder.
+    fn is_named(&self, name: &Path) -> bool {
+        let in_dev = name.strip_prefix("/dev");
+        self.path == name || in_dev.is_ok_and(|it| self.path.ends_with(Path::new("dev").join(it)))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Identity {
     Device(u64),
@@ -131,7 +139,7 @@ fn opened_by<'a>(pid: u32, files: &[DeviceFile<'a>]) -> io::Result<Option<&'a De
             continue;
         };
         let mapped = Path::new(&line[start..]);
-        if let Some(file) = files.iter().find(|file| file.path == mapped) {
+        if let Some(file) = files.iter().find(|file| file.is_named(mapped)) {
             return Ok(Some(file.device));
         }
     }

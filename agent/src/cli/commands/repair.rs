@@ -33,7 +33,7 @@ pub struct Repair {
     /// Print the steps, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Allow a reboot of a node that has no scheduler, though repair.allow does not
+    /// Allow a reboot of a node that is not Slurm's, though repair.allow does not
     #[arg(long)]
     reboot: bool,
     /// Let the cluster's agents go on after repairs have failed

@@ -51,7 +51,7 @@ pub fn create(root: &Root, calls: &[Vec<String>]) -> bool {
 }
 
 /// A command that runs a program of the host through [`exec_in`].
-fn chroot_command(root: &Path, program: &str) -> Command {
+pub fn chroot_command(root: &Path, program: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command
         .arg("internal-chroot")

@@ -2,6 +2,7 @@
 //! the agent. Each family's own tests are in the catalog.
 
 pub mod child;
+pub mod in_pod;
 mod lease;
 mod pairs;
 pub mod plan;

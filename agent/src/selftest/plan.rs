@@ -15,6 +15,8 @@ pub struct Plan<'a> {
     pub config: &'a Config,
     /// The libraries that are to be loaded in place of the usual ones.
     pub libraries: HashMap<TestLibrary, PathBuf>,
+    /// What [`super::in_pod::libcuda`] says.
+    pub hosts_libcuda: Result<Option<PathBuf>, String>,
     /// Once this is set, the tests end with no result.
     pub cancel: &'a AtomicBool,
     pub progress: &'a (dyn Fn(Progress<'_>) + Sync),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use devagent_catalog::{BuiltInTest, Device, TestError, Tested};
+use devagent_catalog::{BuiltInTest, Device, TestError, TestLibrary, Tested};
 
 use crate::config::site_tests::SiteTest;
 use crate::protocol::leases::{Grant, LEASE_VARIABLE};
@@ -49,6 +49,11 @@ impl<'a> Subject<'a> {
             if plan.inventory.node.recorded && subject.library.is_none() {
                 let reason = "this is a recording of a machine".to_owned();
                 subject.built_in_end = Some(TestError::Skipped(reason));
+            } else if suite.library == TestLibrary::Cuda && subject.library.is_none() {
+                match plan.hosts_libcuda.clone() {
+                    Ok(library) => subject.library = library,
+                    Err(reason) => subject.built_in_end = Some(reason),
+                }
             }
         }
         subject

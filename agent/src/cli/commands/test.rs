@@ -18,8 +18,8 @@ use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
 use crate::protocol::selftest::{TestList, TestOutcome, TestResult, describe};
-use crate::selftest;
 use crate::selftest::plan::{Plan, Progress};
+use crate::selftest::{self, in_pod};
 
 const NONE_COULD_RUN: u8 = 4;
 const INTERRUPTED: u8 = 130;
@@ -88,6 +88,7 @@ impl Test {
                 .into_iter()
                 .filter_map(|(library, path)| Some((library, path?)))
                 .collect(),
+            hosts_libcuda: in_pod::libcuda(global.root.as_deref(), &inventory, &devices),
             cancel: &cancel,
             progress: &|progress| redraw(&bar(progress)),
         };

@@ -78,8 +78,27 @@ pub(super) struct Kernel<'a> {
     function: Handle,
 }
 
+/// `libcuda` asks the loader for its compiler by name. Outside the loader's folders, that finds only
+/// a library that is already loaded.
+fn load_compiler_beside(libcuda: &Path) {
+    let name = libcuda.file_name().unwrap_or_default().to_string_lossy();
+    let Some(version) = name.strip_prefix("libcuda.so.") else {
+        return;
+    };
+    for part in ["gpucomp", "nvvm", "ptxjitcompiler"] {
+        let path = libcuda.with_file_name(format!("libnvidia-{part}.so.{version}"));
+        // Not every driver has them all.
+        if let Err(error) = Library::load(Some(&path), &[]) {
+            tracing::debug!("{error:?}");
+        }
+    }
+}
+
 impl Cuda {
     pub fn start(library: Option<&Path>) -> Tested<Self> {
+        if let Some(path) = library {
+            load_compiler_beside(path);
+        }
         let library = Library::load(library, &["libcuda.so.1"])?;
         // SAFETY: cuda.h gives these functions those types, with a `CUcontext` for a GPU.
         unsafe {

@@ -112,12 +112,14 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: DEVAGENT_MEMORY_LIMIT
+              valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
           resources:
             limits:
-              memory: 512Mi
+              memory: 9Gi
             requests:
               cpu: 10m
               memory: 64Mi

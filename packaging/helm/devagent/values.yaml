@@ -32,6 +32,20 @@ condition:
   # As in devagent.io/fault:NoSchedule.
   taint: ""
 
+# The agent gets the rights for a repair only as far as these need them.
+repair:
+  # What the agent may do by itself: reset, reboot or both.
+  allow: []
+  # Gives it the rights for both, so that `devagent repair` works whatever `allow` says.
+  byHand: false
+  # How many nodes may be in repair at once, and on how many a repair may fail before all stop.
+  maxNodes: 1
+  maxFailures: 3
+  # Evicts the pods that hold a repair's devices, as far as their disruption budgets allow.
+  evict: false
+  # kured, or cloud for whatever acts on the Node's conditions.
+  rebootBy: kured
+
 # NVML, the Neuron and Gaudi ioctls and the kernel's log need device files, and nvidia-modprobe makes some. Only a
 # privileged container may open them. Without this, the agent works from sysfs and procfs with no capability at all.
 privileged: true
@@ -96,7 +110,7 @@ runtimeClass:
   name: nvidia
   handler: runc
 
-# Has `helm uninstall` remove devagent's labels, conditions and taint from the Nodes.
+# Has `helm uninstall` remove devagent's labels, conditions and taints from the Nodes, and the repairs' Leases.
 cleanOnUninstall: true
 
 serviceAccount:
@@ -139,10 +153,10 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# NVML's process takes most of the memory.
+# NVML's process takes most of the memory. The limit leaves room for the tests, which need 512Mi for each NVIDIA GPU.
 resources:
   requests:
     cpu: 10m
     memory: 64Mi
   limits:
-    memory: 512Mi
+    memory: 9Gi

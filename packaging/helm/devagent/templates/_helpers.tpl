@@ -20,11 +20,25 @@
 {{- end }}
 
 {{- define "devagent.patches" -}}
-{{ if or .Values.labels .Values.summary (and (include "devagent.reports" .) .Values.condition.taint) }}true{{ end }}
+{{ if or (include "devagent.repairs" .) .Values.labels .Values.summary (and (include "devagent.reports" .) .Values.condition.taint) }}true{{ end }}
 {{- end }}
 
 {{- define "devagent.usesApi" -}}
 {{ if or (include "devagent.patches" .) (include "devagent.reports" .) (eq .Values.mode "dra") }}true{{ end }}
+{{- end }}
+
+{{- /* Those of the words reset, kured, cloud and evict that any pool's repairs need. It is empty if there are no repairs. */}}
+{{- define "devagent.repairs" -}}
+{{- $needs := list }}
+{{- range $pool := prepend (keys (.Values.pools | default dict)) "" }}
+{{- $repair := (include "devagent.config" (dict "root" $ "pool" $pool) | fromToml).repair | default dict }}
+{{- $cures := ternary (list "reset" "reboot") ($repair.allow | default list) (($.Values.repair).byHand | default false) }}
+{{- if has "reset" $cures }}{{ $needs = append $needs "reset" }}{{ end }}
+{{- if has "reboot" $cures }}{{ $needs = append $needs ($repair.reboot_by | default "kured") }}{{ end }}
+{{- if and $cures $repair.evict }}{{ $needs = append $needs "evict" }}{{ end }}
+{{- end }}
+{{- if and $needs (not .Values.privileged) }}{{ fail "a repair needs privileged=true" }}{{ end }}
+{{- uniq $needs | join " " }}
 {{- end }}
 
 {{- /* What follows the names of a pool's objects. The nodes that are in no pool have the key "". */}}
@@ -71,6 +85,16 @@
 {{- $_ := set $config "nvidia" (dict "nvml" false "modprobe" false "char_links" false) }}
 {{- $_ := set $config "health" (dict "kernel_log" false) }}
 {{- end }}
+{{- with $values.repair }}
+{{- $repair := dict "allow" (.allow | default list) "evict" (.evict | default false) "reboot_by" (.rebootBy | default "kured") }}
+{{- $_ := set $repair "max_nodes" (int (.maxNodes | default 1)) }}
+{{- $_ := set $repair "max_failures" (int (.maxFailures | default 3)) }}
+{{- $defaults := dict "allow" list "evict" false "reboot_by" "kured" "max_nodes" 1 "max_failures" 3 }}
+{{- range $key, $default := $defaults }}
+{{- if eq (toJson $default) (get $repair $key | toJson) }}{{ $_ := unset $repair $key }}{{ end }}
+{{- end }}
+{{- if $repair }}{{ $_ := set $config "repair" $repair }}{{ end }}
+{{- end }}
 {{- with $values.metricsPort }}
 {{- $metrics := dict "listen" (print "0.0.0.0:" .) }}
 {{- if $values.metricsNameHolders }}{{ $_ := set $metrics "name_holders" true }}{{ end }}
@@ -102,6 +126,9 @@
 {{- $tolerations := .Values.tolerations | default list }}
 {{- with .Values.condition.taint }}
 {{- $tolerations = append $tolerations (dict "key" (splitList ":" . | first) "operator" "Exists") }}
+{{- end }}
+{{- if include "devagent.repairs" . }}
+{{- $tolerations = append $tolerations (dict "key" "devagent.io/repairing" "operator" "Exists") }}
 {{- end }}
 {{- toYaml $tolerations }}
 {{- end }}

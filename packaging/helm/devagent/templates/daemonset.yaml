@@ -11,6 +11,10 @@
 {{- if not .Values.privileged }}
 {{- $security = dict "readOnlyRootFilesystem" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- end }}
+{{- /* A reset may write in sysfs, and kured looks for a file in /run. */}}
+{{- $writable := list }}
+{{- if contains "reset" (include "devagent.repairs" .) }}{{ $writable = append $writable "sys" }}{{ end }}
+{{- if contains "kured" (include "devagent.repairs" .) }}{{ $writable = append $writable "run" }}{{ end }}
 {{- $tolerations := include "devagent.tolerations" . | fromYamlArray }}
 {{- range $pool := prepend (keys (.Values.pools | default dict) | sortAlpha) "" }}
 {{- $context := dict "root" $ "pool" $pool }}
@@ -66,6 +70,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- if $values.privileged }}
+            - name: DEVAGENT_MEMORY_LIMIT
+              valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}
+            {{- end }}
             {{- with $values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -92,6 +100,9 @@ spec:
             {{- if $values.privileged }}
             - {name: dev, mountPath: /host/dev}
             {{- end }}
+            {{- range $writable }}
+            - {name: host-{{ . }}, mountPath: /host/{{ . }}{{ if eq . "run" }}, mountPropagation: HostToContainer{{ end }}}
+            {{- end }}
             - {name: pod-resources, mountPath: {{ $values.kubeletDir }}/pod-resources, readOnly: true}
             {{- range $mounts }}
             - {name: {{ first . }}, mountPath: {{ last . }}}
@@ -104,6 +115,9 @@ spec:
         - {name: host, hostPath: {path: /}}
         {{- if $values.privileged }}
         - {name: dev, hostPath: {path: /dev}}
+        {{- end }}
+        {{- range $writable }}
+        - {name: host-{{ . }}, hostPath: {path: /{{ . }}}}
         {{- end }}
         - {name: pod-resources, hostPath: {path: {{ $values.kubeletDir }}/pod-resources}}
         {{- range $mounts }}

@@ -10,6 +10,7 @@ metadata:
   {{- end }}
 {{- end }}
 {{- if and .Values.enabled .Values.rbac.create (include "devagent.usesApi" .) }}
+{{- $repairs := include "devagent.repairs" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -20,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch{{ if include "devagent.patches" . }}, patch{{ end }}]
-  {{- if include "devagent.reports" . }}
+  {{- if or (include "devagent.reports" .) (contains "cloud" $repairs) }}
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -31,6 +32,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
+  {{- if contains "evict" $repairs }}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
   {{- if eq .Values.mode "dra" }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
@@ -58,4 +64,32 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "devagent.account" . }}
     namespace: {{ include "devagent.namespace" . }}
+{{- if $repairs }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ include "devagent.fullname" $ }}
+  namespace: {{ include "devagent.namespace" $ }}
+  labels: {{- include "devagent.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "devagent.fullname" $ }}
+  namespace: {{ include "devagent.namespace" $ }}
+  labels: {{- include "devagent.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "devagent.fullname" $ }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "devagent.account" . }}
+    namespace: {{ include "devagent.namespace" . }}
+{{- end }}
 {{- end }}

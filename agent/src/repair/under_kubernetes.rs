@@ -116,6 +116,10 @@ fn request_for(need: &Need, inventory: &Inventory, config: &RepairConfig) -> Req
     };
 
     for device in need.hits.iter().filter_map(|id| inventory.device(id)) {
+        // No reset would follow the evictions.
+        if need.step == Step::Reset && !need.is_asked && device.cordon.is_some() {
+            request.obstacle = Some(format!("{} is cordoned", device.name));
+        }
         for holder in &device.occupancy.holders {
             // A pod that is still starting has no name yet.
             if holder.kind != HolderKind::Pod || !holder.id.contains('/') {

@@ -49,6 +49,7 @@ mod kubernetes_placement;
 mod kubernetes_plugin;
 mod kubernetes_repair;
 mod kubernetes_stand_in;
+mod kubernetes_upkeep;
 mod kubernetes_vfio;
 mod launchers;
 mod leases;

@@ -43,6 +43,11 @@ impl<'r> Hwmon<'r> {
         Some(microwatts as f64 / 1e6)
     }
 
+    pub fn limit_watts(&self) -> Option<u32> {
+        let watts = self.first_value(&["power1_cap"])? / 1_000_000;
+        u32::try_from(watts).ok().filter(|&watts| watts > 0)
+    }
+
     /// The card's energy, or else its package's. A card that lacks a counter may leave it at 0.
     pub fn joules(&self) -> Option<f64> {
         let microjoules = ["energy1_input", "energy2_input"]

@@ -5,6 +5,7 @@ mod cpus;
 pub(crate) mod drm;
 pub(crate) mod hwmon;
 pub(crate) mod ioctl;
+pub(crate) mod iommu;
 pub(crate) mod link;
 pub(crate) mod log;
 pub(crate) mod node;

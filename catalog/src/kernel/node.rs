@@ -30,8 +30,15 @@ pub(crate) fn read(root: &Root) -> Node {
     let cpus = Cpus::read(root);
     let sockets = cpus.sockets();
     let cores = cpus.cores();
+    let bios = root.sys("class/dmi/id/bios_version").text();
 
     Node {
+        settings_are_unrecorded: bios.is_none() && root.folder().is_none(),
+        kernel: release(root),
+        bios,
+        governor: root
+            .sys("devices/system/cpu/cpu0/cpufreq/scaling_governor")
+            .text(),
         sockets: count_if_known(&sockets),
         cores: count_if_known(&cores),
         cpus: if cpus.online.is_empty() {
@@ -43,6 +50,11 @@ pub(crate) fn read(root: &Root) -> Node {
         socket_cpus: sockets,
         ..node
     }
+}
+
+/// The kernel's release, as `uname -r` prints it.
+pub(crate) fn release(root: &Root) -> Option<String> {
+    root.proc("sys/kernel/osrelease").text()
 }
 
 /// The number of sockets or cores. If none were found, that number is unknown.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -109,6 +110,14 @@ impl Folder {
         let file = File::from(self.open_at(path, OFlags::NOCTTY)?);
         let mut bytes = Vec::with_capacity(count.min(4096));
         file.take(count as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn read_at(&self, path: &str, offset: usize, count: usize) -> io::Result<Vec<u8>> {
+        let file = File::from(self.open_at(path, OFlags::NOCTTY)?);
+        let mut bytes = vec![0; count];
+        let length = file.read_at(&mut bytes, offset as u64)?;
+        bytes.truncate(length);
         Ok(bytes)
     }
 

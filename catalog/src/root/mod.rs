@@ -6,6 +6,7 @@
 pub(crate) mod archive;
 pub(crate) mod barrier;
 mod folder;
+mod part;
 pub(crate) mod pulse;
 mod read_log;
 pub(crate) mod shape;

@@ -35,6 +35,19 @@ impl ReadLog {
         self.paths().insert(path.to_owned(), Some(item));
     }
 
+    /// Adds a part of a file to what is kept of it. The bytes that were not read are kept as zeros.
+    pub fn record_part(&self, path: &str, offset: usize, part: &[u8]) {
+        let mut paths = self.paths();
+        let item = paths.entry(path.to_owned()).or_default();
+        if let Item::File(bytes) = item.get_or_insert(Item::File(Vec::new()))
+            && !part.is_empty()
+        {
+            let end = offset + part.len();
+            bytes.resize(bytes.len().max(end), 0);
+            bytes[offset..end].copy_from_slice(part);
+        }
+    }
+
     /// A tree of the recorded paths, with the directories and links that lead to them in `source`.
     pub fn to_tree(&self, source: &Source) -> Tree {
         let mut tree = Tree::default();

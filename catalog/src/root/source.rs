@@ -27,6 +27,16 @@ impl Source {
         }
     }
 
+    pub fn read_at(&self, path: &str, offset: usize, count: usize) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Folder(folder) => folder.read_at(path, offset, count),
+            Self::Tree(tree) => {
+                let head = tree.head(path, offset + count)?;
+                Ok(head.get(offset..).unwrap_or_default().to_vec())
+            }
+        }
+    }
+
     pub fn is_denied(&self, path: &str) -> bool {
         match self {
             Self::Folder(folder) => folder.is_denied(path),

@@ -1,6 +1,7 @@
 //! The PCI bus: `/sys/bus/pci` (`Documentation/ABI/testing/sysfs-bus-pci`).
 
 pub(crate) mod aer;
+pub(crate) mod capabilities;
 mod function;
 pub(crate) mod presence;
 pub(crate) mod recovery;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::kernel::power::is_awake;
 use crate::model::bus_faults::Presence;
 use crate::root::Entry;
 
@@ -13,11 +14,10 @@ const RESET_TIME: Duration = Duration::from_secs(5);
 
 /// Reads the config space of a function that may be suspended, unless it is. The read would wake it.
 pub(crate) fn read_if_awake(function: &Entry<'_>) -> Presence {
-    // A card that has failed to wake has the status `error`, and the kernel does not try again.
-    let status = function.join("power/runtime_status").text();
-    match status.as_deref() {
-        None | Some("active" | "unsupported" | "error") => read(function),
-        Some(_) => Presence::Unknown,
+    if is_awake(function) {
+        read(function)
+    } else {
+        Presence::Unknown
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod pcie;
 pub(crate) mod recorded_faults;
+mod settings;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -10,13 +11,13 @@ use itertools::Itertools;
 
 use self::pcie::IdleCards;
 pub use self::pcie::poll_links;
+pub use self::settings::read_settings;
 use crate::family::nvidia::{self, NvmlReport, switches};
 use crate::family::registry::{FAMILIES, specs};
 use crate::family::rules::{Rules, Scan};
 use crate::kernel::pci::{Bus, Function};
 use crate::kernel::recording::{Answers, Recording};
 use crate::kernel::{node, vfio};
-use crate::model::degradation;
 use crate::model::device::Device;
 use crate::model::family::{DeviceRole, Family};
 use crate::model::health::{Health, HealthState};
@@ -24,6 +25,7 @@ use crate::model::inventory::{Inventory, Node};
 use crate::model::mount::Mount;
 use crate::model::pci::{PciAddress, PciId};
 use crate::model::problem::Problem;
+use crate::model::{degradation, storage_nics};
 use crate::root::Root;
 use crate::root::shape::Access;
 use crate::text;
@@ -73,17 +75,11 @@ pub(crate) fn scan_with_answers(
 
     name_gpus(&mut devices);
     keep_distinct(&mut devices);
-    if !node.is_virtual && !devices.is_empty() {
-        devices = root.guarded(move |root| {
-            let mut devices = devices.clone();
-            pcie::read_links(root, &mut devices);
-            pcie::read_errors(root, &mut devices);
-            devices
-        });
-    }
+    let devices = settings::read_beside_links(root, devices, node.is_virtual);
 
     let mut inventory = Inventory::new(node, devices);
     inventory.mark_display_adapters();
+    storage_nics::mark(&mut inventory.devices);
     for device in &mut inventory.devices {
         device.add_fault_if_incomplete();
     }
@@ -99,10 +95,11 @@ pub(crate) fn scan_with_answers(
 /// missing file has come or a fault of the bus has ended, which takes a new scan. A device file that
 /// goes is for the caller to notice, in [`crate::node_folders`].
 pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
-    let inventory = inventory.clone();
+    let earlier = inventory.clone();
     root.guarded(move |root| {
-        let mut inventory = inventory.clone();
+        let mut inventory = earlier.clone();
         check_health(root, &mut inventory.devices);
+        settings::follow_links(root, &mut inventory.devices, &earlier.devices);
         pcie::poll(root, &mut inventory)?;
         recorded_faults::restore(&mut inventory.devices);
         degradation::judge(&mut inventory.devices);
@@ -447,27 +444,4 @@ fn log_found(device: &Device) {
         text::printable(&device.name),
         health.state
     );
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::demo;
-    use crate::root::tree::Item;
-
-    #[test]
-    fn the_links_of_a_gpu_that_may_fall_asleep_are_not_polled() {
-        let mut tree = demo::tree("mi300x").unwrap();
-        let mut inventory = scan(&tree.clone().into(), None);
-        for (gpu, control) in inventory.devices.iter_mut().zip(["auto", "on"]) {
-            let path = gpu.pci_path.as_ref().unwrap();
-            let file = format!("/sys/devices/{path}/power/control");
-            tree.insert(&file, Item::File(control.into()));
-            gpu.vitals.pcie.clear();
-        }
-
-        let polled = poll_links(&tree.into(), inventory).devices;
-        assert_eq!(polled[0].vitals.pcie_width(), None);
-        assert_eq!(polled[1].vitals.pcie_width(), Some(16));
-    }
 }

@@ -96,6 +96,23 @@ impl Distance {
         }
     }
 
+    /// The short name that `topo --matrix` and a report use.
+    pub fn code(self) -> String {
+        let code = match self {
+            Self::Link { kind, count } => return format!("{}{count}", link_code(kind)),
+            Self::Same => "-",
+            Self::Card => "CARD",
+            Self::Switch => "PIX",
+            Self::Switches => "PXB",
+            Self::HostBridge => "PHB",
+            Self::NumaNode => "NODE",
+            Self::Socket => "SOCK",
+            Self::System => "SYS",
+            Self::Unknown => "?",
+        };
+        code.to_owned()
+    }
+
     /// The number that placement minimises. More links are nearer, and any link is nearer than
     /// PCIe.
     pub fn cost(self) -> u32 {
@@ -111,6 +128,14 @@ impl Distance {
             Self::System => 80,
             Self::Unknown => 90,
         }
+    }
+}
+
+fn link_code(kind: LinkKind) -> &'static str {
+    match kind {
+        LinkKind::Xgmi => "XG",
+        LinkKind::NeuronLink => "NL",
+        LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::Unrecognised => "NV",
     }
 }
 

@@ -125,6 +125,8 @@ impl Board {
         board.file("/proc/meminfo", format!("MemTotal:       {memory_kib} kB"));
         board.file("/sys/class/dmi/id/sys_vendor", host.vendor);
         board.file("/sys/class/dmi/id/product_name", host.product);
+        board.file("/sys/class/dmi/id/bios_version", "2.4.1");
+        board.file("/proc/sys/kernel/osrelease", "6.14.0-37-generic");
         board.tree.insert("/dev", Item::Directory);
         board
     }
@@ -246,6 +248,7 @@ impl Board {
             for end in [&root_port, &upstream, &downstream, &slot] {
                 self.train_link(end);
             }
+            self.open_to_peers(&downstream);
             slots.push(slot);
         }
         slots
@@ -266,6 +269,24 @@ impl Board {
             },
             ids,
         )
+    }
+
+    /// Gives a NIC a read request size of 4096 bytes.
+    pub fn tune_nic(&mut self, nic: &Slot) {
+        let mut config = vec![0; 0x100];
+        config[0x06] = 0x10;
+        config[0x34] = 0x40;
+        config[0x40..0x4a].copy_from_slice(&[0x10, 0, 2, 0, 0, 0, 0, 0, 0, 0x50]);
+        let file = format!("{}/config", nic.directory);
+        self.tree.insert(&file, Item::File(config));
+    }
+
+    /// Gives a switch's port Access Control Services that are turned off.
+    fn open_to_peers(&mut self, port: &Slot) {
+        let mut config = vec![0; 0x100];
+        config.extend([0x0d, 0, 1, 0, 0x5f, 0, 0, 0]);
+        let file = format!("{}/config", port.directory);
+        self.tree.insert(&file, Item::File(config));
     }
 
     /// Gives one end of a PCIe link its full width and speed.

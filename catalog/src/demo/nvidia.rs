@@ -106,6 +106,10 @@ impl Board {
     /// Binds these GPUs to NVIDIA's driver, and records NVML's answers for them.
     pub fn nvidia(&mut self, slots: &[Slot], model: &GpuModel) {
         self.module("nvidia", "570.86.15");
+        self.file(
+            "/proc/driver/nvidia/version",
+            "NVRM version: NVIDIA UNIX Open Kernel Module  570.86.15",
+        );
         for name in ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] {
             self.device_file(name);
         }

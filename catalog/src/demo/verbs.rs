@@ -119,6 +119,7 @@ impl Board {
             let uverbs = (number + 1) % rails.count;
             let netdev = format!("{}{number}", rails.netdev_prefix);
             self.nic(&name, uverbs, &slots[1], rails.nic_model, Some(&netdev));
+            self.tune_nic(&slots[1]);
             gpus.push(slots[0].clone());
         }
         self.module("mlx5_core", "24.10-1.1.4");

@@ -98,6 +98,10 @@ pub(crate) trait Rules: Sync {
     /// Reads the versions and error counters in the device's `sysfs` directory, at each scan.
     fn read_vitals(&self, _directory: &Entry<'_>, _device: &mut Device) {}
 
+    /// Reads how the host has set the device up, at each scan and when a NIC's link has changed.
+    /// `directory` is its `sysfs`. It wakes no card.
+    fn read_settings(&self, _root: &Root, _directory: &Entry<'_>, _device: &mut Device) {}
+
     /// Whether the device has changed so much since the scan that it must be discovered again.
     fn has_changed(&self, _directory: &Entry<'_>, _device: &Device) -> bool {
         false

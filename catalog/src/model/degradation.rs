@@ -6,9 +6,10 @@
 use itertools::Itertools;
 
 use crate::model::device::{Device, LinkKind};
+use crate::model::gpudirect;
 use crate::model::health::HealthState;
-use crate::model::nic::{Fabric, NicForm};
-use crate::model::pci::PciAddress;
+use crate::model::nic::NicForm;
+use crate::model::nic_role::NicRole;
 use crate::model::problem::{Problem, ProblemCode};
 use crate::model::vitals::{AER_CORRECTABLE, AER_FATAL, AER_FATAL_BELOW, AER_NONFATAL, PcieHop};
 
@@ -83,6 +84,7 @@ fn warnings_of(device: &Device, peers: &[&Device], all: &[Device]) -> Vec<Proble
         let message = format!("{cause} is slowing it");
         warnings.push(Problem::warning(ProblemCode::Slowdown, message));
     }
+    warnings.extend(gpudirect::warnings(device, all));
     warnings.extend_from_slice(&device.driver_warnings);
     one_for_each_code(warnings)
 }
@@ -225,62 +227,6 @@ fn usual_rate(rates: &[f64], role: &NicRole<'_>) -> Option<f64> {
     let mode = Mode::of(rates.iter().copied())?;
     let is_majority = 2 * mode.count > rates.len();
     if is_majority { Some(mode.value) } else { None }
-}
-
-/// What tells apart NICs that have the same chip. One that is for storage is on another board,
-/// fabric or switch, or has a second function.
-#[derive(PartialEq)]
-struct NicRole<'a> {
-    board_id: Option<&'a str>,
-    fabric: Option<Fabric>,
-    has_second_function: bool,
-    is_beside_accelerator: bool,
-}
-
-impl<'a> NicRole<'a> {
-    fn of(device: &'a Device, all: &[Device]) -> Self {
-        Self {
-            board_id: device.vitals.board_id.as_deref(),
-            fabric: device.nic.as_ref().and_then(|nic| nic.fabric),
-            has_second_function: has_second_function(device, all),
-            is_beside_accelerator: is_beside_accelerator(device, all),
-        }
-    }
-}
-
-/// Whether another physical device is in the same PCI slot.
-fn has_second_function(nic: &Device, all: &[Device]) -> bool {
-    let Some(own) = nic.pci else {
-        return false;
-    };
-    all.iter()
-        .filter(|other| other.is_physical())
-        .filter_map(|other| other.pci)
-        .any(|other| {
-            other != own
-                && PciAddress {
-                    function: own.function,
-                    ..other
-                } == own
-        })
-}
-
-/// Whether a PCIe switch joins the NIC to an accelerator, as is so for the NICs that carry the
-/// jobs' traffic.
-fn is_beside_accelerator(nic: &Device, all: &[Device]) -> bool {
-    let Some(switch) = pcie_switch(nic) else {
-        return false;
-    };
-    all.iter()
-        .any(|other| !other.is_nic() && pcie_switch(other) == Some(switch))
-}
-
-/// The first three parts of a device's PCI path: its host bridge, its root port and its topmost
-/// switch.
-fn pcie_switch(device: &Device) -> Option<&str> {
-    let path = device.pci_path.as_deref()?;
-    let (end, _) = path.match_indices('/').nth(2)?;
-    Some(&path[..end])
 }
 
 /// Describes a card's NVLinks or XGMI links if fewer of them are up than on its peers.

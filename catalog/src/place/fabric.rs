@@ -10,6 +10,7 @@ use crate::model::nic::{Fabric, Nic, Port};
 use crate::model::nic_rank::{NicRanking, SLOWER_BY, is_ethernet};
 use crate::model::owner::Owner;
 use crate::model::problem::ProblemCode;
+use crate::model::settings::PortSettings;
 use crate::text;
 
 /// A port's rate for each lane and GT/s of its card's PCIe link. 16 lanes at 32 GT/s are made for
@@ -120,6 +121,7 @@ fn restore(installed: &[Device], has_fault: fn(&Device) -> bool) -> Vec<Device> 
             active: Some(true),
             rate_gbps: usual_rate(device, installed),
             netdev: None,
+            settings: PortSettings::default(),
         };
         if let Some(nic) = &mut device.nic {
             nic.ports = vec![port];

@@ -155,3 +155,27 @@ pub fn poll_links(root: &Root, inventory: Inventory) -> Inventory {
         inventory
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::demo;
+    use crate::root::tree::Item;
+    use crate::scan::scan;
+
+    #[test]
+    fn the_links_of_a_gpu_that_may_fall_asleep_are_not_polled() {
+        let mut tree = demo::tree("mi300x").unwrap();
+        let mut inventory = scan(&tree.clone().into(), None);
+        for (gpu, control) in inventory.devices.iter_mut().zip(["auto", "on"]) {
+            let path = gpu.pci_path.as_ref().unwrap();
+            let file = format!("/sys/devices/{path}/power/control");
+            tree.insert(&file, Item::File(control.into()));
+            gpu.vitals.pcie.clear();
+        }
+
+        let polled = poll_links(&tree.into(), inventory).devices;
+        assert_eq!(polled[0].vitals.pcie_width(), None);
+        assert_eq!(polled[1].vitals.pcie_width(), Some(16));
+    }
+}

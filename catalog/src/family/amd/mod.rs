@@ -19,8 +19,10 @@ use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::reset::{ResetMethod, ResetScope};
 use crate::family::rules::{Labelling, Labels, Rules, Sampling, Scan, process_holder};
 use crate::family::selftest::Tester;
+use crate::kernel::hwmon::Hwmon;
 use crate::kernel::log::counts::PrintedCounts;
 use crate::kernel::log::line::Line;
+use crate::kernel::power::may_sleep;
 use crate::model::announcement::Announcement;
 use crate::model::device::{Device, Numbering};
 use crate::model::family::{Family, FamilySpec, Tenancy};
@@ -62,6 +64,13 @@ impl Rules for Amd {
         } else {
             None
         };
+    }
+
+    fn read_settings(&self, _root: &Root, directory: &Entry<'_>, device: &mut Device) {
+        // The read would wake a card, or keep it awake.
+        if !may_sleep(directory) {
+            device.vitals.settings.power_limit_watts = Hwmon::of(directory).limit_watts();
+        }
     }
 
     fn find_users(&self, root: &Root, devices: &mut [Device]) {

@@ -193,6 +193,7 @@ pub(super) fn merge_answer(root: &Root, card: &mut Device, nvml_index: u32, gpu:
     card.links.clone_from(&gpu.links);
     card.vitals.live_links = live_links(gpu);
     card.vitals.slowdown = slowdown_cause(gpu).map(str::to_owned);
+    card.vitals.settings.power_limit_watts = gpu.power_limit_watts;
     warnings::add_to_card(card, gpu);
 
     card.set_vendor_fact(labels::CUDA_VERSION, gpu.cuda_version.as_ref());

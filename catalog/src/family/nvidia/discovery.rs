@@ -6,13 +6,14 @@ use crate::family::nvidia::card::{self, DRIVER, is_driven};
 use crate::family::nvidia::health::{self, Evidence};
 use crate::family::nvidia::libraries::Libraries;
 use crate::family::nvidia::report::{self, GpuProcess, NvmlGpu, NvmlReport};
-use crate::family::nvidia::{mig, mounts, nodes, warnings};
+use crate::family::nvidia::{mig, mounts, nodes, peer_memory, warnings};
 use crate::family::rules::{Scan, process_holder};
 use crate::kernel::pci;
 use crate::model::device::{Device, Numbering};
 use crate::model::form::DeviceForm;
 use crate::model::holder::Holder;
 use crate::model::mount::Extras;
+use crate::model::settings::Settings;
 use crate::root::Root;
 
 const VENDOR: u16 = 0x10de;
@@ -32,6 +33,7 @@ struct Installation {
     mismatched_libcuda: Option<String>,
     extras: Extras,
     shared_nodes: Vec<String>,
+    settings: Settings,
 }
 
 impl Installation {
@@ -45,18 +47,21 @@ impl Installation {
         if let Some(version) = driver_version {
             installation.mismatched_libcuda = Libraries::find(root, version).mismatched_version;
             installation.extras = mounts::extras(root);
+            installation.settings = peer_memory::read(root);
         }
 
         installation.shared_nodes = nodes::shared_nodes(root);
         installation
     }
 
-    fn add_files_to(&self, card: &mut Device) {
+    fn add_to(&self, card: &mut Device) {
         if let Some(minor) = card.number(Numbering::Minor) {
             card.nodes.push(format!("/dev/nvidia{minor}"));
         }
         card.shared_nodes.clone_from(&self.shared_nodes);
         card.policy.extras = self.extras.clone();
+        card.vitals.settings.has_peer_memory = self.settings.has_peer_memory;
+        card.vitals.settings.has_dma_buf = self.settings.has_dma_buf;
     }
 }
 
@@ -85,7 +90,7 @@ pub(super) fn discover(scan: &Scan<'_>) -> Vec<Device> {
         let gpu = answer.map(|answer| answer.gpu);
 
         if is_driven(&card) {
-            installation.add_files_to(&mut card);
+            installation.add_to(&mut card);
             let evidence = Evidence {
                 report: report.as_ref(),
                 gpu,

@@ -12,6 +12,7 @@ mod log;
 mod mig;
 mod mounts;
 mod nodes;
+mod peer_memory;
 mod readings;
 pub(crate) mod report;
 mod reset;

@@ -101,6 +101,7 @@ pub(crate) struct NvmlGpu {
     pub unlicensed: bool,
     pub power_brake: bool,
     pub hardware_slowdown: bool,
+    pub power_limit_watts: Option<u32>,
     pub processes: Vec<GpuProcess>,
     pub leaks: Vec<Leak>,
     pub busy_generation: Option<BusyGeneration>,
@@ -135,6 +136,8 @@ pub(crate) enum Query {
     Peers,
     Virtualisation,
     Throttling,
+    #[strum(to_string = "power limit")]
+    PowerLimit,
     Processes,
     MpsClients,
     Load,
@@ -191,6 +194,7 @@ impl Query {
                 | Self::Peers
                 | Self::Virtualisation
                 | Self::Throttling
+                | Self::PowerLimit
                 | Self::Processes
                 | Self::MpsClients
                 | Self::Load
@@ -261,6 +265,7 @@ impl NvmlGpu {
                 self.power_brake = earlier.power_brake;
                 self.hardware_slowdown = earlier.hardware_slowdown;
             }
+            Query::PowerLimit => self.power_limit_watts = earlier.power_limit_watts,
             Query::Processes => {
                 self.processes.clone_from(&earlier.processes);
                 self.has_mps_clients = earlier.has_mps_clients;

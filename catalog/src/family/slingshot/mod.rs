@@ -17,6 +17,7 @@ use crate::model::health::Health;
 use crate::model::nic::{Fabric, LostLink, Nic, NicForm, Port};
 use crate::model::pci::PciId;
 use crate::model::sample::{Effort, Sample};
+use crate::model::settings::PortSettings;
 use crate::root::Entry;
 
 const DRIVER: &str = "cxi_ss1";
@@ -194,6 +195,7 @@ fn describe_driven(scan: &Scan<'_>, number: u32, entry: Entry<'_>) -> Device {
         active: None,
         rate_gbps: None,
         netdev: None,
+        settings: PortSettings::default(),
     };
     if let Some(netdev) = find_netdev(&entry) {
         let megabits = netdev.join("speed").parse::<u32>();

@@ -15,6 +15,7 @@ use crate::model::family::Vendor;
 use crate::model::health::Health;
 use crate::model::nic::{Fabric, Nic, NicForm, Port};
 use crate::model::pci::PciId;
+use crate::model::settings::PortSettings;
 use crate::root::Entry;
 use crate::text;
 
@@ -171,6 +172,7 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>, function: Option<Function<'_>>) 
         active: None,
         rate_gbps: None,
         netdev: find_netdev(entry, &provider, port, fabric),
+        settings: PortSettings::default(),
     });
     device.nic = Some(Nic::new(fabric, form, ports.collect()));
     device.name = entry.name().to_owned();

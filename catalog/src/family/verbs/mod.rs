@@ -10,6 +10,7 @@ mod ports;
 mod products;
 mod readings;
 mod selftest;
+mod settings;
 mod spec;
 mod switch_manager;
 mod undriven;
@@ -32,7 +33,7 @@ use crate::model::health::Health;
 use crate::model::nic::{Fabric, LostLink, NicForm};
 use crate::model::sample::{Effort, Sample};
 use crate::model::selftest::{TestSuite, Tested};
-use crate::root::Entry;
+use crate::root::{Entry, Root};
 use crate::text;
 
 pub(super) struct Verbs;
@@ -74,17 +75,26 @@ impl Rules for Verbs {
         readings::add_link_errors(directory, nic, &mut device.vitals.errors);
     }
 
+    fn read_settings(&self, _root: &Root, directory: &Entry<'_>, device: &mut Device) {
+        if let Some(nic) = &mut device.nic
+            && nic.form == NicForm::Physical
+        {
+            settings::read(directory, nic);
+        }
+    }
+
     fn health_shows_presence(&self) -> bool {
         true
     }
 
     /// Only the words that discovery looks for are kept. The rest of `node_desc` has the host's
-    /// name, and the rest of `vpd` has the card's serial number.
+    /// name, and the rest of `vpd` has the card's serial number. A GID has the card's GUID, or an
+    /// address.
     fn anonymise(
         &self,
         file_name: &str,
         text: &str,
-        _alias: &mut dyn FnMut(&str) -> usize,
+        alias: &mut dyn FnMut(&str) -> usize,
     ) -> Option<String> {
         match file_name {
             "node_desc" => {
@@ -95,6 +105,7 @@ impl Rules for Verbs {
                         .join(" "),
                 )
             }
+            _ if file_name.parse::<u32>().is_ok() => settings::anonymise_gid(text, alias),
             "vpd" => Some(text.matches(switch_manager::MARKER).collect()),
             _ => None,
         }

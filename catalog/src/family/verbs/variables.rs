@@ -6,6 +6,7 @@ use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::verbs::hca_list::HcaList;
 use crate::family::verbs::ports::fabric_of;
 use crate::model::device::{Device, Numbering};
+use crate::model::form::DeviceForm;
 use crate::model::inventory::Inventory;
 use crate::model::nic::{Fabric, Port};
 use crate::model::nic_rank::NicRanking;
@@ -39,11 +40,12 @@ fn port_name(nic: &Device, port: &Port) -> String {
 }
 
 pub(super) fn expose(view: &View<'_>, environment: &mut Environment) {
-    let (efas, nics): (Vec<_>, Vec<_>) = view.own_devices().partition(|device| is_efa(device));
+    let (efas, mut nics): (Vec<_>, Vec<_>) = view.own_devices().partition(|device| is_efa(device));
     if !efas.is_empty() {
         environment.set_list("FI_EFA_IFACE", efas.iter().map(|efa| &efa.name));
     }
 
+    leave_out_storage(&mut nics, environment);
     let limit = HcaList::parse(view.preferences.variable(NCCL).unwrap_or_default());
     // With no port to list, nothing is set, because an empty list would select every NIC.
     if nics.iter().all(|nic| allowed_ports(nic, &limit).is_empty()) {
@@ -53,6 +55,23 @@ pub(super) fn expose(view: &View<'_>, environment: &mut Environment) {
     expose_to_nccl(&nics, &limit, view.inventory, environment);
     expose_to_ucx(&nics, &limit, environment);
     expose_to_libfabric(&nics, environment);
+}
+
+/// A library would try to reach a peer's other NICs through a storage NIC, and hang.
+fn leave_out_storage(nics: &mut Vec<&Device>, environment: &mut Environment) {
+    let (storage, others): (Vec<&Device>, Vec<&Device>) = nics
+        .iter()
+        .copied()
+        .partition(|nic| nic.form == Some(DeviceForm::Storage));
+    if storage.is_empty() || others.is_empty() {
+        return;
+    }
+
+    let names = text::listed(storage.iter().map(|nic| &nic.name), "and");
+    environment.warn(format!(
+        "the variables for NCCL, UCX and libfabric leave out the storage subnet's {names}"
+    ));
+    *nics = others;
 }
 
 /// NCCL connects a port to any port of a peer, and fails where the two are on different fabrics. It

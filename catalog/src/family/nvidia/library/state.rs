@@ -28,6 +28,7 @@ pub(super) fn read(device: &Device<'_>, gpu: &mut NvmlGpu) {
     fabric::read(device, gpu);
     read_modes(device, gpu);
     read_slowdowns(device, gpu);
+    read_power_limit(device, gpu);
     read_processes(device, gpu);
 }
 
@@ -130,6 +131,12 @@ fn read_slowdowns(device: &Device<'_>, gpu: &mut NvmlGpu) {
     let slowdowns = ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
     gpu.hardware_slowdown =
         reasons.intersects(slowdowns) && !reasons.contains(ThrottleReasons::GPU_IDLE);
+}
+
+/// This is the limit that was set. The enforced one moves with the load on some boards.
+fn read_power_limit(device: &Device<'_>, gpu: &mut NvmlGpu) {
+    let milliwatts = value_or_record(gpu, Query::PowerLimit, device.power_management_limit());
+    gpu.power_limit_watts = milliwatts.map(|milliwatts| milliwatts / 1000);
 }
 
 /// Graphics processes are left out: a display server has a context on every GPU, and would make all

@@ -13,6 +13,9 @@ pub enum DeviceForm {
     /// Part of a CPU.
     #[strum(to_string = "integrated GPU")]
     Integrated,
+    /// A NIC on another InfiniBand subnet than those that carry the jobs' traffic.
+    #[strum(to_string = "storage NIC")]
+    Storage,
     /// A card that is set to be divided, and has no partition yet.
     #[strum(to_string = "partitioned card")]
     Partitioned,

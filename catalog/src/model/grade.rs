@@ -11,7 +11,7 @@ use crate::model::health::HealthState;
 pub enum Grade {
     Whole,
     Partition,
-    /// Display adapters, and the GPUs and NPUs that are part of a CPU.
+    /// Display adapters, storage NICs, and the GPUs and NPUs that are part of a CPU.
     Lesser,
 }
 
@@ -25,7 +25,9 @@ impl Device {
                 | DeviceForm::SwitchManager
                 | DeviceForm::Unrecognised,
             ) => None,
-            Some(DeviceForm::Display | DeviceForm::Integrated) => Some(Grade::Lesser),
+            Some(DeviceForm::Display | DeviceForm::Integrated | DeviceForm::Storage) => {
+                Some(Grade::Lesser)
+            }
             Some(DeviceForm::Partitioned) => Some(Grade::Partition),
             None if self.partition.is_some() => Some(Grade::Partition),
             None => Some(Grade::Whole),

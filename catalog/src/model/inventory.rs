@@ -34,6 +34,19 @@ pub struct Node {
     pub memory_bytes: Option<u64>,
     /// The CPUs of each socket, in the order of their lowest CPU, as hwloc numbers sockets.
     pub socket_cpus: Vec<CpuList>,
+    /// The kernel's release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<String>,
+    /// The BIOS's version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bios: Option<String>,
+    /// The frequency governor of the first CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub governor: Option<String>,
+    /// It is a snapshot that has not even the BIOS's version. That a module or an IOMMU group is
+    /// absent then says nothing of the host.
+    #[serde(skip)]
+    pub settings_are_unrecorded: bool,
     /// It was read from a snapshot, a demo or a copied tree, and not from a running kernel.
     pub recorded: bool,
     /// For each family whose containers need files of the host, those that were found.

@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::model::settings::PortSettings;
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
 )]
@@ -68,6 +70,9 @@ pub struct Port {
     pub active: Option<bool>,
     pub rate_gbps: Option<f64>,
     pub netdev: Option<String>,
+    #[serde(flatten)]
+    #[schema(inline)]
+    pub settings: PortSettings,
 }
 
 impl LostLink {

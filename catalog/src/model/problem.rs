@@ -46,6 +46,8 @@ pub enum ProblemCode {
     Unlicensed,
     /// A self-test has found it slow.
     Slow,
+    /// Data cannot go straight between a GPU and its nearest NIC, or not at full speed.
+    Gpudirect,
     /// Why a device is not healthy.
     #[serde(skip)]
     Health,
@@ -61,6 +63,13 @@ pub enum ProblemCode {
     /// One that only a newer release knows.
     #[serde(other)]
     Unrecognised,
+}
+
+impl ProblemCode {
+    /// Whether a device's warning can have this code. The others have no name in the JSON.
+    pub fn is_of_warning(self) -> bool {
+        !matches!(self, Self::Health | Self::Note | Self::Agent | Self::SetUp)
+    }
 }
 
 impl Problem {
@@ -109,6 +118,7 @@ impl Problem {
             ProblemCode::Slow => {
                 "check its link, its cooling and its power limit, and run `devagent test` again"
             }
+            ProblemCode::Gpudirect => "run `devagent doctor` as root, which says what to change",
             ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent

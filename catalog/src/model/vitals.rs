@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use crate::model::fault::{Counts, Fault};
 use crate::model::pci::PciAddress;
 use crate::model::problem::Problem;
+use crate::model::settings::Settings;
 
 pub(crate) const AER_FATAL: &str = "aer_fatal";
 pub(crate) const AER_NONFATAL: &str = "aer_nonfatal";
@@ -55,6 +56,8 @@ pub struct Vitals {
     /// The driver has refused a check that it allows only to a root with all capabilities.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_root_only_facts: bool,
+    #[serde(skip_serializing_if = "Settings::is_empty")]
+    pub settings: Settings,
     #[serde(skip)]
     pub(crate) busy_speed: Option<BusySpeed>,
     /// The faults that the PCI bus shows. They become part of the device's.

@@ -6,6 +6,8 @@ use crate::fleet::comparison::{Comparison, Fault, FaultState, Group, NodeWarning
 use crate::fleet::design::{Design, designs};
 use crate::fleet::differences::differences;
 use crate::fleet::report::{DeviceReport, Report};
+use crate::fleet::stragglers::stragglers;
+use crate::fleet::versions::{Rollout, VersionGroup};
 use crate::model::health::HealthState;
 use crate::text;
 
@@ -13,9 +15,16 @@ pub fn compare(reports: &[Report]) -> Comparison {
     let mut comparison = Comparison::default();
 
     for design in designs(reports) {
-        comparison.groups.push(group(&design));
-        comparison.differences.extend(differences(&design));
+        let batches = design.batches();
+        let rollout = Rollout::of(&batches);
+        comparison
+            .groups
+            .push(group(&design, rollout.groups(&batches)));
+        comparison
+            .differences
+            .extend(differences(&design, &batches, &rollout));
     }
+    comparison.stragglers = stragglers(reports);
     comparison
         .differences
         .sort_by(|a, b| text::natural(&a.node, &b.node));
@@ -31,7 +40,7 @@ pub fn compare(reports: &[Report]) -> Comparison {
     comparison
 }
 
-fn group(design: &Design<'_>) -> Group {
+fn group(design: &Design<'_>, versions: Vec<VersionGroup>) -> Group {
     let nodes = design
         .nodes
         .iter()
@@ -43,6 +52,7 @@ fn group(design: &Design<'_>) -> Group {
         summary: summary(design),
         product: design.product.map(str::to_owned),
         nodes,
+        versions,
     }
 }
 

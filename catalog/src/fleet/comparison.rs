@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::fleet::stragglers::Straggler;
+use crate::fleet::versions::VersionGroup;
 use crate::model::fault::Remedy;
 use crate::model::fault_code::FaultCode;
 use crate::model::health::HealthState;
@@ -15,6 +17,7 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     pub faults: Vec<Fault>,
     pub warnings: Vec<NodeWarning>,
+    pub stragglers: Vec<Straggler>,
 }
 
 /// The nodes of one design.
@@ -23,6 +26,9 @@ pub struct Group {
     pub summary: String,
     pub product: Option<String>,
     pub nodes: Vec<String>,
+    /// Empty unless a rolling upgrade has divided the nodes. The largest part comes first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<VersionGroup>,
 }
 
 /// One way in which a node differs from most of its group.

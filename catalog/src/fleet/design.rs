@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use itertools::Itertools;
 
@@ -112,7 +113,19 @@ impl<'a> Designs<'a> {
     }
 }
 
-impl Design<'_> {
+impl<'a> Design<'a> {
+    /// Puts nodes with identical devices into one batch, so that work is done once for all of them.
+    /// The reader of the reports gives equal devices one allocation, so comparing pointers is enough.
+    pub fn batches(&self) -> Vec<Vec<&'a Report>> {
+        self.nodes
+            .iter()
+            .copied()
+            .into_group_map_by(|report| report.devices.iter().map(Arc::as_ptr).collect_vec())
+            .into_values()
+            .sorted_by(|a, b| a[0].node.cmp(&b[0].node))
+            .collect()
+    }
+
     /// Whether the other's nodes are likelier to be odd members of this design than a design of
     /// their own.
     fn admits(&self, other: &Self) -> bool {

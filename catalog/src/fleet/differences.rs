@@ -1,9 +1,8 @@
 //! Finds where each node of a design differs from most of the others.
 //!
-//! Devices are compared as sets of like ones, so neither their names nor their addresses need
-//! agree.
+//! Devices are compared as sets of like ones, so their addresses need not agree.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use itertools::Itertools;
 
@@ -11,20 +10,38 @@ use crate::fleet::cards::{CardCounts, CardType};
 use crate::fleet::comparison::Difference;
 use crate::fleet::design::Design;
 use crate::fleet::fact_table::FactTable;
+use crate::fleet::facts::Fact;
+use crate::fleet::nic_names::NicNames;
 use crate::fleet::report::{DeviceReport, Report};
+use crate::fleet::versions::Rollout;
+use crate::text;
 
 /// Takes the place of a device's name in a difference of the machine itself.
 const WHOLE_NODE: &str = "node";
 
-pub(super) fn differences(design: &Design<'_>) -> Vec<Difference> {
+pub(super) fn differences<'a>(
+    design: &Design<'a>,
+    batches: &[Vec<&'a Report>],
+    rollout: &Rollout<'a>,
+) -> Vec<Difference> {
     let mut differences = cpu_differences(&design.nodes);
     differences.extend(memory_differences(&design.nodes));
+    differences.extend(host_differences(&design.nodes, rollout));
 
-    let batches = batch_by_devices(&design.nodes);
-    let usual_facts = FactTable::usual(&batches);
-    for batch in &batches {
+    let usual_facts = FactTable::usual(batches);
+    let usual_names = NicNames::usual(batches);
+    for batch in batches {
         let mut found = count_differences(design, batch[0]);
-        found.extend(FactTable::of(batch[0]).differences_from(&usual_facts));
+
+        // What only follows from a lost card, or from an upgrade, is left out.
+        let has_usual_cards = found.is_empty();
+        let mut facts = FactTable::of(batch[0]);
+        facts.retain(|card_type, fact| {
+            (has_usual_cards || !Fact::is_about_other_cards(fact))
+                && !rollout.explains(batch[0], Some(card_type), fact)
+        });
+        found.extend(facts.differences_from(&usual_facts));
+        found.extend(usual_names.differences(batch[0]));
         let found = found.into_iter().unique().collect_vec();
 
         for report in batch {
@@ -37,16 +54,31 @@ pub(super) fn differences(design: &Design<'_>) -> Vec<Difference> {
     differences
 }
 
-/// Puts nodes with identical devices into one batch, so that the work is done once for all of them.
-/// The reader of the reports gives equal devices one allocation, so comparing pointers is enough.
-fn batch_by_devices<'a>(nodes: &[&'a Report]) -> Vec<Vec<&'a Report>> {
-    nodes
+/// Compares the kernel, the BIOS and whatever else the reports say of the machines.
+fn host_differences<'a>(nodes: &[&'a Report], rollout: &Rollout<'a>) -> Vec<Difference> {
+    let counts = nodes
         .iter()
-        .copied()
-        .into_group_map_by(|report| report.devices.iter().map(Arc::as_ptr).collect_vec())
-        .into_values()
-        .sorted_by(|a, b| a[0].node.cmp(&b[0].node))
-        .collect()
+        .flat_map(|report| &report.machine.facts)
+        .counts();
+    // The values come in rising order of their counts, so the commonest is inserted last.
+    let mut usual = HashMap::new();
+    for ((fact, value), _) in counts
+        .into_iter()
+        .sorted_by(|(a, m), (b, n)| m.cmp(n).then_with(|| text::natural(a.1, b.1)))
+    {
+        usual.insert(fact, value);
+    }
+
+    let mut differences = Vec::new();
+    for report in nodes {
+        for (fact, value) in &report.machine.facts {
+            if value != usual[fact] && !rollout.explains(report, None, fact) {
+                let difference = Difference::new(WHOLE_NODE, fact, value, usual[fact]);
+                differences.push(difference.on(report.name()));
+            }
+        }
+    }
+    differences
 }
 
 /// Of two amounts that are as common, the greater one wins.

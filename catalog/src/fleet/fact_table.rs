@@ -86,6 +86,11 @@ impl<'a> FactTable<'a> {
         usual
     }
 
+    pub fn retain(&mut self, is_kept: impl Fn(CardType<'a>, &'a str) -> bool) {
+        self.0
+            .retain(|topic, _| is_kept(topic.card_type, topic.fact));
+    }
+
     pub fn differences_from(&self, usual: &Self) -> Vec<Difference> {
         let mut differences = Vec::new();
         for (topic, own_entries) in &self.0 {

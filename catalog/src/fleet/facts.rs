@@ -6,15 +6,17 @@ use itertools::Itertools;
 
 use crate::model::device::Device;
 use crate::model::family::Kind;
+use crate::model::inventory::{Inventory, Node};
 use crate::model::problem::ProblemCode;
 use crate::text;
+use crate::topology::Distance;
 
 /// Each fact's value, by the fact's name. The keys are text, so that a fact which only a newer
 /// release knows is compared too. A fact whose value is unknown is left out.
 pub type Facts = BTreeMap<String, String>;
 
 /// The facts that this release reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Fact {
     PcieLink,
@@ -27,12 +29,43 @@ pub enum Fact {
     DriverVersion,
     FirmwareVersion,
     VbiosVersion,
+    Iommu,
+    PeerMemory,
+    PowerLimit,
+    Mtu,
+    Subnet,
+    NumaNode,
+    NearestNic,
+    NearestAccelerator,
+    Kernel,
+    Bios,
+    Governor,
 }
 
 impl Fact {
     /// The fact's key in [`Facts`].
     pub fn name(self) -> &'static str {
         self.into()
+    }
+
+    /// Whether a rolling upgrade changes the fact with this name.
+    pub(super) fn is_version(name: &str) -> bool {
+        matches!(
+            name.parse(),
+            Ok(Self::DriverVersion
+                | Self::FirmwareVersion
+                | Self::VbiosVersion
+                | Self::Kernel
+                | Self::Bios)
+        )
+    }
+
+    /// Whether the fact with this name changes when another card is lost.
+    pub(super) fn is_about_other_cards(name: &str) -> bool {
+        matches!(
+            name.parse(),
+            Ok(Self::NearestNic | Self::NearestAccelerator)
+        )
     }
 
     /// The fact that a warning with this code is about, if there is one.
@@ -49,6 +82,7 @@ impl Fact {
             | ProblemCode::Fabric
             | ProblemCode::Unlicensed
             | ProblemCode::Slow
+            | ProblemCode::Gpudirect
             | ProblemCode::Health
             | ProblemCode::Note
             | ProblemCode::Agent
@@ -59,7 +93,7 @@ impl Fact {
 }
 
 /// `partitions` has all partitions of the device's card, and is empty for a whole card.
-pub(super) fn of_device(device: &Device, partitions: &[&Device]) -> Facts {
+pub(super) fn of_device(device: &Device, partitions: &[&Device], inventory: &Inventory) -> Facts {
     let vitals = &device.vitals;
     let mut facts = Facts::new();
 
@@ -108,7 +142,86 @@ pub(super) fn of_device(device: &Device, partitions: &[&Device]) -> Facts {
         insert(&mut facts, Fact::VbiosVersion, version);
     }
 
+    add_settings(&mut facts, device, &inventory.node);
+    add_place(&mut facts, device, inventory);
     facts
+}
+
+pub(super) fn of_node(node: &Node) -> Facts {
+    let mut facts = Facts::new();
+    for (fact, value) in [
+        (Fact::Kernel, &node.kernel),
+        (Fact::Bios, &node.bios),
+        (Fact::Governor, &node.governor),
+    ] {
+        if let Some(value) = value {
+            insert(&mut facts, fact, value);
+        }
+    }
+    facts
+}
+
+fn add_settings(facts: &mut Facts, device: &Device, node: &Node) {
+    let settings = &device.vitals.settings;
+    if let Some(watts) = settings.power_limit_watts {
+        insert(facts, Fact::PowerLimit, format!("{watts} W"));
+    }
+
+    if let Some(nic) = &device.nic {
+        let ports = nic.ports.iter().map(|port| &port.settings);
+        if let Some(mtu) = ports.clone().filter_map(|port| port.mtu).min() {
+            insert(facts, Fact::Mtu, mtu);
+        }
+        let subnets = ports
+            .filter_map(|port| port.subnet.as_ref())
+            .dedup()
+            .join(" and ");
+        if !subnets.is_empty() {
+            insert(facts, Fact::Subnet, subnets);
+        }
+    }
+
+    if node.settings_are_unrecorded {
+        return;
+    }
+    if let Some(mode) = settings.iommu {
+        insert(facts, Fact::Iommu, mode);
+    }
+    if let Some(is_loaded) = settings.has_peer_memory {
+        insert(
+            facts,
+            Fact::PeerMemory,
+            if is_loaded { "loaded" } else { "absent" },
+        );
+    }
+}
+
+/// A card's NUMA node, and how far a NIC is from its nearest accelerator, or the other way round.
+fn add_place(facts: &mut Facts, device: &Device, inventory: &Inventory) {
+    if device.pci.is_none() {
+        return;
+    }
+    match device.numa_node {
+        Some(number) => insert(facts, Fact::NumaNode, number),
+        None => insert(facts, Fact::NumaNode, "none"),
+    }
+
+    let nearest = inventory
+        .devices
+        .iter()
+        .filter(|other| other.is_nic() != device.is_nic() && other.is_physical())
+        .map(|other| Distance::between(&inventory.node, device, other))
+        .min_by_key(|distance| distance.cost());
+    if let Some(distance) = nearest
+        && distance != Distance::Unknown
+    {
+        let fact = if device.is_nic() {
+            Fact::NearestAccelerator
+        } else {
+            Fact::NearestNic
+        };
+        insert(facts, fact, distance.code());
+    }
 }
 
 fn insert(facts: &mut Facts, fact: Fact, value: impl ToString) {

@@ -1,5 +1,5 @@
 //! All that is compared of one node. Two good nodes of one design have equal reports, apart from
-//! their names.
+//! their names and their readings.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::fleet::facts::{self, Facts};
+use crate::fleet::reading::Reading;
 use crate::model::condition::FaultPolicy;
 use crate::model::device::Device;
 use crate::model::fault::{Fault, Remedy};
@@ -25,6 +26,9 @@ pub struct Report<D = Arc<DeviceReport>> {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unmet: Vec<UnmetExpectation>,
     pub devices: Vec<D>,
+    /// They are apart from the devices, so that like nodes still have equal devices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub readings: Vec<Reading>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,6 +37,8 @@ pub struct Machine {
     pub product: Option<String>,
     pub cpus: Option<u32>,
     pub memory_gib: Option<u64>,
+    #[serde(skip_serializing_if = "Facts::is_empty")]
+    pub facts: Facts,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +99,7 @@ impl<D> Report<D> {
             machine,
             unmet: Vec::new(),
             devices,
+            readings: Vec::new(),
         }
     }
 
@@ -105,6 +112,7 @@ impl<D> Report<D> {
             machine: self.machine,
             unmet: self.unmet,
             devices,
+            readings: self.readings,
         })
     }
 }
@@ -117,6 +125,7 @@ impl Report {
             product: node.instance_type.clone().or_else(|| node.product.clone()),
             cpus: node.cpus,
             memory_gib: node.memory_bytes.map(facts::nearest_gib),
+            facts: facts::of_node(node),
         };
         let devices = inventory
             .devices
@@ -193,7 +202,7 @@ impl DeviceReport {
             report.faults = device.faults().iter().map(FaultReport::of).collect();
         }
         if device.sysfs.is_some() {
-            report.facts = facts::of_device(device, &partitions);
+            report.facts = facts::of_device(device, &partitions, inventory);
         }
         report
     }

@@ -111,7 +111,7 @@ fn another_design_is_another_group() {
 }
 
 #[test]
-fn names_addresses_and_unknown_facts_are_no_difference() {
+fn addresses_and_unknown_facts_are_no_difference() {
     let outcome = compared(4, |number, node| {
         slow_down_nic(node, 8);
         node.devices[8..].rotate_left(number);
@@ -189,4 +189,47 @@ fn a_faults_state_is_one_word_in_json_and_in_text() {
         assert_eq!(json!(state), word);
         assert_eq!(state.to_string(), word);
     }
+}
+
+fn upgrade(node: &mut Inventory) {
+    node.node.kernel = Some("6.17.0".to_owned());
+    for gpu in &mut node.devices[..8] {
+        gpu.driver_version = Some("580.95.05".to_owned());
+    }
+}
+
+#[test]
+fn a_version_is_odd_only_while_few_nodes_have_it() {
+    for (upgraded, count, odd_nodes) in [
+        (1, 3, 1),
+        (2, 4, 0),
+        (2, 10, 2),
+        (3, 10, 0),
+        (3, 40, 3),
+        (20, 300, 0),
+    ] {
+        let outcome = compared(count, |number, node| {
+            if number < upgraded {
+                upgrade(node);
+            }
+        });
+        assert_eq!(
+            outcome.differences.len(),
+            9 * odd_nodes,
+            "{upgraded} of {count}"
+        );
+    }
+}
+
+#[test]
+fn a_third_version_is_odd_during_an_upgrade() {
+    let outcome = compared(12, |number, node| match number {
+        0 => node.node.kernel = Some("5.4.0".to_owned()),
+        1..5 => upgrade(node),
+        _ => {}
+    });
+    assert_eq!(
+        outcome.differences,
+        ["n0 node kernel 5.4.0 6.14.0-37-generic"]
+    );
 }

@@ -16,7 +16,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b':');
 
 /// The names of facts, and their abbreviations.
-const SHORT_NAMES: [(&str, &str); 10] = [
+const SHORT_NAMES: [(&str, &str); 16] = [
     ("pcie_link", "w"),
     ("pcie_speed", "s"),
     ("link_rate", "r"),
@@ -27,6 +27,12 @@ const SHORT_NAMES: [(&str, &str); 10] = [
     ("driver_version", "d"),
     ("firmware_version", "f"),
     ("vbios_version", "v"),
+    ("kernel", "k"),
+    ("bios", "b"),
+    ("iommu", "i"),
+    ("peer_memory", "e"),
+    ("mtu", "u"),
+    ("nearest_nic", "n"),
 ];
 
 /// Cuts a text to `max_bytes`, and then encodes what is left as in a URL's query.

@@ -1,8 +1,8 @@
 //! A node's report in at most 512 bytes, with no space or quote in it, for Slurm's `Extra` and a
 //! Node's annotation.
 //!
-//! Sections are separated by `;`, and their fields by `,`. The first is `1,PRODUCT,CPUS,GIB`, where
-//! 1 is the version. The others are:
+//! Sections are separated by `;`, and their fields by `,`. The first is
+//! `1,PRODUCT,CPUS,GIB,FACT=VALUE…`, where 1 is the version. The others are:
 //!
 //! - `s,KIND,DESIGN,COUNT,LABEL,FACT=VALUE…` for a sort of device, with the facts that most such
 //!   devices have;

@@ -61,10 +61,11 @@ pub fn decode(text: &str) -> Result<Report, SummaryError> {
 
 fn parse_machine(fields: &[&str]) -> Result<Machine, SummaryError> {
     match *fields {
-        [VERSION, product, cpus, memory_gib, ..] => Ok(Machine {
+        [VERSION, product, cpus, memory_gib, ref facts @ ..] => Ok(Machine {
             product: optional_text(product),
             cpus: cpus.parse().ok(),
             memory_gib: memory_gib.parse().ok(),
+            facts: parse_facts(facts),
         }),
         [version, _, ..] if version.parse::<u32>().is_ok_and(|version| version > 1) => {
             Err(SummaryError::Newer)

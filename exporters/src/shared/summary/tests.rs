@@ -99,3 +99,19 @@ fn any_node_fits_and_no_text_is_a_danger() {
         }
     });
 }
+
+#[test]
+fn the_hosts_settings_are_in_a_summary_until_faults_need_the_room() {
+    let mut inventory = inventory_of("h100");
+    let well = decode(&encode(&Report::of(&inventory))).unwrap();
+    assert_eq!(well.machine.facts["kernel"], "6.14.0-37-generic");
+    assert_eq!(well.devices[0].facts["nearest_nic"], "PIX");
+
+    let reasons = ["a", "b"].map(|letter| letter.repeat(100));
+    for (device, reason) in inventory.devices.iter_mut().zip(&reasons) {
+        device.set_health(Health::unhealthy(reason, ""));
+    }
+    let faulty = decode(&encode(&Report::of(&inventory))).unwrap();
+    assert!(faulty.machine.facts.is_empty());
+    assert_eq!(faulty.devices[0].reason.as_ref(), Some(&reasons[0]));
+}

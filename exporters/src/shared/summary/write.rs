@@ -1,9 +1,10 @@
 //! Turns a report into a summary.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use devagent_catalog::HealthState;
-use devagent_catalog::fleet::{DeviceReport, Facts, FaultReport, Machine, Report};
+use devagent_catalog::fleet::{DeviceReport, Fact, Facts, FaultReport, Machine, Report};
 use itertools::Itertools;
 
 use crate::shared::summary::fields::{
@@ -16,6 +17,25 @@ const SHORTEST_TEXT: usize = 12;
 /// Stands in the place of an expectation's selector, in the remark that some sections did not fit.
 const TRUNCATED: &str = "summary";
 
+/// These differ among a well node's devices, or change with a job or a subnet manager, when every
+/// node would write its summary again.
+const OMITTED_FACTS: [Fact; 5] = [
+    Fact::NumaNode,
+    Fact::NearestAccelerator,
+    Fact::Subnet,
+    Fact::PowerLimit,
+    Fact::Governor,
+];
+/// A summary has these only while they take no room from a fault's reason.
+const OPTIONAL_FACTS: [Fact; 6] = [
+    Fact::Kernel,
+    Fact::Bios,
+    Fact::Iommu,
+    Fact::PeerMemory,
+    Fact::Mtu,
+    Fact::NearestNic,
+];
+
 /// A `d` section. In the derived order, those of faulty devices come first, and then those of
 /// devices that are only cordoned.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -25,12 +45,19 @@ struct DeviationSection {
     text: String,
 }
 
-/// Texts are shortened until the summary fits. If it still does not, the last sections give way to
-/// a remark that says so.
+/// The [`OPTIONAL_FACTS`] give way first, and then texts are shortened until the summary fits. If it
+/// still does not, the last sections give way to a remark that says so.
 pub fn encode(report: &Report) -> String {
-    let mut summary = String::new();
+    let mut report = report.clone();
+    remove_facts(&mut report, &OMITTED_FACTS);
+    let mut summary = sections(&report, TEXT_LIMITS[0]).join(";");
+    if summary.len() <= LIMIT {
+        return summary;
+    }
+
+    remove_facts(&mut report, &OPTIONAL_FACTS);
     for text_limit in TEXT_LIMITS {
-        summary = sections(report, text_limit).join(";");
+        summary = sections(&report, text_limit).join(";");
         if summary.len() <= LIMIT {
             return summary;
         }
@@ -41,6 +68,15 @@ pub fn encode(report: &Report) -> String {
     let end_of_last_section = summary[..LIMIT - remark.len()].rfind(';').unwrap_or(0);
     summary.truncate(end_of_last_section);
     summary + &remark
+}
+
+fn remove_facts(report: &mut Report, facts: &[Fact]) {
+    for fact in facts {
+        report.machine.facts.remove(fact.name());
+        for device in &mut report.devices {
+            Arc::make_mut(device).facts.remove(fact.name());
+        }
+    }
 }
 
 /// The sections, with the most important first. Free texts are cut to `text_limit` bytes.
@@ -76,7 +112,15 @@ fn machine_section(machine: &Machine) -> String {
     let product = escape(machine.product.as_deref().unwrap_or_default(), 40);
     let cpus = number_field(machine.cpus.map(u64::from));
     let memory_gib = number_field(machine.memory_gib);
-    format!("{VERSION},{product},{cpus},{memory_gib}")
+
+    let mut fields = vec![VERSION.to_owned(), product, cpus, memory_gib];
+    fields.extend(
+        machine
+            .facts
+            .iter()
+            .map(|(name, value)| fact_field(name, value)),
+    );
+    fields.join(",")
 }
 
 /// For each fact, the value that most of these devices have.

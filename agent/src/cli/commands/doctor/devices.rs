@@ -10,7 +10,7 @@ use itertools::Itertools;
 use rustix::process::{Resource, getrlimit};
 
 use crate::cli::commands::doctor::finding::{Finding, Level};
-use crate::cli::words;
+use crate::cli::{direct_paths, words};
 use crate::config::global::Global;
 use crate::protocol::events::trespass;
 
@@ -34,7 +34,10 @@ pub(super) fn check(global: &Global, inventory: &Inventory, device: &Device) -> 
     }
     findings.extend(check_occupancy(device));
     for warning in &device.warnings {
-        findings.push(Level::Warning.of(warning.clone()));
+        // Each obstacle on a path has a finding of its own, with what to change.
+        if warning.code != ProblemCode::Gpudirect {
+            findings.push(Level::Warning.of(warning.clone()));
+        }
     }
     if let Some(finding) = check_permission(global, inventory, device) {
         findings.push(finding);
@@ -217,11 +220,17 @@ fn check_memlock(inventory: &Inventory) -> Option<Finding> {
     }
 
     let kibibytes = limit / 1024;
-    Some(Level::Warning.finding(
+    let code = if direct_paths::all(inventory).is_empty() {
+        ProblemCode::SetUp
+    } else {
+        ProblemCode::Gpudirect
+    };
+    Some(Level::Warning.of(Problem::new(
+        code,
         format!("the memlock limit here is {kibibytes} KiB, and RDMA needs to lock more"),
         "set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity in \
          slurmd's and the container engine's units",
-    ))
+    )))
 }
 
 fn offers_rdma(device: &Device) -> bool {

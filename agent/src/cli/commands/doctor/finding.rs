@@ -1,7 +1,7 @@
 //! One thing that `doctor` has found, and how it is printed.
 
 use devagent_catalog::{Fault, Problem, ProblemCode, text};
-use serde::ser::SerializeStruct;
+use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use crate::cli::terminal;
@@ -59,15 +59,16 @@ impl Level {
 
 impl Serialize for Finding {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let length = if self.fault.is_some() { 6 } else { 4 };
-        let mut object = serializer.serialize_struct("Finding", length)?;
-        object.serialize_field("level", &self.level)?;
-        object.serialize_field("devices", &self.devices)?;
-        object.serialize_field("problem", &self.problem.message)?;
-        object.serialize_field("next_step", &self.problem.next_step)?;
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("level", &self.level)?;
+        object.serialize_entry("devices", &self.devices)?;
+        object.serialize_entry("problem", &self.problem.message)?;
+        object.serialize_entry("next_step", &self.problem.next_step)?;
         if let Some(fault) = &self.fault {
-            object.serialize_field("code", &fault.code)?;
-            object.serialize_field("remedy", &fault.remedy)?;
+            object.serialize_entry("code", &fault.code)?;
+            object.serialize_entry("remedy", &fault.remedy)?;
+        } else if self.problem.code.is_of_warning() {
+            object.serialize_entry("code", &self.problem.code)?;
         }
         object.end()
     }

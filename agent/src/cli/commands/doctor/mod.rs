@@ -3,6 +3,7 @@
 mod devices;
 mod expect;
 mod finding;
+mod gpudirect;
 mod job_reports;
 mod nvidia;
 mod set_up;
@@ -16,7 +17,7 @@ use devagent_catalog::{Inventory, Versions, text};
 use self::finding::{Finding, Level};
 use crate::base::failure::Result;
 use crate::cli::values::open_machine;
-use crate::cli::{terminal, words};
+use crate::cli::{direct_paths, terminal, words};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::config::keys::Config;
@@ -52,11 +53,16 @@ impl Doctor {
             return Ok(ExitCode::SUCCESS);
         }
 
+        let inventory = direct_paths::complete(global, &backend, inventory)?;
+        let pairs = gpudirect::pairs(&inventory);
         let findings = merge(run_checks(global, &backend, &inventory)?);
         if self.json {
-            terminal::print_json(&serde_json::json!({"schema": 1, "findings": findings}))?;
+            terminal::print_json(
+                &serde_json::json!({"schema": 1, "findings": findings, "paths": pairs}),
+            )?;
         } else {
-            let report: String = findings.iter().map(Finding::describe).collect();
+            let mut report: String = findings.iter().map(Finding::describe).collect();
+            report += &gpudirect::describe(&pairs);
             terminal::print_styled(&(report + &summary(&findings, &backend, &inventory)))?;
         }
 
@@ -78,6 +84,7 @@ fn run_checks(global: &Global, backend: &Backend, inventory: &Inventory) -> Resu
     for device in &inventory.devices {
         findings.extend(devices::check(global, inventory, device));
     }
+    findings.extend(gpudirect::check(inventory));
     findings.extend(devices::check_node(inventory));
     findings.extend(nvidia::check_driver_version(inventory));
     if let (Backend::Agent(_), Ok(config)) = (backend, &config) {

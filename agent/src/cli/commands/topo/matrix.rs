@@ -1,21 +1,31 @@
 //! The distance of every pair of devices.
 
 use devagent_catalog::topology::Distance;
-use devagent_catalog::{Inventory, LinkKind, text};
+use devagent_catalog::{Inventory, text};
 use itertools::Itertools;
+
+use crate::cli::commands::topo::marks::Marks;
 
 /// If any name is longer than this, the columns are headed by numbers in place of names.
 const LONGEST_HEADING: usize = 7;
+/// Follows the distance of a GPU and a NIC between which GPUDirect is hindered.
+const HINDERED: char = '!';
 
-pub(super) fn render(inventory: &Inventory) -> String {
+pub(super) fn render(inventory: &Inventory, marks: &Marks) -> String {
     let distances = distances(inventory);
     let Headings {
         of_columns,
         of_rows,
     } = headings(inventory);
     let mut codes = Vec::new();
-    for row in &distances {
-        codes.push(row.iter().copied().map(code).collect_vec());
+    for (from, row) in inventory.devices.iter().zip(&distances) {
+        let mut cells = row.iter().copied().map(Distance::code).collect_vec();
+        for (to, cell) in inventory.devices.iter().zip(&mut cells) {
+            if marks.is_between(from, to) {
+                cell.push(HINDERED);
+            }
+        }
+        codes.push(cells);
     }
 
     // The matrix is symmetric, so a device's column has the same codes as its row.
@@ -29,7 +39,12 @@ pub(super) fn render(inventory: &Inventory) -> String {
     for (label, row) in of_rows.iter().zip(&codes) {
         matrix += &format!("{label:label_width$}  {}\n", align(row, &widths));
     }
-    format!("{matrix}\n{}", legend(&distances))
+
+    let mut legend = legend(&distances);
+    if codes.iter().flatten().any(|cell| cell.ends_with(HINDERED)) {
+        legend += &format!("{HINDERED:5} has the warning gpudirect; see `devagent doctor`\n");
+    }
+    format!("{matrix}\n{legend}")
 }
 
 /// A row for each device, with its distance to every device.
@@ -93,33 +108,9 @@ fn legend(distances: &[Vec<Distance>]) -> String {
 }
 
 fn legend_line(distance: Distance) -> String {
-    let mut line = format!("{:5} {distance}", code(distance));
+    let mut line = format!("{:5} {distance}", distance.code());
     if let Distance::Link { count, .. } = distance {
         line += &format!(" ({})", text::counted(count as usize, "link"));
     }
     line + "\n"
-}
-
-fn code(distance: Distance) -> String {
-    let code = match distance {
-        Distance::Link { kind, count } => return format!("{}{count}", link_code(kind)),
-        Distance::Same => "-",
-        Distance::Card => "CARD",
-        Distance::Switch => "PIX",
-        Distance::Switches => "PXB",
-        Distance::HostBridge => "PHB",
-        Distance::NumaNode => "NODE",
-        Distance::Socket => "SOCK",
-        Distance::System => "SYS",
-        Distance::Unknown => "?",
-    };
-    code.to_owned()
-}
-
-fn link_code(kind: LinkKind) -> &'static str {
-    match kind {
-        LinkKind::Xgmi => "XG",
-        LinkKind::NeuronLink => "NL",
-        LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::Unrecognised => "NV",
-    }
 }

@@ -1,5 +1,6 @@
 //! `topo`: how the devices are connected.
 
+mod marks;
 mod matrix;
 mod svg;
 mod tree;
@@ -9,9 +10,10 @@ use std::path::PathBuf;
 use clap::Args;
 use devagent_catalog::Selector;
 
+use self::marks::Marks;
 use crate::base::failure::{Code, Result};
 use crate::base::files::{self, Durability};
-use crate::cli::terminal;
+use crate::cli::{direct_paths, terminal};
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
@@ -40,17 +42,20 @@ impl Topo {
             return Err(Code::Usage.because(message));
         }
 
-        let (_, mut inventory) = Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
+        let (backend, inventory) =
+            Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
+        let mut inventory = direct_paths::complete(global, &backend, inventory)?;
+        let marks = Marks::of(&inventory);
         Selector::narrow(&self.selectors, &mut inventory)?;
 
         let text = if self.svg || (!self.matrix && extension == "svg") {
-            svg::render(&inventory)
+            svg::render(&inventory, &marks)
         } else if inventory.devices.is_empty() {
             "No devices.\n".to_owned()
         } else if self.matrix {
-            matrix::render(&inventory)
+            matrix::render(&inventory, &marks)
         } else {
-            tree::render(&inventory)
+            tree::render(&inventory, &marks)
         };
         match &self.output {
             Some(path) => files::replace(path, text.as_bytes(), 0o644, Durability::Power),

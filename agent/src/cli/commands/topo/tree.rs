@@ -3,6 +3,7 @@
 use devagent_catalog::{CpuList, Device, Inventory, text};
 use itertools::Itertools;
 
+use crate::cli::commands::topo::marks::Marks;
 use crate::cli::words;
 
 /// A place where the tree forks, or a NUMA node.
@@ -144,12 +145,12 @@ pub(super) fn title(inventory: &Inventory) -> String {
     text::printable(&title)
 }
 
-pub(super) fn render(inventory: &Inventory) -> String {
+pub(super) fn render(inventory: &Inventory, marks: &Marks) -> String {
     let mut root = Branch::new(title(inventory));
     root.branches = numa_nodes(inventory);
 
     let mut lines = vec![root.label.clone()];
-    draw(&root, "", &mut lines);
+    draw(&root, "", marks, &mut lines);
     lines
         .iter()
         .map(|line| text::printable(line) + "\n")
@@ -157,11 +158,11 @@ pub(super) fn render(inventory: &Inventory) -> String {
 }
 
 /// Adds a line for all that is below a branch: first its devices, and then its branches.
-fn draw(branch: &Branch<'_>, indent: &str, lines: &mut Vec<String>) {
+fn draw(branch: &Branch<'_>, indent: &str, marks: &Marks, lines: &mut Vec<String>) {
     for (index, device) in branch.devices.iter().enumerate() {
         let is_last = index + 1 == branch.devices.len() && branch.branches.is_empty();
         let fork = if is_last { "└─ " } else { "├─ " };
-        lines.push(format!("{indent}{fork}{}", device_label(device)));
+        lines.push(format!("{indent}{fork}{}", device_label(device, marks)));
     }
 
     for (index, below) in branch.branches.iter().enumerate() {
@@ -172,11 +173,11 @@ fn draw(branch: &Branch<'_>, indent: &str, lines: &mut Vec<String>) {
             ("├─ ", "│  ")
         };
         lines.push(format!("{indent}{fork}{}", below.label));
-        draw(below, &format!("{indent}{stem}"), lines);
+        draw(below, &format!("{indent}{stem}"), marks, lines);
     }
 }
 
-fn device_label(device: &Device) -> String {
+fn device_label(device: &Device, marks: &Marks) -> String {
     let mut facts = vec![device.name.clone()];
     if let Some(address) = device.pci {
         facts.push(address.to_string());
@@ -186,6 +187,9 @@ fn device_label(device: &Device) -> String {
     }
     if !device.usable() {
         facts.push(format!("[{}]", device.health().state));
+    }
+    if let Some(mark) = marks.on(device) {
+        facts.push(format!("[{mark}]"));
     }
     facts.join("  ")
 }

@@ -11,6 +11,7 @@ use self::shapes::{
     Block, Frame, GAP, HEADING_HEIGHT, STYLE, device_class, escape, flow, framed, label, rectangle,
     shorten, translate,
 };
+use crate::cli::commands::topo::marks::Marks;
 use crate::cli::commands::topo::tree::{self, Branch};
 use crate::cli::words;
 
@@ -28,11 +29,11 @@ const MODEL_CHARACTERS: usize = 26;
 const NAME_CHARACTERS: usize = 20;
 const TITLE_CHARACTERS: usize = 72;
 
-pub(super) fn render(inventory: &Inventory) -> String {
+pub(super) fn render(inventory: &Inventory, marks: &Marks) -> String {
     let numa_nodes = tree::numa_nodes(inventory);
     let contents = numa_nodes
         .iter()
-        .map(|branch| branch_content(branch, PANEL_WIDTH))
+        .map(|branch| branch_content(branch, PANEL_WIDTH, marks))
         .collect_vec();
     let content_width = contents
         .iter()
@@ -79,19 +80,19 @@ fn document(title: &str, body: &Block) -> String {
 }
 
 /// The cards of a branch's devices, and then the bridges below it.
-fn branch_content(branch: &Branch<'_>, max_width: f64) -> Block {
+fn branch_content(branch: &Branch<'_>, max_width: f64, marks: &Marks) -> Block {
     let mut blocks = Vec::new();
     for device in &branch.devices {
-        blocks.push(card(device));
+        blocks.push(card(device, marks));
     }
     for below in &branch.branches {
-        blocks.push(bridge(below, max_width));
+        blocks.push(bridge(below, max_width, marks));
     }
     flow(blocks, max_width)
 }
 
 /// A bridge with few devices stacks them, so that several such bridges stand side by side.
-fn bridge(branch: &Branch<'_>, max_width: f64) -> Block {
+fn bridge(branch: &Branch<'_>, max_width: f64, marks: &Marks) -> Block {
     let inside_frame = max_width - 2.0 * GAP;
     let content_width = match branch.device_count() {
         0..=2 => 0.0,
@@ -101,22 +102,27 @@ fn bridge(branch: &Branch<'_>, max_width: f64) -> Block {
     framed(
         Frame::Bridge,
         &branch.label,
-        &branch_content(branch, content_width),
+        &branch_content(branch, content_width, marks),
     )
 }
 
-fn card(device: &Device) -> Block {
+fn card(device: &Device, marks: &Marks) -> Block {
     let name = shorten(&device.name, NAME_CHARACTERS);
     let model = shorten(&words::model(device).unwrap_or_default(), MODEL_CHARACTERS);
     let address = device.pci.map(|pci| pci.to_string()).unwrap_or_default();
-    let corner = if device.usable() {
-        words::capacity(device).unwrap_or_default()
+    let (class, corner) = if marks.on(device).is_some() {
+        ("hub", "gpudirect".to_owned())
+    } else if device.usable() {
+        (
+            device_class(device),
+            words::capacity(device).unwrap_or_default(),
+        )
     } else {
-        device.health().state.to_string()
+        (device_class(device), device.health().state.to_string())
     };
 
     let markup = [
-        rectangle(device_class(device), 0.0, 0.0, CARD_WIDTH, CARD_HEIGHT),
+        rectangle(class, 0.0, 0.0, CARD_WIDTH, CARD_HEIGHT),
         label("name", GAP, 17.0, &name),
         label("", GAP, 33.0, &model),
         label("dim", GAP, 48.0, &address),

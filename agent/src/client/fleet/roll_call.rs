@@ -136,9 +136,19 @@ impl UniqueReports {
         // A summary is shortened, so it always differs from the whole report.
         let is_conflict = !slot.is_summary && differ(earlier, &report);
         slot.is_summary = is_summary;
+        // The tasks of one node may each have read their own devices.
+        let readings = [
+            mem::take(&mut report.readings),
+            mem::take(&mut earlier.readings),
+        ];
         if has_fault(&report) || !has_fault(earlier) {
             *earlier = report;
         }
+        earlier.readings = readings
+            .into_iter()
+            .flatten()
+            .unique_by(|reading| reading.device.clone())
+            .collect();
 
         if is_conflict {
             Insertion::Conflict

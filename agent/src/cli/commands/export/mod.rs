@@ -1,6 +1,7 @@
 //! `export`: devices in a consumer's format, on stdout or in its files.
 
 mod caller_scope;
+mod readings;
 
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -57,6 +58,9 @@ pub struct Export {
     /// compose: the service that gets the devices [default: app]
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
+    /// report: watch the devices for 2 s, so that `fleet` can name a job's straggler
+    #[arg(long, conflicts_with_all = ["check", "lease"])]
+    readings: bool,
 }
 
 impl Export {
@@ -81,6 +85,9 @@ impl Export {
         if format == Format::DockerArgs && self.lease.is_none() {
             mark_container(&mut output, &process::own_environment());
         }
+        if format == Format::Report && self.readings {
+            readings::add(&mut output, global, &inventory, &self.selectors)?;
+        }
         print_warnings(format, &output);
 
         match &self.output {
@@ -94,6 +101,7 @@ impl Export {
             ("prefix", self.prefix, Format::Gres),
             ("slots", self.slots.is_some(), Format::Ctest),
             ("service", self.service.is_some(), Format::Compose),
+            ("readings", self.readings, Format::Report),
         ];
         for (option, is_given, own_format) in options {
             if is_given && format != own_format {

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod cut;
+mod direct_paths;
 mod log;
 mod orphan;
 mod request;

@@ -3,6 +3,7 @@
 mod overview;
 mod page;
 mod remarks;
+mod stragglers;
 mod summary;
 
 use std::io::{self, IsTerminal};
@@ -41,7 +42,7 @@ pub struct Fleet {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Fail on a difference, a fault, or a node that is unreadable, silent or down
+    /// Fail on a difference, a fault, a straggler, or a node that is unreadable, silent or down
     #[arg(long)]
     check: bool,
     /// Also write a page that needs no network

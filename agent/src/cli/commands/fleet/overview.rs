@@ -52,6 +52,7 @@ impl Overview {
     pub fn passes_check(&self) -> bool {
         self.comparison.differences.is_empty()
             && self.comparison.faults.is_empty()
+            && self.comparison.stragglers.is_empty()
             && self.unreadable.is_empty()
             && self.silent.is_empty()
             && self.down.is_empty()

@@ -1,7 +1,7 @@
 // Draws the page of `devagent fleet` from the JSON in its element `data`.
 "use strict";
 
-const STATES = ["faulty", "down", "unreadable", "silent", "odd", "degraded", "cordoned", "well"];
+const STATES = ["faulty", "down", "unreadable", "silent", "straggling", "odd", "degraded", "cordoned", "well"];
 const ROWS_AT_ONCE = 200;
 const LARGE_FLEET = 1000;
 
@@ -21,12 +21,15 @@ function element(tag, className, ...children) {
 
 const groups = [...data.groups, { summary: "No report", nodes: data.without_report }].map((group) => {
   const title = group.product ? `${group.summary} (${group.product})` : group.summary;
+  const stages = (group.versions ?? []).map(({ versions, nodes }) => {
+    return `${nodes.length} with ${Object.entries(versions).map((pair) => pair.join(" ")).join(", ")}`;
+  });
   const nodes = group.nodes.map((name) => {
     const lines = remarks.get(name) ?? [];
     const states = lines.length ? lines.map(([state]) => state) : ["well"];
     return { name, lines, states, words: [name, title, ...lines.flat()].join(" ").toLowerCase() };
   });
-  return { title, nodes };
+  return { title: [title, ...stages].join("; "), nodes };
 });
 const all = groups.flatMap((group) => group.nodes);
 

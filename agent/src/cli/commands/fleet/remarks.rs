@@ -8,6 +8,7 @@ use itertools::Itertools;
 use serde::{Serialize, Serializer};
 
 use crate::cli::commands::fleet::overview::Overview;
+use crate::cli::commands::fleet::stragglers;
 use crate::cli::words;
 
 /// The ways in which a node can need a look, starting with the most serious.
@@ -19,6 +20,7 @@ pub(super) enum Trouble {
     Down,
     Unreadable,
     Silent,
+    Straggling,
     Odd,
     Degraded,
     Cordoned,
@@ -146,6 +148,15 @@ fn device_remarks(comparison: &Comparison) -> Vec<DeviceRemark<'_>> {
 
     for fault in &comparison.faults {
         remarks.push(DeviceRemark::of_fault(fault));
+    }
+
+    for straggler in &comparison.stragglers {
+        remarks.push(DeviceRemark {
+            node: &straggler.node,
+            device: &straggler.device,
+            trouble: Trouble::Straggling,
+            text: stragglers::describe(straggler),
+        });
     }
 
     for warning in &comparison.warnings {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use devagent_catalog::fleet::Group;
+use devagent_catalog::fleet::{Group, VersionGroup};
 use devagent_catalog::text;
 use devagent_exporters::slurm::fold_hostlist;
 use itertools::Itertools;
@@ -51,7 +51,23 @@ fn render_group(group: &Group) -> String {
 
     let hostlist = fold_hostlist(group.nodes.iter().map(String::as_str));
     let nodes = terminal::wrapped("  ", 2, &hostlist);
-    format!("{BOLD}{}{BOLD:#}\n{nodes}", title.trim_end())
+    let versions: String = group.versions.iter().map(render_versions).collect();
+    format!("{BOLD}{}{BOLD:#}\n{nodes}{versions}", title.trim_end())
+}
+
+/// `40 with kernel 6.8.0: n[01-40]`
+fn render_versions(group: &VersionGroup) -> String {
+    let versions = group
+        .versions
+        .iter()
+        .map(|(name, version)| format!("{name} {version}"))
+        .join(", ");
+    let hostlist = fold_hostlist(group.nodes.iter().map(String::as_str));
+    terminal::wrapped(
+        "  ",
+        4,
+        &format!("{} with {versions}: {hostlist}", group.nodes.len()),
+    )
 }
 
 /// The lines are sorted by their trouble, then by their first node, and then by their remark.
@@ -83,7 +99,9 @@ fn lines<'a>(remarks: &'a Remarks<'a>) -> Vec<Line<'a>> {
 fn render_section(trouble: Trouble, lines: &[Line<'_>]) -> String {
     let style = match trouble {
         Trouble::Faulty | Trouble::Down | Trouble::Unreadable | Trouble::Silent => terminal::BAD,
-        Trouble::Odd | Trouble::Degraded | Trouble::Cordoned => terminal::DOUBTFUL,
+        Trouble::Straggling | Trouble::Odd | Trouble::Degraded | Trouble::Cordoned => {
+            terminal::DOUBTFUL
+        }
     };
 
     let mut output = format!("\n{style}{trouble}{style:#}\n");

@@ -33,12 +33,20 @@ groups:
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is slowed ({{ $labels.reason }})"
       - alert: DevagentDeviceDegraded
-        expr: devagent_device_warning_info
+        expr: devagent_device_warning_info{code!="gpudirect"}
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is degraded ({{ $labels.code }})"
+      # One setting of the host usually hinders all of its GPUs.
+      - alert: DevagentGpudirectHindered
+        expr: count by (instance) (devagent_device_warning_info{code="gpudirect"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPUDirect is hindered on {{ $labels.instance }}; run devagent doctor as root"
       - alert: DevagentExpectationUnmet
         expr: devagent_unmet_expectations > 0
         for: 5m

@@ -10,7 +10,6 @@ use crate::fleet::cards::{CardCounts, CardType};
 use crate::fleet::comparison::Difference;
 use crate::fleet::design::Design;
 use crate::fleet::fact_table::FactTable;
-use crate::fleet::facts::Fact;
 use crate::fleet::nic_names::NicNames;
 use crate::fleet::report::{DeviceReport, Report};
 use crate::fleet::versions::Rollout;
@@ -28,18 +27,13 @@ pub(super) fn differences<'a>(
     differences.extend(memory_differences(&design.nodes));
     differences.extend(host_differences(&design.nodes, rollout));
 
-    let usual_facts = FactTable::usual(batches);
+    let usual_facts = FactTable::usual(batches, &design.cards);
     let usual_names = NicNames::usual(batches);
     for batch in batches {
         let mut found = count_differences(design, batch[0]);
 
-        // What only follows from a lost card, or from an upgrade, is left out.
-        let has_usual_cards = found.is_empty();
-        let mut facts = FactTable::of(batch[0]);
-        facts.retain(|card_type, fact| {
-            (has_usual_cards || !Fact::is_about_other_cards(fact))
-                && !rollout.explains(batch[0], Some(card_type), fact)
-        });
+        let mut facts = FactTable::of(batch[0], &design.cards);
+        facts.retain(|card_type, fact| !rollout.explains(batch[0], Some(card_type), fact));
         found.extend(facts.differences_from(&usual_facts));
         found.extend(usual_names.differences(batch[0]));
         let found = found.into_iter().unique().collect_vec();

@@ -5,8 +5,9 @@ use std::iter;
 
 use itertools::Itertools;
 
-use crate::fleet::cards::CardType;
+use crate::fleet::cards::{CardCounts, CardType};
 use crate::fleet::comparison::Difference;
+use crate::fleet::facts::Fact;
 use crate::fleet::report::{DeviceReport, Report};
 use crate::text;
 
@@ -37,10 +38,15 @@ struct Votes<'a> {
 }
 
 impl<'a> FactTable<'a> {
-    pub fn of(report: &'a Report) -> Self {
+    /// If the node does not have the `usual_cards`, what only follows from that is left out.
+    pub fn of(report: &'a Report, usual_cards: &CardCounts<'a>) -> Self {
+        let has_usual_cards = CardCounts::of(report.present_cards()) == *usual_cards;
         let mut table = Self::default();
         for device in report.present_cards() {
             for (fact, value) in &device.facts {
+                if !has_usual_cards && Fact::is_about_other_cards(fact) {
+                    continue;
+                }
                 let topic = Topic {
                     card_type: CardType::of(device),
                     fact,
@@ -61,11 +67,11 @@ impl<'a> FactTable<'a> {
 
     /// For each topic, the values that most nodes have. The nodes of a batch have identical
     /// devices.
-    pub fn usual(batches: &[Vec<&'a Report>]) -> Self {
+    pub fn usual(batches: &[Vec<&'a Report>], usual_cards: &CardCounts<'a>) -> Self {
         let mut tallies = HashMap::<Topic<'a>, Tally<'a>>::new();
         for batch in batches {
             let first_node = batch[0];
-            for (topic, entries) in Self::of(first_node).0 {
+            for (topic, entries) in Self::of(first_node, usual_cards).0 {
                 let tally = tallies.entry(topic).or_default();
                 let votes = tally.entry(values(&entries).collect()).or_insert(Votes {
                     count: 0,
@@ -78,7 +84,7 @@ impl<'a> FactTable<'a> {
         let mut usual = Self::default();
         for (topic, tally) in tallies {
             if let Some(node) = winner(&tally)
-                && let Some(entries) = Self::of(node).0.remove(&topic)
+                && let Some(entries) = Self::of(node, usual_cards).0.remove(&topic)
             {
                 usual.0.insert(topic, entries);
             }

@@ -6,7 +6,7 @@ use devagent_tests::*;
 pub const AT: &str = "at() { realpath root/sys/bus/pci/devices/0000:$1:00.0; }";
 pub const NARROW_GPU3: &str = "echo 4 >root/sys/bus/pci/devices/0000:5c:00.0/current_link_width";
 
-fn warnings(node: &Node) -> String {
+pub fn warnings(node: &Node) -> String {
     let mut warnings = Vec::new();
     for device in node.devices() {
         for code in column(&device["warnings"], "code") {

@@ -20,6 +20,7 @@
  *   processN                holds the pids of processes on GPU N. On the last GPU, they are on GPU instance 2
  *   busyN, throttleN        hold GPU N's utilisation in percent, and the bits of its throttle reasons
  *   loadsN                  holds pairs of a pid and its utilisation of GPU N in percent
+ *   limitN, slowerN         hold GPU N's power limit in watts, and by how many MHz its clock has dropped
  *   mute, stall             the readings are refused, or never come
  *   gpm                     the GPUs have GPM, by which each GPU instance is busy for 10 times its id in percent
  *   xid                     holds "GPU XID INSTANCE"; delivered once. XID 0 is a double-bit ECC event
@@ -250,7 +251,11 @@ int nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) {
 
 int nvmlDeviceGetTotalEnergyConsumption(Device *device, u64 *millijoules) { return *millijoules = milliseconds() * 250, reading(device); }
 int nvmlDeviceGetTemperature(Device *device, unsigned sensor, unsigned *celsius) { return *celsius = 61, reading(device); }
-int nvmlDeviceGetClockInfo(Device *device, unsigned clock, unsigned *mhz) { return *mhz = clock == 2 ? 1215 : 1410, reading(device); }
+int nvmlDeviceGetPowerManagementLimit(Device *device, unsigned *milliwatts) {
+    return *milliwatts = 1000 * held("limit", device->gpu), *milliwatts ? OK : UNSUPPORTED;
+}
+
+int nvmlDeviceGetClockInfo(Device *device, unsigned clock, unsigned *mhz) { return *mhz = clock == 2 ? 1215 : 1410 - held("slower", device->gpu), reading(device); }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device *device, u64 *bits) { return *bits = held("throttle", device->gpu), reading(device); }
 int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) { return rates[0] = rates[1] = held("busy", device->gpu), reading(device); }
 
@@ -279,7 +284,6 @@ REFUSED(nvmlDeviceGetEncoderUtilization)
 REFUSED(nvmlDeviceGetFanSpeed)
 REFUSED(nvmlDeviceGetPerformanceState)
 REFUSED(nvmlDeviceGetPersistenceMode)
-REFUSED(nvmlDeviceGetPowerManagementLimit)
 REFUSED(nvmlSystemGetCudaDriverVersion)
 REFUSED(nvmlSystemGetDriverVersion)
 

@@ -52,7 +52,7 @@ impl<'a> Subject<'a> {
             } else if suite.library == TestLibrary::Cuda && subject.library.is_none() {
                 match plan.hosts_libcuda.clone() {
                     Ok(library) => subject.library = library,
-                    Err(reason) => subject.built_in_end = Some(reason),
+                    Err(reason) => subject.built_in_end = Some(TestError::Skipped(reason)),
                 }
             }
         }

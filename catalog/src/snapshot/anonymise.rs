@@ -14,14 +14,15 @@ use crate::model::inventory::Inventory;
 use crate::root::shape::PROBES_FILE;
 use crate::root::tree::{Item, Tree};
 use crate::scan::scan;
+use crate::snapshot::neighbours;
 
 const HOST_ALIAS: &str = "node";
 const UUID_LENGTH: usize = 36;
 /// The files that hold a serial and nothing else.
 const SERIAL_FILES: [&str; 3] = ["serial_number", "unique_id", "node_guid"];
 
-/// Replaces the host name, serials and UUIDs. Equal values stay equal, so the structure of the
-/// machine is kept.
+/// Replaces the host name, serials, UUIDs and switches. Equal values stay equal, so the structure
+/// of the machine is kept.
 pub fn anonymise(tree: &mut Tree) {
     let host = scan_tree(tree).node.hostname;
     replace_identifiers(tree);
@@ -102,6 +103,7 @@ fn anonymise_file(file_name: &str, text: &str, aliases: &mut Aliases) -> String 
         && let Ok(mut answers) = serde_json::from_str(text)
     {
         replace_serials(&mut answers, aliases);
+        neighbours::anonymise(&mut answers);
         return format!("{answers:#}\n");
     }
     for rules in FAMILIES {

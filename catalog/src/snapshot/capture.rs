@@ -11,10 +11,10 @@ use crate::model::inventory::Inventory;
 use crate::root::Root;
 use crate::root::shape::PROBES_FILE;
 use crate::root::tree::{Item, Tree};
-use crate::scan::{recorded_faults, scan_with_answers};
+use crate::scan::{recorded_faults, recorded_neighbours, scan_with_answers};
 
 /// Scans the machine and keeps all that was read, with the answers of libraries and ioctls. `known`
-/// has the faults that no scan shows. `also` names further host paths whose presence matters to the
+/// has the faults and the neighbours that no scan shows. `also` names further host paths whose presence matters to the
 /// caller.
 pub fn capture(root: &Root, report: Option<&NvmlReport>, known: &Inventory, also: &[&str]) -> Tree {
     let ((inventory, mut answers), mut tree) = root.with_read_log(|root| {
@@ -30,6 +30,7 @@ pub fn capture(root: &Root, report: Option<&NvmlReport>, known: &Inventory, also
     shorten_pci_database(&mut tree, root, &inventory);
     answers.extend(nvml_answers(report));
     recorded_faults::record(&mut answers, known);
+    recorded_neighbours::record(&mut answers, known);
     tree.insert(PROBES_FILE, Item::File(answers.into_json()));
     tree
 }

@@ -2,6 +2,7 @@
 
 mod anonymise;
 mod capture;
+mod neighbours;
 mod ticket;
 
 pub use self::anonymise::{anonymise, mentions};

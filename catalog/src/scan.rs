@@ -3,6 +3,7 @@
 
 mod pcie;
 pub(crate) mod recorded_faults;
+pub(crate) mod recorded_neighbours;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -100,6 +101,7 @@ pub fn poll(root: &Root, inventory: &Inventory) -> Option<Inventory> {
         let mut inventory = earlier.clone();
         check_health(root, &mut inventory.devices);
         settings::follow_links(root, &mut inventory.devices, &earlier.devices);
+        recorded_neighbours::replay_new_links(root, &earlier.devices, &mut inventory.devices);
         pcie::poll(root, &mut inventory)?;
         recorded_faults::restore(&mut inventory.devices);
         degradation::judge(&mut inventory.devices);
@@ -193,6 +195,7 @@ impl Findings {
             .map(|rules| rules.spec().family)
             .collect_vec();
         recorded_faults::replay(&scan.recording, &families, &mut devices);
+        recorded_neighbours::replay(&scan.recording, &mut devices);
 
         Self {
             driver_files: driver_files(root, &devices),

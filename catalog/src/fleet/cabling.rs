@@ -5,13 +5,13 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::model::degradation::{has_second_function, is_beside_accelerator};
 use crate::model::device::Device;
 use crate::model::digest::Digest;
 use crate::model::inventory::Inventory;
 use crate::model::neighbour::Neighbour;
 use crate::model::nic::Port;
 use crate::model::nic_rank::is_ethernet;
+use crate::model::nic_role::{has_second_function, is_beside_accelerator};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

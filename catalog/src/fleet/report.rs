@@ -6,6 +6,8 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::fleet::cabling::Cabling;
+use crate::fleet::definition::Definition;
 use crate::fleet::facts::{self, Facts};
 use crate::fleet::reading::Reading;
 use crate::model::condition::FaultPolicy;
@@ -29,6 +31,11 @@ pub struct Report<D = Arc<DeviceReport>> {
     /// They are apart from the devices, so that like nodes still have equal devices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub readings: Vec<Reading>,
+    #[serde(default, skip_serializing_if = "Cabling::is_empty")]
+    pub cabling: Arc<Cabling>,
+    /// This is not compared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<Arc<Definition>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -100,6 +107,8 @@ impl<D> Report<D> {
             unmet: Vec::new(),
             devices,
             readings: Vec::new(),
+            cabling: Arc::default(),
+            slurm: None,
         }
     }
 
@@ -113,6 +122,8 @@ impl<D> Report<D> {
             unmet: self.unmet,
             devices,
             readings: self.readings,
+            cabling: self.cabling,
+            slurm: self.slurm,
         })
     }
 }
@@ -136,6 +147,7 @@ impl Report {
 
         Self {
             unmet: node.unmet.clone(),
+            cabling: Arc::new(Cabling::of(inventory)),
             ..Self::new(node.hostname.clone(), machine, devices)
         }
     }

@@ -15,7 +15,7 @@ use crate::model::fault::{Cordon, Fault};
 use crate::model::form::DeviceForm;
 use crate::model::health::{Health, HealthState};
 use crate::model::holder::{DeviceOccupancy, Holder};
-use crate::model::nic::{Nic, NicForm};
+use crate::model::nic::{Nic, NicForm, Port};
 use crate::model::owner::Owner;
 use crate::model::pci::{PciAddress, PciId};
 use crate::model::policy::DevicePolicy;
@@ -389,6 +389,11 @@ impl Device {
     /// Whether `consumer` may hand the device out.
     pub fn serves(&self, consumer: Owner) -> bool {
         self.policy.owner == consumer || !self.policy.dedicated
+    }
+
+    /// A device that is no NIC has none.
+    pub fn ports(&self) -> &[Port] {
+        self.nic.as_ref().map_or(&[], |nic| &nic.ports)
     }
 
     pub fn number(&self, numbering: Numbering) -> Option<u32> {

@@ -7,6 +7,8 @@ use utoipa::ToSchema;
 
 use crate::model::settings::PortSettings;
 
+use crate::model::neighbour::Neighbour;
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, ToSchema,
 )]
@@ -73,6 +75,8 @@ pub struct Port {
     #[serde(flatten)]
     #[schema(inline)]
     pub settings: PortSettings,
+    /// While the link is down, this is the last one that an agent knew.
+    pub neighbour: Option<Neighbour>,
 }
 
 impl LostLink {

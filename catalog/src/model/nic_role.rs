@@ -26,7 +26,7 @@ impl<'a> NicRole<'a> {
 }
 
 /// Whether another physical device is in the same PCI slot.
-fn has_second_function(nic: &Device, all: &[Device]) -> bool {
+pub(crate) fn has_second_function(nic: &Device, all: &[Device]) -> bool {
     let Some(own) = nic.pci else {
         return false;
     };
@@ -44,7 +44,7 @@ fn has_second_function(nic: &Device, all: &[Device]) -> bool {
 
 /// Whether a PCIe switch joins the NIC to an accelerator, as is so for the NICs that carry the
 /// jobs' traffic.
-fn is_beside_accelerator(nic: &Device, all: &[Device]) -> bool {
+pub(crate) fn is_beside_accelerator(nic: &Device, all: &[Device]) -> bool {
     let Some(switch) = pcie_switch(nic) else {
         return false;
     };

@@ -122,6 +122,7 @@ fn restore(installed: &[Device], has_fault: fn(&Device) -> bool) -> Vec<Device> 
             rate_gbps: usual_rate(device, installed),
             netdev: None,
             settings: PortSettings::default(),
+            neighbour: None,
         };
         if let Some(nic) = &mut device.nic {
             nic.ports = vec![port];

@@ -196,6 +196,7 @@ fn describe_driven(scan: &Scan<'_>, number: u32, entry: Entry<'_>) -> Device {
         rate_gbps: None,
         netdev: None,
         settings: PortSettings::default(),
+        neighbour: None,
     };
     if let Some(netdev) = find_netdev(&entry) {
         let megabits = netdev.join("speed").parse::<u32>();

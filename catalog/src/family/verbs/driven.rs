@@ -173,6 +173,7 @@ fn describe(scan: &Scan<'_>, entry: &Entry<'_>, function: Option<Function<'_>>) 
         rate_gbps: None,
         netdev: find_netdev(entry, &provider, port, fabric),
         settings: PortSettings::default(),
+        neighbour: None,
     });
     device.nic = Some(Nic::new(fabric, form, ports.collect()));
     device.name = entry.name().to_owned();

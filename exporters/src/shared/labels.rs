@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use devagent_catalog::fleet::Cabling;
 use devagent_catalog::{Device, HealthState, HolderKind, Inventory, Kind, vendor_labels};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
@@ -12,6 +13,10 @@ use crate::shared::domain::DOMAIN;
 use crate::shared::grouping;
 
 pub(crate) const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+
+/// The labels that say which nodes are near each other. Both are stable.
+const LEAF_GROUP: &str = "devagent.io/leaf-group";
+const NVLINK_DOMAIN: &str = "devagent.io/nvlink-domain";
 
 /// The value of a fact in which the devices of a kind differ.
 const MIXED: &str = "mixed";
@@ -56,6 +61,7 @@ pub(crate) fn all(
     settings: &KubernetesSettings,
 ) -> Labels {
     let mut labels = own(devices);
+    add_place(&mut labels, inventory);
     if !settings.vendor_labels {
         return labels;
     }
@@ -106,6 +112,23 @@ pub(crate) fn own(devices: &[&Device]) -> Labels {
         }
     }
     labels
+}
+
+fn add_place(labels: &mut Labels, inventory: &Inventory) {
+    let place = [
+        (LEAF_GROUP, Cabling::leaf_group_of(inventory)),
+        (NVLINK_DOMAIN, Cabling::of(inventory).nvlink_domain),
+    ];
+    for (key, value) in place {
+        let value = quote::label(&value.unwrap_or_default());
+        if !value.is_empty() {
+            labels.insert(key.to_owned(), value);
+        }
+    }
+}
+
+fn is_place(label: &str) -> bool {
+    [LEAF_GROUP, NVLINK_DOMAIN].contains(&label)
 }
 
 /// Leaves out the lesser devices that are beside a real card.
@@ -237,10 +260,10 @@ pub(crate) fn key(kind: Kind, fact: &str) -> String {
     format!("{DOMAIN}/{kind}.{fact}")
 }
 
-/// Whether a key is of the form that [`own`] gives, so that other labels in the domain are left
+/// Whether a key is of the form that devagent gives, so that other labels in the domain are left
 /// alone.
 pub(crate) fn is_own(label: &str) -> bool {
-    Kind::iter().any(|kind| label.starts_with(&key(kind, "")))
+    is_place(label) || Kind::iter().any(|kind| label.starts_with(&key(kind, "")))
 }
 
 /// While a pod holds any device, this gives each stable label the value that the Node has. A
@@ -271,6 +294,7 @@ pub(crate) fn keep_stable(
 }
 
 fn is_stable(label: &str) -> bool {
-    STABLE_VENDOR_LABELS.contains(&label)
+    is_place(label)
+        || STABLE_VENDOR_LABELS.contains(&label)
         || Kind::iter().any(|kind| STABLE_FACTS.iter().any(|fact| key(kind, fact) == label))
 }

@@ -26,7 +26,7 @@ pub(crate) fn gres_conf(context: &mut RenderContext<'_>) -> Result<Output, Rende
     earlier::write_both(context, write_forms)
 }
 
-fn write_forms<'a>(
+pub(super) fn write_forms<'a>(
     model: &Model<'a>,
     context: &mut RenderContext<'a>,
 ) -> Result<Output, RenderError> {

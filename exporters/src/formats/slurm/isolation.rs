@@ -48,10 +48,15 @@ fn first_name_other_than_gpu(gres: &str) -> Option<&str> {
 /// Whether this Slurm confines jobs to their devices whatever the gres is called. `version` is as
 /// `slurmd -V` prints it.
 pub fn confines_every_name(version: &str) -> Option<bool> {
+    is_at_least(version, (23, 2))
+}
+
+/// `release` is a year and a month.
+pub(super) fn is_at_least(version: &str, release: (u32, u32)) -> Option<bool> {
     let mut parts = release_of(version)?.split('.');
     let year: u32 = parts.next()?.parse().ok()?;
     let month: u32 = parts.next()?.parse().ok()?;
-    Some((year, month) >= (23, 2))
+    Some((year, month) >= release)
 }
 
 /// `22.05.8` for `slurm-wlm 22.05.8`.

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use crate::formats::slurm::earlier;
 use crate::formats::slurm::entries::{Entry, GPU, NPU, SHARD, SLICE};
 use crate::formats::slurm::model::Model;
+use crate::formats::slurm::place;
 use crate::quote;
 use crate::render::{Output, RenderContext, RenderError};
 
@@ -26,24 +27,36 @@ fn write_node_lines(
         .unique()
         .join(",");
 
-    let mut node = format!("NodeName={}", context.node_name()?);
-    if let Some(shape) = model.cpu_shape() {
-        node += &format!(
-            " Sockets={} CoresPerSocket={} ThreadsPerCore={}",
-            shape.sockets, shape.cores_per_socket, shape.threads_per_core
-        );
-    }
-    node += &format!(" Feature={} Gres={}", features(model), gres_list(model));
-
+    let node = format!("NodeName={} {}", context.node_name()?, settings(model));
     Ok(Output::text(format!("GresTypes={names}\n{node}\n")))
+}
+
+/// What follows the name on the node's line.
+pub(super) fn settings(model: &Model<'_>) -> String {
+    let mut settings = Vec::new();
+    if let Some(shape) = model.cpu_shape() {
+        settings.push(format!(
+            "Sockets={} CoresPerSocket={} ThreadsPerCore={}",
+            shape.sockets, shape.cores_per_socket, shape.threads_per_core
+        ));
+    }
+    for (key, value) in [("Feature", features(model)), ("Gres", gres_list(model))] {
+        if !value.is_empty() {
+            settings.push(format!("{key}={value}"));
+        }
+    }
+    settings.join(" ")
 }
 
 /// The value for `slurmd -Z --conf`.
 pub(crate) fn dynamic_conf(context: &mut RenderContext<'_>) -> Result<Output, RenderError> {
-    earlier::write_both(context, |model, _| {
+    let mut output = earlier::write_both(context, |model, _| {
         let conf = format!("Gres={} Feature={}\n", gres_list(model), features(model));
         Ok(Output::text(conf))
-    })
+    })?;
+    let names = context.settings.slurm.topology.as_ref();
+    output.topology = place::of(context.subject.inventory, names);
+    Ok(output)
 }
 
 fn gres_names<'m>(model: &'m Model<'_>) -> Vec<&'m str> {

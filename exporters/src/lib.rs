@@ -26,7 +26,9 @@ pub use shared::resources::device_classes;
 
 /// Slurm's settings, and readers for its files and reports.
 pub mod slurm {
+    pub use crate::formats::slurm::cluster;
     pub use crate::formats::slurm::conf::{GresConf, GresDevice, comments};
+    pub use crate::formats::slurm::definition::of as definition;
     pub use crate::formats::slurm::extra::{extra_with_summary, summary_in_extra};
     pub use crate::formats::slurm::form::nearest_form;
     pub use crate::formats::slurm::hostlist::{expand as expand_hostlist, fold as fold_hostlist};

@@ -58,6 +58,10 @@ pub struct Output {
     /// For Slurm's formats, if an installed gres.conf may have other types for these devices.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier_types: Option<EarlierTypes>,
+    /// For `slurm-dynamic`, the value of `Topology=`. The text lacks it, since only Slurm 25.05 and
+    /// later take it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topology: Option<String>,
 }
 
 /// An export with the types that earlier releases gave to Radeons and vGPUs.
@@ -97,6 +101,7 @@ impl Output {
             warnings,
             other_forms: Vec::new(),
             earlier_types: None,
+            topology: None,
         }
     }
 

@@ -25,6 +25,15 @@ pub struct SlurmSettings {
     pub requeue_on_fault: bool,
     /// The gres.conf that slurmd reads, where it is in none of the usual places.
     pub gres_conf: Option<PathBuf>,
+    /// The topologies that a dynamic node joins, if not the default one.
+    pub topology: Option<TopologyNames>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TopologyNames {
+    pub tree: Option<GresWord>,
+    pub block: Option<GresWord>,
 }
 
 impl Default for SlurmSettings {
@@ -37,6 +46,7 @@ impl Default for SlurmSettings {
             summary: false,
             requeue_on_fault: false,
             gres_conf: None,
+            topology: None,
         }
     }
 }

@@ -3,7 +3,9 @@
 //! `gres`, `slurm-node` and `slurm-dynamic` come from one [`model`], and so always agree.
 
 mod affinity;
+pub mod cluster;
 pub(crate) mod conf;
+pub(crate) mod definition;
 mod earlier;
 mod entries;
 pub(crate) mod extra;
@@ -16,6 +18,7 @@ pub(crate) mod job;
 pub(crate) mod job_label;
 mod model;
 mod node;
+mod place;
 pub(crate) mod syntax;
 mod types;
 

@@ -33,16 +33,18 @@ const groups = [...data.groups, { summary: "No report", nodes: data.without_repo
 });
 const all = groups.flatMap((group) => group.nodes);
 
+function pick(node) {
+  picked = node;
+  drawDetails();
+  byId("listed").scrollIntoView({ block: "nearest" });
+}
+
 function drawMap(title, nodes, total) {
   const map = element("div", all.length > LARGE_FLEET ? "map large" : "map");
   for (const node of nodes) {
     const cell = map.appendChild(element("i", node.states[0]));
     cell.title = `${node.name}: ${node.states[0]}`;
-    cell.onclick = () => {
-      picked = node;
-      drawDetails();
-      byId("listed").scrollIntoView({ block: "nearest" });
-    };
+    cell.onclick = () => pick(node);
   }
   const count = nodes.length === total ? total : `${nodes.length} of ${total}`;
   return element("div", "", element("h2", "", title, element("span", "", ` · ${count}`)), map);
@@ -74,6 +76,7 @@ function draw() {
     if (nodes.length) maps.append(drawMap(group.title, nodes, group.nodes.length));
   }
   byId("maps").replaceChildren(maps.childElementCount ? maps : element("p", "quiet", "No node matches."));
+  drawNetwork(passes);
   picked = null;
   rows = ROWS_AT_ONCE;
   drawDetails();

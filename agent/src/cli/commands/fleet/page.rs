@@ -10,7 +10,7 @@ use crate::cli::commands::fleet::remarks;
 use crate::cli::terminal;
 
 const TEMPLATE: &str = include_str!("page.html");
-const SCRIPT: &str = include_str!("page.js");
+const SCRIPT: &str = concat!(include_str!("leaves.js"), include_str!("page.js"));
 
 pub(super) fn render(overview: &Overview) -> String {
     let remarks = remarks::by_node(overview);
@@ -19,6 +19,7 @@ pub(super) fn render(overview: &Overview) -> String {
         "time": terminal::time(SystemTime::now()),
         "groups": overview.comparison.groups,
         "without_report": overview.without_report(),
+        "network": overview.network,
         "remarks": remarks,
         "skipped": overview.skipped_count,
     });

@@ -160,6 +160,7 @@ mod tests {
                 warnings: Vec::new(),
                 other_forms: Vec::new(),
                 earlier_types: None,
+                topology: None,
             };
 
             for change in Change::all(&path, Format::Gres, output).unwrap() {

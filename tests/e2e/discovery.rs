@@ -144,7 +144,8 @@ fn each_family_has_its_facts() {
                 "nic": {
                     "fabric": "roce",
                     "form": "vf",
-                    "ports": [{"number": 1, "active": true, "rate_gbps": 100.0, "netdev": "eth1"}],
+                    "ports": [{"number": 1, "active": true, "rate_gbps": 100.0, "netdev": "eth1",
+                               "neighbour": null}],
                 },
             }),
         ),

@@ -18,6 +18,7 @@ use crate::config::hooks::{Hook, deserialize_hooks};
 use crate::config::jobs::JobsConfig;
 use crate::config::launcher::Launcher;
 use crate::config::leases::LeasePolicy;
+use crate::config::network::NetworkConfig;
 use crate::config::nvidia::{NvidiaConfig, XidClasses};
 use crate::config::period::{DAY, Period, deserialize_or_off, deserialize_up_to};
 use crate::config::repair::RepairConfig;
@@ -31,6 +32,7 @@ pub struct Config {
     pub node: NodeConfig,
     pub health: HealthConfig,
     pub nvidia: NvidiaConfig,
+    pub network: NetworkConfig,
     pub metrics: MetricsConfig,
     pub telemetry: TelemetryConfig,
     pub history: HistoryConfig,

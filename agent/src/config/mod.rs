@@ -9,6 +9,7 @@ pub mod jobs;
 pub mod keys;
 pub mod launcher;
 pub mod leases;
+mod network;
 mod nvidia;
 pub mod period;
 pub mod repair;

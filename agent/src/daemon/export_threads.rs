@@ -21,6 +21,7 @@ use crate::leases::holdings::Holdings;
 use crate::leases::published::PublishedInventory;
 use crate::protocol::privacy::Viewer;
 use crate::slurm::installed::InstalledGres;
+use crate::slurm::tools::Tools;
 
 /// How long a write may take before it is reported as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
@@ -246,6 +247,7 @@ fn write_files(rule: &ExportRule, mut output: Output, installed: &InstalledGres)
         Some(&rule.path),
         node_name.as_deref(),
     );
+    Tools::default().add_topology(&mut output);
 
     for change in Change::all(&rule.path, rule.format, output)? {
         change.apply(rule.format, false)?;

@@ -10,6 +10,7 @@ pub mod fences;
 mod known_devices;
 mod links;
 mod migration;
+mod neighbours;
 mod node_cordons;
 mod past;
 mod record;

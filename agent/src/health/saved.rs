@@ -12,6 +12,7 @@ pub use crate::health::changes::History;
 use crate::health::cordons::Cordons;
 use crate::health::known_devices::KnownDevices;
 use crate::health::links::KnownLinks;
+use crate::health::neighbours::KnownNeighbours;
 use crate::health::node_cordons::NodeCordons;
 use crate::health::record::Record;
 use crate::health::startups::Startups;
@@ -25,6 +26,8 @@ pub struct SavedHealth {
     pub(super) cards: Cards,
     #[serde(default, skip_serializing_if = "KnownLinks::is_empty")]
     pub(super) links: KnownLinks,
+    #[serde(default, skip_serializing_if = "KnownNeighbours::is_empty")]
+    pub(super) neighbours: KnownNeighbours,
     pub(super) cordons: Cordons,
     #[serde(flatten)]
     pub(super) node_cordons: NodeCordons,

@@ -103,6 +103,9 @@ impl Tracker {
         self.saved
             .links
             .complete(inventory, round.now.time, round.is_settling);
+        self.saved
+            .neighbours
+            .complete(inventory, round.now.time, round.is_settling);
         self.follow_cards(inventory, round);
         if !round.is_settling {
             self.move_latched_faults_to_cards(inventory);

@@ -3,6 +3,7 @@
 mod configure;
 pub mod host;
 pub mod kernel_log;
+pub mod neighbours;
 pub mod nvidia;
 pub mod probe_process;
 pub mod scanner;

@@ -11,6 +11,7 @@ use devagent_catalog::{DeviceId, Inventory, PciAddress, Problem};
 use crate::base::failure::{Code, Result};
 use crate::config::keys::Config;
 use crate::machine::host::Machine;
+use crate::machine::neighbours;
 use crate::machine::nvidia::dcgm::CardFacts;
 use crate::machine::nvidia::driver::{self, DriverWatch};
 use crate::machine::nvidia::rest::{RestKeeper, RestingCards};
@@ -27,6 +28,8 @@ pub enum Purpose {
     List,
     /// A full inventory, for a command that only looks at it.
     Inspect,
+    /// The same, and the switches that the NICs are cabled to.
+    Survey,
     /// The start of a watch, which asks the vendor's library by itself.
     Watch,
     /// The devices are about to be used, so the files that a driver makes only on first use are
@@ -70,6 +73,10 @@ pub fn read_once(
 
     if purpose == Purpose::Use && driver::create_files(machine, config, &inventory) {
         inventory = scan(&machine.root, report.as_ref());
+    }
+
+    if purpose == Purpose::Survey {
+        neighbours::ask_once(&machine.root, config, &mut inventory);
     }
 
     if machine.root.descriptor_shortages() != failed_opens {

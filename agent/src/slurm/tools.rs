@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
+use devagent_exporters::Output;
 use devagent_exporters::slurm::IsolationGap;
 
 use crate::base::failure::{Code, Result};
@@ -205,6 +206,15 @@ impl Tools {
                 tracing::debug!("Slurm's version is unknown: {:?}", failure.message);
                 None
             }
+        }
+    }
+
+    /// Gives `slurm-dynamic` its `Topology=`, if this Slurm takes that.
+    pub fn add_topology(&self, output: &mut Output) {
+        if output.topology.is_some()
+            && let Some(version) = self.version(TIMEOUT)
+        {
+            output.add_topology(&version);
         }
     }
 

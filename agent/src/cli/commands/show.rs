@@ -30,8 +30,7 @@ pub struct Show {
 
 impl Show {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (backend, inventory) =
-            Backend::for_reading(global, Purpose::Inspect, terminal::notify)?;
+        let (backend, inventory) = Backend::for_reading(global, Purpose::Survey, terminal::notify)?;
         let report = backend.report(&inventory, &self.device)?;
         if self.json {
             terminal::print_json(&report)
@@ -212,11 +211,10 @@ fn file_rows(device: &Device) -> Vec<Row> {
 
 fn connection_rows(device: &Device, inventory: &Inventory) -> Vec<Row> {
     let mut rows = vec![optional_row("rdma device", device.rdma_device.as_ref())];
-    if let Some(nic) = &device.nic {
-        for port in &nic.ports {
-            rows.push(row("ports", describe_port(port)));
-        }
+    for port in device.ports() {
+        rows.push(row("ports", describe_port(port)));
     }
+    rows.push(optional_row("nvlink domain", device.clique()));
 
     // Links of the same kind and count share a row.
     for link in device
@@ -317,7 +315,7 @@ fn describe_nodes(device: &Device, nodes: &[String]) -> String {
     parts.join(" ")
 }
 
-/// `1: active, 400 Gb/s, ib0`
+/// `1: active, 400 Gb/s, ib0, cabled to port 3 of leaf0 (0x0002c90300000001)`
 fn describe_port(port: &Port) -> String {
     let state = match port.active {
         Some(true) => "active",
@@ -331,6 +329,14 @@ fn describe_port(port: &Port) -> String {
     }
     if let Some(netdev) = &port.netdev {
         description += &format!(", {netdev}");
+    }
+    if let Some(neighbour) = &port.neighbour {
+        let when = if port.active == Some(true) {
+            ""
+        } else {
+            "last "
+        };
+        description += &format!(", {when}cabled to {neighbour}");
     }
     description
 }

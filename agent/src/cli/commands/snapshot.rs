@@ -18,7 +18,7 @@ use crate::machine::scanner::{Purpose, scan_once};
 pub struct Snapshot {
     /// The .tar.gz to write
     file: PathBuf,
-    /// Replace the host name, serials and UUIDs
+    /// Replace the host name, serials, UUIDs and switches
     #[arg(long, alias = "anonymize")]
     anonymise: bool,
 }
@@ -29,7 +29,7 @@ impl Snapshot {
         let config = global.config_file().load()?;
         let (inventory, probe_report) = scan_once(&machine, &config, Purpose::Inspect)?;
 
-        let (_, known) = Backend::for_reading(global, Purpose::List, drop)?;
+        let (_, known) = Backend::for_reading(global, Purpose::Survey, drop)?;
 
         let gres_paths = [&gres_conf::USUAL_PATHS[..], &gres_conf::RARE_PATHS].concat();
         let mut tree = snapshot::capture(&machine.root, probe_report.as_ref(), &known, &gres_paths);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use devagent_catalog::Inventory;
 use devagent_catalog::fleet::{DeviceReport, Report};
+use devagent_exporters::{Settings, slurm};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -81,7 +82,7 @@ impl Parser {
             return self.parse_other(text);
         };
         check_schema(report.schema.into())?;
-        if report.devices.len() > MAX_DEVICES {
+        if report.devices.len().max(report.cabling.cables.len()) > MAX_DEVICES {
             return Err(Unreadable::TooLarge);
         }
 
@@ -110,10 +111,11 @@ impl Parser {
             return Err(Unreadable::TooLarge);
         }
 
-        let report = Report::of(inventory).try_map(|device| {
+        let mut report = Report::of(inventory).try_map(|device| {
             let json = serde_json::to_string(&device)?;
             self.intern(&json)
         })?;
+        report.slurm = Some(Arc::new(slurm::definition(inventory, &Settings::default())));
         Ok(report)
     }
 

@@ -159,7 +159,7 @@ impl UniqueReports {
 }
 
 fn differ(a: &Report, b: &Report) -> bool {
-    a.machine != b.machine || a.unmet != b.unmet || a.devices != b.devices
+    a.machine != b.machine || a.unmet != b.unmet || a.devices != b.devices || a.cabling != b.cabling
 }
 
 fn has_fault(report: &Report) -> bool {

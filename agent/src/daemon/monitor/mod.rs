@@ -35,6 +35,7 @@ use crate::daemon::state::Agent;
 use crate::health::store::Store;
 use crate::machine::host::Machine;
 use crate::machine::kernel_log::Age;
+use crate::machine::neighbours::NeighbourWatch;
 use crate::machine::probe_process::message::Message;
 use crate::machine::probe_process::sample_channel::SampleChannel;
 use crate::machine::scanner::Scanner;
@@ -50,6 +51,7 @@ pub(super) struct Monitor {
     scanner: Scanner,
     trigger: RescanTrigger,
     log: LogWatch,
+    neighbours: NeighbourWatch,
     schedule: Schedule,
     /// The last scan, with the last poll's health.
     reading: Inventory,
@@ -114,6 +116,7 @@ impl Monitor {
             scanner,
             trigger,
             log,
+            neighbours: NeighbourWatch::default(),
             schedule: Schedule::new(Instant::now()),
             reading: Inventory::new(Node::default(), Vec::new()),
             health,
@@ -354,7 +357,8 @@ impl Monitor {
 
         if self.scanner.machine.root.descriptor_shortages() == shortages_before {
             self.agent.problems.clear(Topic::Scan);
-            if reading != self.reading {
+            let root = &self.scanner.machine.root;
+            if self.neighbours.update(root, &self.config, &reading) || reading != self.reading {
                 self.schedule.mark_stale();
             }
             self.reading = reading;
@@ -453,6 +457,7 @@ impl Monitor {
         }
 
         let mut inventory = self.reading.clone();
+        self.neighbours.apply(&mut inventory);
         let events = self
             .health
             .judge(&mut inventory, &self.config.health, is_settling);

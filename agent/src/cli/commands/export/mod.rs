@@ -71,7 +71,7 @@ impl Export {
         }
         self.warn_of_ignored_options(format);
 
-        let (backend, inventory) = self.open_backend(global)?;
+        let (backend, inventory) = self.open_backend(global, format)?;
         let query = self.query(global, &inventory, format)?;
         let mut output = backend.export(format, query)?;
         if output.earlier_types.is_some() && !self.force {
@@ -79,6 +79,7 @@ impl Export {
             let installed = InstalledGres::new(global.root.as_deref(), &config, &inventory);
             self.keep_types(&installed, format, &mut output);
         }
+        Tools::default().add_topology(&mut output);
         if format == Format::Apptainer {
             ExportSupplement::find(&inventory, &process::own_environment())?.add_to(&mut output);
         }
@@ -112,9 +113,13 @@ impl Export {
         }
     }
 
-    fn open_backend(&self, global: &Global) -> Result<(Backend, Inventory)> {
+    fn open_backend(&self, global: &Global, format: Format) -> Result<(Backend, Inventory)> {
         if self.lease.is_none() {
-            return Backend::for_reading(global, Purpose::Inspect, terminal::notify);
+            let purpose = match format {
+                Format::Report | Format::SlurmDynamic | Format::Labels => Purpose::Survey,
+                _ => Purpose::Inspect,
+            };
+            return Backend::for_reading(global, purpose, terminal::notify);
         }
         let backend = Backend::for_leases(global, Purpose::Inspect, terminal::notify)?;
         let inventory = backend.devices()?;

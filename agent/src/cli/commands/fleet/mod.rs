@@ -1,5 +1,7 @@
 //! `fleet`: groups like nodes, and names the odd ones.
 
+mod export;
+mod leaves;
 mod overview;
 mod page;
 mod remarks;
@@ -13,6 +15,7 @@ use std::process::ExitCode;
 use clap::Args;
 use devagent_exporters::slurm;
 
+use self::export::ClusterFormat;
 use self::overview::Overview;
 use crate::base::failure::{Code, Result};
 use crate::base::files::{self as base_files, Durability};
@@ -48,13 +51,24 @@ pub struct Fleet {
     /// Also write a page that needs no network
     #[arg(long, short, value_name = "PAGE.html")]
     output: Option<PathBuf>,
+    /// Print this file for the whole cluster, in place of the comparison
+    #[arg(long, value_name = "FORMAT", conflicts_with_all = ["json", "check", "output"])]
+    export: Option<ClusterFormat>,
+    /// Export even if the file then lacks some nodes
+    #[arg(long, requires = "export")]
+    partial: bool,
 }
 
 impl Fleet {
     pub fn execute(self) -> Result<ExitCode> {
         self.check_output()?;
         let expected = self.expected_nodes()?;
-        let overview = Overview::new(RollCall::new(self.gather()?, expected));
+        let roll = RollCall::new(self.gather()?, expected);
+        if let Some(format) = self.export {
+            format.print(roll, self.partial)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let overview = Overview::new(roll);
 
         for warning in summary::skipped_warnings(&overview) {
             terminal::warn(warning);

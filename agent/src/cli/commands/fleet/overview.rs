@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use devagent_catalog::fleet::{Comparison, compare};
+use devagent_catalog::fleet::{Comparison, Miscabling, Network, compare};
+use devagent_catalog::text;
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -14,6 +15,8 @@ pub(super) struct Overview {
     schema: u32,
     #[serde(flatten)]
     pub comparison: Comparison,
+    #[serde(flatten)]
+    pub network: Network,
     pub unreadable: Vec<UnreadableNode>,
     pub silent: Vec<String>,
     pub down: Vec<String>,
@@ -23,9 +26,16 @@ pub(super) struct Overview {
 
 impl Overview {
     pub fn new(roll: RollCall) -> Self {
+        let network = Network::of(&roll.reports);
+        let mut comparison = compare(&roll.reports);
+        let differences = &mut comparison.differences;
+        differences.extend(network.miscabled.iter().map(Miscabling::difference));
+        differences.sort_by(|a, b| text::natural(&a.node, &b.node));
+
         Self {
             schema: 1,
-            comparison: compare(&roll.reports),
+            comparison,
+            network,
             unreadable: roll.unreadable,
             silent: roll.silent,
             down: roll.down,

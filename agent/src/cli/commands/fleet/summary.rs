@@ -7,6 +7,7 @@ use devagent_catalog::text;
 use devagent_exporters::slurm::fold_hostlist;
 use itertools::Itertools;
 
+use crate::cli::commands::fleet::leaves;
 use crate::cli::commands::fleet::overview::Overview;
 use crate::cli::commands::fleet::remarks::{self, Remark, Remarks, Trouble};
 use crate::cli::terminal::{self, BOLD};
@@ -28,6 +29,7 @@ pub(super) fn render(overview: &Overview) -> String {
     for group in &overview.comparison.groups {
         output += &render_group(group);
     }
+    output += &leaves::render(overview);
     for section in lines(&remarks).chunk_by(|a, b| a.trouble == b.trouble) {
         output += &render_section(section[0].trouble, section);
     }

@@ -41,6 +41,31 @@ pub fn measure(machines: &Machines) {
         format!("{ratio:.1} times"),
         ratio <= 5.0,
     );
+
+    measure_cables(&node);
+}
+
+/// The nodes have eight rails, each 32 of them share their leaves, and one in 100 is miscabled.
+fn measure_cables(node: &Node) {
+    let [cost, larger] = [10_000, 40_000].map(|count| {
+        let swapped = Vec::from_iter((1..=count).step_by(100));
+        node.write("reports", cabled_reports("h100", count, 32, &swapped));
+        run_fleet(node)
+    });
+    row(
+        "`fleet` on 10,000 reports with neighbours",
+        "under 3 s and 200 MB",
+        format!("{}, {:.0} MB", ms(cost.time), cost.megabytes),
+        cost.time < Duration::from_secs(3) && cost.megabytes < 200.0,
+    );
+
+    let ratio = larger.time.div_duration_f64(cost.time);
+    row(
+        "The same on 40,000 with neighbours",
+        "at most 5 times as long",
+        format!("{ratio:.1} times"),
+        ratio <= 5.0,
+    );
 }
 
 /// Writes the file `reports`, in which every twentieth node has a driver version of its own.

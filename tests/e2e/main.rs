@@ -60,6 +60,8 @@ mod log;
 mod manual;
 mod mpi;
 mod names;
+mod neighbours;
+mod network;
 mod nics;
 mod nvidia_drivers;
 mod nvml;

@@ -1,5 +1,6 @@
 //! What the tests and the benchmark share.
 
+mod cabling;
 mod check;
 mod drivers;
 mod http;
@@ -15,6 +16,7 @@ mod wait;
 
 pub use serde_json::{Value, json};
 
+pub use self::cabling::cabled_reports;
 pub use self::check::{assert_has, column, names};
 pub use self::http::Http;
 pub use self::node::{FAST, Node};

@@ -101,7 +101,7 @@ fn a_switchs_name_stays_text_and_is_anonymised_with_the_rest() {
     );
 }
 
-/// Starts the switches, and lays the node's devices over the rig's own sysfs, which makes them live.
+/// Starts the switches, and lays the node's devices over the rig's sysfs, which makes them live.
 fn start_switches(node: &mut Node) -> Option<Rig<'_>> {
     if !can_run("switches") {
         return None;

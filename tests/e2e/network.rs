@@ -242,9 +242,11 @@ fn join(rig: &Rig<'_>, name: &str, topologies: &str, expected: &str) {
         .configure(&format!("slurm.topology = {topologies}"));
     let conf = rig.ok("devagent export slurm-dynamic");
     assert_has(&conf, &[expected]);
+    // gres.conf has no lines for this node, so it gets only its place.
+    let place = conf.split(' ').next_back().unwrap();
 
     rig.ok(&format!(
-        "scontrol create NodeName={name} CPUs=4 State=CLOUD {conf}"
+        "scontrol create NodeName={name} CPUs=4 State=CLOUD {place}"
     ));
     assert_has(
         &rig.ok("scontrol show topology"),
@@ -299,7 +301,8 @@ fn the_page_draws_the_leaves_with_the_odd_cables_first() {
     if !programs("viewers", &mut node) {
         return;
     }
-    node.ok("sed -i 's,su281-leaf1,</script><img src=x>,g' reports; devagent fleet reports -o page.html");
+    node.ok("sed -i 's,su281-leaf1,</script><img src=x>,g' reports");
+    node.ok("devagent fleet reports -o page.html");
     let visit = r##"<script>
         const count = (selector) => document.querySelectorAll(selector).length;
         const seen = [count(".tiles b"), count(".tiles .odd"), count(".grid"), document.querySelector("#network h3").innerText];

@@ -1,5 +1,5 @@
-//! Asks the switch at the other end of an InfiniBand cable who it is, through `/dev/infiniband/umadN`
-//! (`Documentation/infiniband/user_mad.rst`).
+//! Asks the switch at the other end of an InfiniBand cable who it is, through
+//! `/dev/infiniband/umadN` (`Documentation/infiniband/user_mad.rst`).
 //!
 //! The packets are directed over one hop, so they need no subnet manager and reach nothing beyond
 //! that switch.

@@ -14,8 +14,8 @@ use crate::root::tree::{Item, Tree};
 use crate::scan::{recorded_faults, recorded_neighbours, scan_with_answers};
 
 /// Scans the machine and keeps all that was read, with the answers of libraries and ioctls. `known`
-/// has the faults and the neighbours that no scan shows. `also` names further host paths whose presence matters to the
-/// caller.
+/// has the faults and the neighbours that no scan shows. `also` names further host paths
+/// whose presence matters to the caller.
 pub fn capture(root: &Root, report: Option<&NvmlReport>, known: &Inventory, also: &[&str]) -> Tree {
     let ((inventory, mut answers), mut tree) = root.with_read_log(|root| {
         // These reads are made only so that the log has them.

@@ -33,10 +33,12 @@ kill -9 $(cat agent.pid)
 date +%N >root/proc/sys/kernel/random/boot_id
 : >root/dev/kmsg
 [ ! -e reboot-cures ] || rm -f broken
-kill $(cat /run/slurmd-n1.pid)
 echo rebooted >>reboots
-setsid sh -c 'while [ -e hold-boot ] || [ -e /run/slurmd-n1.pid ]; do sleep 0.1; done; slurmd -b' \
-    >/dev/null 2>&1 &
+setsid --fork sh -c '
+    slurmd=$(cat /run/slurmd-n1.pid); kill $slurmd
+    while [ -e hold-boot ] || [ -e /proc/$slurmd/exe ]; do sleep 0.1; done
+    # Slurm compares the times of the request and of the boot in whole seconds.
+    sleep 1; slurmd -b' >/dev/null 2>&1
 ";
 
 fn node_of(demo: &str, repair: &str) -> Node {

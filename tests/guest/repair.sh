@@ -133,6 +133,7 @@ a_card_that_nothing_cures_is_given_up() {
     expect '^gpu4 unhealthy.* repair-failed:inspect' gpus
     expect '^gpu5 healthy$' gpus
     [[ $(resets_of gpu4) == 0 ]]
+    expect 'repair-failed' sh -c 'tar -xzOf /var/lib/devagent/tickets/*.tar.gz --wildcards "*/summary.txt"'
     devagent ls
     rm /var/lib/broken
     devagent forget gpu4

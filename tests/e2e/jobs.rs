@@ -78,7 +78,9 @@ fn each_device_has_its_own_figures_while_the_lease_runs_and_after() {
     node.ok(&format!("devagent release {lease}"));
     let after = report(&node, &lease);
     let devices = &after["devices"];
-    assert_eq!(column(devices, "mean_busy"), ["0.9", "0.0", "0.8"]);
+    for (index, busy) in [0.9, 0.0, 0.8].into_iter().enumerate() {
+        assert_near(number(&devices[index]["mean_busy"]), busy, 0.005);
+    }
     assert_eq!(column(devices, "slowed_share"), ["0.0", "0.0", "1.0"]);
     assert_eq!(devices[0]["peak_memory_bytes"], 30_u64 << 30);
     assert_eq!(devices[0]["faults"][0]["code"], "xid-79");
@@ -254,6 +256,8 @@ fn a_summarys_parent_passes_signals_on_and_dies_as_its_command_does() {
     run.wait_to_say("started").signal(Signal::USR1);
     run.wait_to_say("got it").signal(Signal::TERM);
     assert_has(&run.wait().stderr, &["gpu0"]);
+    // The script's last `sleep` keeps the lease.
+    wait_for(0, || node.leases().len());
 
     let line = [
         "devagent",

@@ -236,13 +236,13 @@ fn a_sites_test_runs_as_run_would_and_never_on_a_device_that_has_a_holder() {
         );
     }
     node.write("verdict", "printf 'too \\033[1mhot\\n' >&2; exit 3");
-    assert_eq!(test(&node, "devagent test gpu3").status, 1);
-    let reason = node.device("gpu3")["health"]["reason"].clone();
-    assert_has(
-        reason.as_str().unwrap(),
-        &["burn failed: exit status: 3 (too"],
+    let failure = test(&node, "devagent test gpu3").with("failed").remove(0);
+    assert_has(&failure, &["exit status: 3; it printed: too", "hot"]);
+    assert!(!failure.contains('\x1b'));
+    assert_eq!(
+        node.device("gpu3")["health"]["reason"],
+        "the test burn failed: exit status: 3"
     );
-    assert!(!reason.as_str().unwrap().contains('\x1b'));
 }
 
 #[test]

@@ -11,13 +11,20 @@ use crate::history::parts::{PartSearch, Snapshot};
 use crate::protocol::job_report::{JobPart, PartList, PartsQuery};
 use crate::protocol::privacy::Viewer;
 
-/// Visits the parts that match, and returns the warnings. With a `state_dir`, no agent is asked.
+/// What a search could not give.
+#[derive(Default)]
+pub struct Gaps {
+    pub warnings: Vec<String>,
+    pub own_only: bool,
+}
+
+/// Visits the parts that match, and says what is left out. With a `state_dir`, no agent is asked.
 pub fn each(
     global: &Global,
     state_dir: Option<&Path>,
     query: &PartsQuery,
     visit: &mut dyn FnMut(JobPart),
-) -> Result<Vec<String>> {
+) -> Result<Gaps> {
     if let Some(state_dir) = state_dir {
         fs::read_dir(state_dir).map_err(cannot("read", state_dir))?;
         return each_in_folder(state_dir, query, visit);
@@ -39,12 +46,12 @@ pub fn each(
         && let Some(state_dir) = agent_state_dir(global)
         && fs::read_dir(log::folder_in(&state_dir)).is_ok()
     {
-        let mut warnings = each_in_folder(&state_dir, query, visit)?;
-        warnings.insert(
+        let mut gaps = each_in_folder(&state_dir, query, visit)?;
+        gaps.warnings.insert(
             0,
             format!("{failure}; read {} instead", state_dir.display()),
         );
-        return Ok(warnings);
+        return Ok(gaps);
     }
     result
 }
@@ -62,7 +69,7 @@ fn each_in_folder(
     state_dir: &Path,
     query: &PartsQuery,
     visit: &mut dyn FnMut(JobPart),
-) -> Result<Vec<String>> {
+) -> Result<Gaps> {
     let folder = log::folder_in(state_dir);
     let snapshot = Snapshot::of_folder(&folder)?;
     each_page(query, visit, |query| {
@@ -74,17 +81,18 @@ fn each_page(
     query: &PartsQuery,
     visit: &mut dyn FnMut(JobPart),
     mut fetch: impl FnMut(&PartsQuery) -> Result<PartList>,
-) -> Result<Vec<String>> {
+) -> Result<Gaps> {
     let mut query = query.clone();
-    let mut warnings = Vec::new();
+    let mut gaps = Gaps::default();
     loop {
         let page = fetch(&query)?;
         page.parts.into_iter().for_each(&mut *visit);
-        warnings.extend(page.warnings);
+        gaps.warnings.extend(page.warnings);
+        gaps.own_only |= page.own_only;
 
         query.page = page.next;
         if query.page.is_none() {
-            return Ok(warnings);
+            return Ok(gaps);
         }
     }
 }

@@ -96,9 +96,11 @@ impl Record {
         self.announced.iter().any(|fault| fault.latched)
     }
 
-    /// Whether it has a fault that needs a reset or a reboot.
+    /// Whether it has a fault that a reboot may only hide.
     pub fn has_failure(&self) -> bool {
-        self.announced.iter().chain(&self.polled).any(is_failure)
+        let mut announced = self.announced.iter();
+        announced.any(|fault| is_failure(fault) || fault.remedy == Remedy::Inspect)
+            || self.polled.iter().any(is_failure)
     }
 
     /// Ends the faults that record a past event, and that a reset cures. Some drivers keep their

@@ -75,6 +75,7 @@ impl<'q> PartSearch<'q> {
             viewer,
             list: PartList {
                 schema: 1,
+                own_only: viewer != Viewer::Everything,
                 ..PartList::default()
             },
             bytes: 0,

@@ -1,24 +1,9 @@
 //! What a job did with its devices on one node.
 //!
-//! A [`JobPart`] is made when a hold ends, and is stored in the hold's `released` record. These are
-//! the ways to get parts:
-//!
-//! - `Client::close_job(&self, number: u64) -> Result<Vec<JobPart>>` is for Slurm's epilog, and
-//!   takes `SLURM_JOB_ID`. The agent ends that job's hold now, unless it has ended already, and
-//!   answers with the parts of its last run: one, more if the job leased devices that are not
-//!   Slurm's, and none if it had no device here. Only root and the agent's own user may call it.
-//! - `client::job_parts::each(global: &Global, state_dir: Option<&Path>, query: &PartsQuery,
-//!   visit: &mut dyn FnMut(JobPart)) -> Result<Vec<String>>` visits this node's parts that overlap
-//!   a time range, open ones included, and returns the warnings. It asks the agent a page at a
-//!   time, or reads the state folder if no agent answers. The parts are whole, so cut them with
-//!   [`JobPart::sums_between`].
-//! - `Recorder::send_parts_to(&mut self, sink: impl Fn(JobPart) + Send + 'static)`, called before
-//!   `Recorder::run`, has the agent hand over each part as it is finished, also one that
-//!   `close_job` returns. The sink must not block.
-//!
-//! No device time is in two of those parts, so they can simply be summed. A part that comes by two
-//! ways has one [`JobPart::key`]. The `job` command joins a `Vec` of the parts of many nodes and
-//! runs, and drops repeats. Its `fetch` is where the parts in the shared folder are added.
+//! A [`JobPart`] is made when a hold ends, and is stored in the hold's `released` record and in the
+//! shared folder. No device time is in two parts, so they can simply be summed, after
+//! [`JobPart::sums_between`] has cut them to a time range. A part that comes by two ways has one
+//! [`JobPart::key`].
 
 use std::collections::BTreeMap;
 use std::iter::Sum;
@@ -58,6 +43,9 @@ pub struct PartList {
     pub next: Option<String>,
     /// What could not be read.
     pub warnings: Vec<String>,
+    /// The site hides other users' parts from the caller.
+    #[serde(default)]
+    pub own_only: bool,
 }
 
 /// One node's part of one run of one job. A job whose scheduler does not hand out the devices, as

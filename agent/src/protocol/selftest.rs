@@ -8,6 +8,8 @@ use utoipa::ToSchema;
 
 /// The figure that has the middle speed of the like devices which were tested beside one.
 pub const LIKE_SPEED: &str = "like_devices_gb_per_second";
+/// In a reason, this comes before a line that a site's test has printed.
+pub const BEFORE_OUTPUT: &str = "; it printed: ";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TestList {
@@ -95,6 +97,21 @@ impl TestResult {
             figures,
             warning: None,
             unready,
+        }
+    }
+
+    pub fn has_output(&self) -> bool {
+        let reason = self.reason.as_deref();
+        reason.is_some_and(|reason| reason.contains(BEFORE_OUTPUT))
+    }
+
+    /// What may go into a fault, the history and a ticket. A program's line can name a user.
+    pub fn without_output(&self) -> Self {
+        let reason = self.reason.as_deref();
+        let own_words = reason.and_then(|reason| reason.split(BEFORE_OUTPUT).next());
+        Self {
+            reason: own_words.map(str::to_owned),
+            ..self.clone()
         }
     }
 

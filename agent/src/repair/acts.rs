@@ -384,7 +384,7 @@ impl Repairs {
                 continue;
             };
             let verdict = match results {
-                Ok(results) => Verdict::of(&card.devices, results, &case.failed_tests),
+                Ok(results) => Verdict::of(&card.devices, results, self.failed_tests.get(id)),
                 Err(_) if case.tests < MAX_TESTS => continue,
                 Err(failure) => Verdict::NotRun(failure.message.clone()),
             };

@@ -52,6 +52,7 @@ impl Repairs {
         }
 
         self.forget_old_attempts(view.now.time);
+        self.follow_failed_tests(view);
         self.open_cases(view);
         for id in self.cases.keys().cloned().collect_vec() {
             while self.advance(&id, view) {}
@@ -65,6 +66,19 @@ impl Repairs {
             if case.stage == Stage::Curing {
                 case.stage = stage.clone();
                 case.trouble = trouble.map(str::to_owned);
+            }
+        }
+    }
+
+    fn follow_failed_tests(&mut self, view: &View<'_>) {
+        for card in plan::cards(view.inventory) {
+            let mut faults = card.faults(false);
+            faults.retain(|fault| fault.code == FaultCode::TestFailed);
+            if !faults.is_empty() {
+                let tests = faults.iter().flat_map(|fault| fault.counts.keys().cloned());
+                self.failed_tests.entry(card.id).or_default().extend(tests);
+            } else if !self.cases.contains_key(&card.id) {
+                self.failed_tests.remove(&card.id);
             }
         }
     }
@@ -97,11 +111,6 @@ impl Repairs {
         };
         if let Some(card) = card {
             case.level = case.level.max(level_to_pass(card.faults(false)));
-            for fault in card.faults(false) {
-                if fault.code == FaultCode::TestFailed {
-                    case.failed_tests.extend(fault.counts.keys().cloned());
-                }
-            }
             if case.steps.is_empty() {
                 case.name.clone_from(&card.main_device().name);
             }

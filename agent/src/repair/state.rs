@@ -41,6 +41,9 @@ pub struct Repairs {
     pub(super) boot: String,
     /// The open repairs, by card.
     pub(super) cases: BTreeMap<DeviceId, Case>,
+    /// The tests that each card has failed, and must pass. A reset or a reboot ends the fault that
+    /// names them.
+    pub(super) failed_tests: BTreeMap<DeviceId, BTreeSet<String>>,
     /// The reset or the reboot that may be going on.
     pub(super) operation: Option<Operation>,
     /// Those of the last day.
@@ -78,9 +81,6 @@ pub(super) struct Case {
     pub owes_test: bool,
     /// A card that has failed a full test must pass one.
     pub level: TestLevel,
-    /// The tests that the card has failed, which it must pass.
-    #[serde(default)]
-    pub failed_tests: BTreeSet<String>,
     /// How many tests have begun since the last cure.
     pub tests: u8,
     /// How often a cure was called off, because the card had got a user at the last moment.
@@ -163,7 +163,6 @@ impl Case {
             steps: Vec::new(),
             owes_test: false,
             level: TestLevel::Quick,
-            failed_tests: BTreeSet::new(),
             tests: 0,
             false_starts: 0,
             trouble: None,

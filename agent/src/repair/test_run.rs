@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::failure::{Code, Result};
 use crate::base::program;
 use crate::config::global::Global;
-use crate::protocol::selftest::{TestList, TestOutcome, TestResult};
+use crate::protocol::selftest::{TestList, TestOutcome, TestResult, describe};
 
 /// Each test has a deadline of its own. This one is only for the command around them.
 const TIMEOUT: Duration = Duration::from_secs(12 * 3600);
@@ -30,7 +30,11 @@ pub enum Verdict {
 
 impl Verdict {
     /// `owed` has the tests that the card has failed before.
-    pub(super) fn of(card: &[&Device], results: &[TestResult], owed: &BTreeSet<String>) -> Self {
+    pub(super) fn of(
+        card: &[&Device],
+        results: &[TestResult],
+        owed: Option<&BTreeSet<String>>,
+    ) -> Self {
         let results = results
             .iter()
             .filter(|result| card.iter().any(|device| device.name == result.device))
@@ -39,7 +43,8 @@ impl Verdict {
             return Self::Failed(format!("it has failed the test {}", failed.test));
         }
         let incomplete = results.iter().find(|it| {
-            it.outcome == TestOutcome::Skipped && (it.unready || owed.contains(&it.test))
+            it.outcome == TestOutcome::Skipped
+                && (it.unready || owed.is_some_and(|owed| owed.contains(&it.test)))
         });
         if let Some(skipped) = incomplete {
             let reason = text::printable(skipped.reason.as_deref().unwrap_or_default());
@@ -49,7 +54,12 @@ impl Verdict {
             return Self::Passed;
         }
 
-        match results.iter().find_map(|result| result.reason.as_ref()) {
+        // The site's own tests come last, and say most.
+        match results
+            .iter()
+            .rev()
+            .find_map(|result| result.reason.as_ref())
+        {
             Some(reason) => Self::NotRun(text::printable(reason)),
             None => Self::NotRun("there is no test for it".to_owned()),
         }
@@ -79,5 +89,9 @@ pub fn run(global: &Global, names: &[String], level: TestLevel) -> Result<Vec<Te
         let status = output.status;
         return Err(Code::Failed.because(format!("the tests ended with {status}: {last_line}")));
     };
-    Ok(results)
+    for result in results.iter().filter(|result| result.has_output()) {
+        let line = describe(std::slice::from_ref(result)).join("; ");
+        tracing::info!("{}: {}", result.device, text::printable(&line));
+    }
+    Ok(results.iter().map(TestResult::without_output).collect())
 }

@@ -124,7 +124,7 @@ fn report(
         let own = results.iter().filter(|result| result.device == *name);
         let report = TestReport {
             level: plan.level,
-            results: own.cloned().collect(),
+            results: own.map(TestResult::without_output).collect(),
         };
         if report.results.is_empty() {
             continue;

@@ -9,6 +9,7 @@ use devagent_catalog::{TestError, Tested, text};
 
 use crate::base::program::{self, ProgramError};
 use crate::config::site_tests::SiteTest;
+use crate::protocol::selftest::BEFORE_OUTPUT;
 use crate::selftest::worker::interrupted;
 
 /// By this status a test says that it could not be made, as under Automake and Meson.
@@ -53,12 +54,12 @@ fn is_skip(status: ExitStatus) -> bool {
     is_ended || code.is_some_and(|code| code == SKIPPED || NOT_STARTED.contains(&code))
 }
 
-/// ` (LINE)`, or nothing if the test has printed nothing.
+/// The end of a reason, or nothing if the test has printed nothing.
 fn last_line(stderr: &[u8]) -> String {
     let stderr = String::from_utf8_lossy(stderr);
     let Some(line) = stderr.trim_end().lines().next_back() else {
         return String::new();
     };
     let line: String = line.trim().chars().take(MAX_LINE_CHARS).collect();
-    format!(" ({})", text::printable(&line))
+    format!("{BEFORE_OUTPUT}{}", text::printable(&line))
 }

@@ -9,7 +9,6 @@ use crate::fleet::cabling::{Cable, leaf_group_name};
 use crate::fleet::comparison::Difference;
 use crate::fleet::leaves::{Leaves, by_leaves};
 use crate::fleet::report::Report;
-use crate::model::neighbour::Neighbour;
 use crate::text;
 
 /// Each list is in the order of its nodes' names.
@@ -121,13 +120,15 @@ impl Miscabling {
 
 impl<'a> Labels<'a> {
     fn of(reports: &'a [Report]) -> Self {
-        // A node may remember a switch's earlier name, so the choice must not depend on the order.
-        let mut names = HashMap::<&str, Option<&str>>::new();
-        for cable in reports.iter().flat_map(|report| &report.cabling.cables) {
-            let Neighbour { switch, name, .. } = &cable.neighbour;
-            let known = names.entry(switch).or_default();
-            *known = name.as_deref().max(*known);
-        }
+        // A node may remember a switch's earlier name, so the name that most cables give counts.
+        let cables = reports.iter().flat_map(|report| &report.cabling.cables);
+        let votes = cables
+            .map(|cable| (cable.switch(), cable.neighbour.name.as_deref()))
+            .counts();
+        let weakest_first = votes
+            .into_iter()
+            .sorted_by_key(|&((_, name), count)| (name.is_some(), count, name));
+        let names: HashMap<&str, Option<&str>> = weakest_first.map(|(vote, _)| vote).collect();
 
         let uses = names.values().copied().flatten().counts();
         let mut labels = HashMap::new();
@@ -246,6 +247,7 @@ mod tests {
     use super::*;
     use crate::fleet::cabling::Cabling;
     use crate::fleet::report::Machine;
+    use crate::model::neighbour::Neighbour;
 
     /// Each word is a node, and each letter the switch of its next NIC. A dot is an unknown one.
     fn network(nodes: &str) -> Network {

@@ -153,7 +153,7 @@ impl Report {
     }
 
     /// The node's name, which is empty if the report has none.
-    pub(super) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.node.as_deref().unwrap_or_default()
     }
 

@@ -58,6 +58,8 @@ impl Repair {
         let repairs = if self.dry_run || devices.is_empty() {
             dry_run(&devices, &inventory, &backend)
         } else {
+            // The agent would wait for as long as its config is bad.
+            global.config_file().load()?;
             self.follow(&backend::need_agent(global, "repair")?, &devices)?
         };
 

@@ -60,7 +60,8 @@ impl Test {
     pub fn execute(self, global: &Global) -> Result<ExitCode> {
         let mut backend = Backend::for_leases(global, Purpose::Use, terminal::notify)?;
         let config = backend.config(global, terminal::notify);
-        let inventory = backend.devices()?;
+        // The status 1 would say that a device has failed.
+        let inventory = backend.devices().map_err(|why| Code::Busy.because(why))?;
         let devices = if self.selectors.is_empty() {
             inventory.devices.iter().collect()
         } else {

@@ -116,11 +116,14 @@ impl Usage {
         };
         let mut tally = Tally::new(self.question());
         let state_dir = self.state_dir.as_deref();
-        let warnings = job_parts::each(global, state_dir, &query, &mut |part| tally.add(&part))?;
+        let gaps = job_parts::each(global, state_dir, &query, &mut |part| tally.add(&part))?;
         Ok(Answer {
             tally,
-            omissions: Omissions::default(),
-            warnings,
+            omissions: Omissions {
+                own_only: gaps.own_only,
+                ..Omissions::default()
+            },
+            warnings: gaps.warnings,
         })
     }
 

@@ -267,3 +267,15 @@ fn a_card_must_pass_the_test_that_it_has_failed() {
     assert_eq!(bench.world.unusable(), "gpu1");
     assert!(bench.status().contains("memory was skipped: it crashed"));
 }
+
+#[test]
+fn a_reboot_does_not_let_off_a_test_that_the_card_has_failed() {
+    let mut bench = broken(&[], Damage::Lasting);
+    bench.reboot();
+    bench.run(20);
+
+    bench.world.has_tests = false;
+    bench.reboot();
+    bench.run(330);
+    assert_eq!(bench.world.unusable(), "gpu1");
+}

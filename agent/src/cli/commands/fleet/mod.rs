@@ -68,6 +68,7 @@ impl Fleet {
             format.print(roll, self.partial)?;
             return Ok(ExitCode::SUCCESS);
         }
+        stragglers::warn_of_missing_readings(&roll.reports);
         let overview = Overview::new(roll);
 
         for warning in summary::skipped_warnings(&overview) {

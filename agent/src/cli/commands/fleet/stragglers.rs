@@ -1,10 +1,22 @@
 //! Puts a straggler into words.
 
-use devagent_catalog::fleet::{Deviation, Measure, Straggler};
+use devagent_catalog::fleet::{Deviation, Measure, Report, Straggler};
 use devagent_catalog::{Throttle, text};
 use itertools::Itertools;
 
 use crate::cli::terminal;
+
+/// Names the nodes that have no readings where others have, since the straggler may be one of them.
+pub(super) fn warn_of_missing_readings(reports: &[Report]) {
+    let without = reports.iter().filter(|report| report.readings.is_empty());
+    let names = without.map(Report::name).collect_vec();
+    if !names.is_empty() && names.len() < reports.len() {
+        let names = text::folded(names);
+        terminal::warn(format_args!(
+            "no straggler can be found on {names}, for lack of readings"
+        ));
+    }
+}
 
 /// `clock 1100 MHz, usually 1755 MHz; its driver slows it (thermal, at 89 C)`
 pub(super) fn describe(straggler: &Straggler) -> String {

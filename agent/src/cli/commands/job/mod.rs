@@ -98,8 +98,8 @@ impl Job {
     fn fetch_from_node(&self, global: &Global, id: &str) -> Result<Vec<JobPart>> {
         let mut parts = Vec::new();
         let state_dir = self.state_dir.as_deref();
-        for warning in job_parts::each(global, state_dir, &query(id), &mut |part| parts.push(part))?
-        {
+        let gaps = job_parts::each(global, state_dir, &query(id), &mut |part| parts.push(part))?;
+        for warning in gaps.warnings {
             terminal::warn(warning);
         }
         Ok(parts)
@@ -145,7 +145,7 @@ fn wait_until_found(global: &Global, job: &BatchJob) {
         let mut is_found = false;
         let result = job_parts::each(global, None, &query, &mut |_| is_found = true);
         // The request that follows reports any failure.
-        if is_found || !result.is_ok_and(|warnings| warnings.is_empty()) {
+        if is_found || !result.is_ok_and(|gaps| gaps.warnings.is_empty()) {
             return;
         }
         thread::sleep(DISCOVERY_INTERVAL);

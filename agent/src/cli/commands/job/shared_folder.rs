@@ -72,6 +72,9 @@ fn gather(global: &Global, id: &str, local: Result<Vec<JobPart>>) -> Result<Vec<
     };
     parts.extend(found.parts);
 
+    if parts.is_empty() && found.omissions.unreadable_count > 0 {
+        return Err(Code::Failed.because(format!("no report of {id:?} can be read")));
+    }
     if parts.is_empty() {
         let whose = if found.omissions.own_only {
             " among your own"

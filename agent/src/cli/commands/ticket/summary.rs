@@ -74,7 +74,7 @@ impl<'a> Summary<'a> {
             .iter()
             .map(|line| format!("{} {}", terminal::time(line.time), line.text));
 
-        let mut page = self.facts();
+        let mut page = anstream::adapter::strip_str(&self.facts()).to_string();
         page += &section("Faults", faults);
         page += &section("Warnings", &self.warnings);
         page += &section("The kernel's lines", lines);

@@ -60,16 +60,40 @@ fn slurms_jobs_go_by_the_ids_that_squeue_shows() {
     ));
     wait_for(heir.as_str(), || holders(&node).join(" "));
     cancel();
+}
+
+#[test]
+#[ignore = "needs a rig"]
+fn each_component_of_a_heterogeneous_job_has_its_own_id() {
+    let mut node = gpu_node();
+    node.use_socket();
+    // Slurm gives each component a node of its own. The one agent sees the steps of both.
+    let second_node = "sed -n 's/^NodeName=n1\\(.*\\)/NodeName=n2\\1 NodeHostname=n1 Port=6819/p' \
+                       node.conf >n2.conf; cat n2.conf >>node.conf; sed -i /^HealthCheck/d node.conf";
+    let Some(rig) = start_with(&node, false, second_node) else {
+        return;
+    };
+    let _agent = rig.serve("");
+    let slurmd = rig.spawn(
+        "mkdir -p /var/lib/slurmd/n2; \
+         HWLOC_SYNTHETIC='pack:2 [numa] core:16 pu:2(indexes=2*32:1*2)' exec slurmd -D -N n2",
+    );
+    slurmd.wait_to_say("started on");
 
     node.write(
         "het",
-        "#!/bin/sh\n#SBATCH -w n1 --gres=gpu:1\n#SBATCH hetjob\n#SBATCH -w n1 --gres=gpu:1\n\
-                       srun --het-group=1 sleep 600\n",
+        "#!/bin/sh\n#SBATCH -w n1 --gres=gpu:1\n#SBATCH hetjob\n#SBATCH -w n2 --gres=gpu:1\n\
+         srun --het-group=1 sleep 600\n",
     );
-    let het = submit("het");
-    wait_for(format!("{het}+0 {het}+1"), || holders(&node).join(" "));
-    assert_eq!(report(&node, &het)["devices"].as_array().unwrap().len(), 2);
-    cancel();
+    let het = rig.ok("sbatch --parsable -o /dev/null het");
+    let ids = [0, 1].map(|offset| format!("{het}+{offset}"));
+    wait_for_text("RUNNING", || {
+        rig.ok("squeue --format '%i %T %R'; sinfo -N --format '%N %t %E'")
+    });
+    wait_for(ids.clone(), || holders(&node));
+    assert_eq!(column(&report(&node, &het)["devices"], "job"), ids);
+    assert_eq!(report(&node, &ids[1])["job"], ids[1]);
+    rig.ok(&format!("scancel {het}"));
 }
 
 #[test]
@@ -124,7 +148,8 @@ fn a_slurm_job_has_its_report_in_its_output_and_each_of_its_runs() {
 #[test]
 #[ignore = "needs a rig"]
 fn a_pod_gets_one_event_and_only_if_there_is_a_remark() {
-    let node = gpu_node();
+    let mut node = gpu_node();
+    node.use_socket();
     let Some(rig) = Rig::up("k8s", &node) else {
         return;
     };

@@ -82,7 +82,7 @@ fn the_snapshot_has_no_process_and_a_ticket_needs_no_agent() {
 
     assert_has(&unpack(&node, "gpu0"), &["the ticket lacks the history"]);
     assert_eq!(node.run("grep -r secret out").stdout, "");
-    assert_has(&node.read("out/summary.txt"), &["serial    692251001124"]);
+    assert_has(&node.read("out/summary.txt"), &["serial 692251001124"]);
 }
 
 #[test]

@@ -47,7 +47,7 @@ pub struct History {
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Only these events: held, released, fault, recovered, notice, cordoned, uncordoned,
-    /// forgotten, tested, trespass, idle, added, removed
+    /// forgotten, tested, repair, trespass, idle, added, removed
     #[arg(
         long = "type",
         value_name = "TYPE[,TYPE]",

@@ -255,12 +255,7 @@ impl Follower {
 
                 let time = self.time_of(record);
                 for announcement in self.reader.read(record) {
-                    batch.add(Logged {
-                        announcement,
-                        line: record.without_names(),
-                        age,
-                        time,
-                    });
+                    batch.add(Logged::new(announcement, record, age, time));
                 }
                 if sequence == handled {
                     batch.take();
@@ -288,12 +283,7 @@ impl Follower {
     fn handle_live(&mut self, record: &LogRecord) {
         let mut logged = Vec::new();
         for announcement in self.reader.read(record) {
-            logged.push(Logged {
-                announcement,
-                line: record.without_names(),
-                age: Age::Live,
-                time: None,
-            });
+            logged.push(Logged::new(announcement, record, Age::Live, None));
         }
 
         // The position moves only with what it would replay, so other lines cause no write.

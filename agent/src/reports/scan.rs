@@ -20,8 +20,8 @@ use crate::reports::layout::{EXTENSION, INDEX, Month, Name};
 use crate::reports::reader::{self, Omissions};
 use crate::reports::tally::{Question, Tally};
 
-/// On a file server, each of them mostly waits.
-const READERS: usize = 8;
+/// On a file server or a disk, each of them mostly waits.
+const READERS: usize = 32;
 const BATCH_FILES: usize = 256;
 const MAX_DEPTH: usize = 32;
 

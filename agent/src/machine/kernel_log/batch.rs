@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use devagent_catalog::{Announcement, Verdict};
+use devagent_catalog::{Announcement, LogRecord, Verdict};
 
 /// From this length on, only what withdraws or returns a device is added.
 const NOTICE_LIMIT: usize = 256;
@@ -35,11 +35,32 @@ impl Age {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logged {
     pub announcement: Announcement,
-    /// The line that has announced it, without the name of any process.
-    pub line: String,
+    /// The line that has announced it, without the name of any process. An application's own errors
+    /// come in floods, and go to no vendor, so they have none.
+    pub line: Option<String>,
     pub age: Age,
     /// Known for a line that is not live, if it is from the running kernel.
     pub time: Option<SystemTime>,
+}
+
+impl Logged {
+    pub fn new(
+        announcement: Announcement,
+        record: &LogRecord,
+        age: Age,
+        time: Option<SystemTime>,
+    ) -> Self {
+        let line = match announcement.verdict {
+            Verdict::Notice => None,
+            _ => Some(record.without_names()),
+        };
+        Self {
+            announcement,
+            line,
+            age,
+            time,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -89,7 +110,7 @@ mod tests {
                 verdict,
             };
             batch.add(Logged {
-                line: String::new(),
+                line: None,
                 announcement,
                 age: Age::Live,
                 time: None,

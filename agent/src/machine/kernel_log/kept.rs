@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use devagent_catalog::{FaultCode, Subject, Verdict};
+use devagent_catalog::{FaultCode, Subject};
 use serde::{Deserialize, Serialize};
 
 use crate::base::failure::{Code, Result};
@@ -36,14 +36,11 @@ impl KeptLine {
     /// `None` for a line about an application's own error.
     pub fn of(logged: &Logged) -> Option<Self> {
         let announcement = &logged.announcement;
-        if announcement.verdict == Verdict::Notice {
-            return None;
-        }
         Some(Self {
             time: logged.time.unwrap_or_else(SystemTime::now),
             subject: announcement.subject,
             code: announcement.code.clone(),
-            text: logged.line.clone(),
+            text: logged.line.clone()?,
         })
     }
 }

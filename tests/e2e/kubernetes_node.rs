@@ -447,6 +447,8 @@ fn the_fleets_check_fails_for_an_agent_that_is_gone_and_not_for_one_that_restart
     wait_for("\"devagent.io\"", offers);
     wait_for(false, || slices(&rig).is_empty());
     rig.ok(CHECK);
+    // The kubelet removes the slices of a driver that it has registered, and of no other.
+    agent.wait_to_say("registered the DRA driver");
     drop(agent);
     wait_for(true, || slices(&rig).is_empty());
     expect_gone();

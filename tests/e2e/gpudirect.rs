@@ -32,7 +32,14 @@ fn each_obstacle_is_a_warning_with_what_to_change() {
                      echo 1500 >$(echo $(at 5d)/net/*)/mtu";
     let only_v1 = format!("{LINK_LOCAL}; gid mlx5_3 2 {IPV4_GID} v1");
     for (demo, change, words) in [
-        ("h100", REDIRECT, ["gpu3: ACS on 0000:5b:00.0", "setpci"]),
+        (
+            "h100",
+            REDIRECT,
+            [
+                "gpu3: ACS on 0000:5b:00.0",
+                "setpci -s 0000:5b:00.0 ECAP_ACS+6.w=0",
+            ],
+        ),
         (
             "h100",
             "acs $(at 5d)/.. 08",
@@ -52,7 +59,10 @@ fn each_obstacle_is_a_warning_with_what_to_change() {
         (
             "h100",
             "put $(at 5d)/config 0x49 20",
-            ["512 bytes and not 4096", "setpci"],
+            [
+                "512 bytes and not 4096",
+                "setpci -s 0000:5d:00.0 CAP_EXP+8.w=5000:7000",
+            ],
         ),
         (
             "mi300x",

@@ -195,7 +195,7 @@ impl<'a> Path<'a> {
     }
 
     fn check_read_request(&mut self, like_nics: &[&Device]) {
-        let Some(bytes) = read_request_bytes(self.nic) else {
+        let (Some(address), Some(bytes)) = (self.nic.pci, read_request_bytes(self.nic)) else {
             self.unknowns.push(Unknown::ReadRequest);
             return;
         };
@@ -204,8 +204,12 @@ impl<'a> Path<'a> {
         let wanted = sizes.fold(DEFAULT_READ_REQUEST_BYTES, u32::max);
         if bytes < wanted {
             let nic = self.nic.name.clone();
-            self.obstacles
-                .push(Obstacle::ReadRequest { nic, bytes, wanted });
+            self.obstacles.push(Obstacle::ReadRequest {
+                nic,
+                address,
+                bytes,
+                wanted,
+            });
         }
     }
 

@@ -17,6 +17,7 @@ pub enum Obstacle {
     NoPeerMemory,
     ReadRequest {
         nic: String,
+        address: PciAddress,
         bytes: u32,
         wanted: u32,
     },
@@ -45,21 +46,37 @@ impl Obstacle {
 
     pub fn next_step(&self) -> &'static str {
         match self {
-            Self::Acs { .. } => {
-                "turn ACS off in the BIOS, or at each boot run `setpci -s BRIDGE ECAP_ACS+6.w=0` \
-                 for each of these bridges"
-            }
+            Self::Acs { .. } => "turn ACS off in the BIOS, or run this now and at each boot:",
             Self::Iommu => "add iommu=pt to the kernel's command line, and reboot",
             Self::NoPeerMemory => {
                 "run `modprobe nvidia_peermem`, now and at each boot, or use NVIDIA's open kernel \
                  module on Linux 5.12 or newer"
             }
             Self::ReadRequest { .. } => {
-                "raise MaxReadReq in the BIOS, or at each boot run `setpci -s ADDRESS \
-                 CAP_EXP+8.w=5000:7000` for the NIC, which sets 4096 bytes"
+                "raise MaxReadReq in the BIOS, or run this now and at each boot:"
             }
             Self::Mtu { .. } => "give its interface, and its switch's port, the others' MTU",
             Self::NoGid { .. } => "give its interface an IP address, and leave RoCE v2 turned on",
+        }
+    }
+
+    /// The lines that follow the next step.
+    pub fn commands(&self) -> Vec<String> {
+        match self {
+            Self::Acs { bridges, .. } => bridges
+                .iter()
+                .map(|bridge| format!("setpci -s {bridge} ECAP_ACS+6.w=0"))
+                .collect(),
+            Self::ReadRequest {
+                address, wanted, ..
+            } => {
+                // Bits 12 to 14 of Device Control say how often 128 bytes are doubled.
+                let doublings = (wanted / 128).trailing_zeros();
+                vec![format!(
+                    "setpci -s {address} CAP_EXP+8.w={doublings}000:7000"
+                )]
+            }
+            Self::Iommu | Self::NoPeerMemory | Self::Mtu { .. } | Self::NoGid { .. } => Vec::new(),
         }
     }
 }
@@ -79,7 +96,9 @@ impl fmt::Display for Obstacle {
                 "GPUDirect has neither nvidia_peermem nor dma-buf, so data is copied through the \
                  host's memory",
             ),
-            Self::ReadRequest { nic, bytes, wanted } => write!(
+            Self::ReadRequest {
+                nic, bytes, wanted, ..
+            } => write!(
                 f,
                 "{nic} has a read request size (MaxReadReq) of {bytes} bytes and not {wanted}, \
                  which slows GPUDirect"

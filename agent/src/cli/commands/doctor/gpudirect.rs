@@ -1,5 +1,7 @@
 //! Whether data can go straight between each GPU and its nearest NIC.
 
+use std::iter::once;
+
 use devagent_catalog::gpudirect::{self, Path, Unknown};
 use devagent_catalog::topology::Distance;
 use devagent_catalog::{Device, Inventory, Problem, ProblemCode, text};
@@ -144,6 +146,10 @@ fn check_obstacles(paths: &[Path<'_>]) -> Vec<Finding> {
             .map(|(_, obstacle)| obstacle)
             .unique()
             .join("; ");
+        let commands = alike.clone().flat_map(|(_, obstacle)| obstacle.commands());
+        let next_step = once(next_step.to_owned())
+            .chain(commands.unique())
+            .join("\n");
         findings.push(Finding {
             devices: gpu_names(alike.map(|(path, _)| *path)),
             ..Level::Warning.of(Problem::new(ProblemCode::Gpudirect, message, next_step))

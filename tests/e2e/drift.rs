@@ -111,6 +111,14 @@ fn each_fault_that_is_planted_in_64_nodes_is_found() {
 }
 
 #[test]
+fn show_gives_a_ports_mtu_and_subnet() {
+    assert_has(
+        &changed(":").ok("devagent show mlx5_1"),
+        &["ib1, MTU 4092, subnet fe80:: SM LID 1"],
+    );
+}
+
+#[test]
 fn a_governor_and_a_power_limit_are_compared() {
     let limited = |watts: u32| {
         format!(

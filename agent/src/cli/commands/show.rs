@@ -315,7 +315,7 @@ fn describe_nodes(device: &Device, nodes: &[String]) -> String {
     parts.join(" ")
 }
 
-/// `1: active, 400 Gb/s, ib0, cabled to port 3 of leaf0 (0x0002c90300000001)`
+/// `1: active, 400 Gb/s, ib0, MTU 4092, cabled to port 3 of leaf0 (0x0002c90300000001)`
 fn describe_port(port: &Port) -> String {
     let state = match port.active {
         Some(true) => "active",
@@ -329,6 +329,12 @@ fn describe_port(port: &Port) -> String {
     }
     if let Some(netdev) = &port.netdev {
         description += &format!(", {netdev}");
+    }
+    if let Some(mtu) = port.settings.mtu {
+        description += &format!(", MTU {mtu}");
+    }
+    if let Some(subnet) = &port.settings.subnet {
+        description += &format!(", subnet {subnet}");
     }
     if let Some(neighbour) = &port.neighbour {
         let when = if port.active == Some(true) {

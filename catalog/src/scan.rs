@@ -72,6 +72,8 @@ pub(crate) fn scan_with_answers(
         node.notes.extend(findings.notes);
         answers.extend(findings.answers);
     }
+    // Both threads have read the recording.
+    node.notes = node.notes.into_iter().unique().collect();
     node.libraries_are_unrecorded = node.recorded && !nvidia::has_library_folder(root);
 
     name_gpus(&mut devices);
@@ -178,7 +180,7 @@ impl Findings {
         };
 
         let mut devices = discover(&scan, part);
-        let notes = notes_on_unlisted(&scan, part, &devices);
+        let mut notes = notes_on_unlisted(&scan, part, &devices);
         check_device_files(root, &mut devices);
         check_health(root, &mut devices);
         if part == Part::Accelerators {
@@ -196,6 +198,7 @@ impl Findings {
             .collect_vec();
         recorded_faults::replay(&scan.recording, &families, &mut devices);
         recorded_neighbours::replay(&scan.recording, &mut devices);
+        notes.extend(scan.recording.damage());
 
         Self {
             driver_files: driver_files(root, &devices),
@@ -232,9 +235,6 @@ fn notes_on_unlisted(scan: &Scan<'_>, part: Part, found: &[Device]) -> Vec<Probl
         }
     }
     notes.extend(unknown);
-    if let Some(damage) = scan.recording.damage() {
-        notes.push(damage);
-    }
     notes
 }
 

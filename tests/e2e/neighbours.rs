@@ -224,3 +224,21 @@ fn an_ethernet_port_has_what_lldpd_hears() {
     wait_for(false, || rig.ok("lldpcli show neighbors").contains("swp7"));
     assert_eq!(port(&rig)["neighbour"]["name"], name);
 }
+
+#[test]
+fn a_garbled_neighbour_in_a_recording_is_named_and_harms_no_other() {
+    let node = Node::new("h100");
+    node.cable("1", &[0, 1]);
+    node.ok(r#"sed -i '0,/"port":"3"/s//"port":3/' root/probes.json"#);
+    assert_has(
+        &node.ok("devagent doctor"),
+        &["cannot read the neighbour of mlx5_0 in probes.json: invalid type"],
+    );
+    assert_has(&node.ok("devagent show mlx5_1"), &["cabled to port 3"]);
+
+    node.write("root/probes.json", r#"{"neighbours": []}"#);
+    assert_has(
+        &node.ok("devagent doctor || true"),
+        &["cannot read the section neighbours of probes.json"],
+    );
+}

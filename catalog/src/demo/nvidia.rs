@@ -132,7 +132,11 @@ impl Board {
 
 /// Changes the answers that [`Board::nvidia`] has recorded.
 pub(super) fn edit_nvml_report(board: &mut Board, edit: impl FnOnce(&mut NvmlReport)) {
-    let mut report: NvmlReport = board.answers.section(SECTION).unwrap_or_default();
+    let mut report: NvmlReport = board
+        .answers
+        .section(SECTION)
+        .expect("the board has written it")
+        .unwrap_or_default();
     edit(&mut report);
     board.answers.set_section(SECTION, report);
 }

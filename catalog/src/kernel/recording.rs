@@ -5,6 +5,7 @@
 //! knows the form of its own.
 
 use std::cell::{OnceCell, RefCell};
+use std::fmt::Display;
 use std::io;
 
 use serde::de::DeserializeOwned;
@@ -53,15 +54,12 @@ impl Answers {
         self.0.insert(section.to_owned(), json!(content));
     }
 
-    pub fn section<T: DeserializeOwned>(&self, section: &str) -> Option<T> {
-        match T::deserialize(self.0.get(section)?) {
-            Ok(content) => Some(content),
-            Err(error) => {
-                let error = text::printable(&error.to_string());
-                tracing::debug!("the section {section} of probes.json is garbled: {error}");
-                None
-            }
-        }
+    pub fn section<T: DeserializeOwned>(&self, section: &str) -> serde_json::Result<Option<T>> {
+        self.0.get(section).map_or(Ok(None), Option::deserialize)
+    }
+
+    pub fn has_section(&self, section: &str) -> bool {
+        self.0.contains_key(section)
     }
 
     /// One device's answer in a section.
@@ -118,12 +116,17 @@ impl<'r> Recording<'r> {
         match Answers::read(self.root) {
             Ok(answers) => answers,
             Err(error) => {
-                let message = format!("cannot read probes.json: {error}");
-                self.damage
-                    .get_or_init(|| Problem::note(message, "mend it, or take the snapshot again"));
+                self.note_damage("probes.json", error);
                 Answers::default()
             }
         }
+    }
+
+    /// Only the first damage is kept.
+    pub fn note_damage(&self, part: &str, error: impl Display) {
+        let message = text::printable(&format!("cannot read {part}: {error}")).to_string();
+        self.damage
+            .get_or_init(|| Problem::note(message, "mend it, or take the snapshot again"));
     }
 
     pub fn damage(&self) -> Option<Problem> {
@@ -140,7 +143,13 @@ impl<'r> Recording<'r> {
 
     /// A section that is one answer for all of a family's devices.
     pub fn section<T: DeserializeOwned>(&self, section: &str) -> Option<T> {
-        self.answers().borrow().section(section)
+        match self.answers().borrow().section(section) {
+            Ok(content) => content,
+            Err(error) => {
+                self.note_damage(&format!("the section {section} of probes.json"), error);
+                None
+            }
+        }
     }
 
     /// One device's answer. On a live machine, `ioctl` gets it from `file`.

@@ -26,7 +26,7 @@ pub(crate) fn record(answers: &mut Answers, known: &Inventory) {
         }
     }
 
-    if !section.is_empty() || answers.section::<Value>(SECTION).is_some() {
+    if !section.is_empty() || answers.has_section(SECTION) {
         answers.set_section(SECTION, section);
     }
 }
@@ -36,12 +36,19 @@ pub(super) fn replay(recording: &Recording<'_>, devices: &mut [Device]) {
         return;
     }
 
-    let section: Value = recording.section(SECTION).unwrap_or_default();
+    let section: BTreeMap<String, Value> = recording.section(SECTION).unwrap_or_default();
     for device in devices {
         let Some(nic) = &mut device.nic else { continue };
-        let of_nic = &section[&device.name];
+        let of_nic = section.get(&device.name).unwrap_or(&Value::Null);
         for port in &mut nic.ports {
-            port.neighbour = parse(&of_nic[port.number.to_string()]);
+            port.neighbour = match parse(&of_nic[port.number.to_string()]) {
+                Ok(neighbour) => neighbour,
+                Err(error) => {
+                    let part = format!("the neighbour of {} in probes.json", device.name);
+                    recording.note_damage(&part, error);
+                    None
+                }
+            };
         }
     }
 }
@@ -59,18 +66,9 @@ pub(super) fn replay_new_links(root: &Root, before: &[Device], polled: &mut [Dev
     }
 }
 
-fn parse(answer: &Value) -> Option<Neighbour> {
-    match Option::<Neighbour>::deserialize(answer) {
-        Ok(neighbour) => {
-            let Neighbour { switch, name, port } = neighbour?;
-            Neighbour::new(&switch, name.as_deref(), port.as_deref())
-        }
-        Err(error) => {
-            tracing::debug!(
-                "a neighbour in probes.json is garbled: {:?}",
-                error.to_string()
-            );
-            None
-        }
-    }
+fn parse(answer: &Value) -> serde_json::Result<Option<Neighbour>> {
+    let Some(Neighbour { switch, name, port }) = Option::deserialize(answer)? else {
+        return Ok(None);
+    };
+    Ok(Neighbour::new(&switch, name.as_deref(), port.as_deref()))
 }

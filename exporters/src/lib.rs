@@ -23,6 +23,7 @@ pub use render::{Body, EarlierTypes, Options, Output, RenderError, Subject};
 pub use settings::Settings;
 pub use settings::containers::{ContainerSettings, DriverFiles};
 pub use shared::resources::device_classes;
+pub use shared::turns;
 
 /// Slurm's settings, and readers for its files and reports.
 pub mod slurm {

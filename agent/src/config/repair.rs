@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU16;
 
+use devagent_exporters::turns::Limits;
 use serde::Deserialize;
 
 use crate::config::period::Period;
@@ -56,6 +57,14 @@ impl Default for RepairConfig {
 }
 
 impl RepairConfig {
+    /// Failures elsewhere do not stop a repair that a person has asked for.
+    pub fn limits(&self, is_asked: bool) -> Limits {
+        Limits {
+            max_nodes: self.max_nodes.get(),
+            max_failures: (!is_asked).then_some(self.max_failures.get()),
+        }
+    }
+
     pub fn allows(&self, cure: Cure) -> bool {
         self.allow.contains(&cure)
     }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use devagent_catalog::{HolderKind, Inventory, text};
-use devagent_exporters::kubernetes::upkeep::{Answer, Limits, Request, Upkeep, UpkeepError};
+use devagent_exporters::kubernetes::upkeep::{Answer, Request, Upkeep, UpkeepError};
 
 use crate::base::failure::{Code, Result};
 use crate::base::id::new_id;
@@ -105,10 +105,7 @@ impl Scheduler for UnderKubernetes<'_> {
 
 fn request_for(need: &Need, inventory: &Inventory, config: &RepairConfig) -> Request {
     let mut request = Request {
-        limits: Limits {
-            max_nodes: config.max_nodes.get(),
-            max_failures: (!need.is_asked).then_some(config.max_failures.get()),
-        },
+        limits: config.limits(need.is_asked),
         pods: Vec::new(),
         obstacle: None,
         // Whoever has cordoned the Node may be at work on it.

@@ -3,95 +3,36 @@
 //! A node in repair has `devagent-repair-N`, where N is at most `repair.max_nodes`. A node whose
 //! repair has failed leaves `devagent-failed-NODE`, which starts too late to keep any job away.
 
-use devagent_catalog::text;
+use devagent_exporters::turns::{Count, Decision, Entry, FAILURE_PREFIX, TURN_PREFIX};
 
 use crate::base::failure::{Code, Result};
 use crate::config::repair::RepairConfig;
 use crate::slurm::node::SlurmNode;
 use crate::slurm::tools::TIMEOUT;
 
-const TURN: &str = "devagent-repair-";
-const FAILURE: &str = "devagent-failed-";
-
-/// devagent's reservations.
-#[derive(Debug, Default)]
-struct Reservations {
-    turns: Vec<Reservation>,
-    failures: Vec<Reservation>,
+fn count(node: &SlurmNode) -> Result<Count> {
+    let arguments = ["--oneliner", "show", "reservation"];
+    parse(&node.tools.run("scontrol", &arguments, TIMEOUT)?)
 }
 
-#[derive(Debug)]
-struct Reservation {
-    name: String,
-    node: String,
-}
-
-#[derive(Debug, PartialEq)]
-enum Decision {
-    Go,
-    Reserve(String),
-    Wait(String),
-    /// Too many repairs have failed.
-    Stop(String),
-}
-
-impl Reservations {
-    fn ask(node: &SlurmNode) -> Result<Self> {
-        let arguments = ["--oneliner", "show", "reservation"];
-        Self::parse(&node.tools.run("scontrol", &arguments, TIMEOUT)?)
+fn parse(report: &str) -> Result<Count> {
+    if !report.contains("ReservationName=") && !report.contains("No reservations") {
+        return Err(Code::Failed.because("Slurm's list of reservations cannot be read"));
     }
 
-    fn parse(report: &str) -> Result<Self> {
-        let mut found = Self::default();
-        if !report.contains("ReservationName=") && !report.contains("No reservations") {
-            return Err(Code::Failed.because("Slurm's list of reservations cannot be read"));
+    let mut count = Count::default();
+    for line in report.lines() {
+        let reservation = Entry {
+            name: field(line, "ReservationName=").to_owned(),
+            node: field(line, "Nodes=").to_owned(),
+        };
+        if reservation.name.starts_with(TURN_PREFIX) {
+            count.turns.push(reservation);
+        } else if reservation.name.starts_with(FAILURE_PREFIX) {
+            count.failures.push(reservation);
         }
-        for line in report.lines() {
-            let reservation = Reservation {
-                name: field(line, "ReservationName=").to_owned(),
-                node: field(line, "Nodes=").to_owned(),
-            };
-            if reservation.name.starts_with(TURN) {
-                found.turns.push(reservation);
-            } else if reservation.name.starts_with(FAILURE) {
-                found.failures.push(reservation);
-            }
-        }
-        Ok(found)
     }
-
-    fn why_stopped(&self, limits: &RepairConfig) -> Option<String> {
-        if self.failures.len() < usize::from(limits.max_failures.get()) {
-            return None;
-        }
-        Some(format!(
-            "repairs have failed on {}, so all have stopped until `devagent repair --resume`",
-            nodes_of(&self.failures)
-        ))
-    }
-
-    fn decide(&self, node: &str, limits: &RepairConfig, is_asked: bool) -> Decision {
-        if self.turns.iter().any(|turn| turn.node == node) {
-            return Decision::Go;
-        }
-        if !is_asked && let Some(reason) = self.why_stopped(limits) {
-            return Decision::Stop(reason);
-        }
-
-        let max_nodes = limits.max_nodes.get();
-        if self.turns.len() < usize::from(max_nodes) {
-            for number in 1..=max_nodes {
-                let name = format!("{TURN}{number}");
-                if self.turns.iter().all(|turn| turn.name != name) {
-                    return Decision::Reserve(name);
-                }
-            }
-        }
-        let nodes = nodes_of(&self.turns);
-        Decision::Wait(format!(
-            "repair.max_nodes is {max_nodes}, and it is the turn of {nodes}"
-        ))
-    }
+    Ok(count)
 }
 
 fn field<'a>(line: &'a str, key: &str) -> &'a str {
@@ -101,43 +42,39 @@ fn field<'a>(line: &'a str, key: &str) -> &'a str {
         .unwrap_or_default()
 }
 
-fn nodes_of(reservations: &[Reservation]) -> String {
-    let nodes = reservations.iter().map(|it| it.node.as_str());
-    text::printable(&text::folded(nodes))
-}
-
 /// Takes a turn for this node, unless it has one. Returns why it has to wait. It fails while
 /// the cluster's repairs are stopped.
-pub fn take(node: &SlurmNode, limits: &RepairConfig, is_asked: bool) -> Result<Option<String>> {
-    let name = match Reservations::ask(node)?.decide(&node.name, limits, is_asked) {
+pub fn take(node: &SlurmNode, config: &RepairConfig, is_asked: bool) -> Result<Option<String>> {
+    let limits = config.limits(is_asked);
+    let name = match count(node)?.decide(&node.name, limits) {
         Decision::Go => return Ok(None),
         Decision::Wait(reason) => return Ok(Some(reason)),
         Decision::Stop(reason) => return Err(Code::Failed.because(reason)),
-        Decision::Reserve(name) => name,
+        Decision::Take(name) => name,
     };
     let created = reserve(node, &name, "StartTime=now", "Duration=infinite");
 
     // Another node may have been faster, or have had the turn and failed since the first look.
-    let reservations = Reservations::ask(node)?;
-    match reservations.decide(&node.name, limits, is_asked) {
+    let reservations = count(node)?;
+    match reservations.decide(&node.name, limits) {
         Decision::Wait(reason) => Ok(Some(reason)),
         Decision::Stop(reason) => Err(Code::Failed.because(reason)),
-        Decision::Reserve(_) => {
+        Decision::Take(_) => {
             created?;
             Ok(Some("its turn has been taken away".to_owned()))
         }
         Decision::Go => match reservations.why_stopped(limits) {
-            Some(reason) if !is_asked => {
+            Some(reason) => {
                 delete(node, &name)?;
                 Err(Code::Failed.because(reason))
             }
-            _ => Ok(None),
+            None => Ok(None),
         },
     }
 }
 
 pub fn end(node: &SlurmNode) -> Result<()> {
-    for turn in Reservations::ask(node)?.turns {
+    for turn in count(node)?.turns {
         if turn.node == node.name {
             delete(node, &turn.name)?;
         }
@@ -146,8 +83,8 @@ pub fn end(node: &SlurmNode) -> Result<()> {
 }
 
 pub fn count_failure(node: &SlurmNode) -> Result<()> {
-    let name = format!("{FAILURE}{}", node.name);
-    let failures = Reservations::ask(node)?.failures;
+    let name = format!("{FAILURE_PREFIX}{}", node.name);
+    let failures = count(node)?.failures;
     if failures.iter().any(|failure| failure.name == name) {
         return Ok(());
     }
@@ -155,7 +92,7 @@ pub fn count_failure(node: &SlurmNode) -> Result<()> {
 }
 
 pub fn forget_failures(node: &SlurmNode) -> Result<()> {
-    for failure in Reservations::ask(node)?.failures {
+    for failure in count(node)?.failures {
         delete(node, &failure.name)?;
     }
     Ok(())
@@ -187,29 +124,25 @@ fn delete(node: &SlurmNode, name: &str) -> Result<()> {
 mod tests {
     use super::*;
 
-    fn decide(reservations: &[(&str, &str)], max_nodes: u16, is_asked: bool) -> Decision {
+    fn decide(reservations: &[(&str, &str)], is_asked: bool) -> Decision {
         let mut report = "ReservationName=course Nodes=n[1-9] NodeCnt=9\n".to_owned();
         for (name, node) in reservations {
             report += &format!("ReservationName=devagent-{name} Duration=1 Nodes={node}\n");
         }
-        let limits = RepairConfig {
-            max_nodes: max_nodes.try_into().unwrap(),
-            ..RepairConfig::default()
-        };
-        let reservations = Reservations::parse(&report).unwrap();
-        reservations.decide("n1", &limits, is_asked)
+        parse(&report)
+            .unwrap()
+            .decide("n1", RepairConfig::default().limits(is_asked))
     }
 
     #[test]
-    fn a_turn_is_the_lowest_free_name_while_few_enough_nodes_have_one() {
-        let reserve = |number| Decision::Reserve(format!("devagent-repair-{number}"));
-        assert_eq!(decide(&[], 1, false), reserve(1));
-        assert_eq!(decide(&[("repair-1", "n2")], 2, false), reserve(2));
-        assert_eq!(decide(&[("repair-4", "n1")], 1, false), Decision::Go);
-
-        // The limit has been lowered, and a person's request waits too.
-        let wait = "repair.max_nodes is 1, and it is the turn of n2".to_owned();
-        assert_eq!(decide(&[("repair-4", "n2")], 1, true), Decision::Wait(wait));
+    fn only_devagents_reservations_are_turns() {
+        assert!(matches!(decide(&[], false), Decision::Take(_)));
+        assert_eq!(decide(&[("repair-1", "n1")], false), Decision::Go);
+        // A person's request waits too.
+        assert!(matches!(
+            decide(&[("repair-1", "n2")], true),
+            Decision::Wait(_)
+        ));
     }
 
     #[test]
@@ -219,17 +152,14 @@ mod tests {
             ("failed-n3", "n3"),
             ("failed-n4", "n4"),
         ];
-        assert!(matches!(decide(&failures, 1, false), Decision::Stop(_)));
-        assert!(matches!(decide(&failures, 1, true), Decision::Reserve(_)));
-        assert!(matches!(
-            decide(&failures[1..], 1, false),
-            Decision::Reserve(_)
-        ));
+        assert!(matches!(decide(&failures, false), Decision::Stop(_)));
+        assert!(matches!(decide(&failures, true), Decision::Take(_)));
+        assert!(matches!(decide(&failures[1..], false), Decision::Take(_)));
     }
 
     #[test]
     fn an_empty_answer_is_no_count() {
-        assert!(Reservations::parse("").is_err());
-        assert!(Reservations::parse("No reservations in the system\n").is_ok());
+        assert!(parse("").is_err());
+        assert!(parse("No reservations in the system\n").is_ok());
     }
 }

@@ -7,3 +7,4 @@ pub(crate) mod grouping;
 pub(crate) mod labels;
 pub(crate) mod resources;
 pub(crate) mod summary;
+pub mod turns;

@@ -3,8 +3,6 @@
 //! A node in repair holds `devagent-repair-N`, where N is at most `repair.max_nodes`. None expires,
 //! since a node that is silent may still be rebooting.
 
-use devagent_catalog::text;
-use itertools::Itertools;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -13,70 +11,12 @@ use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 
 use crate::kubernetes::api_server::{ApiError, ApiServer, with_timeout};
+use crate::shared::turns::{Count, Decision, Entry, FAILURE_PREFIX, Limits};
 
 /// Its value is `TURN` or `FAILURE`.
 const LABEL: &str = "devagent.io/repair";
 const TURN: &str = "turn";
 const FAILURE: &str = "failure";
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub max_nodes: u16,
-    /// `None` for a repair that a person has asked for.
-    pub max_failures: Option<u16>,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Decision {
-    Go,
-    /// The turn of this name is free.
-    Take(String),
-    Wait(String),
-    /// Too many repairs have failed.
-    Stop(String),
-}
-
-#[derive(Default)]
-struct Count {
-    turns: Vec<Lease>,
-    failures: Vec<Lease>,
-}
-
-impl Count {
-    fn why_stopped(&self, limits: Limits) -> Option<String> {
-        let failed = self.failures.iter().map(holder).unique().count();
-        if failed < usize::from(limits.max_failures?) {
-            return None;
-        }
-        Some(format!(
-            "repairs have failed on {}, so all have stopped until `devagent repair --resume`",
-            holders(&self.failures)
-        ))
-    }
-
-    fn decide(&self, node: &str, limits: Limits) -> Decision {
-        if self.turns.iter().any(|turn| holder(turn) == node) {
-            return Decision::Go;
-        }
-        if let Some(reason) = self.why_stopped(limits) {
-            return Decision::Stop(reason);
-        }
-
-        let max_nodes = limits.max_nodes;
-        if self.turns.len() < usize::from(max_nodes) {
-            for number in 1..=max_nodes {
-                let name = format!("devagent-repair-{number}");
-                if self.turns.iter().all(|turn| turn.name_any() != name) {
-                    return Decision::Take(name);
-                }
-            }
-        }
-        let nodes = holders(&self.turns);
-        Decision::Wait(format!(
-            "repair.max_nodes is {max_nodes}, and it is the turn of {nodes}"
-        ))
-    }
-}
 
 fn holder(lease: &Lease) -> &str {
     match &lease.spec {
@@ -85,8 +25,8 @@ fn holder(lease: &Lease) -> &str {
     }
 }
 
-fn holders(leases: &[Lease]) -> String {
-    text::printable(&text::folded(leases.iter().map(holder).unique()))
+fn is_failure(lease: &Lease) -> bool {
+    lease.labels().get(LABEL).is_some_and(|it| it == FAILURE)
 }
 
 fn new_lease(kind: &str, node: &str) -> Lease {
@@ -117,10 +57,14 @@ impl<'a> Leases<'a> {
     async fn count(&self) -> Result<Count, ApiError> {
         let mut count = Count::default();
         for lease in list(&self.api).await? {
-            if lease.labels().get(LABEL).is_some_and(|it| it == FAILURE) {
-                count.failures.push(lease);
+            let entry = Entry {
+                name: lease.name_any(),
+                node: holder(&lease).to_owned(),
+            };
+            if is_failure(&lease) {
+                count.failures.push(entry);
             } else {
-                count.turns.push(lease);
+                count.turns.push(entry);
             }
         }
         Ok(count)
@@ -156,9 +100,9 @@ impl<'a> Leases<'a> {
     }
 
     pub async fn end_turn(&self) -> Result<(), ApiError> {
-        for turn in self.count().await?.turns {
-            if holder(&turn) == self.node {
-                delete(&self.api, &turn).await?;
+        for lease in list(&self.api).await? {
+            if !is_failure(&lease) && holder(&lease) == self.node {
+                delete(&self.api, &lease).await?;
             }
         }
         Ok(())
@@ -167,18 +111,20 @@ impl<'a> Leases<'a> {
     /// A failure outlives its Node. The server names it, since a Node's name may be too long.
     pub async fn count_failure(&self) -> Result<(), ApiError> {
         let failures = self.count().await?.failures;
-        if failures.iter().any(|failure| holder(failure) == self.node) {
+        if failures.iter().any(|failure| failure.node == self.node) {
             return Ok(());
         }
         let mut failure = new_lease(FAILURE, self.node);
-        failure.metadata.generate_name = Some("devagent-failed-".to_owned());
+        failure.metadata.generate_name = Some(FAILURE_PREFIX.to_owned());
         with_timeout(self.api.create(&PostParams::default(), &failure)).await?;
         Ok(())
     }
 
     pub async fn forget_failures(&self) -> Result<(), ApiError> {
-        for failure in self.count().await?.failures {
-            delete(&self.api, &failure).await?;
+        for lease in list(&self.api).await? {
+            if is_failure(&lease) {
+                delete(&self.api, &lease).await?;
+            }
         }
         Ok(())
     }
@@ -216,41 +162,4 @@ pub(crate) async fn remove_leases(
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn decide(turns: &[(u8, &str)], failed: &[&str], max_nodes: u16) -> Decision {
-        let mut count = Count::default();
-        for (number, node) in turns {
-            let mut turn = new_lease(TURN, node);
-            turn.metadata.name = Some(format!("devagent-repair-{number}"));
-            count.turns.push(turn);
-        }
-        count.failures = failed.iter().map(|it| new_lease(FAILURE, it)).collect();
-        let limits = Limits {
-            max_nodes,
-            max_failures: Some(2),
-        };
-        count.decide("n1", limits)
-    }
-
-    #[test]
-    fn a_turn_is_the_lowest_free_name_while_few_enough_nodes_have_one() {
-        let take = |number| Decision::Take(format!("devagent-repair-{number}"));
-        assert_eq!(decide(&[], &[], 1), take(1));
-        assert_eq!(decide(&[(1, "n2"), (3, "n3")], &[], 3), take(2));
-
-        let wait = "repair.max_nodes is 1, and it is the turn of n2".to_owned();
-        assert_eq!(decide(&[(4, "n2")], &[], 1), Decision::Wait(wait));
-    }
-
-    #[test]
-    fn failures_count_once_a_node_and_stop_no_repair_that_has_begun() {
-        assert!(matches!(decide(&[], &["n2", "n2"], 1), Decision::Take(_)));
-        assert!(matches!(decide(&[], &["n2", "n3"], 1), Decision::Stop(_)));
-        assert_eq!(decide(&[(1, "n1")], &["n2", "n3"], 1), Decision::Go);
-    }
 }

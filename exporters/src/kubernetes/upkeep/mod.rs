@@ -11,10 +11,10 @@ use std::fmt;
 use devagent_catalog::Inventory;
 
 use self::evictions::Evictions;
-pub use self::leases::Limits;
+use self::leases::Leases;
 pub(super) use self::leases::remove_leases;
-use self::leases::{Decision, Leases};
 use crate::kubernetes::api_server::{ApiError, ApiServer};
+use crate::shared::turns::{Decision, Limits};
 
 /// What a node needs before a reset or a reboot.
 #[derive(Debug)]

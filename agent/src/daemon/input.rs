@@ -41,6 +41,8 @@ pub(super) enum Input {
     DriverRequest(Option<String>),
     /// Ends a pause.
     Resume(Reply),
+    /// Whether a reset needs the vendor's driver unused. An operator's pause is apart from this.
+    Resetting(bool, Reply),
     /// Goes on without the state that cannot be read. The answer lists what was given up.
     Recover(Reply<Vec<String>>),
     Ping(Reply),

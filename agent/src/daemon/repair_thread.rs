@@ -18,7 +18,6 @@ use crate::daemon::state::Agent;
 use crate::health::fences::RepairChange;
 use crate::machine::host::Machine;
 use crate::protocol::events::Event;
-use crate::protocol::limits::FOREVER;
 use crate::protocol::selftest::TestResult;
 use crate::repair::order::{self, Order, Receipt, Task};
 use crate::repair::plain_node::PlainNode;
@@ -238,7 +237,7 @@ impl Node for AgentNode<'_> {
         let hits = scope.devices(&inventory);
         let uses_nvml = hits.iter().any(|device| device.family == Family::Nvidia);
         if uses_nvml {
-            self.ask_monitor(|reply| Input::Pause(FOREVER, reply))?;
+            self.ask_monitor(|reply| Input::Resetting(true, reply))?;
         }
 
         let order = Order {
@@ -247,7 +246,7 @@ impl Node for AgentNode<'_> {
         };
         let receipt = order::send(&self.settings.global, &order);
         if uses_nvml {
-            self.ask_monitor(Input::Resume)?;
+            self.ask_monitor(|reply| Input::Resetting(false, reply))?;
         }
         Ok(receipt)
     }

@@ -184,6 +184,11 @@ impl Scanner {
         self.driver.paused_until = time.map(|time| Instant::now() + time);
     }
 
+    /// Lets go of the vendor's driver during a reset.
+    pub fn set_resetting(&mut self, is_resetting: bool) {
+        self.driver.is_resetting = is_resetting;
+    }
+
     /// Whether the devices found so far may yet turn out to be partitioned.
     pub fn is_settling(&self, inventory: &Inventory) -> bool {
         driver::awaits_answer(self.driver.report.as_ref(), inventory)

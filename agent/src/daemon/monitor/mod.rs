@@ -207,8 +207,18 @@ impl Monitor {
                 self.schedule.mark_stale();
                 self.answers.push((reply, result));
             }
-            Input::Pause(time, reply) => self.set_pause(Some(time), reply),
-            Input::Resume(reply) => self.set_pause(None, reply),
+            Input::Pause(time, reply) => {
+                self.scanner.pause(Some(time));
+                self.answer_after_scan(reply);
+            }
+            Input::Resume(reply) => {
+                self.scanner.pause(None);
+                self.answer_after_scan(reply);
+            }
+            Input::Resetting(is_resetting, reply) => {
+                self.scanner.set_resetting(is_resetting);
+                self.answer_after_scan(reply);
+            }
             Input::DriverRequest(label) => {
                 let now = Instant::now();
                 if self.scanner.driver.maintenance.set_request(label, now) {
@@ -270,9 +280,7 @@ impl Monitor {
         Ok(())
     }
 
-    /// Lets go of the vendor's driver for this long. `None` takes the driver again.
-    fn set_pause(&mut self, time: Option<Duration>, reply: Reply) {
-        self.scanner.pause(time);
+    fn answer_after_scan(&mut self, reply: Reply) {
         self.schedule.request_scan(Instant::now());
         self.answers.push((reply, Ok(())));
     }

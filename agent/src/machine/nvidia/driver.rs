@@ -79,6 +79,7 @@ pub struct DriverWatch {
     /// `None` leaves the answer to a recording.
     pub report: Option<NvmlReport>,
     pub paused_until: Option<Instant>,
+    pub is_resetting: bool,
     pub maintenance: Maintenance,
     follower: Option<Follower>,
     follower_started: Instant,
@@ -101,6 +102,7 @@ impl DriverWatch {
         Self {
             report: first_report(machine, config),
             paused_until: None,
+            is_resetting: false,
             maintenance: Maintenance::None,
             follower: None,
             follower_started: Instant::now(),
@@ -110,6 +112,10 @@ impl DriverWatch {
             gaps: Gaps::default(),
             last_modprobe: None,
         }
+    }
+
+    fn is_paused(&self) -> bool {
+        self.paused_until.is_some() || self.is_resetting
     }
 
     pub fn take_gaps(&mut self, gaps: Gaps) {
@@ -150,7 +156,7 @@ impl DriverWatch {
             return self.report.take().is_some();
         };
 
-        let is_off = first.status == NvmlStatus::Off || self.paused_until.is_some();
+        let is_off = first.status == NvmlStatus::Off || self.is_paused();
         if is_off {
             self.follower = None;
             return self.update(NvmlReport::empty(NvmlStatus::Off));
@@ -258,7 +264,7 @@ impl DriverWatch {
         config: &Config,
         inventory: &Inventory,
     ) -> bool {
-        let is_paused = self.paused_until.is_some() || self.maintenance.is_requested();
+        let is_paused = self.is_paused() || self.maintenance.is_requested();
         if !config.nvidia.modprobe || is_paused {
             return false;
         }

@@ -10,6 +10,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use devagent_catalog::text;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
@@ -20,6 +21,8 @@ use rustix::process::{
 
 /// How much of the end of a process group's stderr is kept.
 const STDERR_TAIL_BYTES: usize = 1024;
+/// How much of a failed program's words an error has.
+const REASON_CHARS: usize = 200;
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -31,6 +34,8 @@ pub enum ProgramError {
     TimedOut(Duration),
     #[error("it was stopped before its end")]
     Cancelled,
+    #[error("it ended with {status}: {reason}")]
+    Failed { status: ExitStatus, reason: String },
 }
 
 /// How a program that [`run_in_group`] has started has ended.
@@ -38,6 +43,31 @@ pub enum ProgramError {
 pub struct GroupOutput {
     pub status: Result<ExitStatus, ProgramError>,
     pub stderr_tail: Vec<u8>,
+}
+
+/// This very program, even if its file has been replaced since.
+pub fn own() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("devagent");
+    command
+}
+
+/// Like [`run`], for a program that must succeed.
+pub fn stdout_of(command: &mut Command, timeout: Duration) -> Result<Vec<u8>, ProgramError> {
+    let output = run(command, timeout)?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+
+    // nvidia-smi explains its failures on stdout.
+    let words = [output.stderr, output.stdout].join(&b'\n');
+    let words = String::from_utf8_lossy(&words);
+    let first_line = words.trim().lines().next().unwrap_or_default();
+    let reason: String = first_line.chars().take(REASON_CHARS).collect();
+    Err(ProgramError::Failed {
+        status: output.status,
+        reason: text::printable(&reason),
+    })
 }
 
 /// Returns what the program prints, and how it ends. After the timeout it is killed and not waited
@@ -223,6 +253,24 @@ mod tests {
 
         let result = shell("exec sleep 600", Duration::from_millis(10));
         assert!(matches!(result, Err(ProgramError::TimedOut(_))));
+    }
+
+    #[test]
+    fn a_failure_has_the_programs_first_line_as_text() {
+        let line = r"printf '\nno \033 GPU\nusage' >&2; echo out; exit 3";
+        let error = stdout_of(
+            Command::new("sh").args(["-c", line]),
+            Duration::from_secs(120),
+        );
+        let message = error.unwrap_err().to_string();
+        assert!(
+            message.starts_with("it ended with exit status: 3: no "),
+            "{message}"
+        );
+        assert!(
+            message.ends_with(" GPU") && !message.contains('\x1b'),
+            "{message}"
+        );
     }
 
     fn shell_in_group(line: &str, input: &[u8], timeout: Duration) -> GroupOutput {

@@ -9,7 +9,6 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use devagent_catalog::Barrier;
@@ -119,13 +118,13 @@ fn ask_child(tasks: &Path, files: &[DeviceFile<'_>]) -> Option<HashSet<String>> 
         return None;
     }
 
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = program::own();
     command.arg(TRY_FILES).arg("--").arg(tasks);
     command.args(files.iter().map(|file| &file.path));
-    let answer = match program::run(&mut command, TIMEOUT) {
-        Ok(output) if output.status.success() => output.stdout,
-        failed => {
-            tracing::debug!("cannot try the device files in {tasks:?}: {failed:?}");
+    let answer = match program::stdout_of(&mut command, TIMEOUT) {
+        Ok(answer) => answer,
+        Err(error) => {
+            tracing::debug!("cannot try the device files in {tasks:?}: {error}");
             return None;
         }
     };

@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use clap::{Args, ValueEnum};
 
+use crate::base::program;
 use crate::config::file::ConfigFile;
 
 const DEFAULT_SOCKET: &str = "/run/devagent/agent.sock";
@@ -89,6 +91,13 @@ impl Global {
             }
         }
         arguments
+    }
+
+    /// This very program, with those arguments.
+    pub fn own_command(&self) -> Command {
+        let mut command = program::own();
+        command.args(self.arguments()).env_remove("NOTIFY_SOCKET");
+        command
     }
 
     pub fn config_file(&self) -> ConfigFile {

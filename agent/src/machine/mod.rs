@@ -2,6 +2,7 @@
 
 mod configure;
 pub mod host;
+pub mod host_program;
 pub mod kernel_log;
 pub mod neighbours;
 pub mod nvidia;

@@ -237,17 +237,7 @@ fn wait_until_ready(file: &str, wanted: &str, root: &Root) -> Result<()> {
 /// Returns what the program prints.
 fn run(name: &str, arguments: &[&str], timeout: Duration, root: &Root) -> Result<String> {
     let mut command = vendor_program::command(name, root).unwrap_or_else(|| Command::new(name));
-    let output = program::run(command.args(arguments), timeout)
-        .map_err(|error| Code::Failed.because(format!("cannot run {name}: {error}")))?;
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    if output.status.success() {
-        return Ok(stdout.into_owned());
-    }
-
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    let mut lines = stderr.lines().chain(stdout.lines());
-    let reason = lines.find(|line| !line.trim().is_empty());
-    let reason: String = reason.unwrap_or_default().chars().take(200).collect();
-    let (status, reason) = (output.status, text::printable(&reason));
-    Err(Code::Failed.because(format!("{name} ended with {status}: {reason}")))
+    let stdout = program::stdout_of(command.args(arguments), timeout)
+        .map_err(|error| Code::Failed.because(format!("{name} has failed: {error}")))?;
+    Ok(String::from_utf8_lossy(&stdout).into_owned())
 }

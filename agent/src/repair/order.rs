@@ -12,7 +12,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config::global::Global;
-use crate::repair::test_run::own_command;
 
 pub const COMMAND: &str = "internal-repair";
 /// This is longer than the process takes for all of its own deadlines.
@@ -73,7 +72,8 @@ fn connect(global: &Global) -> io::Result<UnixStream> {
     }
 
     let (ours, theirs) = UnixStream::pair()?;
-    let child = own_command(global)
+    let child = global
+        .own_command()
         .arg(COMMAND)
         .stdin(OwnedFd::from(theirs))
         .spawn()?;

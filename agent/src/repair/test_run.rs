@@ -1,8 +1,6 @@
 //! Runs `devagent test` for a repair, and judges each card by its results.
 
 use std::collections::BTreeSet;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Duration;
 
 use devagent_catalog::{Device, TestLevel, text};
@@ -66,17 +64,9 @@ impl Verdict {
     }
 }
 
-/// This very program, with the options that the agent has.
-pub fn own_command(global: &Global) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("devagent").args(global.arguments());
-    command.env_remove("NOTIFY_SOCKET");
-    command
-}
-
 /// The command tells the agent of its results, so they are in the devices' health when it ends.
 pub fn run(global: &Global, names: &[String], level: TestLevel) -> Result<Vec<TestResult>> {
-    let mut command = own_command(global);
+    let mut command = global.own_command();
     command
         .args(["test", "--json", "--level", &level.to_string(), "--"])
         .args(names);

@@ -4,13 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use devagent_catalog::text;
-
 use crate::base::failure::{Code, Result, cannot};
 use crate::base::program;
 use crate::config::global::Global;
 use crate::repair::plan::Card;
-use crate::repair::test_run::own_command;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -20,15 +17,10 @@ pub fn write(global: &Global, state_dir: &Path, card: &Card<'_>) -> Result<PathB
     fs::create_dir_all(&folder).map_err(cannot("create", &folder))?;
     let path = folder.join(format!("{}.tar.gz", card.id));
 
-    let mut command = own_command(global);
+    let mut command = global.own_command();
     command
         .args(["ticket", card.main_device().id.as_str(), "--output"])
         .arg(&path);
-    let output =
-        program::run(&mut command, TIMEOUT).map_err(|error| Code::Failed.because(error))?;
-    if !output.status.success() {
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        return Err(Code::Failed.because(text::printable(stderr.trim())));
-    }
+    program::stdout_of(&mut command, TIMEOUT).map_err(|error| Code::Failed.because(error))?;
     Ok(path)
 }

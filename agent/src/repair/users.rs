@@ -11,8 +11,9 @@ use std::time::Duration;
 use devagent_catalog::{Device, Inventory, Root, text};
 use rustix::io::Errno;
 
+use crate::base::process;
 use crate::base::program::{self, ProgramError};
-use crate::base::{files, process};
+use crate::machine::probe_process;
 
 /// The daemons by which batch systems start jobs on a node, by the first 15 bytes of their names.
 const BATCH_DAEMONS: [&str; 14] = [
@@ -33,6 +34,7 @@ const BATCH_DAEMONS: [&str; 14] = [
 ];
 /// Lower uids are the system's own.
 const FIRST_USER: u32 = 1000;
+const NO_PROCESSES: &str = "the node's processes cannot be listed";
 const WHO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Whether the vendor's daemons count as users, and the process that the agent has for NVML.
@@ -81,7 +83,7 @@ pub fn find_opener(
 ) -> Option<String> {
     let files = files_of(devices, inventory, root);
     let Some(pids) = process::all() else {
-        return Some("the node's processes cannot be listed".to_owned());
+        return Some(NO_PROCESSES.to_owned());
     };
 
     for pid in pids.filter(|&pid| pid != std::process::id()) {
@@ -166,7 +168,7 @@ fn opened_as<'a>(descriptor: &Path, files: &[DeviceFile<'a>]) -> io::Result<Opti
 fn daemon_name(pid: u32, device: &Device) -> Option<&'static str> {
     let uid = *process::uids(pid).first()?;
     let arguments = process::arguments(pid);
-    if uid == process::own_uid() && arguments.iter().any(|word| word == "internal-nvml") {
+    if uid == process::own_uid() && arguments.iter().any(|word| word == probe_process::COMMAND) {
         return Some("devagent's NVML");
     }
     if uid >= FIRST_USER {
@@ -179,7 +181,10 @@ fn daemon_name(pid: u32, device: &Device) -> Option<&'static str> {
 
 /// Why a node that has no scheduler may not be rebooted, though its devices are unused.
 pub fn why_no_reboot(root: &Root) -> Option<String> {
-    for pid in process::all().into_iter().flatten() {
+    let Some(pids) = process::all() else {
+        return Some(NO_PROCESSES.to_owned());
+    };
+    for pid in pids {
         let name = process::name(pid).unwrap_or_default();
         // Flux numbers its brokers.
         if BATCH_DAEMONS.contains(&name.as_str()) || name.starts_with("flux-broker-") {
@@ -197,8 +202,26 @@ pub fn why_no_reboot(root: &Root) -> Option<String> {
 
 /// logind knows the sessions that have no terminal too, and `who` those of a node with no logind.
 fn has_login(root: &Root) -> Result<bool, ProgramError> {
-    let folder = root.locate("/run/systemd/sessions").unwrap_or_default();
-    for entry in files::list_folder(&folder) {
+    if let Some(folder) = root.locate("/run/systemd/sessions")
+        && has_session(&folder)?
+    {
+        return Ok(true);
+    }
+
+    match program::stdout_of(&mut Command::new("who"), WHO_TIMEOUT) {
+        Ok(logins) => Ok(!logins.is_empty()),
+        Err(ProgramError::Io(error)) if error.kind() == ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+fn has_session(folder: &Path) -> io::Result<bool> {
+    if !folder.try_exists()? {
+        return Ok(false);
+    }
+
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
         // Each session also has a named pipe there.
         if !entry.file_type()?.is_file() {
             continue;
@@ -208,10 +231,21 @@ fn has_login(root: &Root) -> Result<bool, ProgramError> {
             return Ok(true);
         }
     }
+    Ok(false)
+}
 
-    match program::run(&mut Command::new("who"), WHO_TIMEOUT) {
-        Ok(output) => Ok(!output.stdout.is_empty()),
-        Err(ProgramError::Io(error)) if error.kind() == ErrorKind::NotFound => Ok(false),
-        Err(error) => Err(error),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sessions_that_cannot_be_listed_are_not_taken_for_none() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(!has_session(&folder.path().join("absent")).unwrap());
+
+        let session = folder.path().join("1");
+        fs::write(&session, "CLASS=user\n").unwrap();
+        assert!(has_session(folder.path()).unwrap());
+        assert!(has_session(&session).is_err());
     }
 }

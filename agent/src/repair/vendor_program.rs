@@ -6,7 +6,7 @@ use std::process::Command;
 use devagent_catalog::Root;
 
 use crate::base::executable;
-use crate::machine::nvidia::device_files::chroot_command;
+use crate::machine::host_program;
 
 /// Where a vendor's program may be that is not on the `PATH`.
 const VENDORS_FOLDERS: &str = "/opt/rocm/bin";
@@ -34,7 +34,7 @@ pub(super) fn command(name: &str, root: &Root) -> Option<Command> {
     for (its_root, folder) in HOSTS_FOLDERS {
         let program = format!("{folder}/{name}");
         if root.exists(&format!("{its_root}{program}")) {
-            return Some(chroot_command(&root.locate(its_root)?, &program));
+            return Some(host_program::command_in(&root.locate(its_root)?, &program));
         }
     }
     None

@@ -3,9 +3,7 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use devagent_catalog::Problem;
@@ -85,16 +83,8 @@ impl Order {
 
     fn run_process(&self, timeout: Duration) -> Result<Outcome, ProgramError> {
         let order = serde_json::to_string(self).map_err(std::io::Error::from)?;
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("devagent").args([COMMAND, &order]);
-
-        let output = program::run(&mut command, timeout)?;
-        if !output.status.success() {
-            let stderr = String::from_utf8_lossy(&output.stderr);
-            let message = format!("{}; {}", output.status, stderr.trim());
-            return Err(std::io::Error::other(message).into());
-        }
-        Ok(serde_json::from_slice(&output.stdout).map_err(std::io::Error::from)?)
+        let answer = program::stdout_of(program::own().args([COMMAND, &order]), timeout)?;
+        Ok(serde_json::from_slice(&answer).map_err(std::io::Error::from)?)
     }
 
     /// What that process does. An error is one of the node's own.

@@ -40,7 +40,7 @@ pub(super) fn run(test: &SiteTest, command: Command, cancel: &AtomicBool) -> Tes
             Err(TestError::Failed(format!("{error}{remark}")))
         }
         Err(ProgramError::Cancelled) => Err(interrupted()),
-        Err(error @ ProgramError::Io(_)) => Err(TestError::Skipped(error.to_string())),
+        Err(error) => Err(TestError::Skipped(error.to_string())),
     }
 }
 

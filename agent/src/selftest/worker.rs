@@ -1,7 +1,6 @@
 //! Starts a child for the built-in tests, and holds it to its deadlines.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -11,6 +10,7 @@ use std::time::Duration;
 use devagent_catalog::{TestError, TestLevel, Tested};
 use serde::Serialize;
 
+use crate::base::program;
 use crate::selftest::child::{Answer, Opening, Order};
 
 pub const COMMAND: &str = "internal-test";
@@ -40,9 +40,8 @@ enum Silence {
 impl Worker {
     /// The command that starts a child, to which the caller adds the devices' variables.
     pub fn command() -> Command {
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = program::own();
         command
-            .arg0("devagent")
             .arg(COMMAND)
             // The driver would otherwise keep the compiled test in the user's home.
             .env("CUDA_CACHE_DISABLE", "1")

@@ -16,8 +16,8 @@ use crate::cli::terminal;
 use crate::config::global::{Global, STATE_DIR};
 use crate::daemon::last_config;
 use crate::machine::host::Machine;
-use crate::machine::nvidia::device_files;
-use crate::machine::probe_process::child;
+use crate::machine::host_program;
+use crate::machine::probe_process::{self, child};
 use crate::protocol::leases::AWAIT_CONTAINER;
 use crate::repair::{executor, order};
 use crate::reports::worker::{self, Order};
@@ -25,14 +25,14 @@ use crate::selftest;
 
 #[derive(Debug, Subcommand)]
 pub enum Internal {
-    #[command(name = "internal-nvml", hide = true)]
+    #[command(name = probe_process::COMMAND, hide = true)]
     Nvml {
         #[arg(long, value_parser = parse_time)]
         every: Option<Duration>,
     },
     #[command(name = selftest::worker::COMMAND, hide = true)]
     Test,
-    #[command(name = "internal-chroot", hide = true)]
+    #[command(name = host_program::COMMAND, hide = true)]
     Chroot {
         folder: PathBuf,
         program: PathBuf,
@@ -78,7 +78,7 @@ impl Internal {
                 folder,
                 program,
                 arguments,
-            } => Err(device_files::exec_in(&folder, &program, &arguments)),
+            } => Err(host_program::exec_in(&folder, &program, &arguments)),
             Self::AwaitContainer {
                 command,
                 lease,

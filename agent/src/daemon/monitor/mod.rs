@@ -13,7 +13,7 @@ mod uevent;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use devagent_catalog::{Announcement, Inventory, Node, Verdict, nvidia};
 

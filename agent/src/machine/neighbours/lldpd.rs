@@ -8,7 +8,7 @@ use std::time::Duration;
 use devagent_catalog::{LldpTable, Root};
 
 use crate::base::program::{self, ProgramError};
-use crate::machine::nvidia::device_files::chroot_command;
+use crate::machine::host_program;
 
 const CLIENT: &str = "lldpcli";
 const USUAL_FOLDERS: &str = "/usr/sbin:/usr/bin:/usr/local/sbin:/usr/local/bin:/sbin";
@@ -18,22 +18,16 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) enum LldpError {
     #[error("{CLIENT} is not installed")]
     NoClient,
-    #[error("cannot run {CLIENT}: {0}")]
+    #[error("{CLIENT} has failed: {0}")]
     Program(#[from] ProgramError),
-    #[error("{CLIENT} has failed: {0:?}")]
-    Failed(String),
     #[error("the answer of {CLIENT} is garbled: {0}")]
     Garbled(#[from] serde_json::Error),
 }
 
 pub(super) fn read_table(root: &Root) -> Result<LldpTable, LldpError> {
     let mut command = client(root).ok_or(LldpError::NoClient)?;
-    let output = program::run(command.args(["-f", "json0", "show", "neighbors"]), TIMEOUT)?;
-    if !output.status.success() {
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        return Err(LldpError::Failed(stderr.trim().to_owned()));
-    }
-    Ok(LldpTable::parse(&output.stdout)?)
+    let table = program::stdout_of(command.args(["-f", "json0", "show", "neighbors"]), TIMEOUT)?;
+    Ok(LldpTable::parse(&table)?)
 }
 
 /// An agent in a container runs the host's own client, which knows its daemon's protocol.
@@ -49,9 +43,5 @@ fn client(root: &Root) -> Option<Command> {
         .filter(|folder| folder.is_absolute())
         .map(|folder| folder.join(CLIENT).to_string_lossy().into_owned())
         .find(|path| root.exists(path))?;
-    if root.is_host() {
-        Some(Command::new(path))
-    } else {
-        Some(chroot_command(root.folder()?, &path))
-    }
+    host_program::command(root, &path)
 }

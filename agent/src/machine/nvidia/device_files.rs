@@ -1,17 +1,15 @@
 //! NVIDIA's driver makes no device files and raises no events, so user space has to do both jobs.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use devagent_catalog::{Inventory, Root, nvidia};
 use rustix::fs::{major, minor};
 
-use crate::base::failure::{Failure, cannot};
 use crate::base::program;
+use crate::machine::host_program;
 
 /// The time that all calls of `nvidia-modprobe` may take together.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,7 +20,7 @@ pub fn create(root: &Root, calls: &[Vec<String>]) -> bool {
     if !root.is_live() || calls.is_empty() {
         return false;
     }
-    let (Some(modprobe), Some(folder)) = (nvidia::modprobe_path(root), root.folder()) else {
+    let Some(modprobe) = nvidia::modprobe_path(root) else {
         return false;
     };
 
@@ -34,45 +32,17 @@ pub fn create(root: &Root, calls: &[Vec<String>]) -> bool {
             break;
         }
 
-        let mut command = if root.is_host() {
-            Command::new(&modprobe)
-        } else {
-            chroot_command(folder, &modprobe)
+        let Some(mut command) = host_program::command(root, &modprobe) else {
+            break;
         };
         // What a failed call did not make is listed as missing, with the call that an operator can
         // try.
-        match program::run(command.args(arguments), left) {
-            Ok(output) if output.status.success() => any_succeeded = true,
-            Ok(_) => {}
+        match program::stdout_of(command.args(arguments), left) {
+            Ok(_) => any_succeeded = true,
             Err(error) => tracing::debug!("{modprobe:?} has failed: {error}"),
         }
     }
     any_succeeded
-}
-
-/// A command that runs a program of the host through [`exec_in`].
-pub fn chroot_command(root: &Path, program: &str) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .arg("internal-chroot")
-        .arg(root)
-        .arg("--")
-        .arg(program);
-    command
-}
-
-/// Becomes a program of the host, whose files are at `root`. It returns only if that fails.
-pub fn exec_in(root: &Path, program: &Path, arguments: &[String]) -> Failure {
-    if let Err(error) = enter(root) {
-        return cannot("enter", root)(error);
-    }
-    let error = Command::new(program).args(arguments).exec();
-    cannot("run", program)(error)
-}
-
-fn enter(root: &Path) -> rustix::io::Result<()> {
-    rustix::process::chroot(root)?;
-    rustix::process::chdir("/")
 }
 
 /// Gives each node a link in `/dev/char`. Without one, a systemd reload takes the node away from

@@ -5,3 +5,5 @@ pub mod child;
 pub mod message;
 pub mod parent;
 pub mod sample_channel;
+
+pub const COMMAND: &str = "internal-nvml";

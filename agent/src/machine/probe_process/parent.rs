@@ -3,7 +3,6 @@
 
 use std::io::{BufRead, BufReader};
 use std::ops::ControlFlow;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -14,6 +13,8 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use devagent_catalog::nvidia::{NvmlReport, NvmlStatus};
 
+use crate::base::program;
+use crate::machine::probe_process::COMMAND;
 use crate::machine::probe_process::message::{Deliver, Message};
 use crate::machine::probe_process::sample_channel::SampleChannel;
 
@@ -220,11 +221,8 @@ fn start_child(
 }
 
 fn child_command(library: Option<&Path>, interval: Option<Duration>) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .arg0("devagent")
-        .arg("internal-nvml")
-        .env_remove("DEVAGENT_NVML_LIBRARY");
+    let mut command = program::own();
+    command.arg(COMMAND).env_remove("DEVAGENT_NVML_LIBRARY");
     if let Some(library) = library {
         command.arg("--nvml-library").arg(library);
     }

@@ -179,9 +179,12 @@ impl Past {
     }
 }
 
-/// Whether a fault counts toward `health.repeats`. A driver's update is not the card's failure.
+/// Whether a fault counts toward `health.repeats`. A driver's update is not the card's failure, and
+/// no user's programs may get a sound card replaced.
 pub(super) fn is_failure(fault: &Fault) -> bool {
-    fault.remedy.is_restart() && fault.code != FaultCode::DriverMismatch
+    fault.remedy.is_restart()
+        && fault.code != FaultCode::DriverMismatch
+        && !fault.code.may_be_applications()
 }
 
 /// What a holder is called in an incident. `None` for a plain process.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use devagent_catalog::{HolderKind, Inventory, text};
+use devagent_catalog::{Device, HolderKind, Inventory, text};
 use devagent_exporters::kubernetes::upkeep::{Answer, Request, Upkeep, UpkeepError};
 
 use crate::base::failure::{Code, Result};
@@ -60,7 +60,8 @@ impl Scheduler for UnderKubernetes<'_> {
         if need.step == Step::Test {
             return Ok(Readiness::Ready);
         }
-        if !need.is_vacant && !limits.evict {
+        let may_evict = limits.evict && (need.is_asked || !may_be_applications(need, inventory));
+        if !need.is_vacant && !may_evict {
             return Ok(Readiness::Wait("a device has a holder".to_owned()));
         }
 
@@ -103,6 +104,16 @@ impl Scheduler for UnderKubernetes<'_> {
     }
 }
 
+/// Whether a program can have caused all that calls for the cure.
+fn may_be_applications(need: &Need, inventory: &Inventory) -> bool {
+    let hits = need.hits.iter().filter_map(|id| inventory.device(id));
+    let mut causes = hits
+        .flat_map(Device::faults)
+        .filter(|fault| fault.remedy.is_restart())
+        .peekable();
+    causes.peek().is_some() && causes.all(|fault| fault.code.may_be_applications())
+}
+
 fn request_for(need: &Need, inventory: &Inventory, config: &RepairConfig) -> Request {
     let mut request = Request {
         limits: config.limits(need.is_asked),
@@ -131,4 +142,29 @@ fn request_for(need: &Need, inventory: &Inventory, config: &RepairConfig) -> Req
         request.obstacle = Some("no pod is what it waits for".to_owned());
     }
     request
+}
+
+#[cfg(test)]
+mod tests {
+    use devagent_catalog::{Fault, FaultCode, Remedy};
+
+    use super::*;
+    use crate::base::testing::inventory_of;
+
+    #[test]
+    fn one_fault_that_no_program_causes_is_a_reason_to_evict() {
+        let mut inventory = inventory_of("h100");
+        let need = Need {
+            step: Step::Reset,
+            cards: Vec::new(),
+            hits: inventory.devices.iter().map(|it| it.id.clone()).collect(),
+            is_vacant: false,
+            is_asked: false,
+        };
+        for (index, xid, is_applications) in [(0, 109, true), (1, 48, false)] {
+            let fault = Fault::new(FaultCode::Xid(xid), Remedy::Reset, "an XID", "it is reset");
+            inventory.devices[index].add_fault(fault);
+            assert_eq!(may_be_applications(&need, &inventory), is_applications);
+        }
+    }
 }

@@ -165,6 +165,19 @@ fn repeats_can_be_turned_off() {
 }
 
 #[test]
+fn an_error_that_a_program_can_cause_never_condemns_a_card() {
+    let mut bench = Bench::new("h100");
+    for round in 0..5 {
+        bench.announce(round * 100, 109, Verdict::Fault(Remedy::Reset));
+        assert_eq!(bench.codes(0), "xid-109");
+        bench.restart(&round.to_string(), |text| text);
+        bench.lift_fences();
+        bench.observe(round * 100 + 1);
+        assert_eq!(bench.codes(0), "");
+    }
+}
+
+#[test]
 fn a_past_goes_with_the_card_and_not_with_the_slot() {
     let mut bench = repeat_offender();
     let bad = bench.scan.devices[0].clone();

@@ -99,6 +99,30 @@ fn the_gpu_operator_changes_the_mig_mode_and_the_driver() {
     });
 }
 
+#[test]
+#[ignore = "needs a rig"]
+fn a_card_that_fails_during_the_operators_work_is_reported() {
+    let node = nvidia_node("[kubernetes]\nsummary = true\n");
+    let Some(rig) = Rig::up("k8s", &node) else {
+        return;
+    };
+    install_nvidia_libraries(&rig);
+    node.write("root/dev/kmsg", "");
+    let _agent = rig.serve("--kubernetes plugin");
+    rig.wait_for_allocatable(GPU, 3);
+    wait_for(0, || rig.run("devagent fleet --kubernetes --check").status);
+
+    label(&rig, "nvidia.com/mig.config.state=pending");
+    rig.wait_for_allocatable(GPU, 0);
+    rig.ok("devagent fleet --kubernetes --check");
+
+    node.ok("echo '3,1,1000,-;NVRM: Xid (PCI:0000:1a:00): 79, pid=7' >>root/dev/kmsg");
+    wait_for_text("xid-79", || node.ok("devagent history --type fault --json"));
+    wait_for_text("DevagentRebootRequired", || {
+        rig.ok("kubectl get node rig -o jsonpath={.status.conditions}")
+    });
+}
+
 /// NVIDIA's kernel module, while it is unloaded.
 struct Driver<'a>(&'a Node);
 

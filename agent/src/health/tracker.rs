@@ -125,7 +125,7 @@ impl Tracker {
             let is_transient =
                 round.is_settling && device.health().state == HealthState::Incomplete;
             self.judge(device, &cordoned_by_node, round);
-            if !is_transient {
+            if !is_transient || device.faults().iter().any(|fault| fault.latched) {
                 events.extend(self.saved.changes.follow(device, round));
             }
         }

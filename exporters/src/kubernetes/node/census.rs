@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 
 use crate::kubernetes::api_server::{ApiError, connect_as_kubectl};
 use crate::kubernetes::node::cluster::{NodeSummary, visit_pages};
+use crate::kubernetes::node::gpu_operator;
 use crate::kubernetes::node::uninstall::RELEASE_LABEL;
 use crate::shared::domain::{DOMAIN, OFFERS_ANNOTATION};
 
@@ -63,7 +64,9 @@ async fn count(client: &Client) -> Result<Census, ApiError> {
         ListParams::default(),
         |node: &Node| {
             let summary = NodeSummary::of(node);
-            if summary.is_ready && summary.summary.is_some() {
+            // While the GPU Operator is at work, a live agent is not Ready and may offer nothing.
+            let is_held_back = gpu_operator::request(node.labels()).is_some();
+            if summary.is_ready && summary.summary.is_some() && !is_held_back {
                 expected.insert(summary.name.clone(), offers_of(node));
             }
             census.nodes.push(summary);

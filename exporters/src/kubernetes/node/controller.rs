@@ -219,7 +219,7 @@ impl<'a> NodeController<'a> {
             let mut forgotten = Ok(());
             let node = &mut cached.node;
             if patience.is_some() {
-                desired = desired.without_driver(node);
+                desired = desired.without_driver(node, &inventory);
             } else {
                 forgotten = self
                     .forget

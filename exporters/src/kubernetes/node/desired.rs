@@ -123,15 +123,19 @@ impl DesiredState {
     }
 
     /// The state for a node whose accelerators' driver is being worked on. What describes them
-    /// stays as it is, and there is no taint to keep the driver's installer away.
-    pub fn without_driver(self, node: &Node) -> Self {
-        let current = |desired| conditions::current(&desired, node).cloned();
+    /// stays as it is, and there is no taint to keep the driver's installer away. A fault that shows
+    /// without the driver's answer is reported, since that work may now never end.
+    pub fn without_driver(mut self, node: &Node, inventory: &Inventory) -> Self {
+        if !repair::has_latched_fault(inventory) {
+            self.accelerator_condition = self
+                .accelerator_condition
+                .and_then(|desired| conditions::current(&desired, node).cloned());
+        }
         Self {
             labels: None,
             summary: node.annotations().get(SUMMARY_ANNOTATION).cloned(),
             taint: None,
             keeps_repair_taint: false,
-            accelerator_condition: self.accelerator_condition.and_then(current),
             ..self
         }
     }
@@ -390,7 +394,7 @@ mod tests {
         desired.taint = serde_json::from_value(taint).unwrap();
         assert_eq!(desired.patch(&node), None);
 
-        let desired = desired.without_driver(&node);
+        let desired = desired.without_driver(&node, &crate::testing::inventory_of("h100"));
         assert_eq!(desired.patch(&node).unwrap()["spec"]["taints"], json!([]));
         assert_eq!(written_conditions(&desired, &node), ["Nic"]);
     }

@@ -114,6 +114,18 @@ fn of_fault(fault: &Fault, device: &Device, limit: WaitLimit) -> Option<Repair> 
     }
 }
 
+/// Whether an accelerator has had an event that takes a repair, whatever its driver will answer.
+pub(super) fn has_latched_fault(inventory: &Inventory) -> bool {
+    inventory
+        .devices
+        .iter()
+        .filter(|device| !device.is_nic() && is_faulty(device, inventory))
+        .flat_map(Device::faults)
+        .any(|fault| {
+            fault.latched && fault.remedy != Remedy::Wait && !fault.code.may_be_applications()
+        })
+}
+
 /// Whether a driver's installer may need to be scheduled on the node, which a taint would prevent.
 pub(super) fn needs_installer(inventory: &Inventory) -> bool {
     inventory

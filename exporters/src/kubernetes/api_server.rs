@@ -30,6 +30,8 @@ pub(super) enum ApiError {
     Refused(String),
     #[error("{0}")]
     Forbidden(String),
+    #[error("{0}")]
+    NotFound(String),
     /// Someone else has changed the object meanwhile.
     #[error("{0}")]
     Conflict(String),
@@ -44,6 +46,7 @@ impl From<kube::Error> for ApiError {
         match error {
             kube::Error::Api(status) => match status.code {
                 403 => Self::Forbidden(status.message),
+                404 => Self::NotFound(status.message),
                 409 => Self::Conflict(status.message),
                 _ => Self::Refused(status.message),
             },
@@ -94,7 +97,10 @@ impl ApiServer {
     pub async fn reconnect_after(&self, error: &ApiError) {
         if matches!(
             error,
-            ApiError::Refused(_) | ApiError::Unreachable(_) | ApiError::TimedOut
+            ApiError::Refused(_)
+                | ApiError::NotFound(_)
+                | ApiError::Unreachable(_)
+                | ApiError::TimedOut
         ) {
             *self.client.lock().await = None;
         }

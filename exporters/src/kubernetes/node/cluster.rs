@@ -65,8 +65,11 @@ pub async fn clean(mut names: Vec<String>) -> Result<usize, impl std::error::Err
 
     let mut cleaned = 0;
     for name in &names {
-        if clean_with_retries(&nodes, name, &now).await? {
-            cleaned += 1;
+        match clean_with_retries(&nodes, name, &now).await {
+            Ok(had_any) => cleaned += usize::from(had_any),
+            // An autoscaler has removed it since the list.
+            Err(ApiError::NotFound(_)) if cleans_all => {}
+            Err(error) => return Err(error),
         }
     }
 

@@ -92,6 +92,22 @@ fn the_manifests_are_what_the_chart_renders() {
         emptied.join(",")
     ));
     assert_has(&tainting, &["tolerations: - key: a/b operator: Exists"]);
+
+    // What only a pool's extraConfig turns on gets its rights and its toleration too.
+    node.write(
+        "pool.toml",
+        "[kubernetes]\ncondition = 'Bad'\ntaint = 'c/d:NoSchedule'\n",
+    );
+    let quiet = format!("{TEMPLATE} --set labels=false,tolerations=null");
+    assert!(!node.ok(&quiet).contains("ClusterRole"));
+    assert_has(
+        &node.ok(&format!("{quiet} --set-file pools.a.extraConfig=pool.toml")),
+        &[
+            "key: c/d operator: Exists",
+            "[get, list, watch, patch]",
+            "nodes/status",
+        ],
+    );
 }
 
 #[test]

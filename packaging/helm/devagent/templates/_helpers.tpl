@@ -14,13 +14,23 @@
 {{ merge (dict "app.kubernetes.io/instance" .Release.Name) (.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
+{{- /* As JSON, a list of the [kubernetes] tables of all pools' configs. */}}
+{{- define "devagent.kubernetesTables" -}}
+{{- $tables := list }}
+{{- range $pool := prepend (keys (.Values.pools | default dict) | sortAlpha) "" }}
+{{- $tables = append $tables (include "devagent.config" (dict "root" $ "pool" $pool) | fromToml).kubernetes }}
+{{- end }}
+{{- toJson $tables }}
+{{- end }}
+
 {{- /* These three are empty for false. */}}
 {{- define "devagent.reports" -}}
-{{ if ternary .Values.condition.enabled .Values.labels (kindIs "bool" .Values.condition.enabled) }}true{{ end }}
+{{ range include "devagent.kubernetesTables" . | fromJsonArray }}{{ if .condition }}true{{ end }}{{ end }}
 {{- end }}
 
 {{- define "devagent.patches" -}}
-{{ if or (include "devagent.repairs" .) .Values.labels .Values.summary (and (include "devagent.reports" .) .Values.condition.taint) }}true{{ end }}
+{{ include "devagent.repairs" . }}
+{{- range include "devagent.kubernetesTables" . | fromJsonArray }}{{ if or .labels .summary .taint }}true{{ end }}{{ end }}
 {{- end }}
 
 {{- define "devagent.usesApi" -}}
@@ -68,9 +78,9 @@
 {{- range $key, $value := omit $pool "extraConfig" }}
 {{- $_ := set $values $key (deepCopy $value) }}
 {{- end }}
-{{- $reports := include "devagent.reports" .root }}
+{{- $reports := ternary .root.Values.condition.enabled .root.Values.labels (kindIs "bool" .root.Values.condition.enabled) }}
 {{- $kubernetes := dict "labels" $values.labels "kubelet_dir" $values.kubeletDir "neuron_cores" $values.neuronCores }}
-{{- $_ := set $kubernetes "condition" (ternary $values.condition.name "" (ne $reports "")) }}
+{{- $_ := set $kubernetes "condition" (ternary $values.condition.name "" $reports) }}
 {{- $optional := dict "vendor_labels" $values.vendorLabels "summary" $values.summary "rename" $values.rename }}
 {{- if $reports }}
 {{- $optional = merge $optional (dict "condition_true_when" $values.condition.trueWhen "taint" $values.condition.taint) }}
@@ -124,7 +134,9 @@
 {{- /* Only devagent can take its own taint away again, so its pods tolerate that. */}}
 {{- define "devagent.tolerations" -}}
 {{- $tolerations := .Values.tolerations | default list }}
-{{- with .Values.condition.taint }}
+{{- $taints := list .Values.condition.taint }}
+{{- range include "devagent.kubernetesTables" . | fromJsonArray }}{{ $taints = append $taints .taint }}{{ end }}
+{{- range compact $taints | uniq }}
 {{- $tolerations = append $tolerations (dict "key" (splitList ":" . | first) "operator" "Exists") }}
 {{- end }}
 {{- if include "devagent.repairs" . }}

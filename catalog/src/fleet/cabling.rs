@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::device::Device;
 use crate::model::digest::Digest;
+use crate::model::form::DeviceForm;
 use crate::model::inventory::Inventory;
 use crate::model::neighbour::Neighbour;
 use crate::model::nic::Port;
@@ -95,6 +96,7 @@ fn compute_nics(devices: &[Device]) -> Vec<&Device> {
     let alike = devices
         .iter()
         .filter(|device| device.is_physical() && !device.is_set_aside())
+        .filter(|device| device.form != Some(DeviceForm::Storage))
         .filter(|device| device.ports().iter().any(is_cabled))
         .into_group_map_by(|nic| {
             let fabric = nic.nic.as_ref().and_then(|nic| nic.fabric);
@@ -165,6 +167,13 @@ mod tests {
         inventory.devices[15].pci_path = Some("pci0000:f0/0000:f0:01.0/0000:f1:00.0".to_owned());
         let cables = Cabling::of(&inventory).cables;
         assert_eq!(cables.iter().map(Cable::switch).join(""), "0123456");
+    }
+
+    #[test]
+    fn a_storage_nic_beside_an_accelerator_is_no_rail() {
+        let mut inventory = cabled();
+        inventory.devices[15].form = Some(DeviceForm::Storage);
+        assert_eq!(Cabling::of(&inventory).cables.len(), 7);
     }
 
     #[test]

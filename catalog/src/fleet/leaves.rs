@@ -93,10 +93,13 @@ impl<'a> Groups<'a> {
 
         let group = &self.all[index];
         let cables = leaves.switches.len().min(group.switches.len());
-        // One node that shares half of its leaves with others has a stray cable. Several such
-        // nodes are built that way.
-        let is_alone = leaves.nodes.len() == 1 && group.nodes.len() > 1;
-        if 2 * shared > cables || (2 * shared == cables && is_alone) {
+        // A few nodes that share half of their leaves with many have stray cables. More such nodes
+        // are built that way.
+        let are_few = match leaves.nodes.len() {
+            1 => group.nodes.len() > 1,
+            count => 4 * count <= group.nodes.len(),
+        };
+        if 2 * shared > cables || (2 * shared == cables && are_few) {
             Some(index)
         } else {
             None

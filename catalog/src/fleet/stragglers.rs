@@ -100,9 +100,7 @@ pub(super) fn stragglers(reports: &[Report]) -> Vec<Straggler> {
 }
 
 fn stragglers_among(pool: &[Member<'_>]) -> Vec<Straggler> {
-    if !is_working(median(pool, Measure::Busy)) {
-        return Vec::new();
-    }
+    let are_waiting = !is_working(median(pool, Measure::Busy));
     let medians = Measure::ALL.map(|measure| (measure, median(pool, measure)));
     let slowed = pool
         .iter()
@@ -111,6 +109,11 @@ fn stragglers_among(pool: &[Member<'_>]) -> Vec<Straggler> {
 
     let mut found = Vec::new();
     for &(node, reading) in pool {
+        // The slower a device is, the longer the rest of its job waits for it.
+        if are_waiting && (reading.job.is_none() || !is_slowed(reading)) {
+            continue;
+        }
+
         let mut deviations = Vec::new();
         for (measure, usual) in medians {
             if let (Some(value), Some(usual)) = (measure.of(reading), usual)
@@ -214,6 +217,19 @@ mod tests {
 
         let others_wait = named(|number, gpu| gpu.busy = Some(if number == 3 { 1.0 } else { 0.5 }));
         assert_eq!(others_wait, "gpu3 [Busy]");
+    }
+
+    #[test]
+    fn a_slowed_device_is_named_though_its_job_waits_for_it() {
+        let found = named(|number, gpu| {
+            gpu.job = Some("7".to_owned());
+            if number == 3 {
+                gpu.throttled.push(Throttle::Thermal);
+            } else {
+                gpu.busy = Some(0.15);
+            }
+        });
+        assert_eq!(found, "gpu3 [Busy]");
     }
 
     #[test]

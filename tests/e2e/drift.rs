@@ -111,6 +111,33 @@ fn each_fault_that_is_planted_in_64_nodes_is_found() {
 }
 
 #[test]
+fn what_has_only_changed_places_is_found() {
+    let rails =
+        "for n in 0 1 2 3 4 5 6 7; do echo 0x$((n + 1)) >$nics/mlx5_$n/ports/1/sm_lid; done";
+    let usual = report_after(rails);
+    let odd = [
+        "echo 0x2 >$nics/mlx5_0/ports/1/sm_lid; echo 0x1 >$nics/mlx5_1/ports/1/sm_lid",
+        "echo 1 >$(at 18)/numa_node; echo 0 >$(at 9a)/numa_node",
+        &WRONG_SLOT.replace(
+            "$PWD/root/sys/devices/pci0000:e0/0000:e0:01.0",
+            "$(realpath $(at 4b)/../..)/0000:4a:02.0",
+        ),
+    ]
+    .map(|change| report_after(&format!("{rails}; {change}")));
+
+    let node = with_reports(odd.iter().chain([&usual; 4]));
+    assert_has(
+        &node.fails("devagent fleet --check reports", 1, &[]).stdout,
+        &[
+            "mlx5_0 subnet fe80:: SM LID 2, usually fe80:: SM LID 1",
+            "gpu0 numa_node 1, usually 0",
+            "gpu2 nics_on_switch 2, usually 1",
+            "3 odd",
+        ],
+    );
+}
+
+#[test]
 fn show_gives_a_ports_mtu_and_subnet() {
     assert_has(
         &changed(":").ok("devagent show mlx5_1"),

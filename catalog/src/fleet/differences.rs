@@ -10,8 +10,8 @@ use crate::fleet::cards::{CardCounts, CardType};
 use crate::fleet::comparison::Difference;
 use crate::fleet::design::Design;
 use crate::fleet::fact_table::FactTable;
-use crate::fleet::nic_names::NicNames;
 use crate::fleet::report::{DeviceReport, Report};
+use crate::fleet::slots::Slots;
 use crate::fleet::versions::Rollout;
 use crate::text;
 
@@ -28,14 +28,14 @@ pub(super) fn differences<'a>(
     differences.extend(host_differences(&design.nodes, rollout));
 
     let usual_facts = FactTable::usual(batches, &design.cards);
-    let usual_names = NicNames::usual(batches);
+    let usual_slots = Slots::usual(batches);
     for batch in batches {
         let mut found = count_differences(design, batch[0]);
 
         let mut facts = FactTable::of(batch[0], &design.cards);
         facts.retain(|card_type, fact| !rollout.explains(batch[0], Some(card_type), fact));
         found.extend(facts.differences_from(&usual_facts));
-        found.extend(usual_names.differences(batch[0]));
+        found.extend(usual_slots.differences(batch[0]));
         let found = found.into_iter().unique().collect_vec();
 
         for report in batch {

@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use crate::model::device::Device;
 use crate::model::family::Kind;
+use crate::model::gpudirect::share_switch;
 use crate::model::inventory::{Inventory, Node};
 use crate::model::problem::ProblemCode;
 use crate::text;
@@ -36,6 +37,7 @@ pub enum Fact {
     Subnet,
     NumaNode,
     NearestNic,
+    NicsOnSwitch,
     NearestAccelerator,
     Kernel,
     Bios,
@@ -64,7 +66,7 @@ impl Fact {
     pub(super) fn is_about_other_cards(name: &str) -> bool {
         matches!(
             name.parse(),
-            Ok(Self::NearestNic | Self::NearestAccelerator)
+            Ok(Self::NearestNic | Self::NicsOnSwitch | Self::NearestAccelerator)
         )
     }
 
@@ -221,6 +223,16 @@ fn add_place(facts: &mut Facts, device: &Device, inventory: &Inventory) {
             Fact::NearestNic
         };
         insert(facts, fact, distance.code());
+    }
+
+    // With several NICs for each accelerator, the nearest stays as near when another has moved.
+    let nics = inventory
+        .devices
+        .iter()
+        .filter(|other| other.is_nic() && other.is_physical() && share_switch(device, other))
+        .count();
+    if !device.is_nic() && nics > 0 {
+        insert(facts, Fact::NicsOnSwitch, nics);
     }
 }
 

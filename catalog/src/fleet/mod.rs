@@ -12,9 +12,9 @@ mod fact_table;
 mod facts;
 mod leaves;
 mod network;
-mod nic_names;
 mod reading;
 mod report;
+mod slots;
 mod stragglers;
 #[cfg(test)]
 mod tests;

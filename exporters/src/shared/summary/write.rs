@@ -19,9 +19,10 @@ const TRUNCATED: &str = "summary";
 
 /// These differ among a well node's devices, or change with a job or a subnet manager, when every
 /// node would write its summary again.
-const OMITTED_FACTS: [Fact; 5] = [
+const OMITTED_FACTS: [Fact; 6] = [
     Fact::NumaNode,
     Fact::NearestAccelerator,
+    Fact::NicsOnSwitch,
     Fact::Subnet,
     Fact::PowerLimit,
     Fact::Governor,

@@ -220,7 +220,8 @@ fn check_memlock(inventory: &Inventory) -> Option<Finding> {
     }
 
     let kibibytes = limit / 1024;
-    let code = if direct_paths::all(inventory).is_empty() {
+    // The limit is this process's, and says nothing of a recorded machine's paths.
+    let code = if inventory.node.recorded || direct_paths::all(inventory).is_empty() {
         ProblemCode::SetUp
     } else {
         ProblemCode::Gpudirect

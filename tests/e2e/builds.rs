@@ -90,6 +90,7 @@ fn the_packages_need_no_glibc_newer_than_rhel_8s() {
         &node.ok("tree/usr/bin/devagent --demo h100 ls"),
         &["8 GPUs"],
     );
+    node.ok("nm tree/usr/bin/devagent | grep devagent_catalog >symbols");
     let newest = node.ok(
         "objdump -T tree/usr/bin/devagent | grep -oP 'GLIBC_2\\.\\K[0-9]+' | sort -n | tail -n 1",
     );

@@ -40,3 +40,22 @@ fn repairs_reset_and_reboot_a_real_kernel_with_and_without_slurm() {
     assert!(!log.contains("FAILED"), "{log}");
     assert_has(&log, &["passed the_node_ends_idle_and_tested"]);
 }
+
+#[test]
+#[ignore = "needs a rig"]
+fn config_space_is_read_as_lspci_reads_it_and_doctors_commands_mend_it() {
+    if !can_run("vm") {
+        return;
+    }
+    let node = Node::empty();
+    node.ok("mkdir vm; strip -o vm/devagent $BINARY
+         cp $CHECKOUT/tests/guest/{lib,gpus}.sh vm/
+         cp $CHECKOUT/tests/guest/config-space.sh vm/run.sh
+         tar -cf vm/pciutils.tar /usr/bin/{lspci,setpci} /usr/lib/*/libpci.so.*");
+
+    let log = node.ok(&format!(
+        "RIG_OWNER={} $CHECKOUT/tests/rigs/vm run-gpus vm",
+        std::process::id()
+    ));
+    assert_has(&log, &["passed acs", "passed read_request"]);
+}

@@ -58,7 +58,7 @@ impl IdleTime {
                 .unique_by(|(tenant, _)| tenant.clone())
                 .collect_vec();
 
-            let seconds = (1.0 - busy) * interval.seconds / tenants.len() as f64;
+            let seconds = (1.0 - busy) * interval.measured_seconds() / tenants.len() as f64;
             for (tenant, holder) in tenants {
                 let count = counts.entry(tenant).or_insert(Count {
                     seconds: 0.0,
@@ -113,7 +113,9 @@ mod tests {
 
         let mut inventory = inventory_of("h100");
         let mut interval = Interval {
-            seconds: 8.0,
+            // The agent was stopped for most of this time.
+            seconds: 600.0,
+            period: Duration::from_secs(5),
             ..Interval::default()
         };
         let uses = [

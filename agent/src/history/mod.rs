@@ -10,4 +10,5 @@ pub mod open_holds;
 pub mod parts;
 pub mod query;
 pub mod report;
+mod rounding;
 mod segments;

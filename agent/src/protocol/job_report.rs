@@ -5,12 +5,14 @@
 //! [`JobPart::sums_between`] has cut them to a time range. A part that comes by two ways has one
 //! [`JobPart::key`].
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::AddAssign;
 use std::time::SystemTime;
 
 use devagent_catalog::{DeviceId, Holder, HolderKind, Kind, Throttle};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -238,6 +240,17 @@ impl JobPart {
 
     pub fn seconds(&self) -> f64 {
         self.offset_of(self.end)
+    }
+
+    /// Whether its id is from the scheduler, and not from a lease's variables.
+    pub fn is_vouched_for(&self) -> bool {
+        self.lease.is_none()
+    }
+
+    /// Of a part that has come by two ways, this keeps the later state.
+    pub fn latest_states(mut parts: Vec<Self>) -> Vec<Self> {
+        parts.sort_by_key(|part| (part.running, Reverse(part.end)));
+        parts.into_iter().unique_by(Self::key).collect()
     }
 
     pub fn is_of_job(&self, id: &str) -> bool {

@@ -22,7 +22,7 @@ pub struct Choice {
 /// for which a scheduler vouches.
 pub fn latest_job(parts: Vec<JobPart>, uid: u32) -> Choice {
     let mut by_owner: BTreeMap<Option<u32>, Vec<JobPart>> = BTreeMap::new();
-    for part in parts.into_iter().unique_by(JobPart::key) {
+    for part in JobPart::latest_states(parts) {
         by_owner.entry(part.uid).or_default().push(part);
     }
     // A node may not have learnt whose job it ran, if that was short.
@@ -35,7 +35,7 @@ pub fn latest_job(parts: Vec<JobPart>, uid: u32) -> Choice {
 
     let owner = by_owner.iter().max_by_key(|(owner, parts)| {
         let is_own = uid != 0 && **owner == Some(uid);
-        let is_vouched_for = parts.iter().any(|part| part.lease.is_none());
+        let is_vouched_for = parts.iter().any(|part| part.is_vouched_for());
         (is_own, is_vouched_for, last_end(parts))
     });
     let Some((&owner, _)) = owner else {
@@ -64,7 +64,9 @@ fn owner_at_the_time(
     by_owner
         .values()
         .flatten()
-        .filter(|other| other.lease.is_none() && other.start <= part.end && part.start <= other.end)
+        .filter(|other| {
+            other.is_vouched_for() && other.start <= part.end && part.start <= other.end
+        })
         .find_map(|other| other.uid)
 }
 
@@ -121,5 +123,5 @@ fn repeats_a_run(earlier: &[JobPart], later: &[JobPart]) -> bool {
 fn slurm_holds(parts: &[JobPart]) -> impl Iterator<Item = &JobPart> {
     parts
         .iter()
-        .filter(|part| part.lease.is_none() && part.scheduler.as_deref() == Some("slurm"))
+        .filter(|part| part.is_vouched_for() && part.scheduler.as_deref() == Some("slurm"))
 }

@@ -187,8 +187,14 @@ fn deliver_one(
 ) -> Result<Next> {
     let path = spool.path.join(name);
     let mut content = Vec::new();
-    let reading = spool.read(name, &mut content);
-    reading.map_err(cannot("read", &path))?;
+    if let Err(error) = spool.read(name, &mut content) {
+        outcome.is_unfinished = true;
+        outcome.trouble = Some(Trouble {
+            message: format!("cannot read the report {}: {error}", path.display()),
+            next_step: "mend or remove it; the other reports are delivered".to_owned(),
+        });
+        return Ok(Next::Continue);
+    }
     let part = match Report::verify(&mut content).and_then(|report| report.part()) {
         Ok(part) => part,
         Err(defect) => {

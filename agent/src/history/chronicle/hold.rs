@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::time::seconds_between;
 use crate::history::chronicle::series;
-use crate::history::chronicle::tally::{Tally, to_tenths, to_thousandths};
+use crate::history::chronicle::tally::Tally;
+use crate::history::rounding::{to_tenths, to_thousandths};
 use crate::protocol::events::LeaseFacts;
 use crate::protocol::history::HoldUsage;
 use crate::protocol::job_report::{JobPart, Sums, names_job};

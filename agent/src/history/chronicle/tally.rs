@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::history::chronicle::series::Series;
 use crate::history::chronicle::sharing::{Claim, Mark, Share};
+use crate::history::rounding::{to_tenths, to_thousandths};
 use crate::protocol::job_report::{DevicePart, JobFault, Sums};
 use crate::protocol::usage::{Interval, Work};
 
@@ -251,12 +252,4 @@ fn rounded(sums: Sums) -> Sums {
         unknown_seconds: to_thousandths(sums.unknown_seconds),
         energy_joules: sums.energy_joules.map(to_tenths),
     }
-}
-
-pub(super) fn to_thousandths(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
-}
-
-pub(super) fn to_tenths(value: f64) -> f64 {
-    (value * 10.0).round() / 10.0
 }

@@ -8,6 +8,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::base::time::seconds_between;
+use crate::history::rounding::to_thousandths;
 use crate::protocol::job_report::{DevicePart, JobFault, JobPart, Slowed, Sums};
 
 /// How many points a graph has.
@@ -101,10 +102,6 @@ pub(super) fn covered_seconds(spans: impl Iterator<Item = Span>) -> f64 {
         counted_until = counted_until.max(span.end);
     }
     seconds
-}
-
-pub(super) fn to_thousandths(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
 }
 
 impl DeviceReport {

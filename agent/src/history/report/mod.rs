@@ -14,7 +14,8 @@ use itertools::Itertools;
 use serde::Serialize;
 
 pub use self::device::DeviceReport;
-use self::device::{Piece, Span, covered_seconds, to_thousandths};
+use self::device::{Piece, Span, covered_seconds};
+use crate::history::rounding::to_thousandths;
 use crate::protocol::job_report::JobPart;
 
 /// What `job --json` prints.
@@ -47,17 +48,15 @@ pub struct Report {
 pub fn join(id: &str, mut parts: Vec<JobPart>, reader: Option<u32>) -> Option<Report> {
     parts.retain(|part| part.is_of_job(id) || part.lease.as_deref() == Some(id));
     let uid = owner(&parts, reader)?;
-    parts.retain(|part| part.uid == uid || is_vouched_for(part));
+    parts.retain(|part| part.uid == uid || part.is_vouched_for());
 
-    // Of a part that has come by two ways, the later state counts.
-    parts.sort_by_key(|part| (part.running, std::cmp::Reverse(part.end)));
-    let mut parts = parts.into_iter().unique_by(JobPart::key).collect_vec();
+    let mut parts = JobPart::latest_states(parts);
     parts.sort_by_key(|part| part.start);
     number_runs_of_pods(&mut parts);
 
     let first = parts
         .iter()
-        .find(|part| is_vouched_for(part))
+        .find(|part| part.is_vouched_for())
         .or(parts.first())?;
     let is_of_lease = first.lease.as_deref() == Some(id);
     let is_one_job = parts.iter().map(|part| &part.job).all_equal();
@@ -84,17 +83,12 @@ pub fn join(id: &str, mut parts: Vec<JobPart>, reader: Option<u32>) -> Option<Re
     })
 }
 
-/// Whether the part's id is from the scheduler, and not from a lease's variables.
-fn is_vouched_for(part: &JobPart) -> bool {
-    part.lease.is_none()
-}
-
 /// The uid whose job it is: by the scheduler's word, or else the reader, or else the first to use the
 /// id. `None` if there is no part.
 fn owner(parts: &[JobPart], reader: Option<u32>) -> Option<Option<u32>> {
     let best = parts.iter().min_by_key(|part| {
         (
-            !is_vouched_for(part),
+            !part.is_vouched_for(),
             part.uid.is_none(),
             part.uid != reader,
             part.start,

@@ -1,12 +1,12 @@
 //! Users' names. A directory service may take minutes to answer, so no caller waits long for it.
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, OnceLock, mpsc};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use crate::base::sync::lock;
+use crate::base::sync::{lock, within};
 
 const TIMEOUT: Duration = Duration::from_millis(100);
 /// The time after which a uid that has no name is looked up again.
@@ -36,17 +36,12 @@ pub fn name(uid: u32) -> Option<String> {
     }
     lock(&CACHE).insert(uid, Lookup::Started(Instant::now()));
 
-    let (sender, receiver) = mpsc::channel();
-    let spawned = thread::Builder::new().spawn(move || sender.send(look_up_and_cache(uid)));
-    if let Err(error) = spawned {
-        tracing::debug!("cannot start a thread to look up uid {uid}: {error}");
-        return None;
-    }
-
-    match receiver.recv_timeout(TIMEOUT) {
+    match within(TIMEOUT, "no answer in time", move || {
+        Ok(look_up_and_cache(uid))
+    }) {
         Ok(name) => name,
         Err(error) => {
-            tracing::debug!("the lookup of uid {uid} has not answered: {error}");
+            tracing::debug!("cannot look up uid {uid}: {error}");
             None
         }
     }

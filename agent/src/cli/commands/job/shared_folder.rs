@@ -1,12 +1,10 @@
 //! Adds a job's parts from the shared folder to those that this node has.
 
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
 
 use crate::base::failure::{Code, Result};
-use crate::base::process;
+use crate::base::{process, sync};
 use crate::cli::terminal;
 use crate::cli::values::open_machine;
 use crate::client::{backend, job_parts};
@@ -111,11 +109,6 @@ fn search(
     timeout: Duration,
 ) -> Result<Found> {
     let viewer = site_rules::own_viewer(&open_machine(global)?.root, config);
-    let no_answer = Code::Failed.because(format!("{} does not answer", folder.display()));
-
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new()
-        .spawn(move || sender.send(find::job(&folder, &id, viewer)))
-        .map_err(|error| Code::Failed.because(error))?;
-    receiver.recv_timeout(timeout).unwrap_or(Err(no_answer))
+    let late = format!("{} does not answer", folder.display());
+    sync::within(timeout, &late, move || find::job(&folder, &id, viewer))
 }

@@ -1,13 +1,12 @@
 //! `slurm epilog`: ends a job's report, so that it is in the shared folder when the job is over.
 
-use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
 
 use hyper::Method;
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
+use crate::base::sync;
 use crate::cli::terminal;
 use crate::client::backend;
 use crate::config::global::Global;
@@ -28,13 +27,9 @@ pub(super) fn epilog(global: &Global, variables: Variables) -> Result<()> {
 }
 
 fn report_in_time(global: Global, variables: Variables) -> Result<()> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new()
-        .spawn(move || sender.send(report(&global, &variables)))
-        .map_err(|error| Code::Failed.because(error))?;
-    receiver
-        .recv_timeout(TIMEOUT)
-        .map_err(|_| Code::Failed.because("it has run out of time"))?
+    sync::within(TIMEOUT, "it has run out of time", move || {
+        report(&global, &variables)
+    })
 }
 
 /// Reads neither the config nor the shared folder, either of which may be on a disk that hangs.

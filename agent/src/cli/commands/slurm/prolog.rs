@@ -1,13 +1,12 @@
 //! `slurm prolog`: keeps a job from starting on a faulty device.
 
-use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use devagent_catalog::Inventory;
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
+use crate::base::sync;
 use crate::cli::terminal;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
@@ -37,13 +36,9 @@ pub(super) fn prolog(global: &Global, variables: Variables) -> Result<()> {
 
 /// Works on another thread, since even a read of a config file can hang.
 fn check_in_time(global: Global, variables: Variables) -> Result<Outcome> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new()
-        .spawn(move || sender.send(check(&global, &variables)))
-        .map_err(|error| Code::Failed.because(error))?;
-    receiver
-        .recv_timeout(TIMEOUT)
-        .map_err(|_| Code::Failed.because("it has run out of time"))?
+    sync::within(TIMEOUT, "it has run out of time", move || {
+        check(&global, &variables)
+    })
 }
 
 /// Only the agent knows the faults, so the prolog never scans.

@@ -14,7 +14,7 @@ use crate::caller::htcondor::Slot;
 use crate::caller::job;
 use crate::caller::launcher::Ranks;
 use crate::config::global::Global;
-use crate::protocol::leases::BatchJob;
+use crate::protocol::leases::{BatchJob, LEASE_VARIABLE};
 use crate::slurm::host::RealHost;
 use crate::slurm::node::SlurmNode;
 use crate::slurm::share::{Share, SlurmCaller};
@@ -34,6 +34,18 @@ pub enum Leased {
     Hidden,
     /// The caller may wait for the device.
     Busy,
+}
+
+impl Leased {
+    /// For a request. The indices that a parent lease has written count only the devices that its
+    /// holder can open.
+    pub fn under(variables: &Variables) -> Self {
+        if variables.contains_key(LEASE_VARIABLE) {
+            Self::Hidden
+        } else {
+            Self::Busy
+        }
+    }
 }
 
 #[derive(Default)]

@@ -12,8 +12,6 @@ use itertools::Itertools;
 use crate::base::failure::{Code, Result};
 use crate::base::process::{self, Variables};
 use crate::base::time::parse_time;
-use crate::caller::container::vendor_runtime;
-use crate::caller::ctest::KOKKOS_TYPE;
 use crate::caller::runtime::{Observations, Runtime};
 use crate::caller::scope::{Leased, Scope, User};
 use crate::cli::request::{self, Allocation, RequestOptions, Requester};
@@ -161,11 +159,7 @@ fn read_observations() -> Result<Observations> {
 }
 
 fn scope_under(global: &Global, inventory: &Inventory, variables: &Variables) -> Scope {
-    let leased = if variables.contains_key(LEASE_VARIABLE) {
-        Leased::Hidden
-    } else {
-        Leased::Busy
-    };
+    let leased = Leased::under(variables);
     Scope::of(global, inventory, variables, User::Caller, leased)
 }
 
@@ -176,7 +170,11 @@ fn deliver(
     started: &[Started<'_>],
     inherited: &Variables,
 ) -> Result<bool> {
-    let mut grant = with_all_variables(&allocation, inherited);
+    let mut grant = allocation.grant_under(inherited);
+    if let Some(id) = &grant.lease {
+        grant.env.insert(LEASE_VARIABLE.to_owned(), id.clone());
+    }
+
     for one in started {
         let mut variables = inherited.clone();
         variables.retain(|name, _| !grant.unset.contains(name));
@@ -189,23 +187,6 @@ fn deliver(
         }
     }
     terminal::deliver(&terminal::json(&grant)?)
-}
-
-/// The grant, with the variables that `run` would add to its own.
-fn with_all_variables(allocation: &Allocation, inherited: &Variables) -> Grant {
-    let mut grant = allocation.grant.clone();
-    for (name, value) in vendor_runtime::narrowed(&allocation.inventory, &grant.devices, inherited)
-    {
-        grant.env.entry(name.to_owned()).or_insert(value);
-    }
-    if let Some(groups) = &allocation.ctest {
-        grant.env.extend(groups.renumbered(&grant.devices));
-        grant.unset.insert(KOKKOS_TYPE.to_owned());
-    }
-    if let Some(id) = &grant.lease {
-        grant.env.insert(LEASE_VARIABLE.to_owned(), id.clone());
-    }
-    grant
 }
 
 /// Lists the devices as the runtime numbers them, which the process's children then do too.

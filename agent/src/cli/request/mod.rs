@@ -13,19 +13,38 @@ pub use self::options::RequestOptions;
 pub use self::requester::Requester;
 use crate::base::failure::Result;
 use crate::base::id::new_id;
+use crate::base::process::Variables;
 use crate::caller::container::apptainer::ExportSupplement;
-use crate::caller::ctest::Groups;
+use crate::caller::container::vendor_runtime;
+use crate::caller::ctest::{Groups, KOKKOS_TYPE};
 use crate::caller::limits::Limits;
 use crate::caller::scope::{Leased, Scope};
 use crate::cli::terminal;
 use crate::client::backend::Backend;
-use crate::protocol::leases::{Grant, LEASE_VARIABLE, LeaseRequest};
+use crate::protocol::leases::{Grant, LeaseRequest};
 
 /// A grant, and what it was chosen from.
 pub struct Allocation {
     pub grant: Grant,
     pub inventory: Inventory,
     pub ctest: Option<Groups>,
+}
+
+impl Allocation {
+    /// The grant, with the changes that the caller's own variables call for.
+    pub fn grant_under(&self, inherited: &Variables) -> Grant {
+        let mut grant = self.grant.clone();
+        for (name, value) in vendor_runtime::narrowed(&self.inventory, &grant.devices, inherited) {
+            if !grant.unset.contains(name) {
+                grant.env.entry(name.to_owned()).or_insert(value);
+            }
+        }
+        if let Some(groups) = &self.ctest {
+            grant.env.extend(groups.renumbered(&grant.devices));
+            grant.unset.insert(KOKKOS_TYPE.to_owned());
+        }
+        grant
+    }
 }
 
 /// Completes `request` with the options, the caller's limits and its gang, and makes the request.
@@ -68,18 +87,12 @@ fn find_limits(
     inventory: &Inventory,
 ) -> Result<Limits> {
     let variables = requester.variables;
-    // The indices that a parent lease has written count only the devices that its holder can open.
-    let leased = if variables.contains_key(LEASE_VARIABLE) {
-        Leased::Hidden
-    } else {
-        Leased::Busy
-    };
     let scope = Scope::of(
         requester.global,
         inventory,
         variables,
         requester.user,
-        leased,
+        Leased::under(variables),
     );
     Limits::new(
         scope,

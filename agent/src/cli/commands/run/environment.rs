@@ -9,8 +9,7 @@ use strum::IntoEnumIterator;
 
 use crate::base::failure::{Code, Result};
 use crate::base::process::Variables;
-use crate::caller::container::{apptainer, vendor_runtime};
-use crate::caller::ctest::KOKKOS_TYPE;
+use crate::caller::container::apptainer;
 use crate::caller::launcher::{Field, Ranks};
 use crate::cli::commands::run::container::Runtime;
 use crate::cli::request::Allocation;
@@ -88,27 +87,14 @@ pub(super) fn set_devices(
     runtime: Option<Runtime>,
     inherited: &Variables,
 ) {
-    let Allocation {
-        grant,
-        inventory,
-        ctest,
-    } = allocation;
-    command.envs(vendor_runtime::narrowed(
-        inventory,
-        &grant.devices,
-        inherited,
-    ));
+    let grant = allocation.grant_under(inherited);
     for name in &grant.unset {
         command.env_remove(name);
     }
     command.envs(&grant.env);
 
-    if let Some(groups) = ctest {
-        command.envs(groups.renumbered(&grant.devices));
-        command.env_remove(KOKKOS_TYPE);
-    }
     if runtime == Some(Runtime::Hpc(HpcRuntime::Apptainer)) {
-        remove_apptainer_overrides(command, grant);
+        remove_apptainer_overrides(command, &allocation.grant);
     }
 }
 

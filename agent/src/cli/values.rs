@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
+use devagent_catalog::{Device, Inventory, SelectError, Selector};
 use devagent_exporters::Format;
 
 use crate::base::failure::{Code, Result};
@@ -28,6 +29,35 @@ pub fn parse_size(text: &str) -> Result<NonZeroU64> {
 
 pub fn parse_format(name: &str) -> Result<Format> {
     name.parse().map_err(|error| Code::Usage.because(error))
+}
+
+/// The devices that the terms select. Unless each matches one, this fails and says that nothing was
+/// `done`.
+pub fn select<'a>(
+    terms: &[String],
+    inventory: &'a Inventory,
+    done: &str,
+) -> Result<Vec<&'a Device>> {
+    let selectors = Selector::parse_all(terms, inventory)?;
+    if selectors.is_empty() {
+        return Err(SelectError::Empty.into());
+    }
+    for selector in &selectors {
+        if !inventory
+            .devices
+            .iter()
+            .any(|device| selector.matches(device))
+        {
+            let message = format!("no device matches \"{selector}\", so nothing was {done}");
+            return Err(Code::Usage.because(message));
+        }
+    }
+
+    let selected = inventory
+        .devices
+        .iter()
+        .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
+    Ok(selected.collect())
 }
 
 /// Who opens the devices that a format describes.

@@ -5,6 +5,10 @@ use std::collections::BTreeMap;
 use devagent_catalog::{Device, DeviceId, Fault, FaultCode, Health, HealthState, TestLevel};
 use itertools::Itertools;
 
+/// The `counts` of a `test-failed` have each test that has failed, with its level as one of these.
+pub(super) const FAILED_QUICK: u64 = 1;
+pub(super) const FAILED_FULL: u64 = 2;
+
 /// The id that a device's card has while it is whole.
 pub fn card_of(device: &Device) -> DeviceId {
     device.card_id().unwrap_or_else(|| device.id.clone())
@@ -23,11 +27,12 @@ pub fn is_only_fenced(device: &Device) -> bool {
         && device.faults().is_empty()
 }
 
-/// The level of the tests that a card with these faults has to pass after its cure. The counts of
-/// `test-failed` are above 1 for a test that has failed at the level `full`.
+/// The level of the tests that a card with these faults has to pass after its cure.
 pub fn level_to_pass<'a>(faults: impl IntoIterator<Item = &'a Fault>) -> TestLevel {
     for fault in faults {
-        if fault.code == FaultCode::TestFailed && fault.counts.values().any(|&level| level > 1) {
+        if fault.code == FaultCode::TestFailed
+            && fault.counts.values().any(|&level| level >= FAILED_FULL)
+        {
             return TestLevel::Full;
         }
     }

@@ -3,13 +3,12 @@
 use std::str::FromStr;
 
 use devagent_catalog::{
-    BuiltInTest, Counts, Device, Fault, FaultCode, FaultSource, ProblemCode, Remedy, TestLevel,
-    text,
+    BuiltInTest, Counts, Device, Fault, FaultCode, FaultSource, ProblemCode, Remedy, text,
 };
 use itertools::Itertools;
 
 use crate::base::time::Moment;
-use crate::health::card::card_of;
+use crate::health::card::{FAILED_FULL, FAILED_QUICK, card_of};
 use crate::health::record::Record;
 use crate::health::saved::SavedHealth;
 use crate::protocol::selftest::{TestOutcome, TestReport, TestResult};
@@ -25,13 +24,9 @@ pub(super) fn apply(saved: &mut SavedHealth, device: &Device, report: &TestRepor
     update_warning(record, &report.results, now);
 }
 
-/// The fault's `counts` have each test that has failed, with 1 if that was at the level `quick` and
-/// 2 if at `full`. It stands until each of them has passed at that level or a higher one.
+/// The fault stands until each test that has failed has passed at that level or a higher one.
 fn update_fault(record: &mut Record, report: &TestReport, now: Moment) {
-    let level = match report.level {
-        TestLevel::Quick => 1,
-        TestLevel::Full => 2,
-    };
+    let level = report.level.choose(FAILED_QUICK, FAILED_FULL);
     let earlier = record
         .announced
         .extract_if(.., |fault| fault.code == FaultCode::TestFailed)
@@ -55,7 +50,7 @@ fn update_fault(record: &mut Record, report: &TestReport, now: Moment) {
         return;
     }
 
-    let clears = if failed.values().any(|&level| level > 1) {
+    let clears = if failed.values().any(|&level| level >= FAILED_FULL) {
         "it passes `devagent test --level full`"
     } else {
         "it passes `devagent test`"
@@ -102,7 +97,7 @@ fn update_warning(record: &mut Record, results: &[TestResult], now: Moment) {
 
 #[cfg(test)]
 mod tests {
-    use devagent_catalog::{Figures, TestError};
+    use devagent_catalog::{Figures, TestError, TestLevel};
 
     use super::*;
 

@@ -1,11 +1,11 @@
 //! `cordon`, `uncordon` and `forget`: what an operator can do to a device.
 
 use clap::Args;
-use devagent_catalog::{Device, Inventory, SelectError, Selector};
+use devagent_catalog::{Device, Inventory};
 use hyper::Method;
 
 use crate::base::failure::{Code, Result};
-use crate::cli::{terminal, words};
+use crate::cli::{terminal, values, words};
 use crate::client::backend;
 use crate::config::global::Global;
 use crate::protocol::devices::{CordonRequest, DeviceReport};
@@ -56,7 +56,7 @@ impl Target {
         let agent = backend::need_agent(global, action.command())?;
         let inventory: Inventory = agent.minimal().get("/v1/devices")?;
 
-        for device in select(&self.selectors, &inventory, "changed")? {
+        for device in values::select(&self.selectors, &inventory, "changed")? {
             let route = format!("/v1/devices/{}", device.id);
             match action {
                 Action::Cordon(request) => {
@@ -77,35 +77,6 @@ impl Target {
         }
         Ok(())
     }
-}
-
-/// The devices that the terms select. Unless each matches one, this fails and says that nothing was
-/// `done`.
-pub(super) fn select<'a>(
-    terms: &[String],
-    inventory: &'a Inventory,
-    done: &str,
-) -> Result<Vec<&'a Device>> {
-    let selectors = Selector::parse_all(terms, inventory)?;
-    if selectors.is_empty() {
-        return Err(SelectError::Empty.into());
-    }
-    for selector in &selectors {
-        if !inventory
-            .devices
-            .iter()
-            .any(|device| selector.matches(device))
-        {
-            let message = format!("no device matches \"{selector}\", so nothing was {done}");
-            return Err(Code::Usage.because(message));
-        }
-    }
-
-    let selected = inventory
-        .devices
-        .iter()
-        .filter(|device| selectors.iter().any(|selector| selector.matches(device)));
-    Ok(selected.collect())
 }
 
 impl Action {

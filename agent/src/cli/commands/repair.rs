@@ -9,7 +9,7 @@ use devagent_catalog::{Device, Inventory, Selector, text};
 use itertools::Itertools;
 
 use crate::base::failure::{Code, Result};
-use crate::cli::terminal;
+use crate::cli::{terminal, values};
 use crate::client::agent::Client;
 use crate::client::backend::{self, Backend};
 use crate::config::global::Global;
@@ -81,24 +81,21 @@ impl Repair {
 
     /// The selected devices that need a repair. A cordoned one must be named.
     fn select<'a>(&self, inventory: &'a Inventory) -> Result<Vec<&'a Device>> {
-        let selectors = Selector::parse_all(&self.selectors, inventory)?;
-        for selector in &selectors {
-            if !inventory.devices.iter().any(|it| selector.matches(it)) {
-                let message = format!("no device matches \"{selector}\", so nothing was changed");
-                return Err(Code::Usage.because(message));
-            }
-        }
+        let selected = if self.selectors.is_empty() {
+            inventory.devices.iter().collect()
+        } else {
+            values::select(&self.selectors, inventory, "changed")?
+        };
+        let mut named = Selector::parse_all(&self.selectors, inventory)?;
+        named.retain(Selector::is_named);
 
         let mut devices = Vec::new();
-        for device in &inventory.devices {
-            let matching = selectors.iter().filter(|it| it.matches(device));
-            let matching = matching.collect_vec();
-            let is_selected = selectors.is_empty() || !matching.is_empty();
-            if !is_selected || (device.faults().is_empty() && !is_untested(device)) {
+        for device in selected {
+            if device.faults().is_empty() && !is_untested(device) {
                 continue;
             }
 
-            if matching.iter().any(|selector| selector.is_named()) {
+            if named.iter().any(|selector| selector.matches(device)) {
                 devices.push(device);
             } else if device.cordon.is_some() {
                 let name = &device.name;

@@ -12,8 +12,8 @@ use itertools::Itertools;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::base::failure::{Code, Result};
-use crate::cli::commands::cordon;
 use crate::cli::terminal::{self, BAD, DOUBTFUL, GOOD};
+use crate::cli::values;
 use crate::client::backend::Backend;
 use crate::config::global::Global;
 use crate::machine::scanner::Purpose;
@@ -65,7 +65,7 @@ impl Test {
         let devices = if self.selectors.is_empty() {
             inventory.devices.iter().collect()
         } else {
-            cordon::select(&self.selectors, &inventory, "tested")?
+            values::select(&self.selectors, &inventory, "tested")?
         };
 
         let cancel = Arc::new(AtomicBool::new(false));

@@ -81,7 +81,7 @@ impl Ticket {
         }
 
         let now = SystemTime::now();
-        let summary = Summary::new(device, &inventory, &machine.root, now);
+        let summary = Summary::new(device, &inventory, now);
         let text = summary.render(&history::render(&events), &lines, &gaps);
         let json = serde_json::json!({"schema": 1, "device": summary, "events": events});
         files.insert(0, ("summary.txt".to_owned(), text.into_bytes()));

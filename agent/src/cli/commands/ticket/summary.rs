@@ -1,9 +1,8 @@
 //! The first page of a ticket.
 
-use std::fs;
 use std::time::SystemTime;
 
-use devagent_catalog::{Device, Fault, Inventory, PciAddress, PciId, Root, Vitals, text};
+use devagent_catalog::{Device, Fault, Inventory, PciAddress, PciId, Vitals, text};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -33,19 +32,14 @@ pub(super) struct Summary<'a> {
 }
 
 impl<'a> Summary<'a> {
-    pub fn new(
-        device: &'a Device,
-        inventory: &'a Inventory,
-        root: &Root,
-        time: SystemTime,
-    ) -> Self {
+    pub fn new(device: &'a Device, inventory: &'a Inventory, time: SystemTime) -> Self {
         let node = &inventory.node;
         Self {
             time,
             node: node.hostname.as_deref(),
             product: node.product.as_deref(),
             instance_type: node.instance_type.as_deref(),
-            kernel: kernel_release(root),
+            kernel: node.kernel.clone(),
             devagent: env!("DEVAGENT_VERSION"),
             name: &device.name,
             model: device.model.as_deref(),
@@ -102,12 +96,6 @@ impl<'a> Summary<'a> {
             ("written", Some(terminal::time(self.time))),
         ])
     }
-}
-
-/// A recording may not have it.
-fn kernel_release(root: &Root) -> Option<String> {
-    let release = fs::read_to_string(root.locate("/proc/sys/kernel/osrelease")?);
-    Some(release.ok()?.trim().to_owned())
 }
 
 /// Nothing, if there are no lines.

@@ -99,7 +99,7 @@ fn compute_nics(devices: &[Device]) -> Vec<&Device> {
         .filter(|device| device.form != Some(DeviceForm::Storage))
         .filter(|device| device.ports().iter().any(is_cabled))
         .into_group_map_by(|nic| {
-            let fabric = nic.nic.as_ref().and_then(|nic| nic.fabric);
+            let fabric = nic.fabric();
             let is_beside = is_beside_accelerator(nic, devices);
             (
                 is_beside,

@@ -15,7 +15,7 @@ use crate::model::fault::{Cordon, Fault};
 use crate::model::form::DeviceForm;
 use crate::model::health::{Health, HealthState};
 use crate::model::holder::{DeviceOccupancy, Holder};
-use crate::model::nic::{Nic, NicForm, Port};
+use crate::model::nic::{Fabric, Nic, NicForm, Port};
 use crate::model::owner::Owner;
 use crate::model::pci::{PciAddress, PciId};
 use crate::model::policy::DevicePolicy;
@@ -389,6 +389,11 @@ impl Device {
     /// Whether `consumer` may hand the device out.
     pub fn serves(&self, consumer: Owner) -> bool {
         self.policy.owner == consumer || !self.policy.dedicated
+    }
+
+    /// The fabric that a NIC's ports are on, if it is known.
+    pub fn fabric(&self) -> Option<Fabric> {
+        self.nic.as_ref()?.fabric
     }
 
     /// A device that is no NIC has none.

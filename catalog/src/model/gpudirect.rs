@@ -141,11 +141,11 @@ impl<'a> Path<'a> {
         path.check_iommu();
 
         // The other fabrics' drivers reach a GPU's memory by themselves, and tune their own cards.
-        if matches!(fabric(nic), Some(Fabric::InfiniBand | Fabric::Roce)) {
+        if matches!(nic.fabric(), Some(Fabric::InfiniBand | Fabric::Roce)) {
             let like_nics = all
                 .iter()
                 .filter(|other| path_settings(other).is_some() && other.usable())
-                .filter(|other| other.pci_id == nic.pci_id && fabric(other) == fabric(nic))
+                .filter(|other| other.pci_id == nic.pci_id && other.fabric() == nic.fabric())
                 .collect_vec();
             path.check_peer_memory();
             path.check_read_request(&like_nics);
@@ -215,7 +215,7 @@ impl<'a> Path<'a> {
 
     /// A fabric that has one MTU throughout is meant to be so.
     fn check_roce(&mut self, like_nics: &[&Device]) {
-        if fabric(self.nic) != Some(Fabric::Roce) {
+        if self.nic.fabric() != Some(Fabric::Roce) {
             return;
         }
 
@@ -238,10 +238,6 @@ impl<'a> Path<'a> {
             .filter_map(|port| port.settings.routable_gids.clone())
             .reduce(|all, more| [all, more].concat())
     }
-}
-
-fn fabric(device: &Device) -> Option<Fabric> {
-    device.nic.as_ref()?.fabric
 }
 
 fn live_ports(device: &Device) -> impl Iterator<Item = &Port> {

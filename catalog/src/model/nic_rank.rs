@@ -68,7 +68,7 @@ impl NicRanking {
             .copied()
             .filter(|nic| Some(self.handicap(nic)) <= handicap)
             .collect_vec();
-        let fabric = nics.first().and_then(|nic| fabric_of(nic));
+        let fabric = nics.first().and_then(|nic| nic.fabric());
 
         FabricRank {
             handicap,
@@ -109,10 +109,6 @@ fn is_alike(a: &Device, b: &Device) -> bool {
 
 pub(crate) fn is_ethernet(fabric: Option<Fabric>) -> bool {
     matches!(fabric, None | Some(Fabric::Roce | Fabric::Iwarp))
-}
-
-fn fabric_of(device: &Device) -> Option<Fabric> {
-    device.nic.as_ref().and_then(|nic| nic.fabric)
 }
 
 fn form(device: &Device) -> Option<NicForm> {

@@ -18,7 +18,7 @@ impl<'a> NicRole<'a> {
     pub fn of(device: &'a Device, all: &[Device]) -> Self {
         Self {
             board_id: device.vitals.board_id.as_deref(),
-            fabric: device.nic.as_ref().and_then(|nic| nic.fabric),
+            fabric: device.fabric(),
             has_second_function: has_second_function(device, all),
             is_beside_accelerator: is_beside_accelerator(device, all),
         }

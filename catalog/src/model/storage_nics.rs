@@ -33,7 +33,7 @@ fn find(all: &[Device]) -> Vec<usize> {
 }
 
 fn is_infiniband(device: &Device) -> bool {
-    let fabric = device.nic.as_ref().and_then(|nic| nic.fabric);
+    let fabric = device.fabric();
     fabric == Some(Fabric::InfiniBand) && device.is_physical() && !device.is_set_aside()
 }
 

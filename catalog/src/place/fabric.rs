@@ -18,10 +18,6 @@ use crate::text;
 const GBPS_PER_LANE_GTS: f64 = 400.0 / (16.0 * 32.0);
 const FASTEST_PORT_GBPS: f64 = 800.0;
 
-pub(super) fn fabric_of(device: &Device) -> Option<Fabric> {
-    device.nic.as_ref()?.fabric
-}
-
 /// Whether a NIC cannot be used, although it has had a link.
 fn has_failed(device: &Device) -> bool {
     let Some(nic) = &device.nic else {
@@ -47,7 +43,7 @@ pub(super) fn usual_fabric(
     let has_fault = candidates
         .iter()
         .any(|nic| has_failed(nic) || has_slowed(nic));
-    if !has_fault || candidates.iter().map(|nic| fabric_of(nic)).all_equal() {
+    if !has_fault || candidates.iter().map(|nic| nic.fabric()).all_equal() {
         return None;
     }
 
@@ -57,7 +53,7 @@ pub(super) fn usual_fabric(
         .filter(|nic| nic.usable() && candidates.iter().any(|candidate| candidate.id == nic.id))
         .collect_vec();
     let ranking = NicRanking::among(usable.iter().copied());
-    fabric_of(best_pool(&usable, &ranking, &restored, count)?[0])
+    best_pool(&usable, &ranking, &restored, count)?[0].fabric()
 }
 
 /// The devices as they were before any NIC failed or slowed.
@@ -77,11 +73,11 @@ fn best_pool<'a>(
     count: usize,
 ) -> Option<Vec<&'a Device>> {
     let mut pools = Vec::new();
-    for fabric in usable.iter().map(|nic| fabric_of(nic)).unique() {
+    for fabric in usable.iter().map(|nic| nic.fabric()).unique() {
         let pool = usable
             .iter()
             .copied()
-            .filter(|nic| fabric_of(nic) == fabric)
+            .filter(|nic| nic.fabric() == fabric)
             .collect_vec();
         if pool.len() >= count {
             pools.push(pool);
@@ -152,7 +148,7 @@ fn usual_rate(device: &Device, installed: &[Device]) -> Option<f64> {
 
     let like_cards = installed
         .iter()
-        .filter(|other| other.pci_id == device.pci_id && fabric_of(other) == nic.fabric);
+        .filter(|other| other.pci_id == device.pci_id && other.fabric() == nic.fabric);
     Some(fastest_rate(like_cards).unwrap_or_else(|| estimated_rate(device, nic, installed)))
 }
 
@@ -194,12 +190,12 @@ pub fn lost_fabric(candidates: &[&Device], installed: &[Device], count: usize) -
 
     let (on_usual, on_others): (Vec<&Device>, Vec<&Device>) = nics
         .into_iter()
-        .partition(|nic| fabric_of(nic) == Some(fabric));
+        .partition(|nic| nic.fabric() == Some(fabric));
     let usable = on_usual.iter().filter(|nic| nic.usable()).count();
     let usable_on_others = on_others
         .into_iter()
         .filter(|nic| nic.usable())
-        .counts_by(fabric_of);
+        .counts_by(Device::fabric);
     if usable >= count || usable_on_others.values().all(|&other| other < count) {
         return None;
     }

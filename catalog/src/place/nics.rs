@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::model::device::Device;
 use crate::model::nic_rank::{FabricRank, Handicap, NicRanking, is_ethernet};
 use crate::place::attempt::{Attempt, Index, NodeState};
-use crate::place::fabric::{fabric_of, lost_fabric, usual_fabric};
+use crate::place::fabric::{lost_fabric, usual_fabric};
 use crate::place::shortage::Shortage;
 use crate::text;
 use crate::topology::Distance;
@@ -178,7 +178,7 @@ impl Attempt<'_, '_> {
         pools.retain(|pool| pool.len() >= count);
         pools.into_iter().min_by_key(|pool| PoolRank {
             has_no_included_nic: !pool.iter().any(|&nic| self.is_included(nic)),
-            is_off_usual_fabric: usual.is_some() && fabric_of(self.device(pool[0])) != usual,
+            is_off_usual_fabric: usual.is_some() && self.device(pool[0]).fabric() != usual,
             fabric: ranking.fabric(&self.devices(pool), installed, count),
         })
     }
@@ -194,7 +194,7 @@ impl Attempt<'_, '_> {
     ) -> Option<String> {
         let installed = &self.inventory.devices;
         let chosen = self.devices(chosen);
-        let chosen_fabric = fabric_of(chosen.first()?)?;
+        let chosen_fabric = chosen.first()?.fabric()?;
 
         for pool in self.pools(candidates) {
             let (usable, down): (Vec<&Device>, Vec<&Device>) = self
@@ -204,7 +204,7 @@ impl Attempt<'_, '_> {
             if pool.len() < count || usable.len() >= count {
                 continue;
             }
-            let Some(fabric) = fabric_of(down[0]) else {
+            let Some(fabric) = down[0].fabric() else {
                 continue;
             };
 

@@ -48,7 +48,7 @@ pub(super) fn read_beside_links(
 }
 
 fn has_ports_to_read(device: &Device) -> bool {
-    let fabric = device.nic.as_ref().and_then(|nic| nic.fabric);
+    let fabric = device.fabric();
     matches!(fabric, Some(Fabric::InfiniBand | Fabric::Roce))
 }
 

@@ -60,10 +60,7 @@ impl Word {
             Self::Kind(kind) | Self::Units(kind) => device.kind == kind,
             Self::Role(role) => device.family != Family::Unrecognised && device.role() == role,
             Self::Family(family) => device.family == family,
-            Self::Fabric(fabric) => device
-                .nic
-                .as_ref()
-                .is_some_and(|nic| nic.fabric == Some(fabric)),
+            Self::Fabric(fabric) => device.fabric() == Some(fabric),
         }
     }
 

@@ -249,7 +249,7 @@ fn driver_major(device: &Device) -> Option<u32> {
 
 /// A NIC's fabric, or the kind of link that joins an accelerator to others.
 pub(crate) fn fabric(device: &Device) -> Option<String> {
-    let name = match device.nic.as_ref().and_then(|nic| nic.fabric) {
+    let name = match device.fabric() {
         Some(fabric) => fabric.to_string(),
         None => device.links.first()?.kind.to_string(),
     };

@@ -153,10 +153,7 @@ impl KubernetesSettings {
 }
 
 pub(crate) fn is_efa(device: &Device) -> bool {
-    device
-        .nic
-        .as_ref()
-        .is_some_and(|nic| nic.fabric == Some(Fabric::Efa))
+    device.fabric() == Some(Fabric::Efa)
 }
 
 /// A term that cannot be resolved on this node matches nothing.

@@ -220,9 +220,7 @@ fn describe_for_log(blocker: &Blocker<'_>) -> String {
 
 fn why_unchosen(device: &Device, held: &[Held<'_>]) -> String {
     let chosen = held.iter().map(|held| held.device);
-    let mut fabrics = chosen
-        .clone()
-        .filter_map(|other| other.nic.as_ref()?.fabric);
+    let mut fabrics = chosen.clone().filter_map(|other| other.fabric());
     if let Some(nic) = &device.nic
         && let Some(fabric) = fabrics.next()
         && nic.fabric != Some(fabric)

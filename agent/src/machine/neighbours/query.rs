@@ -74,7 +74,7 @@ pub(super) fn links(root: &Root, config: &Config, inventory: &Inventory) -> Vec<
 }
 
 fn source(device: &Device, port: &Port, config: &Config) -> Option<Source> {
-    match device.nic.as_ref()?.fabric? {
+    match device.fabric()? {
         Fabric::InfiniBand if config.network.ask_switches && device.is_physical() => {
             let flaps = device.vitals.errors.get("link_downed");
             Some(Source::Switch {

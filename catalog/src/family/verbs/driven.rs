@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::family::rules::Scan;
 use crate::family::serial;
-use crate::family::verbs::ports::{fabric_of, has_had_link};
+use crate::family::verbs::ports::has_had_link;
 use crate::family::verbs::products::{self, AMAZON};
 use crate::family::verbs::spec::SPEC;
 use crate::kernel::pci::Function;
@@ -46,7 +46,7 @@ pub(super) fn discover(scan: &Scan<'_>) -> Vec<Device> {
             uverbs_numbers.get(entry.name()).copied(),
             &mut device,
         );
-        if has_connection_manager && fabric_of(&device) != Some(Fabric::Efa) {
+        if has_connection_manager && device.fabric() != Some(Fabric::Efa) {
             device
                 .shared_nodes
                 .push(connection_manager.path().to_owned());
@@ -317,7 +317,7 @@ fn add_nodes(scan: &Scan<'_>, entry: &Entry<'_>, uverbs_number: Option<u32>, dev
         ));
     }
 
-    if fabric_of(device) == Some(Fabric::OmniPath)
+    if device.fabric() == Some(Fabric::OmniPath)
         && let Some(unit) = find_omni_path_unit(scan, entry)
     {
         let node = scan.root.dev(format_args!("{OMNI_PATH_PREFIX}{unit}"));

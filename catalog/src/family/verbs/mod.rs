@@ -149,7 +149,7 @@ impl Rules for Verbs {
     }
 
     fn resource_name(&self, device: &Device) -> String {
-        match ports::fabric_of(device) {
+        match device.fabric() {
             Some(Fabric::Efa) => "vpc.amazonaws.com/efa".to_owned(),
             Some(fabric) => format!("rdma/{}", text::words(&fabric.to_string()).join("")),
             None => "rdma/other".to_owned(),

@@ -1,11 +1,10 @@
 //! The state of an RDMA NIC's ports, and the health that follows from it.
 
 use crate::family::rules::unreadable;
-use crate::model::device::Device;
 use crate::model::fault::{Fault, Remedy};
 use crate::model::fault_code::FaultCode;
 use crate::model::health::Health;
-use crate::model::nic::{Fabric, Nic, Port};
+use crate::model::nic::{Nic, Port};
 use crate::root::Entry;
 
 /// The counters that are above 0 only if a port has had a link.
@@ -44,11 +43,6 @@ impl PortState {
     fn has_link(self) -> bool {
         !matches!(self, Self::Nop | Self::Down)
     }
-}
-
-/// The fabric that a NIC's ports are on, if it is known.
-pub(super) fn fabric_of(device: &Device) -> Option<Fabric> {
-    device.nic.as_ref()?.fabric
 }
 
 /// The directory that has a port's files.

@@ -7,7 +7,6 @@
 use std::io::ErrorKind;
 
 use crate::family::rules::Scan;
-use crate::family::verbs::ports::fabric_of;
 use crate::family::verbs::products::MELLANOX;
 use crate::model::device::Device;
 use crate::model::form::DeviceForm;
@@ -23,7 +22,7 @@ const READ_LIMIT: usize = 1024;
 pub(super) fn set_aside(scan: &Scan<'_>, devices: &mut [Device]) {
     let has_efa = devices
         .iter()
-        .any(|device| fabric_of(device) == Some(Fabric::Efa));
+        .any(|device| device.fabric() == Some(Fabric::Efa));
 
     for device in devices {
         if !could_be_manager(device) {

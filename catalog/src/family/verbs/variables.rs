@@ -4,7 +4,6 @@ use itertools::Itertools;
 
 use crate::family::environment::{Environment, Inherited, View, Visibility};
 use crate::family::verbs::hca_list::HcaList;
-use crate::family::verbs::ports::fabric_of;
 use crate::model::device::{Device, Numbering};
 use crate::model::form::DeviceForm;
 use crate::model::inventory::Inventory;
@@ -16,7 +15,7 @@ const NCCL: &str = "NCCL_IB_HCA";
 const LIBFABRIC_VERBS: &str = "FI_VERBS_DEVICE_NAME";
 
 fn is_efa(device: &Device) -> bool {
-    fabric_of(device) == Some(Fabric::Efa)
+    device.fabric() == Some(Fabric::Efa)
 }
 
 /// The ports that are not known to be down.
@@ -102,8 +101,8 @@ fn expose_to_nccl(
 
 fn on_best_fabric<'a>(nics: &[&'a Device], inventory: &Inventory) -> Vec<&'a Device> {
     let mut by_fabric = Vec::new();
-    for fabric in nics.iter().map(|nic| fabric_of(nic)).unique() {
-        let on_fabric = nics.iter().copied().filter(|nic| fabric_of(nic) == fabric);
+    for fabric in nics.iter().map(|nic| nic.fabric()).unique() {
+        let on_fabric = nics.iter().copied().filter(|nic| nic.fabric() == fabric);
         by_fabric.push(on_fabric.collect_vec());
     }
 
@@ -120,7 +119,7 @@ fn expose_to_ucx(nics: &[&Device], limit: &HcaList<'_>, environment: &mut Enviro
     let mut entries = Vec::new();
     for nic in nics {
         for port in allowed_ports(nic, limit) {
-            if fabric_of(nic) != Some(Fabric::Iwarp) {
+            if nic.fabric() != Some(Fabric::Iwarp) {
                 entries.push(port_name(nic, port));
             } else if let Some(netdev) = &port.netdev {
                 entries.push(netdev.clone());

@@ -101,7 +101,7 @@ fn features(model: &Model<'_>) -> String {
     for device in &model.inventory.devices {
         if !device.is_set_aside()
             && device.serves(Owner::Slurm)
-            && let Some(fabric) = device.nic.as_ref().and_then(|nic| nic.fabric)
+            && let Some(fabric) = device.fabric()
         {
             words.push(fabric.to_string());
         }

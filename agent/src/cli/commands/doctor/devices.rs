@@ -99,10 +99,7 @@ fn is_serious(device: &Device) -> bool {
     }
     match device.condition() {
         Condition::UndrivenNic => {
-            let is_ethernet = device
-                .nic
-                .as_ref()
-                .is_some_and(|nic| nic.fabric == Some(Fabric::Roce));
+            let is_ethernet = device.fabric() == Some(Fabric::Roce);
             !is_ethernet || device.sysfs.is_some()
         }
         Condition::Unprepared => true,

@@ -25,7 +25,7 @@ const HEADER_BYTES: u32 = 40;
 
 /// `None` for iWARP, whose connections only the connection manager can make.
 pub(super) fn suite(device: &Device) -> Option<TestSuite> {
-    let tests: &[BuiltInTest] = match device.nic.as_ref()?.fabric {
+    let tests: &[BuiltInTest] = match device.fabric() {
         Some(Fabric::Iwarp) => return None,
         Some(Fabric::Efa) => &[BuiltInTest::Datagrams, BuiltInTest::PeerTransfer],
         _ => &[

@@ -42,12 +42,12 @@ def ask(
     output = bytearray()
     try:
         _run(arguments, variables, line, output)
-        return _parse(output)
+        return parse(output)
     except Error:
         raise
     except BaseException:
         if undo and output.endswith(b"\n}\n"):
-            undo(_parse(output))
+            undo(parse(output))
         raise
 
 
@@ -58,7 +58,7 @@ def run(arguments: list[str], variables: Mapping[str, str] | None = None, folder
     return output.decode()
 
 
-def _parse(output: bytearray) -> Record:
+def parse(output: bytearray | str) -> Record:
     try:
         answer: Record = json.loads(output, object_hook=Record)
     except ValueError as error:

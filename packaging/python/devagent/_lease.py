@@ -43,7 +43,8 @@ class Caller:
             _command.run(["release", answer.lease], self.variables, folder)
         except Error:
             # It is no failure if the lease has expired, or if somebody else has released it.
-            if f'"id": "{answer.lease}"' in _command.run(["leases", "--json"], self.variables, folder):
+            listing = _command.parse(_command.run(["leases", "--json"], self.variables, folder))
+            if any(held.id == answer.lease for held in listing.leases):
                 raise
 
 

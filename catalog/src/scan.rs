@@ -16,7 +16,7 @@ pub use self::settings::read_settings;
 use crate::family::nvidia::{self, NvmlReport, switches};
 use crate::family::registry::{FAMILIES, specs};
 use crate::family::rules::{Rules, Scan};
-use crate::kernel::pci::{Bus, Function};
+use crate::kernel::pci::{Bus, Classes, Function};
 use crate::kernel::recording::{Answers, Recording};
 use crate::kernel::{node, vfio};
 use crate::model::device::Device;
@@ -56,9 +56,12 @@ pub(crate) fn scan_with_answers(
     read_node: fn(&Root) -> Node,
 ) -> (Inventory, Answers) {
     let nvml = report.cloned();
-    let wait_for_nics = root.start_guarded(|root| Findings::read(root, None, Part::Nics));
+    let classes = Classes::default();
+    let same_classes = classes.clone();
+    let wait_for_nics =
+        root.start_guarded(move |root| Findings::read(root, None, Part::Nics, &same_classes));
     let wait_for_accelerators = root.start_guarded(move |root| {
-        let accelerators = Findings::read(root, nvml.as_ref(), Part::Accelerators);
+        let accelerators = Findings::read(root, nvml.as_ref(), Part::Accelerators, &classes);
         (accelerators, read_node(root))
     });
     let (accelerators, mut node) = wait_for_accelerators();
@@ -170,11 +173,11 @@ struct Findings {
 }
 
 impl Findings {
-    fn read(root: &Root, nvml: Option<&NvmlReport>, part: Part) -> Self {
+    fn read(root: &Root, nvml: Option<&NvmlReport>, part: Part, classes: &Classes) -> Self {
         let nic_drivers = specs().flat_map(|spec| spec.nic_drivers).copied().collect();
         let scan = Scan {
             root,
-            pci: Bus::new(root, nic_drivers),
+            pci: Bus::new(root, nic_drivers, classes.clone()),
             recording: Recording::new(root),
             nvml,
         };

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::kernel::pci::function::{Function, function_directory, path_to_root};
+use crate::kernel::pci::function::{Classes, Function, function_directory, path_to_root};
 use crate::model::device::Device;
 use crate::model::fault::Counts;
 use crate::model::pci::PciAddress;
@@ -104,7 +104,7 @@ fn read_unplaced(root: &Root, root_port: PciAddress) -> Option<Unplaced> {
 
     let mut functions = Vec::new();
     for address in subtree(root, root_port) {
-        let function = Function::new(root, address);
+        let function = Function::new(root, address, Classes::default());
         count = count.saturating_sub(total(&function.directory, "fatal"));
         if !function.is_virtual() {
             functions.push(address);

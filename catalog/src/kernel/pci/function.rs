@@ -1,7 +1,9 @@
 //! One PCI function, whose attributes are read when they are first needed.
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use itertools::Itertools;
 
@@ -23,6 +25,18 @@ pub(crate) struct Function<'r> {
     pub address: PciAddress,
     pub directory: Entry<'r>,
     attributes: Rc<Attributes>,
+    classes: Classes,
+}
+
+/// The classes that a scan has read. Each of its threads needs that of every function. The lock is
+/// never held during a read, which may block.
+#[derive(Clone, Default)]
+pub(crate) struct Classes(Arc<Mutex<HashMap<PciAddress, u32>>>);
+
+impl Classes {
+    fn lock(&self) -> MutexGuard<'_, HashMap<PciAddress, u32>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// A function and its clones share these, so that each is read once at most.
@@ -55,11 +69,12 @@ pub(crate) fn path_to_root(address: PciAddress, pci_path: Option<&str>) -> Vec<P
 }
 
 impl<'r> Function<'r> {
-    pub(super) fn new(root: &'r Root, address: PciAddress) -> Self {
+    pub(super) fn new(root: &'r Root, address: PciAddress, classes: Classes) -> Self {
         Self {
             address,
             directory: function_directory(root, address),
             attributes: Rc::default(),
+            classes,
         }
     }
 
@@ -111,11 +126,18 @@ impl<'r> Function<'r> {
 
     /// The base class and the subclass, such as `0x0302`.
     pub fn class(&self) -> Option<u32> {
-        *self.attributes.class.get_or_init(|| {
-            // The file's last byte is the programming interface.
-            let class: u32 = self.directory.join("class").hex()?;
-            Some(class >> 8)
-        })
+        *self.attributes.class.get_or_init(|| self.read_class())
+    }
+
+    fn read_class(&self) -> Option<u32> {
+        if let Some(&class) = self.classes.lock().get(&self.address) {
+            return Some(class);
+        }
+
+        // The file's last byte is the programming interface.
+        let class = self.directory.join("class").hex::<u32>()? >> 8;
+        self.classes.lock().insert(self.address, class);
+        Some(class)
     }
 
     fn base_class(&self) -> Option<u32> {

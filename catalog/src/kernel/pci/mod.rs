@@ -9,7 +9,9 @@ pub(crate) mod recovery;
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-pub(crate) use self::function::{Function, INFINIBAND_BUS, function_directory, path_to_root};
+pub(crate) use self::function::{
+    Classes, Function, INFINIBAND_BUS, function_directory, path_to_root,
+};
 use crate::kernel::numa;
 use crate::kernel::pci_names::PciNames;
 use crate::model::cpu_list::CpuList;
@@ -35,6 +37,7 @@ pub(crate) struct Bus<'r> {
     /// The functions whose driver does not rule out that they are accelerators.
     candidates: OnceCell<BTreeSet<PciAddress>>,
     functions: RefCell<HashMap<PciAddress, Function<'r>>>,
+    classes: Classes,
     driver_versions: RefCell<HashMap<String, Option<String>>>,
     /// The CPUs that are local to the NICs of each NUMA node.
     nic_cpus: RefCell<HashMap<u32, CpuList>>,
@@ -42,13 +45,14 @@ pub(crate) struct Bus<'r> {
 }
 
 impl<'r> Bus<'r> {
-    pub fn new(root: &'r Root, nic_drivers: Vec<&'static str>) -> Self {
+    pub fn new(root: &'r Root, nic_drivers: Vec<&'static str>, classes: Classes) -> Self {
         Self {
             root,
             nic_drivers,
             bound_nics: OnceCell::new(),
             candidates: OnceCell::new(),
             functions: RefCell::default(),
+            classes,
             driver_versions: RefCell::default(),
             nic_cpus: RefCell::default(),
             names: OnceCell::new(),
@@ -154,7 +158,7 @@ impl<'r> Bus<'r> {
         self.functions
             .borrow_mut()
             .entry(address)
-            .or_insert_with(|| Function::new(self.root, address))
+            .or_insert_with(|| Function::new(self.root, address, self.classes.clone()))
             .clone()
     }
 

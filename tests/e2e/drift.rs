@@ -138,6 +138,27 @@ fn what_has_only_changed_places_is_found() {
 }
 
 #[test]
+fn an_infiniband_island_is_no_difference_and_the_export_tells_of_it() {
+    let [east, west] = [1, 7].map(|lid| {
+        let node = changed(&format!("echo 0x{lid} | tee $nics/*/ports/1/sm_lid"));
+        node.cable(&lid.to_string(), &[0, 1, 2, 3, 4, 5, 6, 7]);
+        node.ok("devagent export report --node-name NAME")
+    });
+
+    let node = with_reports([&east; 6].into_iter().chain([&west; 3]));
+    assert_has(
+        &node.ok("devagent fleet --check reports"),
+        &["3 with rdma subnet fe80:: SM LID 7: n[07-09]"],
+    );
+    for format in ["slurm-topology", "slurm-topology-yaml"] {
+        assert_has(
+            &node.ok(&format!("devagent fleet --export {format} reports 2>&1")),
+            &["n[01-06] and n[07-09] share no InfiniBand subnet"],
+        );
+    }
+}
+
+#[test]
 fn show_gives_a_ports_mtu_and_subnet() {
     assert_has(
         &changed(":").ok("devagent show mlx5_1"),

@@ -50,15 +50,17 @@ impl Fact {
         self.into()
     }
 
-    /// Whether a rolling upgrade changes the fact with this name.
-    pub(super) fn is_version(name: &str) -> bool {
+    /// Whether many nodes may differ in this fact on purpose: in a rolling upgrade, or as an
+    /// InfiniBand island of their own.
+    pub(super) fn may_have_stages(name: &str) -> bool {
         matches!(
             name.parse(),
             Ok(Self::DriverVersion
                 | Self::FirmwareVersion
                 | Self::VbiosVersion
                 | Self::Kernel
-                | Self::Bios)
+                | Self::Bios
+                | Self::Subnet)
         )
     }
 

@@ -20,9 +20,17 @@ enum Topic {
 
 const TOPICS: [Topic; 3] = [Topic::NicName, Topic::Subnet, Topic::NumaNode];
 
-/// For each topic and set of slots, the commonest values. Nodes whose cards are in other slots, or
-/// that have lost one, count their cards differently anyway.
-pub(super) struct Slots<'a>(HashMap<(Topic, Vec<&'a str>), Vec<&'a str>>);
+/// The commonest order of the values, among the nodes that are alike but for that order.
+pub(super) struct Slots<'a>(HashMap<Likeness<'a>, Vec<&'a str>>);
+
+/// Nodes whose cards are in other slots, or that have lost one, count their cards differently anyway.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Likeness<'a> {
+    topic: Topic,
+    slots: Vec<&'a str>,
+    /// The comparison of facts finds other values. It has no names, so this is empty for those.
+    sorted_values: Vec<&'a str>,
+}
 
 /// A node's values for one topic, in the order of their slots.
 struct Layout<'a> {
@@ -70,13 +78,19 @@ impl<'a> Layout<'a> {
         }
     }
 
-    fn differences_from(&self, usual: &[&str]) -> Vec<Difference> {
-        // The comparison of facts finds any value that is not merely in another slot.
-        let has_usual_values = self.values.iter().sorted().eq(usual.iter().sorted());
-        if self.topic != Topic::NicName && !has_usual_values {
-            return Vec::new();
+    fn likeness(&self) -> Likeness<'a> {
+        let sorted_values = match self.topic {
+            Topic::NicName => Vec::new(),
+            Topic::Subnet | Topic::NumaNode => self.values.iter().copied().sorted().collect(),
+        };
+        Likeness {
+            topic: self.topic,
+            slots: self.slots.clone(),
+            sorted_values,
         }
+    }
 
+    fn differences_from(&self, usual: &[&str]) -> Vec<Difference> {
         let mut differences = Vec::new();
         for (slot, value, name, usual) in izip!(&self.slots, &self.values, &self.names, usual) {
             if value != usual {
@@ -94,8 +108,8 @@ impl<'a> Slots<'a> {
     pub fn usual(batches: &[Vec<&'a Report>]) -> Self {
         let mut votes = HashMap::<_, usize>::new();
         for (batch, topic) in batches.iter().cartesian_product(TOPICS) {
-            let Layout { slots, values, .. } = Layout::of(batch[0], topic);
-            *votes.entry(((topic, slots), values)).or_default() += batch.len();
+            let layout = Layout::of(batch[0], topic);
+            *votes.entry((layout.likeness(), layout.values)).or_default() += batch.len();
         }
 
         // The commonest is inserted last. Of two that are as common, that is the one in order.
@@ -109,7 +123,7 @@ impl<'a> Slots<'a> {
         let mut differences = Vec::new();
         for topic in TOPICS {
             let layout = Layout::of(report, topic);
-            if let Some(usual) = self.0.get(&(topic, layout.slots.clone())) {
+            if let Some(usual) = self.0.get(&layout.likeness()) {
                 differences.extend(layout.differences_from(usual));
             }
         }

@@ -1,5 +1,5 @@
 //! Tells a rolling upgrade from odd nodes: a version that many nodes of a design share is no
-//! difference.
+//! difference. An InfiniBand subnet counts as a version.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -39,7 +39,7 @@ impl<'a> Topic<'a> {
             .machine
             .facts
             .keys()
-            .filter(|fact| Fact::is_version(fact));
+            .filter(|fact| Fact::may_have_stages(fact));
         facts.map(|fact| Self {
             card_type: None,
             fact,
@@ -49,7 +49,7 @@ impl<'a> Topic<'a> {
     fn of_cards(report: &'a Report) -> Vec<Self> {
         let mut topics = Vec::new();
         for card in report.present_cards() {
-            for fact in card.facts.keys().filter(|fact| Fact::is_version(fact)) {
+            for fact in card.facts.keys().filter(|fact| Fact::may_have_stages(fact)) {
                 let card_type = Some(CardType::of(card));
                 topics.push(Self { card_type, fact });
             }

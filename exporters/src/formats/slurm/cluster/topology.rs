@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use devagent_catalog::fleet::{Network, Report};
+use devagent_catalog::fleet::{Fact, Network, Report};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -76,6 +76,7 @@ fn write_tree(tree: &Layout<'_>, file: &mut ClusterFile) {
         return;
     }
 
+    file.warnings.extend(tree.islands());
     file.text = "# For TopologyPlugin=topology/tree\n".to_owned();
     for leaf in &tree.units {
         let labels = leaf
@@ -99,6 +100,8 @@ pub fn topology_yaml(reports: &[Report], network: &Network) -> ClusterFile {
     let members = file.members(reports);
     let tree = Layout::of_leaves(&members, network);
     let blocks = Layout::of_domains(&members, network);
+
+    file.warnings.extend(tree.islands());
 
     let mut topologies = Vec::new();
     if blocks.is_default() {
@@ -131,6 +134,13 @@ pub fn topology_yaml(reports: &[Report], network: &Network) -> ClusterFile {
 impl Unit<'_> {
     fn hostlist(&self) -> String {
         fold(self.nodes.iter().map(|member| member.name))
+    }
+
+    fn subnets(&self) -> HashSet<&String> {
+        let devices = self.nodes.iter().flat_map(|member| &member.report.devices);
+        devices
+            .filter_map(|device| device.facts.get(Fact::Subnet.name()))
+            .collect()
     }
 }
 
@@ -200,6 +210,24 @@ impl<'a> Layout<'a> {
         for &member in self.lost.iter().chain(&self.foreign) {
             file.leave_out(member, reason);
         }
+    }
+
+    /// Names two groups of leaves that share no InfiniBand subnet. Only the site knows whether a
+    /// router joins them.
+    fn islands(&self) -> Option<String> {
+        let mut known = self
+            .units
+            .iter()
+            .map(|unit| (unit, unit.subnets()))
+            .filter(|(_, subnets)| !subnets.is_empty());
+        let (first, subnets) = known.next()?;
+        let (other, _) = known.find(|(_, others)| others.is_disjoint(&subnets))?;
+        Some(format!(
+            "{} and {} share no InfiniBand subnet, and the tree lets a job span them; unless a \
+             router joins them, keep them in separate partitions",
+            first.hostlist(),
+            other.hostlist()
+        ))
     }
 
     fn names(&self) -> String {

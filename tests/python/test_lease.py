@@ -198,3 +198,9 @@ def test_a_block_keeps_its_own_exception_while_the_agent_is_down(node, capsys):
         raise ValueError("mine")
     assert "lasts until this process ends" in capsys.readouterr().err
     assert "CUDA_VISIBLE_DEVICES" not in os.environ
+
+
+def test_a_plan_with_no_number_of_ranks_takes_no_lease(node):
+    with pytest.raises(TypeError):
+        devagent.plan("gpu:1", ranks=None)
+    assert node.leases() == []

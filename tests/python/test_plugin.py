@@ -120,6 +120,34 @@ def test_an_ended_pytest_leaves_the_queue(node, ending):
     node.wait_for(lambda: not node.waiting())
 
 
+def test_a_waiting_test_says_why(node):
+    node.command("alloc", "gpu0")
+    tests = start(node, "@pytest.mark.devices('gpu0')\ndef test(): pass")
+    assert "waiting" in tests.stdout.readline()
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "1"]])
+def test_each_tests_files_are_kept(node, options):
+    suite = """
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.devices(f"gpu:{n}")) for n in range(1, 6)])
+        def test(n, tmp_path): (tmp_path / "checkpoint").touch()
+    """
+    assert "5 passed" in run(node, suite, "--basetemp=kept", *options)
+    assert len({path.resolve() for path in Path("kept").rglob("checkpoint")}) == 5
+
+
+def test_the_log_file_has_each_tests_lines_in_order(node):
+    suite = """
+        import logging
+        def test_0(): logging.warning("a")
+        @pytest.mark.devices("gpu:1")
+        def test_1(): logging.warning("b")
+        def test_2(): logging.warning("c")
+    """
+    run(node, suite, "--log-file=log", "--log-file-format=%(message)s")
+    assert Path("log").read_text().split() == ["a", "b", "c"]
+
+
 def test_a_timeout_counts_the_test_and_not_its_wait(node):
     node.command("alloc", "gpu0", "--ttl", "4s")
     suite = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 import sys
 from types import FrameType
@@ -207,7 +208,7 @@ def plan(
     frame = sys._getframe(1)
     _release_last_run(frame)
     options = _options(
-        ranks=ranks,
+        ranks=operator.index(ranks),
         wait=wait or None,
         shared=shared or None,
         memory=memory,

@@ -41,6 +41,19 @@ class Channel:
         return dict(json.loads(self.lines.readline() or "{}"))
 
 
+class Notes(io.StringIO):
+    """What `lease` says, such as why it waits. It is kept for the test's report, and shown at once."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self.channel = channel
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            self.channel.send(note=text.strip())
+        return super().write(text)
+
+
 class Plugin:
     """Has pytest collect one file and run the tests that it is sent, and leaves all reporting to the parent."""
 
@@ -59,15 +72,11 @@ class Plugin:
         # The parent has chosen the tests, and writes the files.
         options.update(numprocesses=0, dist="no", distload=False, tx=[], pyargs=False, maxfail=0)
         options.update(lf=False, stepwise=False, stepwise_skip=False, cacheclear=False, xmlpath=None, htmlpath=None)
-        options.update(report_log=None, log_file_mode="a", cov_append=True, cov_report={}, cov_fail_under=0)
+        options.update(report_log=None, cov_append=True, cov_report={}, cov_fail_under=0)
 
-        is_worker = self.task["workerinput"] is not None
-        if is_worker:
+        options.update(basetemp=self.task["basetemp"], log_file=self.task["log_file"])
+        if self.task["workerinput"] is not None:
             vars(config).update(workerinput=self.task["workerinput"], workeroutput={})
-        # pytest empties this folder when it first uses it. The workers' folders must keep one parent.
-        if base := options["basetemp"]:
-            options["basetemp"] = f"{base}-devices" if is_worker else os.path.join(base, "devices")
-            os.makedirs(base, exist_ok=True)
         yield
 
     @pytest.hookimpl(trylast=True)
@@ -126,7 +135,7 @@ def main() -> None:
     if os.getppid() != task.get("parent"):
         return
 
-    notes = io.StringIO()
+    notes = Notes(channel)
     try:
         # The lease is never released. It ends with this process, when the runtime has left the devices too.
         with contextlib.redirect_stderr(notes):

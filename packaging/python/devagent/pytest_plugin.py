@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -98,6 +99,8 @@ class Runner:
 
     def __init__(self, item: pytest.Item, wanted: dict[str, Any]) -> None:
         invocation = item.config.invocation_params
+        self.logging = item.config.pluginmanager.get_plugin("logging-plugin")
+        self.log = tempfile.NamedTemporaryFile("r", encoding="utf-8", errors="replace")  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # The package may have been found by a path that the new process would not have.
@@ -116,6 +119,8 @@ class Runner:
                 "parent": os.getpid(),
                 "arguments": invocation.args,
                 "file": str(item.path),
+                "basetemp": new_basetemp(item.config),
+                "log_file": self.log.name,
                 "workerinput": getattr(item.config, "workerinput", None),
             }
         )
@@ -144,10 +149,22 @@ class Runner:
             self.process.wait()
         finally:
             self.process.kill()
+            with self.log:
+                if self.logging:
+                    print(self.log.read(), end="", file=self.logging.log_file_handler.stream, flush=True)
             try:
                 self.channel.close()
             except ConnectionError:
                 pass  # Nobody is left to read the rest.
+
+
+def new_basetemp(config: pytest.Config) -> str | None:
+    """pytest empties this folder when it starts, so each runner has its own. Those of xdist's workers share a parent."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is None:
+        return None
+    base = factory.getbasetemp()
+    return tempfile.mkdtemp(prefix="devices-", dir=base.parent if hasattr(config, "workerinput") else base)
 
 
 def plain(value: object) -> object:
@@ -206,6 +223,10 @@ def relay_reports(runner: Runner, item: pytest.Item, nextitem: pytest.Item | Non
             phase = "call" if report.when == "setup" and report.passed else "teardown"
         elif "warning" in message:
             relay_warning(item, message["warning"])
+        elif "note" in message:
+            if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+                reporter.write_line(message["note"])
+                reporter.flush()
         elif "exit" in message:
             pytest.exit(*message["exit"])
         else:

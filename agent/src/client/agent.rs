@@ -259,7 +259,11 @@ impl Client {
     fn call(&self, call: &Call<'_>) -> Result<Vec<u8>> {
         let answer = self.retry_until_answered(call).map_err(|error| {
             let socket = self.socket.display();
-            Code::Failed.because(format!("the agent at {socket} does not answer: {error}"))
+            let mut message = format!("the agent at {socket} does not answer: {error}");
+            if error.kind() == io::ErrorKind::ConnectionRefused {
+                message += "; start it, or remove that socket if it is gone for good";
+            }
+            Code::Failed.because(message)
         })?;
 
         if !answer.status.is_success() {

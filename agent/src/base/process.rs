@@ -467,6 +467,11 @@ mod tests {
             .spawn()
             .unwrap();
 
+        // Under emulation, `spawn` returns before the child has started its program.
+        while name(child.id()).as_deref() != Some("sh") {
+            assert_eq!(child.try_wait().unwrap(), None);
+        }
+
         let has_mark =
             |_: &i32| environment(child.id()).is_some_and(|all| all.contains_key("MARK"));
         let found = (0..500).filter(has_mark).count();
